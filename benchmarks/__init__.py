@@ -1,0 +1,1 @@
+"""Speed measurements. Run them from the repository's root with `python -m benchmarks.NAME`."""

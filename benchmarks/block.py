@@ -1,0 +1,133 @@
+"""Times block-sparse attention on a GPU beside cuDNN, FlexAttention and FlashAttention-4.
+
+Every result is checked before it is timed. Cases compile in parallel, one process each, and are
+then timed one at a time.
+"""
+
+import argparse
+import multiprocessing
+import os
+import sys
+import traceback
+from concurrent.futures import ProcessPoolExecutor
+from threading import Barrier, Lock
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from .block_cases import CASES
+from .contestants import CONTESTANTS, Contestant, installed_peers
+from .timing import milliseconds
+
+# Relative error in the 2-norm. bfloat16 attention lands near 3e-3; a wrong mask lands far above.
+TOLERANCE = 1e-2
+
+
+class Row(NamedTuple):
+    case: str
+    device: str
+    kept: float
+    times: dict[str, tuple[float, float]]  # forward, and forward with backward
+    failures: dict[str, str]
+
+
+def dense_results(arrays: list[np.ndarray], kept: np.ndarray) -> list[np.ndarray]:
+    """One head's output and gradients in float32, a band of queries at a time."""
+    q, k, v, d_out = arrays
+    scale = np.float32(q.shape[-1] ** -0.5)
+    out, d_q, d_k, d_v = (np.zeros_like(x) for x in arrays)
+    for rows in np.arange(len(q)).reshape(-1, 256):
+        keys = np.flatnonzero(kept[rows].any(axis=0))
+        scores = np.where(kept[rows][:, keys], scale * q[rows] @ k[keys].T, -np.inf)
+        weights = np.exp(scores - scores.max(axis=1, keepdims=True))
+        weights /= weights.sum(axis=1, keepdims=True)
+        out[rows] = weights @ v[keys]
+        delta = (d_out[rows] * out[rows]).sum(axis=1, keepdims=True)
+        d_scores = scale * weights * (d_out[rows] @ v[keys].T - delta)
+        d_q[rows] = d_scores @ k[keys]
+        d_k[keys] += d_scores.T @ q[rows]
+        d_v[keys] += weights.T @ d_out[rows]
+    return [out, d_q, d_k, d_v]
+
+
+def check(contestant: Contestant, expected: list[np.ndarray]) -> None:
+    results = [contestant.forward(), *contestant.both()]
+    names = ["out", "out", "d_query", "d_key", "d_value"]
+    for name, result, truth in zip(names, results, [expected[0], *expected], strict=True):
+        error = np.linalg.norm(contestant.sample(result) - truth) / np.linalg.norm(truth)
+        if not error < TOLERANCE:
+            raise ArithmeticError(f"{name} is off by {error:.2g}")
+
+
+def run_case(name: str, entrants: list[str], all_compiled: Barrier, gpu: Lock) -> Row:
+    ready, failures = {}, {}
+    try:
+        case = CASES[name]()
+        arrays = [jax.random.normal(jax.random.key(i), case.shape, "bfloat16") for i in range(4)]
+        kept = case.first_head()
+        expected = dense_results([np.asarray(x[-1, :, 0], np.float32) for x in arrays], kept)
+        for entrant in entrants:
+            try:
+                if contestant := CONTESTANTS[entrant](case, arrays):
+                    check(contestant, expected)
+                    ready[entrant] = contestant
+            except Exception:  # One broken peer should not cost the whole table.
+                failures[entrant] = traceback.format_exc(limit=-2)
+    finally:
+        all_compiled.wait()
+    with gpu:
+        times = {
+            entrant: (milliseconds(c.forward, c.wait, 20), milliseconds(c.both, c.wait, 10))
+            for entrant, c in ready.items()
+        }
+    share = float((kept if case.layout is None else case.layout).mean())
+    return Row(name, jax.devices()[0].device_kind, share, times, failures)
+
+
+def print_table(rows: list[Row], peers: list[str]) -> None:
+    print(f"{rows[0].device}, bfloat16; milliseconds, forward / forward and backward")
+    columns = ["case", "kept", "ours", *peers, *(f"{peer} / ours" for peer in peers)]
+    print("| " + " | ".join(columns) + " |\n" + "|---" * len(columns) + "|")
+    for row in rows:
+        cells = [row.case, f"{row.kept:.1%}"]
+        for entrant in ["ours", *peers]:
+            missing = "failed" if entrant in row.failures else ""
+            cells.append(" / ".join(f"{t:.3g}" for t in row.times.get(entrant, ())) or missing)
+        for peer in peers:
+            pairs = zip(row.times.get(peer, ()), row.times.get("ours", ()), strict=False)
+            cells.append(" / ".join(f"{theirs / ours:.2f}" for theirs, ours in pairs))
+        print("| " + " | ".join(cells) + " |")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help=f"by default all of: {', '.join(CASES)}")
+    parser.add_argument("--peers", nargs="*", choices=list(CONTESTANTS)[1:], default=installed_peers())
+    parser.add_argument("--jobs", type=int, default=2, help="cases at once; each takes up to 8 GB")
+    arguments = parser.parse_args()
+    names = arguments.cases or list(CASES)
+    if unknown := set(names) - set(CASES):
+        parser.error(f"no such case: {', '.join(sorted(unknown))}")
+
+    os.environ.setdefault("JAX_PLATFORMS", "cuda")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    for variable in ("TORCHINDUCTOR_COMPILE_THREADS", "OMP_NUM_THREADS"):
+        os.environ.setdefault(variable, "1")
+    context = multiprocessing.get_context("spawn")
+    rows: list[Row] = []
+    for start in range(0, len(names), arguments.jobs):
+        wave = names[start : start + arguments.jobs]
+        with context.Manager() as manager, ProcessPoolExecutor(len(wave), context) as pool:
+            shared = ["ours", *arguments.peers], manager.Barrier(len(wave)), manager.Lock()
+            rows += [job.result() for job in [pool.submit(run_case, n, *shared) for n in wave]]
+
+    for row in rows:
+        for entrant, failure in row.failures.items():
+            print(f"{entrant} failed on {row.case}:\n{failure}", file=sys.stderr)
+    print_table(rows, arguments.peers)
+    return int(any("ours" in row.failures for row in rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

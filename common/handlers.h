@@ -1,0 +1,13 @@
+// The XLA FFI handlers that each compiled module defines.
+#pragma once
+
+namespace jsa {
+
+struct Handlers {
+  void* tile_forward;
+  void* tile_backward;
+};
+
+Handlers handlers();
+
+}  // namespace jsa

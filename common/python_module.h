@@ -1,0 +1,19 @@
+// What both Python modules export.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include "common/handlers.h"
+
+namespace jsa {
+
+inline void export_handlers(nanobind::module_& module) {
+  module.def("handlers", [] {
+    nanobind::dict targets;
+    targets["jsa_tile_forward_v1"] = nanobind::capsule(handlers().tile_forward);
+    targets["jsa_tile_backward_v1"] = nanobind::capsule(handlers().tile_backward);
+    return targets;
+  });
+}
+
+}  // namespace jsa

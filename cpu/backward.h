@@ -1,0 +1,218 @@
+// The backward pass. No two tasks add to the same gradient, so results repeat bit for bit.
+//
+// Where there are enough key heads to keep the threads busy, a task is a whole key head: it walks
+// the plan by key, and sums the queries' gradient on the way, in five products a tile. Otherwise
+// each line of tiles is a task, by key and again by query, which takes seven.
+#pragma once
+
+#include "cpu/packing.h"
+
+namespace jsa::cpu::JSA_ISA {
+
+template <typename T>
+class Backward {
+  using Real = typename T::Real;
+  static constexpr int kWidth = kPanel<Real>;
+
+ public:
+  static Tasks<BackwardParams> tasks(const BackwardParams& p, int threads) {
+    const int64_t key_heads = int64_t{p.batch} * p.key.heads;
+    if (5 * ceil_div<int64_t>(key_heads, threads) * threads <= 7 * key_heads) {
+      return tasks</*kWholeHeads=*/true>(p, key_heads);
+    }
+    return tasks</*kWholeHeads=*/false>(
+        p, key_heads * p.by_key.num_lines + int64_t{p.batch} * p.query.heads * p.by_query.num_lines);
+  }
+
+ private:
+  template <bool kWholeHeads>
+  static Tasks<BackwardParams> tasks(const BackwardParams& p, int64_t count) {
+    Arena arena;
+    Backward{p, arena, kWholeHeads};
+    return {count, arena.used(), [](const BackwardParams& p, int64_t task, void* scratch) {
+              Arena arena(scratch);
+              Backward backward(p, arena, kWholeHeads);
+              kWholeHeads ? backward.run_head(task) : backward.run_line(task);
+            }};
+  }
+
+  Backward(const BackwardParams& p, Arena& arena, bool whole_heads)
+      : p_(p),
+        group_(p.query.heads / p.key.heads),
+        pitch_(ceil_div(p.query.width, kWidth) * kWidth),
+        own_(arena, p.query.width),
+        own_values_(arena, p.value.width),
+        gradient_(arena, p.query.width),
+        d_value_(arena, p.value.width),
+        streamed_(arena, p.query.width),
+        streamed_values_(arena, p.value.width),
+        weights_(arena.take<Real>(kTile * kWidth)),
+        d_scores_(arena.take<Real>(kTile * kWidth)),
+        num_rows_(whole_heads ? int64_t{group_} * p.query.tokens : kTile),
+        lse_(arena.take<Real>(num_rows_)),
+        delta_(arena.take<Real>(num_rows_)),
+        key_columns_(whole_heads ? arena.take<Real>(kTile * pitch_) : nullptr),
+        d_query_(whole_heads ? arena.take<Real>(num_rows_ * pitch_) : nullptr) {}
+
+  void run_head(int64_t task) {
+    const int batch = task / p_.key.heads, key_head = task % p_.key.heads;
+    const int first_head = key_head * group_, tokens = p_.query.tokens;
+    for (int member = 0; member < group_; ++member) {
+      read_totals({batch, 0, first_head + member}, tokens, int64_t{member} * tokens);
+    }
+    std::memset(d_query_, 0, num_rows_ * pitch_ * sizeof(Real));
+    for (int line = 0; line < p_.by_key.num_lines; ++line) own_keys({batch, line * kTile, key_head});
+
+    const Real* sums = d_query_;
+    const Real scale = p_.scale;
+    for (int head = first_head; head < first_head + group_; ++head) {
+      for (int token = 0; token < tokens; ++token, sums += pitch_) {
+        T* __restrict row = p_.d_query.result_row<T>(batch, token, head);
+        for (int column = 0; column < p_.query.width; ++column) row[column] = T::round(sums[column] * scale);
+      }
+    }
+  }
+
+  void run_line(int64_t task) {
+    const int64_t key_tasks = int64_t{p_.batch} * p_.key.heads * p_.by_key.num_lines;
+    const bool by_key = task < key_tasks;
+    const TileLists& lists = by_key ? p_.by_key : p_.by_query;
+    const int heads = by_key ? p_.key.heads : p_.query.heads;
+    if (!by_key) task -= key_tasks;
+    const int head = task / lists.num_lines % heads, batch = task / lists.num_lines / heads;
+    const int line = line_by_rank(p_, lists, batch, by_key ? head * group_ : head, task % lists.num_lines);
+    by_key ? own_keys({batch, line * kTile, head}) : own_queries({batch, line * kTile, head});
+  }
+
+  void own_keys(TileOrigin keys) {
+    own_.load(p_.key, keys);
+    own_values_.load(p_.value, keys);
+    if (d_query_) load_key_columns(keys);
+    gradient_.clear();
+    d_value_.clear();
+    for (int member = 0; member < group_; ++member) {
+      const int head = keys.head * group_ + member;
+      TileWalk<Axis::kKey> walk(p_, p_.by_key, keys.batch, head, keys.token / kTile);
+      int tile;
+      for (TileMask mask; walk.next(tile, mask);) {
+        const TileOrigin queries{keys.batch, tile * kTile, head};
+        const int count = queries.rows_in(p_.query);
+        streamed_.load(p_.query, queries);
+        streamed_values_.load(p_.d_out, queries);
+        if (!d_query_) read_totals(queries, count, 0);
+        const int64_t first_total = d_query_ ? int64_t{member} * p_.query.tokens + queries.token : 0;
+        add_tile<Axis::kKey>(mask, keys.rows_in(p_.key), count, first_total);
+      }
+    }
+    gradient_.store(p_.d_key, keys, [&](int) { return p_.scale; });
+    d_value_.store(p_.d_value, keys, [](int) { return 1; });
+  }
+
+  void own_queries(TileOrigin queries) {
+    const int count = queries.rows_in(p_.query);
+    own_.load(p_.query, queries);
+    own_values_.load(p_.d_out, queries);
+    read_totals(queries, count, 0);
+    for (int row = count; row < kTile; ++row) lse_[row] = kInfinity, delta_[row] = 0;
+    gradient_.clear();
+    TileWalk<Axis::kQuery> walk(p_, p_.by_query, queries.batch, queries.head, queries.token / kTile);
+    int tile;
+    for (TileMask mask; walk.next(tile, mask);) {
+      const TileOrigin keys{queries.batch, tile * kTile, p_.key_head(queries.head)};
+      streamed_.load(p_.key, keys);
+      streamed_values_.load(p_.value, keys);
+      add_tile<Axis::kQuery>(mask, count, keys.rows_in(p_.key), 0);
+    }
+    gradient_.store(p_.d_query, queries, [&](int) { return p_.scale; });
+  }
+
+  // `first_total` is the index in lse_ and delta_ of the tile's first query.
+  template <Axis kOwn>
+  void add_tile(const TileMask& mask, int own_rows, int streamed_rows, int64_t first_total) {
+    const int width = p_.query.width, value_width = p_.value.width;
+    for (int row = 0; row < own_rows; row += kWidth) {
+      const auto kept = PanelMask<Real>::template of<kOwn>(mask, row);
+      kept.for_each_span(streamed_rows, [&](int first, int count) {
+        multiply<Into::kOverwrite>(weights_, streamed_.rows(first), own_.panel(row), count, width);
+        kept.drop_others(weights_, first, count);
+        multiply<Into::kOverwrite>(d_scores_, streamed_values_.rows(first), own_values_.panel(row),
+                                   count, value_width);
+        const int64_t first_query = first_total + (kOwn == Axis::kKey ? first : row);
+        pull_back_softmax<kOwn>(first_query, count);
+        multiply<Into::kAdd>(gradient_.panel(row), streamed_.transposed(first), d_scores_, width, count);
+        if (kOwn == Axis::kQuery) return;
+        multiply<Into::kAdd>(d_value_.panel(row), streamed_values_.transposed(first), weights_,
+                             value_width, count);
+        for (int column = 0; d_query_ && column < width; column += kWidth) {
+          multiply<Into::kAdd>(d_query_ + first_query * pitch_ + column, {d_scores_, kWidth, 1},
+                               key_columns_ + column * kTile + row * kWidth, count,
+                               lesser(kWidth, own_rows - row), pitch_);
+        }
+      });
+    }
+  }
+
+  // Turns scores into weights, and the weights' gradient into the scores', before the scale.
+  template <Axis kOwn>
+  void pull_back_softmax(int64_t first_query, int count) {
+    const Real scale = p_.scale;
+    const Real *lse = lse_ + first_query, *delta = delta_ + first_query;
+    Real *weights = weights_, *d_scores = d_scores_;
+    for (int token = 0; token < count; ++token, weights += kWidth, d_scores += kWidth) {
+      JSA_UNROLL
+      for (int lane = 0; lane < kWidth; lane += kLanes<Real>) {
+        const auto of_query = [&](const Real* values) {
+          return kOwn == Axis::kKey ? splat(values[token]) : vector_at(values + lane);
+        };
+        Vector<Real>&weight = vector_at(weights + lane), &gradient = vector_at(d_scores + lane);
+        weight = power_of_two<Real>((weight * scale - of_query(lse)) * Real(kLog2E));
+        gradient = weight * (gradient - of_query(delta));
+      }
+    }
+  }
+
+  // Fills lse_ and delta_ from index `first` on. A query with no kept key gets weights of 0.
+  void read_totals(TileOrigin queries, int count, int64_t first) {
+    const int width = p_.out.width;
+    for (int row = 0; row < count; ++row) {
+      const int batch = queries.batch, token = queries.token + row, head = queries.head;
+      const T* out = p_.out.row<T>(batch, token, head);
+      const T* d_out = p_.d_out.row<T>(batch, token, head);
+      RowTile<T>::prefetch_row(out + RowTile<T>::kRowsAhead * p_.out.token_stride(), width);
+      RowTile<T>::prefetch_row(d_out + RowTile<T>::kRowsAhead * p_.out.token_stride(), width);
+      Real dot = 0;
+      _Pragma("omp simd reduction(+ : dot)") for (int i = 0; i < width; ++i) {
+        dot += out[i].widen() * d_out[i].widen();
+      }
+      const Real lse = *p_.lse.row<Real>(batch, token, head);
+      lse_[first + row] = lse == -kInfinity ? kInfinity : lse;
+      delta_[first + row] = lse == -kInfinity ? 0 : dot - *p_.d_lse.row<Real>(batch, token, head);
+    }
+  }
+
+  // The owned keys once more, as [panel of columns, key, lane].
+  void load_key_columns(TileOrigin keys) {
+    const int width = p_.key.width;
+    for (int row = 0; row < keys.rows_in(p_.key); ++row) {
+      const T* source = p_.key.row<T>(keys.batch, keys.token + row, keys.head);
+      for (int first = 0; first < width; first += kWidth) {
+        Real* __restrict target = key_columns_ + first * kTile + row * kWidth;
+        const int count = lesser(kWidth, width - first);
+        for (int lane = 0; lane < count; ++lane) target[lane] = source[first + lane].widen();
+        for (int lane = count; lane < kWidth; ++lane) target[lane] = 0;
+      }
+    }
+  }
+
+  const BackwardParams& p_;
+  const int group_, pitch_;
+  // By key: key and value, then query and d_out. By query: the other way round.
+  PanelTile<T> own_, own_values_, gradient_, d_value_;
+  RowTile<T> streamed_, streamed_values_;
+  Real *weights_, *d_scores_;
+  const int64_t num_rows_;
+  Real *lse_, *delta_;
+  Real *key_columns_, *d_query_;  // null unless the task is a whole head
+};
+
+}  // namespace jsa::cpu::JSA_ISA

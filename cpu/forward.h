@@ -1,0 +1,107 @@
+// The forward pass: a task is one tile of queries of one head.
+#pragma once
+
+#include "cpu/packing.h"
+
+namespace jsa::cpu::JSA_ISA {
+
+template <typename T>
+class Forward {
+  using Real = typename T::Real;
+  static constexpr int kWidth = kPanel<Real>;
+
+ public:
+  static Tasks<AttentionParams> tasks(const AttentionParams& p) {
+    Arena arena;
+    Forward{p, arena};
+    return {int64_t{p.batch} * p.query.heads * p.by_query.num_lines, arena.used(),
+            [](const AttentionParams& p, int64_t task, void* scratch) {
+              Arena arena(scratch);
+              Forward(p, arena).run(task);
+            }};
+  }
+
+ private:
+  Forward(const AttentionParams& p, Arena& arena)
+      : p_(p),
+        query_(arena, p.query.width),
+        out_(arena, p.value.width),
+        key_(arena, p.key.width),
+        value_(arena, p.value.width),
+        scores_(arena.take<Real>(kTile * kWidth)),
+        maximum_(arena.take<Real>(kTile)),
+        sum_(arena.take<Real>(kTile)) {}
+
+  void run(int64_t task) {
+    const int lines = p_.by_query.num_lines;
+    const int head = task / lines % p_.query.heads, batch = task / lines / p_.query.heads;
+    const int line = line_by_rank(p_, p_.by_query, batch, head, task % lines);
+    const TileOrigin origin{batch, line * kTile, head};
+    const int queries = origin.rows_in(p_.query);
+    query_.load(p_.query, origin);
+    out_.clear();
+    for (int row = 0; row < kTile; ++row) maximum_[row] = Simd<Real>::kLowest, sum_[row] = 0;
+
+    TileWalk<Axis::kQuery> walk(p_, p_.by_query, batch, head, line);
+    int tile;
+    for (TileMask mask; walk.next(tile, mask);) {
+      const TileOrigin keys{batch, tile * kTile, p_.key_head(head)};
+      key_.load(p_.key, keys);
+      value_.load(p_.value, keys);
+      for (int row = 0; row < queries; row += kWidth) {
+        const auto kept = PanelMask<Real>::template of<Axis::kQuery>(mask, row);
+        kept.for_each_span(keys.rows_in(p_.key), [&](int first, int count) {
+          multiply<Into::kOverwrite>(scores_, key_.rows(first), query_.panel(row), count, p_.key.width);
+          kept.drop_others(scores_, first, count);
+          absorb(row, count);
+          multiply<Into::kAdd>(out_.panel(row), value_.transposed(first), scores_, p_.value.width, count);
+        });
+      }
+    }
+
+    out_.store(p_.out, origin, [&](int row) { return sum_[row] == 0 ? 0 : 1 / sum_[row]; });
+    for (int row = 0; row < queries; ++row) {
+      *p_.lse.result_row<Real>(batch, origin.token + row, head) =
+          sum_[row] == 0 ? -kInfinity : maximum_[row] * p_.scale + __builtin_log(sum_[row]);
+    }
+  }
+
+  // Turns the scores of a panel into weights, and rescales what came before them.
+  void absorb(int first_row, int count) {
+    const Real scale_log2 = p_.scale * kLog2E;
+    Vector<Real> top[kPanelVectors], correction[kPanelVectors], sum[kPanelVectors] = {};
+    const auto each_vector = [](Real* row, auto visit) {
+      JSA_UNROLL
+      for (int v = 0; v < kPanelVectors; ++v) visit(v, vector_at(row + v * kLanes<Real>));
+    };
+
+    each_vector(maximum_ + first_row, [&](int v, Vector<Real>& maximum) { top[v] = maximum; });
+    for (int key = 0; key < count; ++key) {
+      each_vector(scores_ + key * kWidth,
+                  [&](int v, Vector<Real>& score) { top[v] = top[v] > score ? top[v] : score; });
+    }
+    for (int key = 0; key < count; ++key) {
+      each_vector(scores_ + key * kWidth, [&](int v, Vector<Real>& score) {
+        score = power_of_two<Real>((score - top[v]) * scale_log2);
+        sum[v] += score;
+      });
+    }
+
+    each_vector(maximum_ + first_row, [&](int v, Vector<Real>& maximum) {
+      correction[v] = power_of_two<Real>((maximum - top[v]) * scale_log2);
+      maximum = top[v];
+    });
+    each_vector(sum_ + first_row, [&](int v, Vector<Real>& total) { total = total * correction[v] + sum[v]; });
+    Real* const out = out_.panel(first_row);
+    for (int column = 0; column < p_.value.width; ++column) {
+      each_vector(out + column * kWidth, [&](int v, Vector<Real>& entry) { entry *= correction[v]; });
+    }
+  }
+
+  const AttentionParams& p_;
+  PanelTile<T> query_, out_;
+  RowTile<T> key_, value_;
+  Real *scores_, *maximum_, *sum_;
+};
+
+}  // namespace jsa::cpu::JSA_ISA

@@ -1,0 +1,19 @@
+// Compiled once for each instruction set, which JSA_ISA names.
+#include "cpu/backward.h"
+#include "cpu/elements.h"
+#include "cpu/forward.h"
+
+namespace jsa::cpu::JSA_ISA {
+
+Kernels kernels() {
+  return {[](const AttentionParams& p) {
+            return with_dtype(p.dtype, [&](auto element) { return Forward<decltype(element)>::tasks(p); });
+          },
+          [](const BackwardParams& p, int threads) {
+            return with_dtype(p.dtype, [&](auto element) {
+              return Backward<decltype(element)>::tasks(p, threads);
+            });
+          }};
+}
+
+}  // namespace jsa::cpu::JSA_ISA

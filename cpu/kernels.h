@@ -1,0 +1,37 @@
+// The kernels of one instruction set, as tasks that any thread may run.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "common/attention_params.h"
+
+namespace jsa::cpu {
+
+constexpr size_t kScratchAlignment = 64;
+
+// Independent tasks, to be started in order. Each running task needs `scratch_bytes` to itself.
+template <typename Params>
+struct Tasks {
+  int64_t count;
+  size_t scratch_bytes;
+  void (*run)(const Params& p, int64_t task, void* scratch);
+};
+
+struct Kernels {
+  Tasks<AttentionParams> (*forward)(const AttentionParams& p);
+  Tasks<BackwardParams> (*backward)(const BackwardParams& p, int threads);
+};
+
+// kernels.cc is compiled once for each of these namespaces.
+namespace baseline {
+Kernels kernels();
+}
+namespace avx2 {
+Kernels kernels();
+}
+namespace avx512 {
+Kernels kernels();
+}
+
+}  // namespace jsa::cpu

@@ -1,0 +1,56 @@
+// From run-time dtypes and head sizes to template arguments, and from there to a launch.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <type_traits>
+
+#include "cuda/launch.h"
+
+namespace jsa::cuda {
+
+template <typename T>
+using RealOf = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+// Calls `body(T{})`.
+template <typename Body>
+cudaError_t with_dtype(DType dtype, Body body) {
+  if (dtype == DType::kBFloat16) return body(__nv_bfloat16{});
+  if (dtype == DType::kFloat16) return body(__half{});
+  return dtype == DType::kFloat32 ? body(float{}) : body(double{});
+}
+
+// Calls `body(Config<T, head size>{})`, for a call that the tensor-core kernels can take.
+template <template <typename, int> class Config, typename Body>
+cudaError_t with_config(const AttentionParams& p, Body body) {
+  const auto with_head_size = [&](auto element) {
+    using T = decltype(element);
+    switch (tensor_core_head_size(p)) {
+      case 32: return body(Config<T, 32>{});
+      case 64: return body(Config<T, 64>{});
+      case 128: return body(Config<T, 128>{});
+      default: return body(Config<T, 256>{});
+    }
+  };
+  return p.dtype == DType::kFloat16 ? with_head_size(__half{}) : with_head_size(__nv_bfloat16{});
+}
+
+template <typename... Parameters, typename... Arguments>
+cudaError_t start_kernel(void (*kernel)(Parameters...), dim3 blocks, int threads, int shared_bytes,
+                         const Launch& launch, const Arguments&... arguments) {
+  if (shared_bytes > 0) {
+    const cudaError_t status =
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+    if (status != cudaSuccess) return status;
+  }
+  kernel<<<blocks, threads, shared_bytes, launch.stream>>>(arguments...);
+  return cudaGetLastError();
+}
+
+#define JSA_RETURN_IF_ERROR(call)                                         \
+  do {                                                                    \
+    if (const cudaError_t status = (call); status != cudaSuccess) return status; \
+  } while (false)
+
+}  // namespace jsa::cuda

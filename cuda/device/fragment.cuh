@@ -1,0 +1,159 @@
+// A fragment is a warp's 16 rows in the layout of tensor-core accumulators, which every CUDA
+// kernel here keeps its scores and results in. Entries 4j and 4j + 1 of a thread are in row
+// lane / 4, at columns 8j + 2 (lane % 4) and the next; 4j + 2 and 4j + 3 are eight rows down.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cmath>
+#include <type_traits>
+
+#include "common/tile_walk.h"
+
+#define JSA_DEVICE __device__ __forceinline__
+#define JSA_UNROLL _Pragma("unroll")
+
+namespace jsa::cuda {
+
+constexpr unsigned kAllLanes = ~0u;
+
+JSA_DEVICE int lane() { return threadIdx.x % 32; }
+
+// Through a shuffle, so that the compiler knows that it is the same in every lane.
+JSA_DEVICE int warp() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
+
+JSA_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Which of the thread's two rows an entry is in.
+JSA_DEVICE constexpr int half_of(int entry) { return entry / 2 % 2; }
+JSA_DEVICE int fragment_row(int half) { return lane() / 4 + 8 * half; }
+JSA_DEVICE int fragment_column(int entry) { return entry / 4 * 8 + lane() % 4 * 2 + entry % 2; }
+
+template <typename Real, int kSize>
+JSA_DEVICE void clear(Real (&fragment)[kSize]) {
+  JSA_UNROLL
+  for (int i = 0; i < kSize; ++i) fragment[i] = 0;
+}
+
+template <typename Real, int kSize>
+JSA_DEVICE void scale_rows(Real (&fragment)[kSize], const Real (&factor)[2]) {
+  JSA_UNROLL
+  for (int i = 0; i < kSize; ++i) fragment[i] *= factor[half_of(i)];
+}
+
+template <typename T>
+JSA_DEVICE uint32_t pack_pair(float low, float high) {
+  uint32_t pair;
+  if constexpr (std::is_same_v<T, __half>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+// Rounds to 16 bits. Each four registers are then the left operand of a 16-deep product.
+template <typename T, int kSize>
+JSA_DEVICE void pack(uint32_t (&packed)[kSize / 2], const float (&fragment)[kSize]) {
+  JSA_UNROLL
+  for (int i = 0; i < kSize / 2; ++i) packed[i] = pack_pair<T>(fragment[2 * i], fragment[2 * i + 1]);
+}
+
+// One bit for each of a thread's entries in a fragment of kColumns scores.
+template <int kColumns>
+class KeptEntries {
+ public:
+  // `own_start` and `stream_start` are the fragment's first token on each axis.
+  template <Axis kOwn>
+  JSA_DEVICE void load(const TileMask& mask, int own_start, int stream_start) {
+    const int first_word = kColumns == kTile ? 0 : stream_start % kTile / 32;
+    JSA_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int row = own_start % kTile + fragment_row(half);
+      const auto words = mask.words<kOwn, kColumns / 32>(row, first_word);
+      bits_[half] = 0;
+      JSA_UNROLL
+      for (int w = 0; w < kColumns / 32; ++w) {
+        bits_[half] |= (words.word[w] >> (lane() % 4 * 2) & 0x03030303u) << (2 * w);
+      }
+    }
+  }
+
+  JSA_DEVICE bool any_in_warp() const { return __any_sync(kAllLanes, bits_[0] | bits_[1]); }
+
+  template <typename Real>
+  JSA_DEVICE void drop_others(Real (&scores)[kColumns / 2]) const {
+    JSA_UNROLL
+    for (int i = 0; i < kColumns / 2; ++i) {
+      const int bit = i / 4 % 4 * 8 + i / 16 * 2 + i % 2;
+      if (!(bits_[half_of(i)] & 1u << bit)) scores[i] = -INFINITY;
+    }
+  }
+
+ private:
+  uint32_t bits_[2] = {~0u, ~0u};
+};
+
+// Writes four 8x8 matrices: `packed`'s 16 rows by 16 columns. `address(row, piece)` gives the
+// shared address of each row's two 16-byte pieces.
+template <typename Address>
+JSA_DEVICE void store_matrices(const uint32_t* packed, Address address) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   address(lane() % 16, lane() / 16)),
+               "r"(packed[0]), "r"(packed[1]), "r"(packed[2]), "r"(packed[3])
+               : "memory");
+#else
+  JSA_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    asm volatile("st.shared.b32 [%0], %1;" ::"r"(address(fragment_row(i % 2), i / 2) + lane() % 4 * 4),
+                 "r"(packed[i])
+                 : "memory");
+  }
+#endif
+}
+
+constexpr int kStoreStagingBytes = 16 * 128;
+
+// Scales a fragment's rows and writes them to a 16-bit tensor, as far as it reaches. They pass
+// through the warp's own `staging`, so that each row leaves in whole 128-byte lines.
+template <typename T, int kSize>
+JSA_DEVICE void store_fragment(const float (&fragment)[kSize], const float (&factor)[2],
+                               char* staging, const Tensor& target, int batch, int first_token,
+                               int head, int first_column = 0) {
+  constexpr int kPieces = lesser(kSize / 4, 8);  // of 16 bytes, in a staged row
+  const auto offset = [](int row, int piece) { return row * 128 + (piece ^ row % 8) * 16; };
+  const int own_row = lane() / kPieces, own_piece = lane() % kPieces;
+  T* const own_start = target.result_row<T>(batch, first_token + own_row, head) + first_column;
+
+  JSA_UNROLL
+  for (int first_piece = 0; first_piece < kSize / 4; first_piece += kPieces) {
+    JSA_UNROLL
+    for (int piece = 0; piece < kPieces; piece += 2) {
+      const float* entries = fragment + 4 * (first_piece + piece);
+      uint32_t packed[4];
+      JSA_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        packed[i] = pack_pair<T>(entries[2 * i] * factor[i % 2], entries[2 * i + 1] * factor[i % 2]);
+      }
+      store_matrices(packed, [&](int row, int next) {
+        return shared_address(staging) + offset(row, piece + next);
+      });
+    }
+    __syncwarp();
+    const int column = (first_piece + own_piece) * 8;
+    JSA_UNROLL
+    for (int down = 0; down < 16; down += 32 / kPieces) {
+      const uint4 data = *reinterpret_cast<uint4*>(staging + offset(own_row + down, own_piece));
+      if (first_token + own_row + down < target.tokens && first_column + column < target.width) {
+        *reinterpret_cast<uint4*>(own_start + down * target.token_stride() + column) = data;
+      }
+    }
+    __syncwarp();
+  }
+}
+
+}  // namespace jsa::cuda

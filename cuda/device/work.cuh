@@ -1,0 +1,99 @@
+// How a call is cut into work items, and an item into steps.
+#pragma once
+
+#include "common/tile_walk.h"
+#include "cuda/launch.h"
+
+namespace jsa::cuda {
+
+// A block of owned tokens, and the query heads whose tiles it visits.
+struct WorkItem {
+  int batch, first_head, num_heads, own_start;
+};
+
+// Numbers the work items. Heads are taken in sections whose streamed operands fit in L2 together,
+// and within a section the longest lines go first.
+struct Schedule {
+  int num_items;
+  int heads;         // of each example; an item covers query heads / heads of them
+  int own_rows;      // tokens in an item
+  int section_size;  // in heads, counted across examples
+
+  template <Axis kOwn>
+  static Schedule make(const AttentionParams& p, const Launch& launch, int heads, int own_rows) {
+    const int element_bytes = p.dtype == DType::kFloat64 ? 8 : p.dtype == DType::kFloat32 ? 4 : 2;
+    const int64_t row_bytes = int64_t{p.key.width + p.value.width} * element_bytes;
+    // Keys and values serve a whole group. Queries come with a float32 gradient.
+    const int64_t head_bytes =
+        kOwn == Axis::kQuery
+            ? row_bytes * p.key.tokens * p.key.heads / heads
+            : (row_bytes + 4 * p.query.width) * p.query.tokens * (p.query.heads / heads);
+    const int64_t all_heads = int64_t{p.batch} * heads;
+    const int64_t fitting = greater<int64_t>(launch.l2_bytes / 2 / greater<int64_t>(head_bytes, 1), 1);
+    const int64_t section_size = ceil_div(all_heads, ceil_div(all_heads, fitting));
+    const int lines = ceil_div(kOwn == Axis::kQuery ? p.query.tokens : p.key.tokens, kTile);
+    return {static_cast<int>(all_heads * lines * (kTile / own_rows)), heads, own_rows,
+            static_cast<int>(section_size)};
+  }
+
+  __device__ WorkItem item(const AttentionParams& p, const TileLists& lists, int index) const {
+    const int items_per_line = kTile / own_rows;
+    const int part = index % items_per_line;
+    index /= items_per_line;
+    const int section_start = index / (section_size * lists.num_lines) * section_size;
+    const int size = lesser(section_size, p.batch * heads - section_start);
+    index -= section_start * lists.num_lines;
+    const int head = section_start + index % size;
+
+    WorkItem item;
+    item.batch = head / heads;
+    item.num_heads = p.query.heads / heads;
+    item.first_head = head % heads * item.num_heads;
+    const int line = line_by_rank(p, lists, item.batch, item.first_head, index / size);
+    item.own_start = line * kTile + part * own_rows;
+    return item;
+  }
+};
+
+// Streamed tokens from `start` on, all in one tile.
+struct Step {
+  TileMask mask;
+  int head, start;
+};
+
+template <Axis kOwn, int kStepRows>
+class StepWalk {
+ public:
+  __device__ StepWalk(const AttentionParams& p, const TileLists& lists, const WorkItem& item)
+      : p_(p),
+        lists_(lists),
+        item_(item),
+        tiles_(p, lists, item.batch, item.first_head, item.own_start / kTile) {
+    step_.head = item.first_head;
+    step_.start = -kStepRows;
+  }
+
+  __device__ __forceinline__ bool next(Step& step) {
+    step_.start += kStepRows;
+    const int tokens = kOwn == Axis::kQuery ? p_.key.tokens : p_.query.tokens;
+    if (kStepRows == kTile || step_.start % kTile == 0 || step_.start >= tokens) {
+      int tile;
+      while (!tiles_.next(tile, step_.mask)) {
+        if (kOwn == Axis::kQuery || ++step_.head == item_.first_head + item_.num_heads) return false;
+        tiles_ = TileWalk<kOwn>(p_, lists_, item_.batch, step_.head, item_.own_start / kTile);
+      }
+      step_.start = tile * kTile;
+    }
+    step = step_;
+    return true;
+  }
+
+ private:
+  const AttentionParams& p_;
+  const TileLists& lists_;
+  const WorkItem item_;
+  TileWalk<kOwn> tiles_;
+  Step step_;
+};
+
+}  // namespace jsa::cuda

@@ -1,0 +1,68 @@
+// The backward pass for float32, float64 and heads above 256.
+#include "cuda/device/backward_side.cuh"
+#include "cuda/device/softmax.cuh"
+#include "cuda/general/products.cuh"
+
+namespace jsa::cuda::general {
+namespace {
+
+template <typename P, Axis kOwn>
+__global__ void __launch_bounds__(kThreads)
+    backward_kernel(const __grid_constant__ BackwardParams p, const Schedule schedule,
+                    const Workspace workspace) {
+  using Real = typename P::Real;
+  using Side = BackwardSide<kOwn>;
+  __shared__ P products;
+  const WorkItem item = schedule.item(p, Side::lists(p), blockIdx.x);
+  const int own_start = item.own_start + 16 * warp(), first_column = blockIdx.y * P::kResultColumns;
+  const Real scale = p.scale, scale_log2 = p.scale * kLog2E;
+  const Factors owned = Side::owned(p, item.first_head);
+  const auto own_rows = [&](const Tensor& t) { return Rows{t, item.batch, own_start, owned.head}; };
+
+  typename P::Result gradient = {}, d_value = {};
+  StepWalk<kOwn, P::kChunk> walk(p, Side::lists(p), item);
+  for (Step step; walk.next(step);) {
+    KeptEntries<P::kChunk> kept;
+    if (step.mask.partial()) kept.template load<kOwn>(step.mask, own_start, step.start);
+    const bool active = kept.any_in_warp();
+    if (!__syncthreads_or(active)) continue;
+
+    const Factors streamed = Side::streamed(p, step.head);
+    const Rows of_scores{streamed.of_scores, item.batch, step.start, streamed.head};
+    const Rows of_d_weights{streamed.of_d_weights, item.batch, step.start, streamed.head};
+    const int64_t row = Side::first_row(p, item.batch, own_start, step);
+    typename P::Fragment weights, d_scores;
+    products.a_bt(weights, own_rows(owned.of_scores), of_scores, active);
+    if (step.mask.partial()) kept.drop_others(weights);
+    recompute_weights<kOwn>(weights, scale_log2, static_cast<Real*>(workspace.shift) + row);
+    if (Side::kOwnsKeys) products.add_a_b(d_value, weights, of_d_weights, first_column, active);
+    products.a_bt(d_scores, own_rows(owned.of_d_weights), of_d_weights, active);
+    pull_back_softmax<kOwn>(d_scores, weights, static_cast<Real*>(workspace.delta) + row);
+    products.add_a_b(gradient, d_scores, of_scores, first_column, active);
+  }
+
+  const int head = item.first_head / item.num_heads;
+  P::store(gradient, {scale, scale}, {Side::gradient(p), item.batch, own_start, head}, first_column);
+  if (Side::kOwnsKeys) P::store(d_value, {1, 1}, {p.d_value, item.batch, own_start, head}, first_column);
+}
+
+template <typename P, Axis kOwn>
+cudaError_t launch_side(const BackwardParams& p, const Launch& launch, int columns) {
+  const Schedule schedule = BackwardSide<kOwn>::schedule(p, launch, kOwnRows);
+  const dim3 blocks(schedule.num_items, ceil_div(columns, P::kResultColumns));
+  return start_kernel(backward_kernel<P, kOwn>, blocks, kThreads, 0, launch, p, schedule,
+                      launch.workspace);
+}
+
+}  // namespace
+
+cudaError_t backward(const BackwardParams& p, const Launch& launch) {
+  JSA_RETURN_IF_ERROR(prepare_backward(p, launch, /*sum_columns=*/0));
+  return with_products(p, [&](auto* products) {
+    using P = std::remove_pointer_t<decltype(products)>;
+    JSA_RETURN_IF_ERROR((launch_side<P, Axis::kQuery>(p, launch, p.query.width)));
+    return launch_side<P, Axis::kKey>(p, launch, greater(p.key.width, p.value.width));
+  });
+}
+
+}  // namespace jsa::cuda::general

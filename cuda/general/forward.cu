@@ -1,0 +1,56 @@
+// The forward pass for float32, float64 and heads above 256.
+#include "cuda/device/softmax.cuh"
+#include "cuda/device/work.cuh"
+#include "cuda/general/products.cuh"
+
+namespace jsa::cuda::general {
+namespace {
+
+template <typename P>
+__global__ void __launch_bounds__(kThreads)
+    forward_kernel(const __grid_constant__ AttentionParams p, const Schedule schedule) {
+  using Real = typename P::Real;
+  __shared__ P products;
+  const WorkItem item = schedule.item(p, p.by_query, blockIdx.x);
+  const int head = item.first_head, key_head = p.key_head(head);
+  const int own_start = item.own_start + 16 * warp(), first_column = blockIdx.y * P::kResultColumns;
+  const Real scale_log2 = p.scale * kLog2E;
+
+  OnlineSoftmax<Real> softmax;
+  typename P::Result out = {};
+  StepWalk<Axis::kQuery, P::kChunk> walk(p, p.by_query, item);
+  for (Step step; walk.next(step);) {
+    KeptEntries<P::kChunk> kept;
+    if (step.mask.partial()) kept.template load<Axis::kQuery>(step.mask, own_start, step.start);
+    const bool active = kept.any_in_warp();
+    if (!__syncthreads_or(active)) continue;
+
+    typename P::Fragment scores;
+    products.a_bt(scores, {p.query, item.batch, own_start, head},
+                  {p.key, item.batch, step.start, key_head}, active);
+    if (step.mask.partial()) kept.drop_others(scores);
+    Real correction[2];
+    if (softmax.absorb(scores, scale_log2, correction)) {
+      JSA_UNROLL
+      for (int chunk = 0; chunk < P::kResultChunks; ++chunk) scale_rows(out[chunk], correction);
+    }
+    products.add_a_b(out, scores, {p.value, item.batch, step.start, key_head}, first_column, active);
+  }
+
+  const RowTotals<Real> totals = softmax.totals();
+  P::store(out, totals.inverse, {p.out, item.batch, own_start, head}, first_column);
+  if (first_column == 0) totals.store_lse(p.lse, item.batch, own_start, head);
+}
+
+}  // namespace
+
+cudaError_t forward(const AttentionParams& p, const Launch& launch) {
+  return with_products(p, [&](auto* products) {
+    using P = std::remove_pointer_t<decltype(products)>;
+    const auto schedule = Schedule::make<Axis::kQuery>(p, launch, p.query.heads, kOwnRows);
+    const dim3 blocks(schedule.num_items, ceil_div(p.out.width, P::kResultColumns));
+    return start_kernel(forward_kernel<P>, blocks, kThreads, 0, launch, p, schedule);
+  });
+}
+
+}  // namespace jsa::cuda::general

@@ -1,0 +1,329 @@
+// The backward pass on Hopper, in five products a step. A block owns a tile of keys, keeps their
+// gradients in registers, and streams queries. Scores are formed with keys as rows, so that the
+// weights and their gradient feed the next products from registers. Each step's share of the
+// queries' gradient is added to float32 sums by the copy engine, and a last kernel rounds those.
+#include "cuda/device/dispatch.cuh"
+#include "cuda/device/softmax.cuh"
+#include "cuda/hopper/roles.cuh"
+#include "cuda/hopper/tma.cuh"
+#include "cuda/hopper/wgmma.cuh"
+
+namespace jsa::cuda::hopper {
+namespace {
+
+template <typename T_, int kHeadSize_>
+struct Config {
+  using T = T_;
+  static constexpr int kHeadSize = kHeadSize_;
+  // The warpgroups take 64 keys each. Where the gradients of those would not fit in registers,
+  // they take half the columns of the same 64 keys.
+  static constexpr bool kShareKeys = kHeadSize > 128;
+  static constexpr int kOwnKeys = kShareKeys ? 64 : 128;
+  static constexpr int kOwnColumns = kShareKeys ? kHeadSize / 2 : kHeadSize;
+  // They split the queries' gradient by rows if a step has 128 of them, else by columns.
+  static constexpr int kStepQueries = kHeadSize <= 64 ? 128 : 64;
+  static constexpr int kQueryColumns = kStepQueries == 128 ? kHeadSize : kHeadSize / 2;
+  // The rest is what shared memory has room for.
+  static constexpr int kKeyStages = kHeadSize <= 64 ? 2 : 1;
+  static constexpr int kStages = kHeadSize == 128 ? 3 : 2;
+  static constexpr int kStagedColumns = kShareKeys ? 32 : lesser(kHeadSize, 64);
+  using KeyTile = SharedTile<kOwnKeys, kHeadSize>;
+  using QueryTile = SharedTile<kStepQueries, kHeadSize>;
+};
+
+template <typename C>
+struct Storage {
+  typename C::KeyTile key[C::kKeyStages], value[C::kKeyStages];
+  typename C::QueryTile query[C::kStages], d_out[C::kStages];
+  // Two, since one warpgroup may write a step's while the other still reads the last one's.
+  SharedTile<C::kOwnKeys, C::kStepQueries> d_scores[2];
+  char staging[kMathWarps][16 * C::kStagedColumns * sizeof(float)];
+  float shift[C::kStages][C::kStepQueries], delta[C::kStages][C::kStepQueries];
+  Ring<C::kKeyStages> key_ring;
+  Ring<C::kStages> query_ring;
+  StepQueue steps;
+  static_assert(sizeof(staging[0]) >= kStoreStagingBytes);
+
+  JSA_DEVICE void init() {
+    key_ring.init(kMathWarps);
+    query_ring.init(kMathWarps);
+    steps.init(/*loaders=*/2);
+  }
+};
+
+struct TensorMaps {
+  CUtensorMap query, key, value, d_out;
+};
+
+// The running sums of 16 queries, from a multiple of 8 columns on: a float4 for each lane.
+template <typename C>
+JSA_DEVICE float* query_sums(const Workspace& workspace, int64_t first_row, int column) {
+  return workspace.d_query + first_row * C::kHeadSize + 16 * column;
+}
+
+template <typename C>
+JSA_DEVICE void load_keys(const BackwardParams& p, const TensorMaps& maps, Storage<C>& shared) {
+  using Tile = typename C::KeyTile;
+  Cursor<C::kKeyStages> place;
+  shared.steps.for_each([&](const PostedStep& step) {
+    if ((step.flags & (kFirst | kNothing)) != kFirst) return;
+    const TileOrigin key{p.key.batch(step.batch), step.own_start, p.key_head(step.head)};
+    const TileOrigin value{p.value.batch(step.batch), key.token, key.head};
+    if (C::kKeyStages == 1) {
+      prefetch_tile_to_l2<Tile>(maps.key, key);
+      prefetch_tile_to_l2<Tile>(maps.value, value);
+    }
+    Barrier& loaded = shared.key_ring.acquire(place);
+    loaded.arrive_expecting(2 * sizeof(Tile));
+    load_tile(shared.key[place.stage()], maps.key, key, loaded);
+    load_tile(shared.value[place.stage()], maps.value, value, loaded);
+    place.advance();
+  });
+}
+
+template <typename C>
+JSA_DEVICE void load_queries(const BackwardParams& p, const TensorMaps& maps,
+                             const Workspace& workspace, Storage<C>& shared) {
+  Cursor<C::kStages> place;
+  shared.steps.for_each([&](const PostedStep& step) {
+    if (step.flags & kNothing) return;
+    const int stage = place.stage();
+    const int64_t row = workspace_row(p, step.batch, step.head, step.start);
+    const TileOrigin query{p.query.batch(step.batch), step.start, step.head};
+    const TileOrigin d_out{p.d_out.batch(step.batch), step.start, step.head};
+    Barrier& loaded = shared.query_ring.acquire(place);
+    loaded.arrive_expecting(2 * (sizeof(shared.query[0]) + sizeof(shared.shift[0])));
+    load_tile(shared.query[stage], maps.query, query, loaded);
+    load_tile(shared.d_out[stage], maps.d_out, d_out, loaded);
+    load_floats(shared.shift[stage], static_cast<float*>(workspace.shift) + row, loaded);
+    load_floats(shared.delta[stage], static_cast<float*>(workspace.delta) + row, loaded);
+    place.advance();
+  });
+}
+
+template <typename C>
+class Math {
+  using T = typename C::T;
+  static constexpr int kScores = C::kStepQueries / 2;
+  // A product's columns of the queries' gradient: no more fit in registers.
+  static constexpr int kPieceColumns = lesser(C::kQueryColumns, 64);
+
+ public:
+  JSA_DEVICE Math(const BackwardParams& p, const Workspace& workspace, Storage<C>& shared,
+                  int math_warp)
+      : p_(p), workspace_(workspace), shared_(shared), warp_(math_warp) {}
+
+  JSA_DEVICE void run() {
+    for (;;) {
+      const PostedStep& first = shared_.steps.front(step_place_);
+      if (first.flags & kEnd) break;
+      const int head = first.head / (p_.query.heads / p_.d_key.heads);
+      const TileOrigin origin{first.batch, first.own_start + own_row(), head};
+      clear(d_key_);
+      clear(d_value_);
+      if (first.flags & kNothing) {
+        shared_.steps.pop(step_place_);
+      } else {
+        shared_.key_ring.wait(key_place_);
+        while (!(step(shared_.steps.front(step_place_)) & kLast)) {
+        }
+        shared_.key_ring.release(key_place_);
+      }
+      store(origin);
+    }
+  }
+
+ private:
+  // Returns the step's flags.
+  JSA_DEVICE uint32_t step(const PostedStep& step) {
+    const int stage = query_place_.stage(), first_key = own_row() / 64 * 64;
+    const auto& key = shared_.key[key_place_.stage()];
+    float weights[kScores], d_scores[kScores];
+    shared_.query_ring.wait(query_place_);
+    start_a_bt<T>(weights, key, first_key, shared_.query[stage]);
+    start_a_bt<T>(d_scores, shared_.value[key_place_.stage()], first_key, shared_.d_out[stage]);
+
+    const uint32_t flags = step.flags;
+    KeptEntries<C::kStepQueries> kept;
+    if (flags & kPartial) {
+      kept.template load<Axis::kKey>(step.mask, step.own_start + own_row(), step.start);
+    }
+
+    wait_for_products<1>();
+    settle(weights);
+    if (flags & kPartial) kept.drop_others(weights);
+    recompute_weights<Axis::kKey>(weights, static_cast<float>(p_.scale * kLog2E), shared_.shift[stage]);
+
+    uint32_t packed_weights[kScores / 2], packed_d_scores[kScores / 2];
+    const auto start_d_value = [&] {
+      pack<T>(packed_weights, weights);
+      start_add_a_b<T>(d_value_, packed_weights, shared_.d_out[stage], own_column());
+    };
+    // With 128 queries there are no registers for the weights in both forms and their gradient.
+    constexpr bool kEarly = C::kStepQueries == 64;
+    if (kEarly) start_d_value();
+    settle(weights);
+    wait_for_products<kEarly ? 1 : 0>();
+    settle(d_scores);
+    pull_back_softmax<Axis::kKey>(d_scores, weights, shared_.delta[stage]);
+    pack<T>(packed_d_scores, d_scores);
+    if (!kEarly) start_d_value();
+
+    const auto& all_d_scores = share(packed_d_scores);
+    const int first_query = C::kStepQueries == 128 ? 64 * group() : 0;
+    const int first_column = C::kStepQueries == 128 ? 0 : C::kQueryColumns * group();
+    JSA_UNROLL
+    for (int piece = 0; piece < C::kQueryColumns; piece += kPieceColumns) {
+      float d_query[kPieceColumns / 2];
+      start_at_b<T>(d_query, all_d_scores, first_query, key, first_column + piece);
+      if (piece + kPieceColumns == C::kQueryColumns) {
+        start_add_a_b<T>(d_key_, packed_d_scores, shared_.query[stage], own_column());
+        wait_for_products<1>();
+      } else {
+        wait_for_products<0>();
+      }
+      settle(d_query);
+      const int query = step.start + first_query + warp_ % 4 * 16;
+      const int64_t row = workspace_row(p_, step.batch, step.head, query);
+      add_to_sums(query_sums<C>(workspace_, row, first_column + piece), d_query);
+    }
+    shared_.steps.pop(step_place_);
+
+    wait_for_products<0>();
+    settle(d_key_);
+    settle(d_value_);
+    settle(packed_weights);
+    settle(packed_d_scores);
+    shared_.query_ring.release(query_place_);
+    return flags;
+  }
+
+  // The queries' gradient sums over the keys of both warpgroups.
+  JSA_DEVICE const auto& share(const uint32_t (&packed)[kScores / 2]) {
+    auto& tile = shared_.d_scores[d_scores_place_.stage()];
+    d_scores_place_.advance();
+    if (!C::kShareKeys || group() == 0) {
+      JSA_UNROLL
+      for (int column = 0; column < C::kStepQueries; column += 16) {
+        store_matrices(packed + column / 4, [&](int row, int piece) {
+          return tile.swizzled_address(own_row() + row, column + 8 * piece);
+        });
+      }
+      fence_async_proxy();
+    }
+    sync_named<kMathThreads>(1);
+    return tile;
+  }
+
+  JSA_DEVICE void add_to_sums(float* sums, const float (&d_query)[kPieceColumns / 2]) {
+    float4* const staging = reinterpret_cast<float4*>(shared_.staging[warp_]);
+    JSA_UNROLL
+    for (int column = 0; column < kPieceColumns; column += C::kStagedColumns) {
+      wait_for_background_reads();
+      JSA_UNROLL
+      for (int j = 0; j < C::kStagedColumns / 8; ++j) {
+        const float* entries = d_query + column / 2 + 4 * j;
+        staging[32 * j + lane()] = {entries[0], entries[1], entries[2], entries[3]};
+      }
+      fence_async_proxy();
+      __syncwarp();
+      if (lane() == 0) add_in_background(sums + 16 * column, staging, sizeof(shared_.staging[0]));
+    }
+  }
+
+  JSA_DEVICE void store(TileOrigin origin) {
+    const float scale = p_.scale;
+    char* const staging = shared_.staging[warp_];
+    wait_for_background_reads();
+    store_fragment<T>(d_value_, {1, 1}, staging, p_.d_value, origin.batch, origin.token, origin.head,
+                      own_column());
+    store_fragment<T>(d_key_, {scale, scale}, staging, p_.d_key, origin.batch, origin.token,
+                      origin.head, own_column());
+  }
+
+  JSA_DEVICE int group() const { return warp_ / 4; }
+  JSA_DEVICE int own_row() const { return 16 * warp_ % C::kOwnKeys; }
+  JSA_DEVICE int own_column() const { return C::kShareKeys ? C::kOwnColumns * group() : 0; }
+
+  const BackwardParams& p_;
+  const Workspace& workspace_;
+  Storage<C>& shared_;
+  const int warp_;
+
+  StepQueue::Place step_place_;
+  Cursor<C::kKeyStages> key_place_;
+  Cursor<C::kStages> query_place_;
+  Cursor<2> d_scores_place_;
+
+  float d_key_[C::kOwnColumns / 2], d_value_[C::kOwnColumns / 2];
+};
+
+template <typename C>
+__global__ void __launch_bounds__(kThreads, 1)
+    backward_kernel(const __grid_constant__ BackwardParams p, const __grid_constant__ TensorMaps maps,
+                    const Schedule schedule, const __grid_constant__ Workspace workspace) {
+  Storage<C>& shared = shared_storage<Storage<C>>();
+  const int role = warp();
+  if (role < kFirstMathWarp) {
+    give_up_registers();
+    if (lane() != 0) return;
+    if (role == 0) {
+      shared.steps.template post_all<Axis::kKey, C::kStepQueries>(p, p.by_key, schedule,
+                                                                  workspace.counter);
+    } else if (role == 1) {
+      load_keys(p, maps, shared);
+    } else if (role == 2) {
+      load_queries(p, maps, workspace, shared);
+    }
+  } else {
+    take_registers();
+    Math<C>(p, workspace, shared, role - kFirstMathWarp).run();
+  }
+}
+
+constexpr int kRoundingWarps = 4;
+
+template <typename C>
+__global__ void __launch_bounds__(32 * kRoundingWarps)
+    round_sums_kernel(const __grid_constant__ BackwardParams p, const Workspace workspace) {
+  __shared__ __align__(16) char staging[kRoundingWarps][kStoreStagingBytes];
+  const int blocks_per_head = padded_queries(p) / (16 * kRoundingWarps);
+  const int head = blockIdx.x % p.query.heads;
+  const int query = (blockIdx.x / p.query.heads % blocks_per_head * kRoundingWarps + warp()) * 16;
+  const int batch = blockIdx.x / p.query.heads / blocks_per_head;
+
+  const float* sums = query_sums<C>(workspace, workspace_row(p, batch, head, query), 0);
+  float d_query[C::kHeadSize / 2];
+  JSA_UNROLL
+  for (int j = 0; j < C::kHeadSize / 8; ++j) {
+    const float4 entries = __ldcs(reinterpret_cast<const float4*>(sums) + 32 * j + lane());
+    memcpy(d_query + 4 * j, &entries, sizeof(entries));
+  }
+  const float scale = p.scale;
+  store_fragment<typename C::T>(d_query, {scale, scale}, staging[warp()], p.d_query, batch, query, head);
+}
+
+template <typename C>
+cudaError_t launch_backward(const BackwardParams& p, const Launch& launch) {
+  TensorMaps maps;
+  JSA_RETURN_IF_ERROR(describe_tensor<typename C::QueryTile>(maps.query, p.query));
+  JSA_RETURN_IF_ERROR(describe_tensor<typename C::QueryTile>(maps.d_out, p.d_out));
+  JSA_RETURN_IF_ERROR(describe_tensor<typename C::KeyTile>(maps.key, p.key));
+  JSA_RETURN_IF_ERROR(describe_tensor<typename C::KeyTile>(maps.value, p.value));
+  JSA_RETURN_IF_ERROR(prepare_backward(p, launch, C::kHeadSize));
+  const auto schedule = Schedule::make<Axis::kKey>(p, launch, p.d_key.heads, C::kOwnKeys);
+  JSA_RETURN_IF_ERROR(
+      start_kernel(backward_kernel<C>, lesser(schedule.num_items, launch.multiprocessors), kThreads,
+                   sizeof(Storage<C>), launch, p, maps, schedule, launch.workspace));
+  const unsigned blocks = workspace_row(p, p.batch, 0, 0) / (16 * kRoundingWarps);
+  return start_kernel(round_sums_kernel<C>, blocks, 32 * kRoundingWarps, 0, launch, p,
+                      launch.workspace);
+}
+
+}  // namespace
+
+cudaError_t backward(const BackwardParams& p, const Launch& launch) {
+  return with_config<Config>(p, [&](auto config) { return launch_backward<decltype(config)>(p, launch); });
+}
+
+}  // namespace jsa::cuda::hopper

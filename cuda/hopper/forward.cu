@@ -1,0 +1,224 @@
+// The forward pass on Hopper. Each math warpgroup owns 64 of a tile's 128 queries.
+//
+// The softmax hides behind the products twice over. A warpgroup starts a step's scores together
+// with the previous step's values, and works on the scores while the values run. And the two
+// warpgroups take turns to start products. Steps flow on from one work item to the next, so
+// writing a result out hides in the same way, and short lists cost no more per tile than long.
+#include "cuda/device/dispatch.cuh"
+#include "cuda/device/softmax.cuh"
+#include "cuda/hopper/roles.cuh"
+#include "cuda/hopper/tma.cuh"
+#include "cuda/hopper/wgmma.cuh"
+
+namespace jsa::cuda::hopper {
+namespace {
+
+template <typename T_, int kHeadSize_>
+struct Config {
+  using T = T_;
+  static constexpr int kHeadSize = kHeadSize_;
+  static constexpr int kStepKeys = kHeadSize <= 128 ? 128 : 64;
+  static constexpr int kQueryStages = kHeadSize <= 128 ? 2 : 1;
+  static constexpr int kStages = kHeadSize <= 64 ? 4 : 2;
+  using QueryTile = SharedTile<kTile, kHeadSize>;
+  using KeyTile = SharedTile<kStepKeys, kHeadSize>;
+};
+
+template <typename C>
+struct Storage {
+  typename C::QueryTile query[C::kQueryStages];
+  typename C::KeyTile key[C::kStages], value[C::kStages];
+  char staging[kMathWarps][kStoreStagingBytes];
+  Ring<C::kQueryStages> query_ring;
+  Ring<C::kStages> key_ring, value_ring;
+  StepQueue steps;
+
+  JSA_DEVICE void init() {
+    query_ring.init(kMathWarps);
+    key_ring.init(kMathWarps);
+    value_ring.init(kMathWarps);
+    steps.init(/*loaders=*/3);
+  }
+};
+
+struct TensorMaps {
+  CUtensorMap query, key, value;
+};
+
+template <typename Tile, int kStages>
+JSA_DEVICE void load_next(Tile (&tiles)[kStages], Ring<kStages>& ring, Cursor<kStages>& place,
+                          const CUtensorMap& map, TileOrigin origin) {
+  Barrier& loaded = ring.acquire(place);
+  loaded.arrive_expecting(sizeof(Tile));
+  load_tile(tiles[place.stage()], map, origin, loaded);
+  place.advance();
+}
+
+template <typename C>
+JSA_DEVICE void load_queries(const AttentionParams& p, const TensorMaps& maps, Storage<C>& shared) {
+  Cursor<C::kQueryStages> place;
+  shared.steps.for_each([&](const PostedStep& step) {
+    if (!(step.flags & kFirst)) return;
+    const TileOrigin origin{p.query.batch(step.batch), step.own_start, step.head};
+    if (C::kQueryStages == 1) prefetch_tile_to_l2<typename C::QueryTile>(maps.query, origin);
+    load_next(shared.query, shared.query_ring, place, maps.query, origin);
+  });
+}
+
+template <typename Tile, int kStages>
+JSA_DEVICE void load_by_key(const AttentionParams& p, const Tensor& tensor, const CUtensorMap& map,
+                            StepQueue& steps, Tile (&tiles)[kStages], Ring<kStages>& ring) {
+  Cursor<kStages> place;
+  steps.for_each([&](const PostedStep& step) {
+    load_next(tiles, ring, place, map, {tensor.batch(step.batch), step.start, p.key_head(step.head)});
+  });
+}
+
+template <typename C>
+class Math {
+  using T = typename C::T;
+
+ public:
+  JSA_DEVICE Math(const AttentionParams& p, Storage<C>& shared, int math_warp)
+      : p_(p), shared_(shared), warp_(math_warp), scale_log2_(p.scale * kLog2E) {}
+
+  JSA_DEVICE void run() {
+    if (group() == 1) pass_turn();
+    clear(out_);
+    // Every block has at least one step, and the very first has no values before it.
+    const PostedStep* next = step</*kAfterAnother=*/false>(shared_.steps.front(step_place_));
+    while (!(next->flags & kEnd)) next = step</*kAfterAnother=*/true>(*next);
+    start_values();
+    finish_values();
+    store(softmax_.totals(), origin_);
+  }
+
+ private:
+  // Returns the next step.
+  template <bool kAfterAnother>
+  JSA_DEVICE const PostedStep* step(const PostedStep& step) {
+    const uint32_t flags = step.flags;
+    if (flags & kFirst) shared_.query_ring.wait(query_place_);
+    shared_.key_ring.wait(key_place_);
+
+    float scores[C::kStepKeys / 2];
+    take_turn();
+    start_a_bt<T>(scores, shared_.query[query_place_.stage()], 64 * group(),
+                  shared_.key[key_place_.stage()]);
+    if (kAfterAnother) start_values();
+    pass_turn();
+
+    KeptEntries<C::kStepKeys> kept;
+    if (flags & kPartial) kept.template load<Axis::kQuery>(step.mask, 16 * warp_, step.start);
+    const TileOrigin finished_origin = origin_;
+    RowTotals<float> finished;
+    if (flags & kFirst) {
+      finished = softmax_.totals();
+      softmax_ = {};
+      origin_ = {step.batch, step.own_start + 16 * warp_, step.head};
+    }
+    shared_.steps.pop(step_place_);
+
+    wait_for_products<kAfterAnother ? 1 : 0>();
+    settle(scores);
+    shared_.key_ring.release(key_place_);
+    if (flags & kLast) shared_.query_ring.release(query_place_);
+    if (flags & kPartial) kept.drop_others(scores);
+    float correction[2];
+    const bool rescale = softmax_.absorb(scores, scale_log2_, correction);
+    settle(scores);
+    // This wait is a loop, which keeps ptxas from hoisting the next one above the exponentials.
+    const PostedStep* next = &shared_.steps.front(step_place_);
+
+    if (kAfterAnother) finish_values();
+    pack<T>(weights_, scores);
+    if (kAfterAnother && (flags & kFirst)) {
+      store(finished, finished_origin);
+      clear(out_);
+    } else if (kAfterAnother && rescale) {
+      scale_rows(out_, correction);
+    }
+    return next;
+  }
+
+  JSA_DEVICE void start_values() {
+    shared_.value_ring.wait(value_place_);
+    start_add_a_b<T>(out_, weights_, shared_.value[value_place_.stage()]);
+  }
+
+  JSA_DEVICE void finish_values() {
+    wait_for_products<0>();
+    settle(out_);
+    settle(weights_);
+    shared_.value_ring.release(value_place_);
+  }
+
+  JSA_DEVICE void store(const RowTotals<float>& totals, TileOrigin origin) {
+    store_fragment<T>(out_, totals.inverse, shared_.staging[warp_], p_.out, origin.batch,
+                      origin.token, origin.head);
+    totals.store_lse(p_.lse, origin.batch, origin.token, origin.head);
+  }
+
+  JSA_DEVICE int group() const { return warp_ / 4; }
+  JSA_DEVICE void take_turn() const { sync_named<kMathThreads>(1 + group()); }
+  JSA_DEVICE void pass_turn() const { arrive_named<kMathThreads>(2 - group()); }
+
+  const AttentionParams& p_;
+  Storage<C>& shared_;
+  const int warp_;
+  const float scale_log2_;
+
+  StepQueue::Place step_place_;
+  Cursor<C::kQueryStages> query_place_;
+  Cursor<C::kStages> key_place_, value_place_;
+
+  TileOrigin origin_{};  // of this warp's queries
+  OnlineSoftmax<float> softmax_;
+  uint32_t weights_[C::kStepKeys / 4];
+  float out_[C::kHeadSize / 2];
+};
+
+template <typename C>
+__global__ void __launch_bounds__(kThreads, 1)
+    forward_kernel(const __grid_constant__ AttentionParams p, const __grid_constant__ TensorMaps maps,
+                   const Schedule schedule, int* counter) {
+  Storage<C>& shared = shared_storage<Storage<C>>();
+  const int role = warp();
+  if (role < kFirstMathWarp) {
+    give_up_registers();
+    if (lane() != 0) return;
+    if (role == 0) {
+      shared.steps.template post_all<Axis::kQuery, C::kStepKeys>(p, p.by_query, schedule, counter);
+    } else if (role == 1) {
+      load_queries(p, maps, shared);
+    } else if (role == 2) {
+      load_by_key(p, p.key, maps.key, shared.steps, shared.key, shared.key_ring);
+    } else {
+      load_by_key(p, p.value, maps.value, shared.steps, shared.value, shared.value_ring);
+    }
+  } else {
+    take_registers();
+    Math<C>(p, shared, role - kFirstMathWarp).run();
+  }
+}
+
+template <typename C>
+cudaError_t launch_forward(const AttentionParams& p, const Launch& launch) {
+  TensorMaps maps;
+  JSA_RETURN_IF_ERROR(describe_tensor<typename C::QueryTile>(maps.query, p.query));
+  JSA_RETURN_IF_ERROR(describe_tensor<typename C::KeyTile>(maps.key, p.key));
+  JSA_RETURN_IF_ERROR(describe_tensor<typename C::KeyTile>(maps.value, p.value));
+  JSA_RETURN_IF_ERROR(cudaMemsetAsync(launch.workspace.counter, 0, sizeof(int), launch.stream));
+  const auto schedule = Schedule::make<Axis::kQuery>(p, launch, p.query.heads, kTile);
+  return start_kernel(forward_kernel<C>, lesser(schedule.num_items, launch.multiprocessors),
+                      kThreads, sizeof(Storage<C>), launch, p, maps, schedule,
+                      launch.workspace.counter);
+}
+
+}  // namespace
+
+cudaError_t forward(const AttentionParams& p, const Launch& launch) {
+  return with_config<Config>(p, [&](auto config) { return launch_forward<decltype(config)>(p, launch); });
+}
+
+}  // namespace jsa::cuda::hopper

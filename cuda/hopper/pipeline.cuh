@@ -1,0 +1,103 @@
+// Barriers, and the rings of shared-memory stages that they guard.
+#pragma once
+
+#include "cuda/device/fragment.cuh"
+
+namespace jsa::cuda::hopper {
+
+// An mbarrier: a phase ends when its arrivals are in and its expected bytes have landed.
+class Barrier {
+ public:
+  JSA_DEVICE uint32_t address() const { return shared_address(&state_); }
+
+  JSA_DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+  }
+
+  JSA_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  JSA_DEVICE void arrive_expecting(uint32_t bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
+  }
+
+  JSA_DEVICE void wait(uint32_t parity) const {
+    asm volatile(
+        "{\n"
+        ".reg .pred done;\n"
+        "retry:\n"
+        "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra retry;\n"
+        "}" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
+ private:
+  uint64_t state_;
+};
+
+// A thread's place in a ring.
+template <int kStages>
+class Cursor {
+ public:
+  JSA_DEVICE uint32_t stage() const { return count_ % kStages; }
+  JSA_DEVICE uint32_t parity() const { return count_ / kStages % 2; }
+
+  JSA_DEVICE void advance() {
+    ++count_;
+    if ((kStages & (kStages - 1)) && count_ == 2 * kStages) count_ = 0;
+  }
+
+ private:
+  uint32_t count_ = 0;
+};
+
+// One thread fills the stages in turn, and whole warps read them.
+template <int kStages>
+class Ring {
+ public:
+  using Place = Cursor<kStages>;
+
+  JSA_DEVICE void init(int readers) {
+    for (int stage = 0; stage < kStages; ++stage) {
+      full_[stage].init(1);
+      empty_[stage].init(readers);
+    }
+  }
+
+  // Waits until the stage is free, and returns the barrier that announces its contents.
+  JSA_DEVICE Barrier& acquire(Place place) {
+    empty_[place.stage()].wait(place.parity() ^ 1);
+    return full_[place.stage()];
+  }
+
+  JSA_DEVICE void wait(Place place) const { full_[place.stage()].wait(place.parity()); }
+
+  // Lane 0 speaks for its warp, whose reads of the stage must be over.
+  JSA_DEVICE void release(Place& place) {
+    if (lane() == 0) empty_[place.stage()].arrive();
+    place.advance();
+  }
+
+ private:
+  Barrier full_[kStages], empty_[kStages];
+};
+
+// Makes this thread's writes to shared memory visible to tensor cores and the copy engine.
+JSA_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Named barriers among `kThreads` threads. Barrier 0 belongs to __syncthreads.
+template <int kThreads>
+JSA_DEVICE void sync_named(int barrier) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+}
+
+template <int kThreads>
+JSA_DEVICE void arrive_named(int barrier) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "n"(kThreads) : "memory");
+}
+
+}  // namespace jsa::cuda::hopper

@@ -1,0 +1,120 @@
+// The division of labour in a persistent thread block. In the first warpgroup, one thread walks
+// the plan and posts each step in a queue, and a thread of each other warp loads one operand.
+// Two more warpgroups do the mathematics. All of them follow the same queue, so only the walker
+// knows about plans, and it runs ahead of the rest.
+#pragma once
+
+#include "cuda/device/work.cuh"
+#include "cuda/hopper/pipeline.cuh"
+
+namespace jsa::cuda::hopper {
+
+constexpr int kMathWarps = 8;
+constexpr int kMathThreads = 32 * kMathWarps;
+constexpr int kFirstMathWarp = 4;
+constexpr int kThreads = 32 * kFirstMathWarp + kMathThreads;
+constexpr int kMaxSharedBytes = 227 * 1024;
+
+// Together these return exactly the 168 registers a thread that the block starts with.
+JSA_DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }
+JSA_DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 232;"); }
+
+enum StepFlag : uint32_t {
+  kFirst = 1,    // of its work item
+  kLast = 2,     // of its work item
+  kPartial = 4,  // some pairs are dropped
+  kNothing = 8,  // stands in for an item with no tiles; it starts past the last token
+  kEnd = 16,     // no step: the block's work is over
+};
+
+struct PostedStep : Step {
+  int batch, own_start;
+  uint32_t flags;
+};
+
+static __device__ const Words<kWordsPerRow> kNoKeys = {};
+
+class StepQueue {
+  static constexpr int kDepth = 8;
+
+ public:
+  using Place = Cursor<kDepth>;
+
+  JSA_DEVICE void init(int loaders) { ring_.init(loaders + kMathWarps); }
+
+  JSA_DEVICE const PostedStep& front(Place place) const {
+    ring_.wait(place);
+    return steps_[place.stage()];
+  }
+
+  JSA_DEVICE void pop(Place& place) {
+    __syncwarp();
+    ring_.release(place);
+  }
+
+  // The walker's whole job. Blocks draw their items from a counter that starts at zero.
+  template <Axis kOwn, int kStepRows>
+  JSA_DEVICE void post_all(const AttentionParams& p, const TileLists& lists,
+                           const Schedule& schedule, int* counter) {
+    Place place;
+    for (int index = blockIdx.x; index < schedule.num_items;
+         index = gridDim.x + atomicAdd(counter, 1)) {
+      const WorkItem item = schedule.item(p, lists, index);
+      StepWalk<kOwn, kStepRows> walk(p, lists, item);
+      Step step;
+      uint32_t flags = kFirst;
+      if (!walk.next(step)) {
+        const int past_end = kOwn == Axis::kQuery ? p.key.tokens : p.query.tokens;
+        step = {{nullptr, kNoKeys.word, false}, item.first_head, ceil_div(past_end, kTile) * kTile};
+        flags |= kNothing | kLast;
+      }
+      for (;; flags = 0) {
+        Barrier& posted = ring_.acquire(place);
+        PostedStep& slot = steps_[place.stage()];
+        static_cast<Step&>(slot) = step;
+        slot.batch = item.batch;
+        slot.own_start = item.own_start;
+        if (step.mask.partial()) flags |= kPartial;
+        if (!(flags & kNothing) && !walk.next(step)) flags |= kLast;
+        slot.flags = flags;
+        posted.arrive();
+        place.advance();
+        if (flags & kLast) break;
+      }
+    }
+    Barrier& posted = ring_.acquire(place);
+    steps_[place.stage()].flags = kEnd;
+    posted.arrive();
+  }
+
+  // A loader's whole job: `load(step)` for each step, from lane 0.
+  template <typename Load>
+  JSA_DEVICE void for_each(Load load) {
+    for (Place place;;) {
+      const PostedStep step = front(place);
+      if (step.flags & kEnd) return;
+      ring_.release(place);
+      load(step);
+    }
+  }
+
+ private:
+  Ring<kDepth> ring_;
+  PostedStep steps_[kDepth];
+};
+
+// The block's shared memory, with its barriers initialised by `Storage::init`.
+template <typename Storage>
+JSA_DEVICE Storage& shared_storage() {
+  static_assert(sizeof(Storage) <= kMaxSharedBytes);
+  extern __shared__ __align__(1024) char shared_bytes[];
+  Storage& storage = *reinterpret_cast<Storage*>(shared_bytes);
+  if (threadIdx.x == 0) {
+    storage.init();
+    fence_async_proxy();
+  }
+  __syncthreads();
+  return storage;
+}
+
+}  // namespace jsa::cuda::hopper

@@ -1,0 +1,45 @@
+// The shared-memory layout that the copy engine (TMA) writes and the tensor cores read.
+#pragma once
+
+#include "cuda/device/fragment.cuh"
+
+namespace jsa::cuda::hopper {
+
+// Tells wgmma where an operand is and how it is laid out.
+struct Descriptor {
+  uint32_t low, high;
+
+  JSA_DEVICE uint64_t advanced(int bytes) const { return uint64_t{high} << 32 | (low + bytes / 16); }
+};
+
+// 16-bit elements, cut into slabs of at most 64 columns. Within a slab, the 16-byte pieces of
+// each row are swizzled against bank conflicts, in a pattern that repeats every 1024 bytes.
+template <int kRows_, int kColumns_>
+struct alignas(1024) SharedTile {
+  static constexpr int kRows = kRows_, kColumns = kColumns_;
+  static constexpr int kSlabColumns = lesser(kColumns, 64);
+  static constexpr int kRowBytes = 2 * kSlabColumns;
+  static constexpr int kSlabBytes = kRows * kRowBytes;
+  static_assert(kColumns == 32 || kColumns % 64 == 0, "rows are swizzled over 64 or 128 bytes");
+
+  char bytes[2 * kRows * kColumns];
+
+  // Before swizzling, which the hardware applies to descriptors by itself.
+  JSA_DEVICE static constexpr int offset(int row, int column) {
+    return column / kSlabColumns * kSlabBytes + row * kRowBytes + column % kSlabColumns * 2;
+  }
+
+  JSA_DEVICE uint32_t swizzled_address(int row, int column) const {
+    static_assert(kRowBytes == 128);
+    return shared_address(bytes) + (offset(row, column) ^ row % 8 * 16);
+  }
+
+  // The same for a product along either axis: groups of 8 rows, then slabs.
+  JSA_DEVICE Descriptor descriptor(int row = 0, int column = 0) const {
+    constexpr uint32_t kSwizzleMode = kRowBytes == 128 ? 1 : 2;
+    const uint32_t start = (shared_address(bytes) & 0x3FFFF) + offset(row, column);
+    return {start / 16 | kSlabBytes / 16 << 16, 8 * kRowBytes / 16 | kSwizzleMode << 30};
+  }
+};
+
+}  // namespace jsa::cuda::hopper

@@ -1,0 +1,86 @@
+// The copy engine: tiles from global to shared memory, and sums back.
+#pragma once
+
+#include <cuda.h>
+#include <cudaTypedefs.h>
+
+#include "cuda/hopper/pipeline.cuh"
+#include "cuda/launch.h"
+
+namespace jsa::cuda::hopper {
+
+// Describes `tensor` for loads of a Tile. What lies past its length or width arrives as zeros,
+// which is how short sequences and small heads are padded.
+template <typename Tile>
+cudaError_t describe_tensor(CUtensorMap& map, const Tensor& tensor) {
+  // Looked up at run time, so that the module loads on a machine with no driver.
+  static const auto encode = [] {
+    void* function = nullptr;
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }();
+  if (!encode) return cudaErrorInsufficientDriver;
+
+  const cuuint64_t width = tensor.width, heads = tensor.heads, tokens = tensor.tokens;
+  const cuuint64_t sizes[] = {width, heads, tokens, static_cast<cuuint64_t>(tensor.batch.count)};
+  const cuuint64_t strides[] = {2 * width, 2 * width * heads, 2 * width * heads * tokens};
+  const cuuint32_t box[] = {Tile::kSlabColumns, 1, Tile::kRows, 1}, steps[] = {1, 1, 1, 1};
+  const CUresult result =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, tensor.data, sizes, strides, box, steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE,
+             Tile::kRowBytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+struct TileOrigin {
+  int batch, token, head;
+};
+
+template <typename Tile>
+JSA_DEVICE void load_tile(Tile& tile, const CUtensorMap& map, TileOrigin origin, Barrier& barrier) {
+  JSA_UNROLL
+  for (int column = 0; column < Tile::kColumns; column += Tile::kSlabColumns) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(&tile) + Tile::offset(0, column)),
+        "l"(&map), "r"(column), "r"(origin.head), "r"(origin.token), "r"(origin.batch),
+        "r"(barrier.address())
+        : "memory");
+  }
+}
+
+template <typename Tile>
+JSA_DEVICE void prefetch_tile_to_l2(const CUtensorMap& map, TileOrigin origin) {
+  JSA_UNROLL
+  for (int column = 0; column < Tile::kColumns; column += Tile::kSlabColumns) {
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+                 "r"(column), "r"(origin.head), "r"(origin.token), "r"(origin.batch));
+  }
+}
+
+template <int kCount>
+JSA_DEVICE void load_floats(float (&target)[kCount], const float* source, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+          shared_address(target)),
+      "l"(source), "n"(4 * kCount), "r"(barrier.address())
+      : "memory");
+}
+
+// Adds floats in shared memory to global memory, in the background.
+JSA_DEVICE void add_in_background(float* target, const void* source, int bytes) {
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;\n"
+      "cp.async.bulk.commit_group;" ::"l"(target),
+      "r"(shared_address(source)), "r"(bytes)
+      : "memory");
+}
+
+// Waits until the additions that this warp started have read their sources.
+JSA_DEVICE void wait_for_background_reads() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  __syncwarp();
+}
+
+}  // namespace jsa::cuda::hopper

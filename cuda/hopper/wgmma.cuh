@@ -1,0 +1,126 @@
+// Matrix products by a warpgroup: four warps, each with one fragment of a 64-row result.
+// They run in the background; `wait_for_products` and `settle` bring their results back.
+#pragma once
+
+#include "cuda/hopper/shared_tile.cuh"
+
+namespace jsa::cuda::hopper {
+namespace detail {
+
+// clang-format off
+#define JSA_NAMES_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define JSA_NAMES_64 JSA_NAMES_32 \
+  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define JSA_NAMES_128 JSA_NAMES_64 \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define JSA_SUMS_8(d) "+f"((d)[0]), "+f"((d)[1]), "+f"((d)[2]), "+f"((d)[3])
+#define JSA_SUMS_32(d) JSA_SUMS_8(d), JSA_SUMS_8(d + 4), JSA_SUMS_8(d + 8), JSA_SUMS_8(d + 12)
+#define JSA_SUMS_64(d) JSA_SUMS_32(d), JSA_SUMS_32(d + 16)
+#define JSA_SUMS_128(d) JSA_SUMS_64(d), JSA_SUMS_64(d + 32)
+
+template <typename T, int kColumns>
+struct Instruction;
+
+// x0 to x4 are the numbers of the operands that follow the sums.
+#define JSA_DEFINE_INSTRUCTION(T, NAME, N, x0, x1, x2, x3, x4)                                \
+  template <>                                                                                 \
+  struct Instruction<T, N> {                                                                  \
+    template <int kAlongRows>                                                                 \
+    JSA_DEVICE static void from_shared(float* d, uint64_t a, uint64_t b, int accumulate) {    \
+      asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, %" #x2 ", 0;\n"                      \
+                   "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." NAME "." NAME            \
+                   " {" JSA_NAMES_##N "}, %" #x0 ", %" #x1 ", add, 1, 1, %" #x3 ", %" #x3     \
+                   ";\n}"                                                                     \
+                   : JSA_SUMS_##N(d) : "l"(a), "l"(b), "r"(accumulate), "n"(kAlongRows));     \
+    }                                                                                         \
+    JSA_DEVICE static void from_registers(float* d, const uint32_t* a, uint64_t b) {          \
+      asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." NAME "." NAME            \
+                   " {" JSA_NAMES_##N "}, {%" #x0 ", %" #x1 ", %" #x2 ", %" #x3 "}, %" #x4    \
+                   ", 1, 1, 1, 1;"                                                            \
+                   : JSA_SUMS_##N(d) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));   \
+    }                                                                                         \
+  };
+
+#define JSA_DEFINE_INSTRUCTIONS(T, NAME)                  \
+  JSA_DEFINE_INSTRUCTION(T, NAME, 32, 16, 17, 18, 19, 20) \
+  JSA_DEFINE_INSTRUCTION(T, NAME, 64, 32, 33, 34, 35, 36) \
+  JSA_DEFINE_INSTRUCTION(T, NAME, 128, 64, 65, 66, 67, 68)
+
+JSA_DEFINE_INSTRUCTIONS(__nv_bfloat16, "bf16")
+JSA_DEFINE_INSTRUCTIONS(__half, "f16")
+// clang-format on
+
+JSA_DEVICE void begin_product() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+JSA_DEVICE void commit_product() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+}  // namespace detail
+
+// Waits until at most the latest kPending products are still running.
+template <int kPending>
+JSA_DEVICE void wait_for_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Keeps the compiler from moving work on these registers across this point: it does not know
+// that the tensor cores use them until the wait.
+template <int kSize>
+JSA_DEVICE void settle(float (&fragment)[kSize]) {
+  JSA_UNROLL
+  for (int i = 0; i < kSize; ++i) asm volatile("" : "+f"(fragment[i])::"memory");
+}
+
+template <int kSize>
+JSA_DEVICE void settle(uint32_t (&packed)[kSize]) {
+  JSA_UNROLL
+  for (int i = 0; i < kSize; ++i) asm volatile("" : "+r"(packed[i])::"memory");
+}
+
+// result = a[first_row : first_row + 64] @ b.T
+template <typename T, typename A, typename B>
+JSA_DEVICE void start_a_bt(float (&result)[B::kRows / 2], const A& a, int first_row, const B& b) {
+  const Descriptor left = a.descriptor(first_row), right = b.descriptor();
+  detail::begin_product();
+  JSA_UNROLL
+  for (int k = 0; k < A::kColumns; k += 16) {
+    detail::Instruction<T, B::kRows>::template from_shared<0>(
+        result, left.advanced(A::offset(0, k)), right.advanced(B::offset(0, k)), k > 0);
+  }
+  detail::commit_product();
+}
+
+// result = a[:, a_column : a_column + 64].T @ b[:, b_column : b_column + 2 * kSize]
+template <typename T, int kSize, typename A, typename B>
+JSA_DEVICE void start_at_b(float (&result)[kSize], const A& a, int a_column, const B& b,
+                           int b_column) {
+  const Descriptor left = a.descriptor(0, a_column), right = b.descriptor(0, b_column);
+  detail::begin_product();
+  JSA_UNROLL
+  for (int k = 0; k < A::kRows; k += 16) {
+    detail::Instruction<T, 2 * kSize>::template from_shared<1>(
+        result, left.advanced(A::offset(k, 0)), right.advanced(B::offset(k, 0)), k > 0);
+  }
+  detail::commit_product();
+}
+
+// sums += a @ b[:, b_column : b_column + 2 * kSize], with `a` packed in registers.
+template <typename T, int kSize, typename B>
+JSA_DEVICE void start_add_a_b(float (&sums)[kSize], uint32_t (&a)[B::kRows / 4], const B& b,
+                              int b_column = 0) {
+  constexpr int kColumns = lesser(2 * kSize, 128);
+  const Descriptor right = b.descriptor(0, b_column);
+  settle(sums);
+  settle(a);
+  detail::begin_product();
+  JSA_UNROLL
+  for (int k = 0; k < B::kRows; k += 16) {
+    JSA_UNROLL
+    for (int column = 0; column < 2 * kSize; column += kColumns) {
+      detail::Instruction<T, kColumns>::from_registers(sums + column / 2, a + k / 4,
+                                                       right.advanced(B::offset(k, column)));
+    }
+  }
+  detail::commit_product();
+}
+
+}  // namespace jsa::cuda::hopper

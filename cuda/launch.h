@@ -1,0 +1,64 @@
+// The launchers. Each queues its kernels on `stream` and neither allocates nor waits.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "common/attention_params.h"
+
+namespace jsa::cuda {
+
+// Scratch memory, in the order that custom_calls.py sizes it. The per-query arrays are
+// [batch, heads, queries rounded up to whole tiles], and exist in the backward pass only.
+struct Workspace {
+  static constexpr int64_t kCounterBytes = 256;
+
+  int* counter;    // work items handed out so far
+  void* shift;     // lse in base 2; +inf where there is no query, or it keeps no key
+  void* delta;     // dot(d_out, out) - d_lse
+  float* d_query;  // Hopper's running sums: blocks of 16 queries, in accumulator order
+};
+
+struct Launch {
+  cudaStream_t stream;
+  int multiprocessors;
+  int l2_bytes;
+  Workspace workspace;
+};
+
+// The head size that the tensor-core kernels pad to, or 0 if they cannot take the call.
+inline int tensor_core_head_size(const AttentionParams& p) {
+  if (p.dtype != DType::kBFloat16 && p.dtype != DType::kFloat16) return 0;
+  for (int size = 32; size <= 256; size *= 2) {
+    if (size >= p.query.width && size >= p.value.width) return size;
+  }
+  return 0;
+}
+
+JSA_INLINE int64_t padded_queries(const AttentionParams& p) {
+  return int64_t{p.by_query.num_lines} * kTile;
+}
+
+// Where a query's entry is in the workspace's per-query arrays.
+JSA_INLINE int64_t workspace_row(const AttentionParams& p, int batch, int head, int query) {
+  return (int64_t{batch} * p.query.heads + head) * padded_queries(p) + query;
+}
+
+// Fills shift and delta, and clears `sum_columns` running sums for each query.
+cudaError_t prepare_backward(const BackwardParams& p, const Launch& launch, int sum_columns);
+
+namespace hopper {
+cudaError_t forward(const AttentionParams& p, const Launch& launch);
+cudaError_t backward(const BackwardParams& p, const Launch& launch);
+}  // namespace hopper
+
+namespace mma {
+cudaError_t forward(const AttentionParams& p, const Launch& launch);
+cudaError_t backward(const BackwardParams& p, const Launch& launch);
+}  // namespace mma
+
+namespace general {
+cudaError_t forward(const AttentionParams& p, const Launch& launch);
+cudaError_t backward(const BackwardParams& p, const Launch& launch);
+}  // namespace general
+
+}  // namespace jsa::cuda

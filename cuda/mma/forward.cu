@@ -1,0 +1,85 @@
+// The forward pass on mma.sync, for compute capability 8.0 and for chips newer than Hopper.
+#include "cuda/device/dispatch.cuh"
+#include "cuda/device/softmax.cuh"
+#include "cuda/mma/tile.cuh"
+
+namespace jsa::cuda::mma {
+namespace {
+
+template <typename T_, int kHeadSize_>
+struct Config {
+  using T = T_;
+  static constexpr int kHeadSize = kHeadSize_;
+  // Two fragments a warp halve the shared-memory reads of keys and values, where registers allow.
+  static constexpr int kFragments = kHeadSize <= 128 ? 2 : 1;
+  static constexpr int kOwnQueries = 16 * kFragments * kWarps;
+  static constexpr int kStepKeys = kHeadSize <= 64 ? 64 : 32;
+  static constexpr int kStages = 2;
+
+  struct Storage {
+    SharedTile<kOwnQueries, kHeadSize> query;
+    SharedTile<kStepKeys, kHeadSize> key[kStages], value[kStages];
+  };
+};
+
+template <typename C>
+__global__ void __launch_bounds__(kThreads)
+    forward_kernel(const __grid_constant__ AttentionParams p, const Schedule schedule) {
+  using T = typename C::T;
+  auto& shared = shared_storage<typename C::Storage>();
+  const WorkItem item = schedule.item(p, p.by_query, blockIdx.x);
+  const int head = item.first_head, key_head = p.key_head(head);
+  const int own_row = 16 * C::kFragments * warp();
+  const float scale_log2 = p.scale * kLog2E;
+  shared.query.start_load(p.query, item.batch, item.own_start, head);
+
+  OnlineSoftmax<float> softmax[C::kFragments];
+  float out[C::kFragments][C::kHeadSize / 2] = {};
+  const auto load = [&](const Step& step, int stage) {
+    shared.key[stage].start_load(p.key, item.batch, step.start, key_head);
+    shared.value[stage].start_load(p.value, item.batch, step.start, key_head);
+  };
+  const auto compute = [&](const Step& step, int stage) {
+    KeptEntries<C::kStepKeys> kept[C::kFragments];
+    if (step.mask.partial()) {
+      bool any_kept = false;
+      JSA_UNROLL
+      for (int f = 0; f < C::kFragments; ++f) {
+        kept[f].template load<Axis::kQuery>(step.mask, item.own_start + own_row + 16 * f, step.start);
+        any_kept |= kept[f].any_in_warp();
+      }
+      if (!any_kept) return;
+    }
+    float scores[C::kFragments][C::kStepKeys / 2];
+    a_bt<T>(scores, shared.query, own_row, shared.key[stage]);
+    JSA_UNROLL
+    for (int f = 0; f < C::kFragments; ++f) {
+      if (step.mask.partial()) kept[f].drop_others(scores[f]);
+      float correction[2];
+      if (softmax[f].absorb(scores[f], scale_log2, correction)) scale_rows(out[f], correction);
+    }
+    add_a_b<T>(out, scores, shared.value[stage]);
+  };
+  stream_steps<C::kStages>(StepWalk<Axis::kQuery, C::kStepKeys>(p, p.by_query, item), load, compute);
+
+  JSA_UNROLL
+  for (int f = 0; f < C::kFragments; ++f) {
+    const int query = item.own_start + own_row + 16 * f;
+    const RowTotals<float> totals = softmax[f].totals();
+    store_fragment<T>(out[f], totals.inverse, staging(shared), p.out, item.batch, query, head);
+    totals.store_lse(p.lse, item.batch, query, head);
+  }
+}
+
+}  // namespace
+
+cudaError_t forward(const AttentionParams& p, const Launch& launch) {
+  return with_config<Config>(p, [&](auto config) {
+    using C = decltype(config);
+    const auto schedule = Schedule::make<Axis::kQuery>(p, launch, p.query.heads, C::kOwnQueries);
+    return start_kernel(forward_kernel<C>, schedule.num_items, kThreads, sizeof(typename C::Storage),
+                        launch, p, schedule);
+  });
+}
+
+}  // namespace jsa::cuda::mma

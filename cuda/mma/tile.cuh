@@ -1,0 +1,156 @@
+// Tiles in shared memory, filled by cp.async and multiplied by mma.sync.
+#pragma once
+
+#include "cuda/device/fragment.cuh"
+#include "cuda/device/work.cuh"
+
+namespace jsa::cuda::mma {
+
+constexpr int kWarps = 4;
+constexpr int kThreads = 32 * kWarps;
+// The least that any supported chip gives a block.
+constexpr int kMaxSharedBytes = 99 * 1024;
+
+// Row-major 16-bit elements. The 16-byte pieces of a row are swizzled against bank conflicts.
+template <int kRows_, int kColumns_>
+struct alignas(128) SharedTile {
+  static constexpr int kRows = kRows_, kColumns = kColumns_;
+  static constexpr int kPieces = kColumns / 8;
+
+  char bytes[2 * kRows * kColumns];
+
+  JSA_DEVICE uint32_t address(int row, int piece) const {
+    const int twist = kPieces >= 8 ? row % 8 : row / 2 % 4;
+    return shared_address(bytes) + (row * kPieces + (piece ^ twist)) * 16;
+  }
+
+  // Starts to copy rows of one head. What lies past the tensor's length or width becomes zero.
+  JSA_DEVICE void start_load(const Tensor& tensor, int batch, int first_token, int head) {
+    const int own_row = threadIdx.x / kPieces, piece = threadIdx.x % kPieces;
+    const uint16_t* own_start = tensor.row<uint16_t>(batch, first_token + own_row, head) + 8 * piece;
+    JSA_UNROLL
+    for (int down = 0; down < kRows; down += kThreads / kPieces) {
+      const bool inside = first_token + own_row + down < tensor.tokens && 8 * piece < tensor.width;
+      const void* source = inside ? own_start + down * tensor.token_stride() : tensor.data;
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address(own_row + down, piece)),
+                   "l"(source), "r"(inside ? 16 : 0)
+                   : "memory");
+    }
+  }
+};
+
+JSA_DEVICE void wait_for_loads() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+  __syncthreads();
+}
+
+template <bool kTransposed>
+JSA_DEVICE void load_matrices(uint32_t (&m)[4], uint32_t address) {
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(address));
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(address));
+  }
+}
+
+// Adds a 16 x 16 x 16 product to eight entries of a fragment.
+template <typename T>
+JSA_DEVICE void multiply_add(float* sums, const uint32_t* a, const uint32_t (&b)[4]) {
+#define JSA_MMA(NAME)                                                                \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." NAME "." NAME                         \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"         \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                               \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[2 * half]), "r"(b[2 * half + 1]))
+  JSA_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    float* const d = sums + 4 * half;
+    if constexpr (std::is_same_v<T, __half>) {
+      JSA_MMA("f16");
+    } else {
+      JSA_MMA("bf16");
+    }
+  }
+#undef JSA_MMA
+}
+
+// result = a[first_row : first_row + 16 * kFragments] @ b.T
+template <typename T, int kFragments, typename A, typename B>
+JSA_DEVICE void a_bt(float (&result)[kFragments][B::kRows / 2], const A& a, int first_row, const B& b) {
+  JSA_UNROLL
+  for (int f = 0; f < kFragments; ++f) clear(result[f]);
+  JSA_UNROLL
+  for (int piece = 0; piece < A::kPieces; piece += 2) {
+    uint32_t left[kFragments][4], right[4];
+    JSA_UNROLL
+    for (int f = 0; f < kFragments; ++f) {
+      load_matrices<false>(left[f], a.address(first_row + 16 * f + lane() % 16, piece + lane() / 16));
+    }
+    JSA_UNROLL
+    for (int row = 0; row < B::kRows; row += 16) {
+      load_matrices<false>(right, b.address(row + lane() / 16 * 8 + lane() % 8, piece + lane() / 8 % 2));
+      JSA_UNROLL
+      for (int f = 0; f < kFragments; ++f) multiply_add<T>(result[f] + row / 2, left[f], right);
+    }
+  }
+}
+
+// sums += a @ b[:, b_column : b_column + 2 * kSize], with `a` rounded to 16 bits.
+template <typename T, int kFragments, int kSize, typename B>
+JSA_DEVICE void add_a_b(float (&sums)[kFragments][kSize], const float (&a)[kFragments][B::kRows / 2],
+                        const B& b, int b_column = 0) {
+  uint32_t left[kFragments][B::kRows / 4], right[4];
+  JSA_UNROLL
+  for (int f = 0; f < kFragments; ++f) pack<T>(left[f], a[f]);
+  JSA_UNROLL
+  for (int row = 0; row < B::kRows; row += 16) {
+    JSA_UNROLL
+    for (int column = 0; column < 2 * kSize; column += 16) {
+      load_matrices<true>(right, b.address(row + lane() % 16, (b_column + column) / 8 + lane() / 16));
+      JSA_UNROLL
+      for (int f = 0; f < kFragments; ++f) {
+        multiply_add<T>(sums[f] + column / 2, left[f] + row / 4, right);
+      }
+    }
+  }
+}
+
+// Runs `compute(step, stage)` on each step, after `load(step, stage)`. With two stages, a step's
+// loads overlap the step before. On return, shared memory is free.
+template <int kStages, typename Walk, typename Load, typename Compute>
+JSA_DEVICE void stream_steps(Walk walk, Load load, Compute compute) {
+  Step step, ahead;
+  bool more = walk.next(ahead);
+  if (more) load(ahead, 0);
+  for (int stage = 0; more; stage = (stage + 1) % kStages) {
+    step = ahead;
+    more = walk.next(ahead);
+    wait_for_loads();
+    if (kStages == 2 && more) load(ahead, 1 - stage);
+    compute(step, stage);
+    if (kStages == 1 && more) {
+      __syncthreads();
+      load(ahead, 0);
+    }
+  }
+  wait_for_loads();
+}
+
+template <typename Storage>
+JSA_DEVICE Storage& shared_storage() {
+  static_assert(sizeof(Storage) <= kMaxSharedBytes);
+  static_assert(sizeof(Storage) >= kWarps * kStoreStagingBytes);
+  extern __shared__ __align__(128) char shared_bytes[];
+  return *reinterpret_cast<Storage*>(shared_bytes);
+}
+
+// Results leave through the tiles' own memory, once the steps are over.
+template <typename Storage>
+JSA_DEVICE char* staging(Storage& shared) {
+  return reinterpret_cast<char*>(&shared) + warp() * kStoreStagingBytes;
+}
+
+}  // namespace jsa::cuda::mma

@@ -1,0 +1,3 @@
+#include "common/python_module.h"
+
+NB_MODULE(_cuda, module) { jsa::export_handlers(module); }

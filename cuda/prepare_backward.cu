@@ -1,0 +1,66 @@
+// The pass before every backward kernel: two numbers for each query.
+#include "cuda/device/dispatch.cuh"
+#include "cuda/device/softmax.cuh"
+
+namespace jsa::cuda {
+namespace {
+
+constexpr int kLanesPerQuery = 8;
+constexpr int kQueriesPerBlock = 32;
+constexpr int kThreads = kLanesPerQuery * kQueriesPerBlock;
+
+template <typename T>
+struct alignas(16) Octet {
+  T value[8];
+};
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads)
+    prepare_kernel(const __grid_constant__ BackwardParams p, Workspace workspace, int sum_columns) {
+  using Real = RealOf<T>;
+  // Heads vary fastest, as they do in memory.
+  const int blocks_per_head = padded_queries(p) / kQueriesPerBlock;
+  const int head = blockIdx.x % p.query.heads;
+  const int first_query = blockIdx.x / p.query.heads % blocks_per_head * kQueriesPerBlock;
+  const int batch = blockIdx.x / p.query.heads / blocks_per_head;
+  const int query = first_query + threadIdx.x / kLanesPerQuery, part = threadIdx.x % kLanesPerQuery;
+
+  Real dot = 0, lse = -INFINITY, d_lse = 0;
+  if (query < p.query.tokens) {
+    lse = *p.lse.row<Real>(batch, query, head);
+    d_lse = *p.d_lse.row<Real>(batch, query, head);
+    const auto* out = reinterpret_cast<const Octet<T>*>(p.out.row<T>(batch, query, head));
+    const auto* d_out = reinterpret_cast<const Octet<T>*>(p.d_out.row<T>(batch, query, head));
+    _Pragma("unroll 2") for (int i = part; i < p.out.width / 8; i += kLanesPerQuery) {
+      const Octet<T> a = out[i], b = d_out[i];
+      JSA_UNROLL
+      for (int e = 0; e < 8; ++e) dot += Real(a.value[e]) * Real(b.value[e]);
+    }
+  }
+
+  const int64_t first_row = workspace_row(p, batch, head, first_query);
+  float4* const sums = reinterpret_cast<float4*>(workspace.d_query + first_row * sum_columns);
+  for (int i = threadIdx.x; i < kQueriesPerBlock * sum_columns / 4; i += kThreads) sums[i] = {};
+  if (blockIdx.x == 0 && threadIdx.x == 0) *workspace.counter = 0;
+
+  JSA_UNROLL
+  for (int step = 1; step < kLanesPerQuery; step *= 2) dot += __shfl_xor_sync(kAllLanes, dot, step);
+  if (part == 0) {
+    const int64_t row = first_row + query - first_query;
+    const bool empty = lse == -INFINITY;
+    static_cast<Real*>(workspace.shift)[row] = empty ? INFINITY : lse * Real(kLog2E);
+    static_cast<Real*>(workspace.delta)[row] = empty ? 0 : dot - d_lse;
+  }
+}
+
+}  // namespace
+
+cudaError_t prepare_backward(const BackwardParams& p, const Launch& launch, int sum_columns) {
+  const unsigned blocks = workspace_row(p, p.batch, 0, 0) / kQueriesPerBlock;
+  return with_dtype(p.dtype, [&](auto element) {
+    return start_kernel(prepare_kernel<decltype(element)>, blocks, kThreads, 0, launch, p,
+                        launch.workspace, sum_columns);
+  });
+}
+
+}  // namespace jsa::cuda

@@ -1,0 +1,9 @@
+"""Sparse attention for JAX that costs what its kept pairs cost."""
+
+from . import masks, reference
+from ._attention import attention
+from ._patterns.block import BlockPattern
+
+__version__ = "0.1.0"
+
+__all__ = ["BlockPattern", "attention", "masks", "reference"]

@@ -1,0 +1,1 @@
+"""What runs a primitive: compiled kernels behind custom calls, or plain XLA."""

@@ -1,0 +1,88 @@
+"""Turns the host values that users pass into clean ones, or says what is wrong with them."""
+
+import operator
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+Shape = tuple[int, int]
+
+# Positions are int32 in plans and kernels, with room to round up to a whole block.
+MAX_LENGTH = 2**31 - 1024
+BLOCK_SIDES = (8, 16, 32, 64, 128, 256, 512)
+
+
+def integer(name: str, value: Any, minimum: int | None = None) -> int:
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{name} is traced; pass a Python int (under jit, make it static)")
+    if isinstance(value, bool):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, got {value!r}") from None
+    if minimum is not None and number < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {number}")
+    return number
+
+
+def concrete_array(name: str, value: Any) -> NDArray[Any]:
+    try:
+        array = np.asarray(value)
+    except jax.errors.TracerArrayConversionError:
+        raise TypeError(
+            f"{name} is traced, but it is planned on the host: build the mask or pattern "
+            "outside jit, or from NumPy arrays, and pass it in"
+        ) from None
+    except ValueError as error:
+        raise ValueError(f"{name} is not a rectangular array: {error}") from None
+    if not (array.dtype == bool or jax.dtypes.issubdtype(array.dtype, np.number)):
+        raise TypeError(
+            f"{name} must be a dense array of numbers, got {type(value).__name__} "
+            f"with dtype {array.dtype}"
+        )
+    return array
+
+
+def integer_array(name: str, value: Any) -> NDArray[np.integer[Any]]:
+    array = concrete_array(name, value)
+    if array.size == 0:  # NumPy makes an empty list float64.
+        return array.astype(np.int64)
+    if not np.issubdtype(array.dtype, np.integer):
+        raise TypeError(f"{name} must hold integers, got dtype {array.dtype}")
+    return array
+
+
+def flag_matrices(name: str, value: Any) -> NDArray[np.bool_]:
+    """`value` as bool `[..., rows, columns]`: nonzero keeps."""
+    array = concrete_array(name, value)
+    if array.ndim < 2:
+        raise ValueError(f"{name} must have shape [..., rows, columns], got {array.shape}")
+    return array.astype(bool, copy=False)
+
+
+def matrix_shape(value: Any) -> Shape:
+    if not hasattr(value, "__len__") or len(value) != 2:
+        raise ValueError(f"shape must be (queries, keys), got {value!r}")
+    shape = integer("shape[0]", value[0], 0), integer("shape[1]", value[1], 0)
+    if max(shape) > MAX_LENGTH:
+        raise ValueError(f"shape {shape} is past the limit of {MAX_LENGTH} tokens")
+    return shape
+
+
+def block_shape(value: Any) -> Shape:
+    sides = [value, value] if np.ndim(value) == 0 else list(value)
+    sides = [integer("block_size", side) for side in sides]
+    if len(sides) != 2 or sides[0] not in (1, *BLOCK_SIDES) or sides[1] not in BLOCK_SIDES:
+        raise ValueError(
+            "block_size must be an int or (bq, bk), each a power of two from 8 to 512 "
+            f"(bq may also be 1), got {value!r}"
+        )
+    return sides[0], sides[1]
+
+
+def block_grid(shape: Shape, block_size: Shape) -> Shape:
+    """How many blocks cover `shape`, along each axis."""
+    return -(-shape[0] // block_size[0]), -(-shape[1] // block_size[1])

@@ -1,0 +1,41 @@
+"""Index arithmetic on the host."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.integer[Any]]
+Flags = NDArray[np.bool_]
+
+
+def expand_ranges(starts: Ints, counts: Ints) -> tuple[Ints, Ints]:
+    """Every member of the ranges `[start, start + count)`, as (its range's index, its value)."""
+    owner = np.repeat(np.arange(len(counts)), counts)
+    return owner, np.arange(len(owner)) + (starts - np.cumsum(counts) + counts)[owner]
+
+
+def group_equal(*columns: Ints | Flags) -> tuple[Ints, Ints]:
+    """Groups the equal rows of a table: (one row of each group, the group of each row)."""
+    order = np.lexsort(columns)
+    opens_group = np.arange(len(order)) == 0
+    for column in columns:
+        ordered = column[order]
+        opens_group[1:] |= ordered[1:] != ordered[:-1]
+    group = np.empty_like(order)
+    group[order] = np.cumsum(opens_group) - 1
+    return order[opens_group], group
+
+
+def count_between(ordered: Ints, low: Ints, high: Ints) -> Ints:
+    """How many of the sorted values lie in each inclusive range."""
+    return np.searchsorted(ordered, high, "right") - np.searchsorted(ordered, low, "left")
+
+
+def stack_padded(arrays: list[NDArray[Any]], fill: int) -> NDArray[Any]:
+    """Stacks arrays of unequal length, padding the shorter at the end."""
+    first = arrays[0]
+    stacked = np.full((len(arrays), max(map(len, arrays)), *first.shape[1:]), fill, first.dtype)
+    for target, array in zip(stacked, arrays, strict=True):
+        target[: len(array)] = array
+    return stacked

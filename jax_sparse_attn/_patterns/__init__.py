@@ -1,0 +1,1 @@
+"""Sparsity structures that hold arrays and pass through JAX transforms."""

@@ -1,0 +1,50 @@
+"""Relates one matrix's blocks to the tiles of its plan, on the host."""
+
+import numpy as np
+
+from .._inputs import Shape, block_grid
+from .._numpy import Ints, expand_ranges
+from .._plans.cover import EMPTY
+from .._plans.tiles import TileLists
+from ..masks._boxes import TILE
+
+
+def touched_blocks(lists: TileLists, shape: Shape, block_size: Shape) -> Ints:
+    """`[n, 2]`: the row and column of each block that keeps a pair, in row-major order."""
+    line, first, count, slot = _runs(lists)
+    run, tile = expand_ranges(first, count)
+
+    # A cell is the part of a block that lies in one tile. FULL indexes the appended last entry.
+    height, width = min(block_size[0], TILE), min(block_size[1], TILE)
+    cells = lists.bits.view(np.uint8).reshape(-1, TILE // height, height, TILE // width, width // 8)
+    occupied = cells.any(axis=2).any(axis=-1)
+    occupied = np.concatenate([occupied, np.ones_like(occupied[:1])])
+    entry, down, across = np.nonzero(occupied[slot[run]])
+
+    rows = (line[run][entry] * TILE + down * height) // block_size[0]
+    columns = (tile[entry] * TILE + across * width) // block_size[1]
+    per_row = max(block_grid(shape, block_size)[1], 1)
+    numbers = np.sort(rows * per_row + columns)
+    return np.stack(np.divmod(numbers[np.diff(numbers, prepend=-1) != 0], per_row), axis=-1)
+
+
+def tile_slots(lists: TileLists, blocks: Ints, block_size: Shape) -> Ints:
+    """`[n, tiles down, tiles across]`: the plan's slot for each tile that a block overlaps."""
+    line, first, count, slot = _runs(lists)
+    down, across = np.ogrid[0 : block_size[0] : TILE, 0 : block_size[1] : TILE]
+    corners = blocks.astype(np.int64)[:, :, None, None]
+    rows = (corners[:, 0] * block_size[0] + down) // TILE
+    columns = (corners[:, 1] * block_size[1] + across) // TILE
+    wanted, starts = rows << 32 | np.maximum(columns, 0), line << 32 | first
+
+    # A first, empty run catches the tiles that lie before every real one, and padding.
+    run = np.searchsorted(starts, wanted, "right")
+    ends = np.concatenate([[np.iinfo(np.int64).min], starts + count])
+    return np.where(wanted < ends[run], np.concatenate([[EMPTY], slot])[run], EMPTY)
+
+
+def _runs(lists: TileLists) -> tuple[Ints, Ints, Ints, Ints]:
+    """Each run's line, first tile, length and slot."""
+    line = np.repeat(np.arange(len(lists.order)), np.diff(lists.offsets))
+    first, count, slot = lists.runs[: len(line)].T
+    return line, first, count, slot

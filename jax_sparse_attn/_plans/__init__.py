@@ -1,0 +1,1 @@
+"""Work lists for the kernels, made from masks."""

@@ -1,0 +1,109 @@
+"""The tile engine's plan. `common/tile_walk.h` reads what this file writes."""
+
+import functools
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+
+from .._inputs import Shape
+from .._numpy import Ints, expand_ranges, stack_padded
+from ..masks import Mask, full
+from ..masks._boxes import TILE, Bits, pack_bits, unpack_bits
+from .cover import Cover, cover
+
+WORDS_PER_ROW = TILE // 32
+
+T = TypeVar("T")
+
+
+class TileLists(NamedTuple):
+    """For each line (a row or a column of tiles), the tiles that it meets.
+
+    Every array has the pattern's leading axes. Matrices with less to store are padded with zeros.
+    """
+
+    order: Any  # int32 [lines]: the lines, longest first
+    offsets: Any  # int32 [lines + 1]: each line's range of runs
+    runs: Any  # int32 [runs, 3]: first tile, number of tiles, and their slot in `bits` or FULL
+    bits: Any  # uint32 [slots, TILE, WORDS_PER_ROW]: one row for each token of the line
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class TilePlan:
+    by_query: TileLists
+    by_key: TileLists
+    # The most tiles in any one matrix: plain XLA needs a static bound.
+    max_tiles: int = field(metadata={"static": True})
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return tuple(self.by_query.order.shape[:-1])
+
+    def reshape(self, batch_shape: tuple[int, ...]) -> "TilePlan":
+        return reshape_leading(self, len(self.batch_shape), batch_shape)
+
+
+def reshape_leading(tree: T, rank: int, batch_shape: tuple[int, ...]) -> T:
+    """Replaces the first `rank` axes of every leaf."""
+    reshaped: T = jax.tree.map(lambda leaf: leaf.reshape(batch_shape + leaf.shape[rank:]), tree)
+    return reshaped
+
+
+@functools.lru_cache(maxsize=32)
+def cached_plan(mask: Mask, shape: Shape) -> TilePlan:
+    return plan_tiles(mask, shape)
+
+
+def plan_tiles(mask: Mask, shape: Shape) -> TilePlan:
+    """The plan of `mask`, as NumPy arrays."""
+    mask._check_shape(shape)
+    matrices = mask._matrices()
+    planned = matrices or [~full()]  # An empty batch still needs its arrays' trailing shapes.
+    distinct = {matrix: _both_lists(cover(matrix, shape)) for matrix in dict.fromkeys(planned)}
+    by_query, by_key = jax.tree.map(
+        lambda *leaves: stack_padded(list(leaves), 0)[: len(matrices)],
+        *(distinct[matrix] for matrix in planned),
+    )
+    max_tiles = int(by_query.runs[..., 1].sum(axis=-1).max(initial=0))
+    return TilePlan(by_query, by_key, max_tiles).reshape(mask._batch_shape)
+
+
+def _both_lists(found: Cover) -> tuple[TileLists, TileLists]:
+    transposed = np.empty_like(found.bits)
+    for start in range(0, len(transposed), 64):
+        piece = unpack_bits(found.bits[start : start + 64])
+        transposed[start : start + 64] = pack_bits(np.ascontiguousarray(piece.mT))
+    return (
+        _lists(found.rows, found.columns, found.sides, found.slots, found.bits, found.grid[0]),
+        _lists(found.columns, found.rows, found.sides, found.slots, transposed, found.grid[1]),
+    )
+
+
+def _lists(
+    first_line: Ints, first_tile: Ints, sides: Ints, slots: Ints, bits: Bits, lines: int
+) -> TileLists:
+    square, line = expand_ranges(first_line, sides)
+    order = np.argsort(line << 32 | first_tile[square], kind="stable")
+    square, line = square[order], line[order]
+    first, count, slot = first_tile[square], sides[square], slots[square]
+
+    opens_run = np.ones(len(line), bool)
+    opens_run[1:] = (np.diff(line) != 0) | (np.diff(slot) != 0) | (np.diff(first) != count[:-1])
+    starts = np.flatnonzero(opens_run)
+    runs = np.stack([first[starts], np.add.reduceat(count, starts), slot[starts]], axis=-1)
+
+    lengths = np.bincount(line, count, minlength=lines)
+    return TileLists(
+        order=np.argsort(-lengths, kind="stable").astype(np.int32),
+        offsets=np.searchsorted(line[starts], np.arange(lines + 1)).astype(np.int32),
+        runs=_not_empty(runs.astype(np.int32)),
+        bits=_not_empty(bits.view("<u4")),
+    )
+
+
+def _not_empty(array: Any) -> Any:
+    """XLA cannot gather from an empty array, so one unused entry stands in."""
+    return array if len(array) else np.zeros((1, *array.shape[1:]), array.dtype)

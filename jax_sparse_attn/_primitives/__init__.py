@@ -1,0 +1,1 @@
+"""JAX primitives and their transformation rules."""

@@ -1,0 +1,144 @@
+"""The public functions that make masks."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .._inputs import MAX_LENGTH, block_shape, flag_matrices, integer, integer_array
+from ._arithmetic import UNBOUNDED, Chunked, Prefix, Strided, Window
+from ._mask import Mask, stack
+from ._neighborhood import EDGES, Neighborhood
+from ._tables import Blocks, Function, GlobalTokens, Segments
+
+
+def _distance(name: str, value: Any, minimum: int) -> int:
+    # Clamped, so that "no limit" written as a huge number cannot overflow NumPy's integers.
+    return min(integer(name, value, minimum), UNBOUNDED)
+
+
+def full() -> Mask:
+    """Keeps every pair."""
+    return Window(UNBOUNDED, UNBOUNDED)
+
+
+def causal() -> Mask:
+    """Keeps `j <= i`, counting both from the start, whatever the two lengths."""
+    return Window(UNBOUNDED, 0)
+
+
+def window(left: int, right: int = 0) -> Mask:
+    """Keeps `i - left <= j <= i + right`: `window(255)` is a causal window of 256 keys."""
+    return Window(_distance("left", left, 0), _distance("right", right, 0))
+
+
+def strided(n: int) -> Mask:
+    """Keeps `(i - j) % n == 0`."""
+    return Strided(_distance("n", n, 1))
+
+
+def chunked(n: int) -> Mask:
+    """Keeps `i // n == j // n`."""
+    return Chunked(_distance("n", n, 1))
+
+
+def prefix(n: int) -> Mask:
+    """Keeps `j < n`."""
+    return Prefix(_distance("n", n, 0))
+
+
+def global_tokens(positions: ArrayLike | Iterable[int]) -> Mask:
+    """Keeps the pairs in which i or j is one of `positions` (ints, `[n]`)."""
+    if isinstance(positions, (set, frozenset)):
+        positions = list(positions)
+    array = integer_array("positions", positions)
+    if array.ndim > 1:
+        raise ValueError(f"positions must have shape [n], got {array.shape}")
+    if array.size and not 0 <= array.min() <= array.max() <= MAX_LENGTH:
+        raise ValueError(
+            f"positions count from 0 to at most {MAX_LENGTH}, got {array.min()} to {array.max()}; "
+            "a mask has no length, so write length - 1 for the last token"
+        )
+    return GlobalTokens(array)
+
+
+def segments(ids: ArrayLike) -> Mask:
+    """Keeps `ids[i] == ids[j]`, for concrete integer `ids` of shape `[max(T, S)]`, in any order."""
+    array = integer_array("ids", ids)
+    if array.ndim != 1:
+        raise ValueError(f"ids must have shape [tokens], got {array.shape}")
+    return Segments(array)
+
+
+def neighborhood(
+    grid: int | Sequence[int], radius: int | Sequence[int], *, start: int = 0, edge: str = "clip"
+) -> Mask:
+    """Keeps pairs that lie within `radius` of each other on every axis of a grid.
+
+    Args:
+      grid: the shape of the row-major grid that the tokens from `start` on form. Tokens outside
+        it keep nothing and are kept by nothing.
+      radius: one int, or one for each axis.
+      start: the position of the grid's first token.
+      edge: at a border, "clip" cuts the window, "shift" moves it inward so that it keeps its
+        size, and "wrap" continues it on the opposite side.
+    """
+    sizes = tuple(integer("grid", size, 1) for size in np.ravel(np.array(grid, object)))
+    if not sizes or math.prod(sizes) > MAX_LENGTH:
+        raise ValueError(f"grid must have an axis or more and at most {MAX_LENGTH} tokens: {grid}")
+    radii = [radius] * len(sizes) if np.ndim(radius) == 0 else np.array(radius, object).tolist()
+    if len(radii) != len(sizes):
+        raise ValueError(f"radius must be one int or one for each axis of {sizes}, got {radius}")
+    if edge not in EDGES:
+        raise ValueError(f"edge must be one of {EDGES}, got {edge!r}")
+    reach = tuple(min(integer("radius", r, 0), size) for r, size in zip(radii, sizes, strict=True))
+    return Neighborhood(sizes, reach, _distance("start", start, 0), edge)
+
+
+def blocks(layout: ArrayLike, block_size: int | tuple[int, int]) -> Mask:
+    """Keeps `layout[..., i // bq, j // bk]`.
+
+    Args:
+      layout: concrete, `[..., ceil(T / bq), ceil(S / bk)]`; nonzero keeps. Its leading axes
+        broadcast against (batch, heads).
+      block_size: an int or `(bq, bk)`, each a power of two from 8 to 512; `bq` may also be 1.
+    """
+    kept, size = flag_matrices("layout", layout), block_shape(block_size)
+    batch_shape, grid = kept.shape[:-2], (kept.shape[-2], kept.shape[-1])
+    members: list[Mask] = []
+    for index in np.ndindex(batch_shape):
+        rows, columns = np.nonzero(kept[index])
+        members.append(Blocks(rows, columns, grid, size))
+    return stack(members, batch_shape)
+
+
+def from_function(fn: Callable[[Any, Any], Any]) -> Mask:
+    """Keeps the pairs for which `fn(i, j)` is nonzero.
+
+    `fn` gets broadcast NumPy arrays of in-range positions, piece by piece, so planning takes
+    bounded memory and time in proportion to T x S. It may not use traced values. Two such masks
+    are equal only if they hold the same function object: define it once to plan once.
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be a function of (i, j), got {type(fn).__name__}")
+    return Function(fn)
+
+
+def per_head(masks: Iterable[Mask]) -> Mask:
+    """One mask for each query head, or for each key head."""
+    if isinstance(masks, Mask):
+        raise TypeError("per_head takes a list of masks: write per_head([m0, m1, ...])")
+    members = list(masks)
+    if not members:
+        raise ValueError("per_head needs at least one mask")
+    for head, member in enumerate(members):
+        if not isinstance(member, Mask):
+            raise TypeError(f"per_head's entry {head} must be a Mask, got {type(member).__name__}")
+        if member._batch_shape:
+            raise ValueError(
+                f"per_head's entry {head} has leading axes {member._batch_shape} of its own; "
+                "give one matrix for each head"
+            )
+    return stack(members, (len(members),))

@@ -1,0 +1,228 @@
+"""The Mask type and its algebra."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from .._inputs import Shape, matrix_shape
+from .._numpy import Flags, Ints, group_equal
+from ._boxes import TILE, Bits, Boxes, TileBits, Verdict, pack_bits
+
+# Bounds the temporaries of a rule that is evaluated pair by pair.
+_TILES_PER_PIECE = 64
+
+
+class Mask(ABC):
+    """A rule that says whether query position i may attend to key position j.
+
+    Masks have no shape, are hashable, and are joined with `&`, `|` and `~`. Make them with the
+    functions of `jax_sparse_attn.masks`.
+    """
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_static(cls)
+
+    def __and__(self, other: "Mask") -> "Mask":
+        return _join(Intersection, self, other)
+
+    def __or__(self, other: "Mask") -> "Mask":
+        return _join(Union, self, other)
+
+    def __invert__(self) -> "Mask":
+        return stack([Complement(matrix) for matrix in self._matrices()], self._batch_shape)
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a Mask has no truth value: write &, | and ~ for and, or and not")
+
+    def to_dense(self, shape: Shape) -> NDArray[np.bool_]:
+        """The kept pairs of `shape = (T, S)` as a bool array `[..., T, S]`."""
+        shape = matrix_shape(shape)
+        self._check_shape(shape)
+        dense = np.zeros(self._batch_shape + shape, bool)
+        rows = max(1, _TILES_PER_PIECE * TILE**2 // max(1, shape[1]))
+        for matrix, target in zip(self._matrices(), np.ndindex(self._batch_shape), strict=True):
+            for top in range(0, shape[0] if shape[1] else 0, rows):
+                i = np.arange(top, min(top + rows, shape[0]))[:, None]
+                dense[target][top : top + rows] = matrix._keeps(i, np.arange(shape[1])[None])
+        return dense
+
+    @property
+    def _batch_shape(self) -> tuple[int, ...]:
+        return ()
+
+    def _matrices(self) -> list["Mask"]:
+        """One unbatched mask for each index of `_batch_shape`, in row-major order."""
+        return [self]
+
+    def _check_shape(self, shape: Shape) -> None:  # noqa: B027 (most masks fit any shape)
+        """Raises if the mask holds data for another shape."""
+
+    # The methods below are asked of unbatched masks only.
+
+    @abstractmethod
+    def _keeps(self, i: Ints, j: Ints) -> Flags:
+        """The rule itself, on broadcast arrays of in-range positions."""
+
+    def _judge(self, boxes: Boxes) -> Verdict:
+        unknown = np.zeros(len(boxes), bool)
+        return Verdict(empty=unknown, full=unknown)
+
+    def _signature(self, tiles: Boxes) -> tuple[Ints, ...]:
+        """Numbers that two tiles share only if they keep the same pairs."""
+        return tiles.top, tiles.left
+
+    def _evaluate(self, tiles: Boxes) -> Bits:
+        return pack_bits(np.broadcast_to(self._keeps(*tiles.positions()), (len(tiles), TILE, TILE)))
+
+    def _tile_bits(self, tiles: Boxes) -> TileBits:
+        verdict = self._judge(tiles)
+        undecided = ~(verdict.empty | verdict.full)
+        rest = tiles[undecided]
+        examples, group = group_equal(
+            rest.bottom - rest.top, rest.right - rest.left, *self._signature(rest)
+        )
+        slots = verdict.full.astype(np.int64)
+        slots[undecided] = 2 + group
+        table = np.empty((2 + len(examples), TILE, TILE // 8), np.uint8)
+        table[0], table[1] = 0, 0xFF
+        for start in range(0, len(examples), _TILES_PER_PIECE):
+            piece = examples[start : start + _TILES_PER_PIECE]
+            table[2 + start : 2 + start + len(piece)] = self._evaluate(rest[piece])
+        return TileBits(slots, table)
+
+
+@dataclass(frozen=True)
+class Stack(Mask):
+    """Unbatched masks laid out along leading axes."""
+
+    members: tuple[Mask, ...]
+    layout: tuple[int, ...]
+
+    @property
+    def _batch_shape(self) -> tuple[int, ...]:
+        return self.layout
+
+    def _matrices(self) -> list[Mask]:
+        return list(self.members)
+
+    def _check_shape(self, shape: Shape) -> None:
+        for member in self.members:
+            member._check_shape(shape)
+
+    def _keeps(self, i: Ints, j: Ints) -> NoReturn:
+        raise AssertionError("a Stack is evaluated member by member")
+
+
+def stack(members: list[Mask], batch_shape: tuple[int, ...]) -> Mask:
+    return Stack(tuple(members), batch_shape) if batch_shape else members[0]
+
+
+@dataclass(frozen=True, repr=False)
+class Complement(Mask):
+    inner: Mask
+
+    def __repr__(self) -> str:
+        return f"~{self.inner!r}"
+
+    def _check_shape(self, shape: Shape) -> None:
+        self.inner._check_shape(shape)
+
+    def _keeps(self, i: Ints, j: Ints) -> Flags:
+        return ~self.inner._keeps(i, j)
+
+    def _judge(self, boxes: Boxes) -> Verdict:
+        empty, full, periodic = self.inner._judge(boxes)
+        return Verdict(empty=full, full=empty, periodic=periodic)
+
+    def _tile_bits(self, tiles: Boxes) -> TileBits:
+        slots, table = self.inner._tile_bits(tiles)
+        return TileBits(slots, ~table)
+
+
+@dataclass(frozen=True, repr=False)
+class _Junction(Mask):
+    """Any number of unbatched masks under one operator; flat, so that long chains stay shallow."""
+
+    parts: tuple[Mask, ...]
+
+    @property
+    @abstractmethod
+    def _operators(self) -> tuple[np.ufunc, np.ufunc]:
+        """The bitwise operator that joins kept pairs, and the one that joins dropped pairs."""
+
+    def _check_shape(self, shape: Shape) -> None:
+        for part in self.parts:
+            part._check_shape(shape)
+
+    def _keeps(self, i: Ints, j: Ints) -> Flags:
+        kept = self.parts[0]._keeps(i, j)
+        for part in self.parts[1:]:
+            kept = self._operators[0](kept, part._keeps(i, j))
+        return kept
+
+    def _judge(self, boxes: Boxes) -> Verdict:
+        join_kept, join_dropped = self._operators
+        verdicts = [part._judge(boxes) for part in self.parts]
+        return Verdict(
+            empty=join_dropped.reduce([verdict.empty for verdict in verdicts]),
+            full=join_kept.reduce([verdict.full for verdict in verdicts]),
+            periodic=np.bitwise_and.reduce([verdict.uniform for verdict in verdicts]),
+        )
+
+    def _tile_bits(self, tiles: Boxes) -> TileBits:
+        joined = self.parts[0]._tile_bits(tiles)
+        for part in self.parts[1:]:
+            joined = join_tile_bits(self._operators[0], joined, part._tile_bits(tiles))
+        return joined
+
+
+class Intersection(_Junction):
+    _operators = (np.bitwise_and, np.bitwise_or)
+
+    def __repr__(self) -> str:
+        return "(" + " & ".join(map(repr, self.parts)) + ")"
+
+
+class Union(_Junction):
+    _operators = (np.bitwise_or, np.bitwise_and)
+
+    def __repr__(self) -> str:
+        return "(" + " | ".join(map(repr, self.parts)) + ")"
+
+
+def join_tile_bits(operator: Callable[..., Any], first: TileBits, second: TileBits) -> TileBits:
+    examples, slots = group_equal(first.slots, second.slots)
+    table = operator(first.table[first.slots[examples]], second.table[second.slots[examples]])
+    return TileBits(slots, table)
+
+
+def broadcast_matrices(mask: Mask, batch_shape: tuple[int, ...]) -> list[Mask]:
+    matrices = mask._matrices()
+    indices = np.arange(len(matrices)).reshape(mask._batch_shape)
+    return [matrices[index] for index in np.broadcast_to(indices, batch_shape).flat]
+
+
+def _join(junction: type[_Junction], first: Mask, second: Mask) -> Mask:
+    if not isinstance(second, Mask):
+        raise TypeError(
+            f"a Mask joins only with another Mask, got {type(second).__name__}; "
+            "see masks.blocks and masks.from_function"
+        )
+    try:
+        batch_shape = np.broadcast_shapes(first._batch_shape, second._batch_shape)
+    except ValueError:
+        raise ValueError(
+            f"cannot join masks whose leading axes are {first._batch_shape} and "
+            f"{second._batch_shape}: they must broadcast"
+        ) from None
+
+    def parts(mask: Mask) -> tuple[Mask, ...]:
+        return mask.parts if isinstance(mask, junction) else (mask,)
+
+    pairs = zip(*(broadcast_matrices(mask, batch_shape) for mask in (first, second)), strict=True)
+    return stack([junction(parts(a) + parts(b)) for a, b in pairs], batch_shape)

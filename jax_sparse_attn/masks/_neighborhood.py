@@ -1,0 +1,92 @@
+"""Windows on a grid of any rank."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from .._numpy import Flags, Ints
+from ._boxes import Boxes, Verdict
+from ._mask import Mask
+
+EDGES = ("clip", "shift", "wrap")
+
+
+class _Axis(NamedTuple):
+    size: int
+    stride: int
+    radius: int
+    edge: str
+
+    def coordinate(self, token: Ints) -> Ints:
+        return token // self.stride % self.size
+
+    def span(self, first: Ints, last: Ints) -> tuple[Ints, Ints]:
+        """Bounds on the coordinates of the tokens from `first` to `last`."""
+        low = self.coordinate(first)
+        high = low + (last // self.stride - first // self.stride)
+        return np.where(high < self.size, low, 0), np.minimum(high, self.size - 1)
+
+    def covers(self, low_query: Ints, high_query: Ints, low_key: Ints, high_key: Ints) -> Flags:
+        """Whether `low_query`'s window starts by `low_key` and `high_query`'s reaches `high_key`."""
+        start = self._window_start(low_query)
+        end = self._window_start(high_query) + 2 * self.radius
+        covered = (start <= low_key) & (high_key <= end)
+        for lap in (-self.size, self.size) if self.edge == "wrap" else ():
+            covered |= (start + lap <= low_key) & (high_key <= end + lap)
+        return covered
+
+    def _window_start(self, coordinate: Ints) -> Ints:
+        if self.edge == "shift":
+            return np.clip(coordinate - self.radius, 0, max(self.size - 2 * self.radius - 1, 0))
+        return coordinate - self.radius
+
+
+@dataclass(frozen=True, repr=False)
+class Neighborhood(Mask):
+    grid: tuple[int, ...]
+    radius: tuple[int, ...]
+    start: int
+    edge: str
+
+    def __repr__(self) -> str:
+        return f"neighborhood({self.grid}, {self.radius}, start={self.start}, edge={self.edge!r})"
+
+    def _axes(self) -> Iterator[_Axis]:
+        for index, (size, radius) in enumerate(zip(self.grid, self.radius, strict=True)):
+            yield _Axis(size, math.prod(self.grid[index + 1 :]), radius, self.edge)
+
+    def _inside(self, first: Ints, last: Ints) -> Flags:
+        return (first >= self.start) & (last < self.start + math.prod(self.grid))
+
+    def _keeps(self, i: Ints, j: Ints) -> Flags:
+        kept = self._inside(i, i) & self._inside(j, j)
+        for axis in self._axes():
+            query, key = axis.coordinate(i - self.start), axis.coordinate(j - self.start)
+            kept &= axis.covers(query, query, key, key)
+        return kept
+
+    def _judge(self, boxes: Boxes) -> Verdict:
+        touched = self._inside(boxes.bottom, boxes.top) & self._inside(boxes.right, boxes.left)
+        full = self._inside(boxes.top, boxes.bottom) & self._inside(boxes.left, boxes.right)
+        top, bottom, left, right = (
+            np.clip(edge - self.start, 0, math.prod(self.grid) - 1)
+            for edge in (boxes.top, boxes.bottom, boxes.left, boxes.right)
+        )
+        for axis in self._axes():
+            low_query, high_query = axis.span(top, bottom)
+            low_key, high_key = axis.span(left, right)
+            touched &= axis.covers(low_query, high_query, high_key, low_key)
+            full &= axis.covers(high_query, low_query, low_key, high_key)
+        return Verdict(empty=~touched, full=full)
+
+    def _signature(self, tiles: Boxes) -> tuple[Ints, ...]:
+        # Away from the grid's ends, the rule repeats along the first axis.
+        first_axis = next(self._axes())
+        margin = first_axis.radius * first_axis.stride if self.edge == "shift" else 0
+        interior = self._inside(tiles.top - margin, tiles.bottom + margin)
+        interior &= self._inside(tiles.left, tiles.right)
+        phase = np.where(interior, -1 - tiles.top % first_axis.stride, tiles.top)
+        return phase, tiles.top - tiles.left

@@ -1,0 +1,61 @@
+import os
+from dataclasses import dataclass, field
+
+# Set before JAX starts: test processes share one GPU, and some tests need several CPU devices.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+# The suite's time goes to compiling small programs, on one process for each core.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_gpu_autotune_level=0")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import jax
+import pytest
+
+import jax_sparse_attn as jsa
+from jax_sparse_attn import _cpu
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+HAS_GPU = jax.default_backend() == "gpu"
+if os.environ.get("JSA_TEST_GPU") and not HAS_GPU:
+    raise RuntimeError("JSA_TEST_GPU is set, but JAX found no GPU")
+
+
+@dataclass(frozen=True)
+class Backend:
+    platform: str
+    keyword: str | None = None
+    environment: dict = field(default_factory=dict)
+
+    def attention(self, *arguments, **keywords):
+        return jsa.attention(*arguments, backend=self.keyword, **keywords)
+
+
+BACKENDS = {
+    f"cpu_{name}": Backend("cpu", environment={"JSA_CPU_KERNELS": name})
+    for name in _cpu.instruction_sets()
+}
+BACKENDS["xla"] = Backend(jax.default_backend(), keyword="xla")
+if HAS_GPU:
+    BACKENDS["cuda_native"] = Backend("gpu", environment={"JSA_CUDA_KERNELS": "auto"})
+    BACKENDS["cuda_mma"] = Backend("gpu", environment={"JSA_CUDA_KERNELS": "mma"})
+
+
+def activate(name, monkeypatch):
+    chosen = BACKENDS[name]
+    for variable, value in chosen.environment.items():
+        monkeypatch.setenv(variable, value)
+    with jax.default_device(jax.devices(chosen.platform)[0]):
+        yield chosen
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request, monkeypatch):
+    """Every set of kernels that this machine can run."""
+    yield from activate(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[next(iter(BACKENDS)), "xla", *(["cuda_native"] if HAS_GPU else [])])
+def lowering(request, monkeypatch):
+    """One set of kernels for each way of lowering, for tests of what lies above the kernels."""
+    yield from activate(request.param, monkeypatch)
