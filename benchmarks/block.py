@@ -103,7 +103,9 @@ def print_table(rows: list[Row], peers: list[str]) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"by default all of: {', '.join(CASES)}")
-    parser.add_argument("--peers", nargs="*", choices=list(CONTESTANTS)[1:], default=installed_peers())
+    parser.add_argument(
+        "--peers", nargs="*", choices=list(CONTESTANTS)[1:], default=installed_peers()
+    )
     parser.add_argument("--jobs", type=int, default=2, help="cases at once; each takes up to 8 GB")
     arguments = parser.parse_args()
     names = arguments.cases or list(CASES)

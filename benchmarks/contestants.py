@@ -53,7 +53,9 @@ def cudnn(case: Case, arrays: Arrays) -> Contestant:
         options = flags if has_flags else {"mask": mask}
         return jax.nn.dot_product_attention(q, k, v, implementation="cudnn", **options)
 
-    return _in_jax(attend, arrays, None if has_flags else jnp.asarray(case.first_head()[None, None]))
+    return _in_jax(
+        attend, arrays, None if has_flags else jnp.asarray(case.first_head()[None, None])
+    )
 
 
 def _in_torch(attend: Callable[..., Any], arrays: Arrays, heads_first: bool) -> Contestant:
@@ -129,13 +131,17 @@ def flash_attention_4(case: Case, arrays: Arrays) -> Contestant | None:
     if case.layout is not None:
         mask = _block_mask(case)
         for option, axis in (("block_sparse_tensors", "kv"), ("block_sparse_tensors_bwd", "q")):
-            fields = [f"{kind}{axis}_{x}" for kind in ("", "full_") for x in ("num_blocks", "indices")]
+            fields = [
+                f"{kind}{axis}_{x}" for kind in ("", "full_") for x in ("num_blocks", "indices")
+            ]
             lists = [getattr(mask, field) for field in fields]
             options[option] = BlockSparseTensorsTorch(*lists, block_size=(128, 128))
     if case.documents is not None:
         bounds = np.cumsum((0, *case.documents * case.shape[0]))
         for axis in "qk":
-            options[f"cu_seqlens_{axis}"] = torch.as_tensor(bounds, dtype=torch.int32, device="cuda")
+            options[f"cu_seqlens_{axis}"] = torch.as_tensor(
+                bounds, dtype=torch.int32, device="cuda"
+            )
             options[f"max_seqlen_{axis}"] = max(case.documents)
 
     def attend(*inputs: Any) -> Any:

@@ -46,9 +46,13 @@ def main() -> None:
     ours = partial(jsa.attention, pattern=masks.window(WINDOW - 1))
     dense = partial(jax.nn.dot_product_attention, is_causal=True, local_window_size=(WINDOW - 1, 0))
     compare(f"window of {WINDOW}, forward", ours, dense, arrays[:3])
-    compare(f"window of {WINDOW}, with backward", with_gradients(ours), with_gradients(dense), arrays)
+    compare(
+        f"window of {WINDOW}, with backward", with_gradients(ours), with_gradients(dense), arrays
+    )
 
-    ours, dense = (partial(f, is_causal=True) for f in (jsa.attention, jax.nn.dot_product_attention))
+    ours, dense = (
+        partial(f, is_causal=True) for f in (jsa.attention, jax.nn.dot_product_attention)
+    )
     causal_ms = compare("causal, forward", ours, dense, arrays[:3])
 
     matrix = jax.random.normal(jax.random.key(4), (MATRIX_SIDE, MATRIX_SIDE))

@@ -10,11 +10,12 @@ def milliseconds(
     call: Callable[[], Any], wait: Callable[[Any], Any], calls: int, rounds: int = 5
 ) -> float:
     """The median over `rounds` of the wall time per call, with `calls` queued back to back."""
-    wait(call())
     times = []
     for _ in range(rounds):
         # A GPU that is never idle slows its clock, which would favour whoever is timed first.
         time.sleep(0.05)
+        # Waking from that pause takes milliseconds, so the clock starts after a first call.
+        wait(call())
         began = time.perf_counter()
         for _ in range(calls):
             result = call()

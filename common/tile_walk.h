@@ -78,7 +78,8 @@ class TileWalk {
     limit_ = kOwn == Axis::kQuery ? key_tiles : ceil_div(p.query.tokens, kTile);
     if (is_causal_ && kOwn == Axis::kQuery) limit_ = lesser(limit_, line + 1);
     if (p.cuts.key_bits) {
-      key_bits_ = p.cuts.key_bits + int64_t{p.cuts.key_bits_batch(batch)} * key_tiles * kWordsPerRow;
+      key_bits_ =
+          p.cuts.key_bits + int64_t{p.cuts.key_bits_batch(batch)} * key_tiles * kWordsPerRow;
     }
   }
 

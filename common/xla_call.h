@@ -162,7 +162,8 @@ class CallDecoder {
   }
 
   TileLists lists(size_t first, const AttentionParams& p, int tokens) {
-    const ffi::AnyBuffer order = operand(first), runs = operand(first + 2), bits = operand(first + 3);
+    const ffi::AnyBuffer order = operand(first), runs = operand(first + 2),
+                         bits = operand(first + 3);
     TileLists l{};
     l.batch = broadcast(order);
     l.heads = size(order, 0);
@@ -194,8 +195,8 @@ class CallDecoder {
 
   ffi::Error error() const {
     if (problem_.empty()) return ffi::Error::Success();
-    return ffi::Error::InvalidArgument("jax_sparse_attn's kernels cannot take this call, because of " +
-                                       std::string(problem_));
+    return ffi::Error::InvalidArgument(
+        "jax_sparse_attn's kernels cannot take this call, because of " + std::string(problem_));
   }
 
   ffi::RemainingArgs operands_;

@@ -21,7 +21,8 @@ class Backward {
       return tasks</*kWholeHeads=*/true>(p, key_heads);
     }
     return tasks</*kWholeHeads=*/false>(
-        p, key_heads * p.by_key.num_lines + int64_t{p.batch} * p.query.heads * p.by_query.num_lines);
+        p,
+        key_heads * p.by_key.num_lines + int64_t{p.batch} * p.query.heads * p.by_query.num_lines);
   }
 
  private:
@@ -61,14 +62,16 @@ class Backward {
       read_totals({batch, 0, first_head + member}, tokens, int64_t{member} * tokens);
     }
     std::memset(d_query_, 0, num_rows_ * pitch_ * sizeof(Real));
-    for (int line = 0; line < p_.by_key.num_lines; ++line) own_keys({batch, line * kTile, key_head});
+    for (int line = 0; line < p_.by_key.num_lines; ++line)
+      own_keys({batch, line * kTile, key_head});
 
     const Real* sums = d_query_;
     const Real scale = p_.scale;
     for (int head = first_head; head < first_head + group_; ++head) {
       for (int token = 0; token < tokens; ++token, sums += pitch_) {
         T* __restrict row = p_.d_query.result_row<T>(batch, token, head);
-        for (int column = 0; column < p_.query.width; ++column) row[column] = T::round(sums[column] * scale);
+        for (int column = 0; column < p_.query.width; ++column)
+          row[column] = T::round(sums[column] * scale);
       }
     }
   }
@@ -80,7 +83,8 @@ class Backward {
     const int heads = by_key ? p_.key.heads : p_.query.heads;
     if (!by_key) task -= key_tasks;
     const int head = task / lists.num_lines % heads, batch = task / lists.num_lines / heads;
-    const int line = line_by_rank(p_, lists, batch, by_key ? head * group_ : head, task % lists.num_lines);
+    const int line =
+        line_by_rank(p_, lists, batch, by_key ? head * group_ : head, task % lists.num_lines);
     by_key ? own_keys({batch, line * kTile, head}) : own_queries({batch, line * kTile, head});
   }
 
@@ -100,7 +104,8 @@ class Backward {
         streamed_.load(p_.query, queries);
         streamed_values_.load(p_.d_out, queries);
         if (!d_query_) read_totals(queries, count, 0);
-        const int64_t first_total = d_query_ ? int64_t{member} * p_.query.tokens + queries.token : 0;
+        const int64_t first_total =
+            d_query_ ? int64_t{member} * p_.query.tokens + queries.token : 0;
         add_tile<Axis::kKey>(mask, keys.rows_in(p_.key), count, first_total);
       }
     }
@@ -115,7 +120,8 @@ class Backward {
     read_totals(queries, count, 0);
     for (int row = count; row < kTile; ++row) lse_[row] = kInfinity, delta_[row] = 0;
     gradient_.clear();
-    TileWalk<Axis::kQuery> walk(p_, p_.by_query, queries.batch, queries.head, queries.token / kTile);
+    TileWalk<Axis::kQuery> walk(p_, p_.by_query, queries.batch, queries.head,
+                                queries.token / kTile);
     int tile;
     for (TileMask mask; walk.next(tile, mask);) {
       const TileOrigin keys{queries.batch, tile * kTile, p_.key_head(queries.head)};
@@ -139,7 +145,8 @@ class Backward {
                                    count, value_width);
         const int64_t first_query = first_total + (kOwn == Axis::kKey ? first : row);
         pull_back_softmax<kOwn>(first_query, count);
-        multiply<Into::kAdd>(gradient_.panel(row), streamed_.transposed(first), d_scores_, width, count);
+        multiply<Into::kAdd>(gradient_.panel(row), streamed_.transposed(first), d_scores_, width,
+                             count);
         if (kOwn == Axis::kQuery) return;
         multiply<Into::kAdd>(d_value_.panel(row), streamed_values_.transposed(first), weights_,
                              value_width, count);
@@ -181,7 +188,8 @@ class Backward {
       RowTile<T>::prefetch_row(out + RowTile<T>::kRowsAhead * p_.out.token_stride(), width);
       RowTile<T>::prefetch_row(d_out + RowTile<T>::kRowsAhead * p_.out.token_stride(), width);
       Real dot = 0;
-      _Pragma("omp simd reduction(+ : dot)") for (int i = 0; i < width; ++i) {
+      _Pragma("omp simd reduction(+ : dot)")
+      for (int i = 0; i < width; ++i) {
         dot += out[i].widen() * d_out[i].widen();
       }
       const Real lse = *p_.lse.row<Real>(batch, token, head);

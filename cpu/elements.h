@@ -51,7 +51,8 @@ struct Float16 {
     const uint32_t wide = bit_cast<uint32_t>(x), magnitude = wide & 0x7FFFFFFF;
     uint32_t rounded = (magnitude - (112u << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13;
     // Adding 0.5 makes the hardware round to a multiple of 2^-24.
-    if (magnitude < 113u << 23) rounded = bit_cast<uint32_t>(bit_cast<float>(magnitude) + 0.5f) & 0xFFF;
+    if (magnitude < 113u << 23)
+      rounded = bit_cast<uint32_t>(bit_cast<float>(magnitude) + 0.5f) & 0xFFF;
     if (magnitude >= 143u << 23) rounded = x != x ? 0x7E00 : 0x7C00;
     return {static_cast<uint16_t>(rounded | (wide >> 16 & 0x8000))};
   }

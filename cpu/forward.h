@@ -51,10 +51,12 @@ class Forward {
       for (int row = 0; row < queries; row += kWidth) {
         const auto kept = PanelMask<Real>::template of<Axis::kQuery>(mask, row);
         kept.for_each_span(keys.rows_in(p_.key), [&](int first, int count) {
-          multiply<Into::kOverwrite>(scores_, key_.rows(first), query_.panel(row), count, p_.key.width);
+          multiply<Into::kOverwrite>(scores_, key_.rows(first), query_.panel(row), count,
+                                     p_.key.width);
           kept.drop_others(scores_, first, count);
           absorb(row, count);
-          multiply<Into::kAdd>(out_.panel(row), value_.transposed(first), scores_, p_.value.width, count);
+          multiply<Into::kAdd>(out_.panel(row), value_.transposed(first), scores_, p_.value.width,
+                               count);
         });
       }
     }
@@ -91,10 +93,12 @@ class Forward {
       correction[v] = power_of_two<Real>((maximum - top[v]) * scale_log2);
       maximum = top[v];
     });
-    each_vector(sum_ + first_row, [&](int v, Vector<Real>& total) { total = total * correction[v] + sum[v]; });
+    each_vector(sum_ + first_row,
+                [&](int v, Vector<Real>& total) { total = total * correction[v] + sum[v]; });
     Real* const out = out_.panel(first_row);
     for (int column = 0; column < p_.value.width; ++column) {
-      each_vector(out + column * kWidth, [&](int v, Vector<Real>& entry) { entry *= correction[v]; });
+      each_vector(out + column * kWidth,
+                  [&](int v, Vector<Real>& entry) { entry *= correction[v]; });
     }
   }
 

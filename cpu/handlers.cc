@@ -22,7 +22,8 @@ class SharedTasks {
   // False if there was no memory for this worker's scratch.
   bool work() {
     if (next_ >= tasks_.count) return true;
-    const size_t bytes = ceil_div(tasks_.scratch_bytes, cpu::kScratchAlignment) * cpu::kScratchAlignment;
+    const size_t bytes =
+        ceil_div(tasks_.scratch_bytes, cpu::kScratchAlignment) * cpu::kScratchAlignment;
     void* const scratch = std::aligned_alloc(cpu::kScratchAlignment, bytes);
     if (!scratch) return false;
     int64_t done = 0;
@@ -84,7 +85,11 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remain
 }
 
 auto binding() {
-  return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs<Attributes>();
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::ThreadPool>()
+      .RemainingArgs()
+      .RemainingRets()
+      .Attrs<Attributes>();
 }
 
 XLA_FFI_DEFINE_HANDLER(kTileForward, handle<AttentionParams>, binding());

@@ -7,7 +7,8 @@ namespace jsa::cpu::JSA_ISA {
 
 Kernels kernels() {
   return {[](const AttentionParams& p) {
-            return with_dtype(p.dtype, [&](auto element) { return Forward<decltype(element)>::tasks(p); });
+            return with_dtype(p.dtype,
+                              [&](auto element) { return Forward<decltype(element)>::tasks(p); });
           },
           [](const BackwardParams& p, int threads) {
             return with_dtype(p.dtype, [&](auto element) {

@@ -84,7 +84,8 @@ class PanelTile {
     for (int row = 0; row < rows; ++row, source += tensor.token_stride()) {
       RowTile<T>::prefetch_row(source + RowTile<T>::kRowsAhead * tensor.token_stride(), width_);
       Real* __restrict target = lane(row);
-      for (int column = 0; column < width_; ++column) target[column * kWidth] = source[column].widen();
+      for (int column = 0; column < width_; ++column)
+        target[column * kWidth] = source[column].widen();
     }
   }
 

@@ -28,12 +28,14 @@ JSA_INLINE void multiply_rows(Real* c, int64_t c_stride, Strided<const Real> a, 
                               int depth) {
   Vector<Real> sums[kRows][kPanelVectors] = {};
   const Real* column = a.data;
-  _Pragma("GCC unroll 2") for (int k = 0; k < depth; ++k, column += a.column_stride, b += kPanel<Real>) {
+  _Pragma("GCC unroll 2")
+  for (int k = 0; k < depth; ++k, column += a.column_stride, b += kPanel<Real>) {
     JSA_UNROLL
     for (int r = 0; r < kRows; ++r) {
       const Vector<Real> factor = splat(column[r * a.row_stride]);
       JSA_UNROLL
-      for (int v = 0; v < kPanelVectors; ++v) sums[r][v] += factor * vector_at(b + v * kLanes<Real>);
+      for (int v = 0; v < kPanelVectors; ++v)
+        sums[r][v] += factor * vector_at(b + v * kLanes<Real>);
     }
   }
   JSA_UNROLL

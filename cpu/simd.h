@@ -80,7 +80,8 @@ struct ExpSeries {
 
   constexpr ExpSeries() {
     long double value = 1;
-    for (int n = 1; n <= Simd<Real>::kExpTerms; ++n) term[n] = value *= 0.693147180559945309417L / n;
+    for (int n = 1; n <= Simd<Real>::kExpTerms; ++n)
+      term[n] = value *= 0.693147180559945309417L / n;
   }
 };
 

@@ -74,7 +74,9 @@ def train(size: Size, attention: Attention, steps: int) -> Iterator[tuple[float,
     text = np.frombuffer("\n".join(topics.values()).encode(), np.uint8)
     passages = np.lib.stride_tricks.sliding_window_view(text, size.length + 1)
     model = LanguageModel(size, attention)
-    optimizer = optax.adamw(optax.warmup_cosine_decay_schedule(0, 3e-3, steps // 10, steps), b2=0.95)
+    optimizer = optax.adamw(
+        optax.warmup_cosine_decay_schedule(0, 3e-3, steps // 10, steps), b2=0.95
+    )
 
     @jax.jit
     def initialise(tokens: jax.Array) -> tuple[Any, Any]:
@@ -126,7 +128,7 @@ def main() -> None:
     )
     dense_seconds = [elapsed for _, elapsed in train(size, dense_attention, min(steps, 20))]
     sparse_ms, dense_ms = (1e3 * statistics.median(s[1:]) for s in (seconds, dense_seconds))
-    print(f"step time: {sparse_ms:.1f} ms sparse, {dense_ms:.1f} ms dense ({dense_ms / sparse_ms:.1f}x)")
+    print(f"step time: {sparse_ms:.1f} ms, against {dense_ms:.1f} ms with dense attention")
 
 
 if __name__ == "__main__":

@@ -176,15 +176,18 @@ def _key_mask(key_mask: Any, key: tuple[int, ...]) -> jax.Array:
 def _precision(precision: Any) -> Precision:
     """The most exact level that `jnp.matmul` would apply to either operand."""
     if precision is None:
-        precision = jax.config.jax_default_matmul_precision or Precision.DEFAULT
+        precision = jax.default_matmul_precision.value or Precision.DEFAULT
     if isinstance(precision, (tuple, list)) and len(precision) == 2:
         return max(map(_precision, precision), key=lambda level: level.value)
     presets = jax.lax.DotAlgorithmPreset
     if isinstance(precision, str) and precision in presets.__members__:
         precision = presets[precision]
     if isinstance(precision, (presets, jax.lax.DotAlgorithm)):
-        levels = {presets.DEFAULT: Precision.DEFAULT, presets.TF32_TF32_F32: Precision.HIGH}
-        return levels.get(precision, Precision.HIGHEST)  # type: ignore[arg-type]
+        levels: dict[Any, Precision] = {
+            presets.DEFAULT: Precision.DEFAULT,
+            presets.TF32_TF32_F32: Precision.HIGH,
+        }
+        return levels.get(precision, Precision.HIGHEST)
     try:
         return Precision(precision)
     except (TypeError, ValueError):

@@ -1,5 +1,6 @@
 """Index arithmetic on the host."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,7 @@ def count_between(ordered: Ints, low: Ints, high: Ints) -> Ints:
     return np.searchsorted(ordered, high, "right") - np.searchsorted(ordered, low, "left")
 
 
-def stack_padded(arrays: list[NDArray[Any]], fill: int) -> NDArray[Any]:
+def stack_padded(arrays: Sequence[NDArray[Any]], fill: int) -> NDArray[Any]:
     """Stacks arrays of unequal length, padding the shorter at the end."""
     first = arrays[0]
     stacked = np.full((len(arrays), max(map(len, arrays)), *first.shape[1:]), fill, first.dtype)

@@ -11,7 +11,7 @@ import jax_sparse_attn as jsa
 NAMES = ("out", "lse", "d_query", "d_key", "d_value")
 DTYPES = ("bfloat16", "float16", "float32", "float64")
 
-# In units of the dtype's epsilon times the largest entry. Float64 shares its rounding with the oracle.
+# In units of the dtype's epsilon times the largest entry. In float64 the oracle rounds too.
 FLOORS = {"bfloat16": 0.5, "float16": 0.5, "float32": 8, "float64": 32}
 
 

@@ -53,7 +53,10 @@ def test_empty_tiles_after_a_call_that_left_infinities(backend, dtype):
     results_of(backend.attention, [np.full_like(x, np.inf) for x in inputs])
     layout = np.array([[1, 0, 1], [0, 0, 0], [1, 0, 0]], bool)
     out, _, d_query, d_key, d_value = assert_conforms(
-        backend, inputs, expand_layout(layout, 128, (384, 384)), BlockPattern.from_layout(layout, 128)
+        backend,
+        inputs,
+        expand_layout(layout, 128, (384, 384)),
+        BlockPattern.from_layout(layout, 128),
     )
     assert not any(x[:, 128:256].any() for x in (out, d_query, d_key, d_value))
 
@@ -150,7 +153,9 @@ def test_runs_on_the_device_that_holds_the_inputs():
 
 
 def test_calls_from_many_threads(lowering):
-    q, k, v = jax.device_put(make_inputs("bfloat16", 512, N=4)[:3], jax.devices(lowering.platform)[0])
+    q, k, v = jax.device_put(
+        make_inputs("bfloat16", 512, N=4)[:3], jax.devices(lowering.platform)[0]
+    )
     attend = jax.jit(lambda q: lowering.attention(q, k, v, masks.causal()))
     expected, results = np.asarray(attend(q)), []
     threads = [
@@ -190,7 +195,8 @@ def test_a_damaged_plan_stays_inside_its_buffers(backend):
 def test_key_mask_as_users_have_it(convert):
     inputs, key_mask = make_inputs("float32", 20)[:3], coin_flips(0, (1, 20))
     np.testing.assert_array_equal(
-        jsa.attention(*inputs, key_mask=convert(key_mask)), jsa.attention(*inputs, key_mask=key_mask)
+        jsa.attention(*inputs, key_mask=convert(key_mask)),
+        jsa.attention(*inputs, key_mask=key_mask),
     )
 
 
@@ -211,7 +217,9 @@ def test_a_dense_mask_of_more_than_two_billion_pairs():
 @pytest.mark.parametrize("long_axis", ["queries", "keys"])
 def test_more_than_two_billion_elements(backend, long_axis):
     if backend.keyword == "xla" or backend.environment.get("JSA_CPU_KERNELS") == "baseline":
-        pytest.skip("needs 9 GB: plain XLA would need several times that, the baseline adds nothing")
+        pytest.skip(
+            "needs 9 GB: plain XLA would need several times that, the baseline adds nothing"
+        )
     heads, width, length, tail = 64, 256, 2**17 + 256, 128
     inputs = make_inputs("bfloat16", tail, N=heads, D=width, Dv=8)
     grown = (0, 3, 4) if long_axis == "queries" else (1, 2)
@@ -224,11 +232,15 @@ def test_more_than_two_billion_elements(backend, long_axis):
             jnp.pad(x, [(0, 0), (length - tail, 0)] + [(0, 0)] * (x.ndim - 2)) if i in grown else x
             for i, x in enumerate(inputs)
         )
-        outputs, pull_back = jax.vjp(lambda *x: backend.attention(*x, pattern, return_lse=True), q, k, v)
+        outputs, pull_back = jax.vjp(
+            lambda *x: backend.attention(*x, pattern, return_lse=True), q, k, v
+        )
         return [x[:, -tail:] for x in (*outputs, *pull_back(tuple(cotangents)))]
 
     assert length * heads * width > 2**31
-    np.testing.assert_equal(jax.device_get(last_rows(*inputs)), results_of(backend.attention, inputs))
+    np.testing.assert_equal(
+        jax.device_get(last_rows(*inputs)), results_of(backend.attention, inputs)
+    )
 
 
 def test_inputs_may_be_lists_and_views():

@@ -73,7 +73,9 @@ def transposed_pull_back(f):
 
 def scanned(f):
     def run(q, k, v):
-        return jax.lax.scan(lambda c, s: (c + f(q * s + c / 1e3, k, v), None), 0.0, jnp.arange(3.0))[0]
+        return jax.lax.scan(
+            lambda c, s: (c + f(q * s + c / 1e3, k, v), None), 0.0, jnp.arange(3.0)
+        )[0]
 
     return run
 
@@ -92,8 +94,8 @@ TRANSFORMS = {
     "grad of jvp": lambda f: grad(along(f)),
     "jvp of jvp": lambda f: along(along(f)),
     "third order": lambda f: along(grad(along(f))),
-    "hessian": lambda f: lambda q, k, v: jax.hessian(lambda s: f(q * s[0], k + s[1], v * s[2]))(
-        jnp.ones(3)
+    "hessian": lambda f: (
+        lambda q, k, v: jax.hessian(lambda s: f(q * s[0], k + s[1], v * s[2]))(jnp.ones(3))
     ),
     "checkpoint": lambda f: grad(jax.checkpoint(f)),
     "scan": lambda f: grad(scanned(f)),
@@ -116,9 +118,7 @@ def test_16_bit_derivatives(lowering, name):
 
 
 def test_cotangent_of_lse_only(lowering):
-    assert_same(
-        lowering, lambda f: grad(lambda *x: f(*x, return_lse=True)[1].sum()), *inputs((2,))
-    )
+    assert_same(lowering, lambda f: grad(lambda *x: f(*x, return_lse=True)[1].sum()), *inputs((2,)))
 
 
 def test_without_jit(lowering):

@@ -27,10 +27,14 @@ cudaError_t with_config(const AttentionParams& p, Body body) {
   const auto with_head_size = [&](auto element) {
     using T = decltype(element);
     switch (tensor_core_head_size(p)) {
-      case 32: return body(Config<T, 32>{});
-      case 64: return body(Config<T, 64>{});
-      case 128: return body(Config<T, 128>{});
-      default: return body(Config<T, 256>{});
+      case 32:
+        return body(Config<T, 32>{});
+      case 64:
+        return body(Config<T, 64>{});
+      case 128:
+        return body(Config<T, 128>{});
+      default:
+        return body(Config<T, 256>{});
     }
   };
   return p.dtype == DType::kFloat16 ? with_head_size(__half{}) : with_head_size(__nv_bfloat16{});
@@ -48,8 +52,8 @@ cudaError_t start_kernel(void (*kernel)(Parameters...), dim3 blocks, int threads
   return cudaGetLastError();
 }
 
-#define JSA_RETURN_IF_ERROR(call)                                         \
-  do {                                                                    \
+#define JSA_RETURN_IF_ERROR(call)                                                \
+  do {                                                                           \
     if (const cudaError_t status = (call); status != cudaSuccess) return status; \
   } while (false)
 

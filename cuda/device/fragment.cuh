@@ -18,7 +18,13 @@ namespace jsa::cuda {
 
 constexpr unsigned kAllLanes = ~0u;
 
-JSA_DEVICE int lane() { return threadIdx.x % 32; }
+// Volatile, so that addresses for an epilogue are not hoisted to hold registers through the loop.
+JSA_DEVICE int lane() {
+  unsigned index;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(index));
+  __builtin_assume(index < 32);
+  return index;
+}
 
 // Through a shuffle, so that the compiler knows that it is the same in every lane.
 JSA_DEVICE int warp() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
@@ -59,7 +65,8 @@ JSA_DEVICE uint32_t pack_pair(float low, float high) {
 template <typename T, int kSize>
 JSA_DEVICE void pack(uint32_t (&packed)[kSize / 2], const float (&fragment)[kSize]) {
   JSA_UNROLL
-  for (int i = 0; i < kSize / 2; ++i) packed[i] = pack_pair<T>(fragment[2 * i], fragment[2 * i + 1]);
+  for (int i = 0; i < kSize / 2; ++i)
+    packed[i] = pack_pair<T>(fragment[2 * i], fragment[2 * i + 1]);
 }
 
 // One bit for each of a thread's entries in a fragment of kColumns scores.
@@ -109,9 +116,10 @@ JSA_DEVICE void store_matrices(const uint32_t* packed, Address address) {
 #else
   JSA_UNROLL
   for (int i = 0; i < 4; ++i) {
-    asm volatile("st.shared.b32 [%0], %1;" ::"r"(address(fragment_row(i % 2), i / 2) + lane() % 4 * 4),
-                 "r"(packed[i])
-                 : "memory");
+    asm volatile(
+        "st.shared.b32 [%0], %1;" ::"r"(address(fragment_row(i % 2), i / 2) + lane() % 4 * 4),
+        "r"(packed[i])
+        : "memory");
   }
 #endif
 }
@@ -137,7 +145,8 @@ JSA_DEVICE void store_fragment(const float (&fragment)[kSize], const float (&fac
       uint32_t packed[4];
       JSA_UNROLL
       for (int i = 0; i < 4; ++i) {
-        packed[i] = pack_pair<T>(entries[2 * i] * factor[i % 2], entries[2 * i + 1] * factor[i % 2]);
+        packed[i] =
+            pack_pair<T>(entries[2 * i] * factor[i % 2], entries[2 * i + 1] * factor[i % 2]);
       }
       store_matrices(packed, [&](int row, int next) {
         return shared_address(staging) + offset(row, piece + next);

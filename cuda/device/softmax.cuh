@@ -31,37 +31,40 @@ struct RowTotals {
   }
 };
 
+// Weights are 2^(score - shift). Any shift gives the same softmax, so it need not be the row's
+// maximum: a step first tries the shift that it has, and looks for the maximum only if the weights
+// come out too large. Most steps then take no maximum and rescale nothing.
 template <typename Real>
 class OnlineSoftmax {
  public:
-  // Turns scores into weights. If it returns true, what was accumulated from earlier weights
-  // must be multiplied by `correction`.
-  template <int kSize>
-  JSA_DEVICE bool absorb(Real (&scores)[kSize], Real scale_log2, Real (&correction)[2]) {
-    Real peak[4] = {scores[0], scores[1], scores[2], scores[3]};
-    JSA_UNROLL
-    for (int i = 4; i < kSize; ++i) peak[i % 4] = fmax(peak[i % 4], scores[i]);
-    Real top[2] = {fmax(peak[0], peak[1]) * scale_log2, fmax(peak[2], peak[3]) * scale_log2};
-
-    const bool moves =
-        __any_sync(kAllLanes, top[0] > shift_[0] + kHeadroom || top[1] > shift_[1] + kHeadroom);
-    if (moves) {
+  // Calls `emit(i, weight i, weight i + 1)` for each even i, and again if it has to start over.
+  // If it returns true, what was accumulated from earlier weights must be multiplied by
+  // `correction`. `is_first` only saves a try that is sure to fail.
+  template <int kSize, typename Emit>
+  JSA_DEVICE bool absorb(const Real (&scores)[kSize], Real scale_log2, bool is_first,
+                         Real (&correction)[2], Emit emit) {
+    Real sum[2];
+    const auto weigh = [&] {
       JSA_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        top[half] = fmax(top[half], __shfl_xor_sync(kAllLanes, top[half], 1));
-        top[half] = fmax(top[half], __shfl_xor_sync(kAllLanes, top[half], 2));
-        top[half] = fmax(top[half], shift_[half]);
-        correction[half] = power_of_two(shift_[half] - top[half]);
-        shift_[half] = top[half];
-        sum_[half] *= correction[half];
+      for (int i = 0; i < kSize; i += 2) {
+        const int half = half_of(i);
+        const Real a = power_of_two(fma(scores[i], scale_log2, -shift_[half]));
+        const Real b = power_of_two(fma(scores[i + 1], scale_log2, -shift_[half]));
+        sum[half] = i < 4 ? a + b : sum[half] + (a + b);
+        emit(i, a, b);
       }
+    };
+    bool moves = is_first;
+    if (!moves) {
+      weigh();
+      moves = __any_sync(kAllLanes, fmax(sum[0], sum[1]) > kLargestSum);
     }
-
-    JSA_UNROLL
-    for (int i = 0; i < kSize; ++i) {
-      scores[i] = power_of_two(fma(scores[i], scale_log2, -shift_[half_of(i)]));
-      sum_[half_of(i)] += scores[i];
+    if (moves) {
+      move_to_maximum(scores, scale_log2, correction);
+      weigh();
     }
+    sum_[0] += sum[0];
+    sum_[1] += sum[1];
     return moves;
   }
 
@@ -84,9 +87,25 @@ class OnlineSoftmax {
   }
 
  private:
-  // The shift follows the maximum only once a weight would pass 2^kHeadroom, which float16 holds
-  // with ease. Most steps then skip the rescaling.
-  static constexpr Real kHeadroom = 6;
+  template <int kSize>
+  JSA_DEVICE void move_to_maximum(const Real (&scores)[kSize], Real scale_log2,
+                                  Real (&correction)[2]) {
+    Real peak[4] = {scores[0], scores[1], scores[2], scores[3]};
+    JSA_UNROLL
+    for (int i = 4; i < kSize; ++i) peak[i % 4] = fmax(peak[i % 4], scores[i]);
+    JSA_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      Real top = fmax(fmax(peak[2 * half], peak[2 * half + 1]) * scale_log2, shift_[half]);
+      top = fmax(top, __shfl_xor_sync(kAllLanes, top, 1));
+      top = fmax(top, __shfl_xor_sync(kAllLanes, top, 2));
+      correction[half] = power_of_two(shift_[half] - top);
+      shift_[half] = top;
+      sum_[half] *= correction[half];
+    }
+  }
+
+  // Of one thread's weights in one row and step. Each of them then fits in float16.
+  static constexpr Real kLargestSum = 4096;
   // Finite, so that a row of dropped scores gives weights of 0 and not NaN.
   static constexpr Real kLowest = std::is_same_v<Real, float> ? -FLT_MAX : -DBL_MAX;
 
@@ -94,37 +113,47 @@ class OnlineSoftmax {
   Real sum_[2] = {0, 0};  // of this thread's columns only
 };
 
-// Applies `update(entry, value)` with each entry's own query's value. Queries are a fragment's
-// rows when they are owned, and its columns when they are streamed.
-template <Axis kOwn, int kSize, typename Real, typename Update>
-JSA_DEVICE void with_query_values(const Real* values, Update update) {
+// One of the workspace's per-query arrays, for each entry of a fragment. Queries are its rows when
+// they are owned, and its columns when they are streamed.
+template <Axis kOwn, typename Real, int kSize>
+class QueryValues {
+ public:
+  // `values` starts at the fragment's first query.
+  JSA_DEVICE explicit QueryValues(const Real* values) {
+    if constexpr (kOwn == Axis::kQuery) {
+      pairs_[0] = {{values[fragment_row(0)], values[fragment_row(1)]}};
+    } else {
+      JSA_UNROLL
+      for (int i = 0; i < kSize; i += 4) {
+        pairs_[i / 4] = *reinterpret_cast<const Pair*>(values + fragment_column(i));
+      }
+    }
+  }
+
+  JSA_DEVICE Real operator[](int entry) const {
+    return kOwn == Axis::kQuery ? pairs_[0].value[half_of(entry)]
+                                : pairs_[entry / 4].value[entry % 2];
+  }
+
+ private:
   struct alignas(2 * sizeof(Real)) Pair {
     Real value[2];
-  };
-  JSA_UNROLL
-  for (int i = 0; i < kSize; i += 4) {
-    const Pair pair = kOwn == Axis::kQuery
-                          ? Pair{{values[fragment_row(0)], values[fragment_row(1)]}}
-                          : *reinterpret_cast<const Pair*>(values + fragment_column(i));
-    JSA_UNROLL
-    for (int e = 0; e < 4; ++e) update(i + e, pair.value[kOwn == Axis::kQuery ? e / 2 : e % 2]);
-  }
-}
+  } pairs_[kSize / 4];
+};
 
-// `shift` and `delta` are the workspace's arrays, from the fragment's first query on.
 template <Axis kOwn, typename Real, int kSize>
-JSA_DEVICE void recompute_weights(Real (&scores)[kSize], Real scale_log2, const Real* shift) {
-  with_query_values<kOwn, kSize>(shift, [&](int i, Real value) {
-    scores[i] = power_of_two(fma(scores[i], scale_log2, -value));
-  });
+JSA_DEVICE void recompute_weights(Real (&scores)[kSize], Real scale_log2,
+                                  const QueryValues<kOwn, Real, kSize>& shift) {
+  JSA_UNROLL
+  for (int i = 0; i < kSize; ++i) scores[i] = power_of_two(fma(scores[i], scale_log2, -shift[i]));
 }
 
 // Turns the weights' gradient into the scores', before the scale.
 template <Axis kOwn, typename Real, int kSize>
 JSA_DEVICE void pull_back_softmax(Real (&gradient)[kSize], const Real (&weights)[kSize],
-                                  const Real* delta) {
-  with_query_values<kOwn, kSize>(
-      delta, [&](int i, Real value) { gradient[i] = weights[i] * (gradient[i] - value); });
+                                  const QueryValues<kOwn, Real, kSize>& delta) {
+  JSA_UNROLL
+  for (int i = 0; i < kSize; ++i) gradient[i] = weights[i] * (gradient[i] - delta[i]);
 }
 
 }  // namespace jsa::cuda

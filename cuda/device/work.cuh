@@ -24,12 +24,12 @@ struct Schedule {
     const int element_bytes = p.dtype == DType::kFloat64 ? 8 : p.dtype == DType::kFloat32 ? 4 : 2;
     const int64_t row_bytes = int64_t{p.key.width + p.value.width} * element_bytes;
     // Keys and values serve a whole group. Queries come with a float32 gradient.
-    const int64_t head_bytes =
-        kOwn == Axis::kQuery
-            ? row_bytes * p.key.tokens * p.key.heads / heads
-            : (row_bytes + 4 * p.query.width) * p.query.tokens * (p.query.heads / heads);
+    const int64_t head_bytes = kOwn == Axis::kQuery ? row_bytes * p.key.tokens * p.key.heads / heads
+                                                    : (row_bytes + 4 * p.query.width) *
+                                                          p.query.tokens * (p.query.heads / heads);
     const int64_t all_heads = int64_t{p.batch} * heads;
-    const int64_t fitting = greater<int64_t>(launch.l2_bytes / 2 / greater<int64_t>(head_bytes, 1), 1);
+    const int64_t fitting =
+        greater<int64_t>(launch.l2_bytes / 2 / greater<int64_t>(head_bytes, 1), 1);
     const int64_t section_size = ceil_div(all_heads, ceil_div(all_heads, fitting));
     const int lines = ceil_div(kOwn == Axis::kQuery ? p.query.tokens : p.key.tokens, kTile);
     return {static_cast<int>(all_heads * lines * (kTile / own_rows)), heads, own_rows,
@@ -79,7 +79,8 @@ class StepWalk {
     if (kStepRows == kTile || step_.start % kTile == 0 || step_.start >= tokens) {
       int tile;
       while (!tiles_.next(tile, step_.mask)) {
-        if (kOwn == Axis::kQuery || ++step_.head == item_.first_head + item_.num_heads) return false;
+        if (kOwn == Axis::kQuery || ++step_.head == item_.first_head + item_.num_heads)
+          return false;
         tiles_ = TileWalk<kOwn>(p_, lists_, item_.batch, step_.head, item_.own_start / kTile);
       }
       step_.start = tile * kTile;

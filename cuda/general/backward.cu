@@ -12,6 +12,7 @@ __global__ void __launch_bounds__(kThreads)
                     const Workspace workspace) {
   using Real = typename P::Real;
   using Side = BackwardSide<kOwn>;
+  using Values = QueryValues<kOwn, Real, P::kChunk / 2>;
   __shared__ P products;
   const WorkItem item = schedule.item(p, Side::lists(p), blockIdx.x);
   const int own_start = item.own_start + 16 * warp(), first_column = blockIdx.y * P::kResultColumns;
@@ -34,16 +35,18 @@ __global__ void __launch_bounds__(kThreads)
     typename P::Fragment weights, d_scores;
     products.a_bt(weights, own_rows(owned.of_scores), of_scores, active);
     if (step.mask.partial()) kept.drop_others(weights);
-    recompute_weights<kOwn>(weights, scale_log2, static_cast<Real*>(workspace.shift) + row);
+    recompute_weights(weights, scale_log2, Values(static_cast<Real*>(workspace.shift) + row));
     if (Side::kOwnsKeys) products.add_a_b(d_value, weights, of_d_weights, first_column, active);
     products.a_bt(d_scores, own_rows(owned.of_d_weights), of_d_weights, active);
-    pull_back_softmax<kOwn>(d_scores, weights, static_cast<Real*>(workspace.delta) + row);
+    pull_back_softmax(d_scores, weights, Values(static_cast<Real*>(workspace.delta) + row));
     products.add_a_b(gradient, d_scores, of_scores, first_column, active);
   }
 
   const int head = item.first_head / item.num_heads;
-  P::store(gradient, {scale, scale}, {Side::gradient(p), item.batch, own_start, head}, first_column);
-  if (Side::kOwnsKeys) P::store(d_value, {1, 1}, {p.d_value, item.batch, own_start, head}, first_column);
+  P::store(gradient, {scale, scale}, {Side::gradient(p), item.batch, own_start, head},
+           first_column);
+  if (Side::kOwnsKeys)
+    P::store(d_value, {1, 1}, {p.d_value, item.batch, own_start, head}, first_column);
 }
 
 template <typename P, Axis kOwn>

@@ -25,16 +25,18 @@ __global__ void __launch_bounds__(kThreads)
     const bool active = kept.any_in_warp();
     if (!__syncthreads_or(active)) continue;
 
-    typename P::Fragment scores;
+    typename P::Fragment scores, weights;
     products.a_bt(scores, {p.query, item.batch, own_start, head},
                   {p.key, item.batch, step.start, key_head}, active);
     if (step.mask.partial()) kept.drop_others(scores);
     Real correction[2];
-    if (softmax.absorb(scores, scale_log2, correction)) {
+    const auto emit = [&](int i, Real a, Real b) { weights[i] = a, weights[i + 1] = b; };
+    if (softmax.absorb(scores, scale_log2, /*is_first=*/false, correction, emit)) {
       JSA_UNROLL
       for (int chunk = 0; chunk < P::kResultChunks; ++chunk) scale_rows(out[chunk], correction);
     }
-    products.add_a_b(out, scores, {p.value, item.batch, step.start, key_head}, first_column, active);
+    products.add_a_b(out, weights, {p.value, item.batch, step.start, key_head}, first_column,
+                     active);
   }
 
   const RowTotals<Real> totals = softmax.totals();

@@ -108,12 +108,15 @@ class Products {
     const int own_row = copier / kPerRow, column = copier % kPerRow * 4;
     const Tensor& tensor = source.tensor;
     const T* const own_start =
-        tensor.row<T>(source.batch, source.first_token + own_row, source.head) + first_column + column;
+        tensor.row<T>(source.batch, source.first_token + own_row, source.head) + first_column +
+        column;
     JSA_UNROLL
     for (int down = 0; down < kRows; down += kCopiers / kPerRow) {
       Vector<Real, 4> wide = {};
-      if (source.first_token + own_row + down < tensor.tokens && first_column + column < tensor.width) {
-        const auto stored = *reinterpret_cast<const Vector<T, 4>*>(own_start + down * tensor.token_stride());
+      if (source.first_token + own_row + down < tensor.tokens &&
+          first_column + column < tensor.width) {
+        const auto stored =
+            *reinterpret_cast<const Vector<T, 4>*>(own_start + down * tensor.token_stride());
         JSA_UNROLL
         for (int e = 0; e < 4; ++e) wide.value[e] = factor(Real(stored.value[e]));
       }
@@ -128,7 +131,8 @@ class Products {
       return kTransposed ? right_[column][k] : right_[k][column];
     };
     const SharedRow* const left = left_[warp()] + fragment_row(0);
-    _Pragma("unroll 1") for (int first = 0; first < depth; first += 8) {
+    _Pragma("unroll 1")
+    for (int first = 0; first < depth; first += 8) {
       if constexpr (kTf32) {
         const int k = first + lane() % 4;
         const uint32_t a[] = {__float_as_uint(left[0][k]), __float_as_uint(left[8][k]),

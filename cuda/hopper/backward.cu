@@ -2,6 +2,9 @@
 // gradients in registers, and streams queries. Scores are formed with keys as rows, so that the
 // weights and their gradient feed the next products from registers. Each step's share of the
 // queries' gradient is added to float32 sums by the copy engine, and a last kernel rounds those.
+//
+// That share needs the scores' gradient of both warpgroups. It is computed one step late, so that
+// neither waits for the other, and one's exponentials overlap the other's products.
 #include "cuda/device/dispatch.cuh"
 #include "cuda/device/softmax.cuh"
 #include "cuda/hopper/roles.cuh"
@@ -10,6 +13,9 @@
 
 namespace jsa::cuda::hopper {
 namespace {
+
+// With any fewer, ptxas runs the products one by one. The walker spills, but it has time to spare.
+constexpr int kMathRegisters = 240;
 
 template <typename T_, int kHeadSize_>
 struct Config {
@@ -41,12 +47,14 @@ struct Storage {
   float shift[C::kStages][C::kStepQueries], delta[C::kStages][C::kStepQueries];
   Ring<C::kKeyStages> key_ring;
   Ring<C::kStages> query_ring;
+  Barrier d_scores_written;
   StepQueue steps;
   static_assert(sizeof(staging[0]) >= kStoreStagingBytes);
 
   JSA_DEVICE void init() {
     key_ring.init(kMathWarps);
     query_ring.init(kMathWarps);
+    d_scores_written.init(kMathWarps);
     steps.init(/*loaders=*/2);
   }
 };
@@ -111,83 +119,87 @@ class Math {
  public:
   JSA_DEVICE Math(const BackwardParams& p, const Workspace& workspace, Storage<C>& shared,
                   int math_warp)
-      : p_(p), workspace_(workspace), shared_(shared), warp_(math_warp) {}
+      : p_(p),
+        workspace_(workspace),
+        shared_(shared),
+        warp_(math_warp),
+        scale_log2_(p.scale * kLog2E) {}
 
   JSA_DEVICE void run() {
-    for (;;) {
-      const PostedStep& first = shared_.steps.front(step_place_);
-      if (first.flags & kEnd) break;
+    for (flags_ = shared_.steps.wait(step_place_); !(flags_ & kEnd);) {
+      const PostedStep& first = shared_.steps[step_place_];
       const int head = first.head / (p_.query.heads / p_.d_key.heads);
       const TileOrigin origin{first.batch, first.own_start + own_row(), head};
       clear(d_key_);
       clear(d_value_);
-      if (first.flags & kNothing) {
-        shared_.steps.pop(step_place_);
+      if (flags_ & kNothing) {
+        next_step();
       } else {
         shared_.key_ring.wait(key_place_);
-        while (!(step(shared_.steps.front(step_place_)) & kLast)) {
-        }
+        step</*kAfterAnother=*/false>();
+        while (!(flags_ & (kFirst | kEnd))) step</*kAfterAnother=*/true>();
+        Piece d_query;
+        wait_for_d_scores();
+        start_d_query(d_query);
+        wait_for_products<0>();
         shared_.key_ring.release(key_place_);
+        add_to_sums(d_query, kLastPiece, [] {});
       }
       store(origin);
     }
   }
 
  private:
-  // Returns the step's flags.
-  JSA_DEVICE uint32_t step(const PostedStep& step) {
+  using Values = QueryValues<Axis::kKey, float, kScores>;
+  using Piece = float[kPieceColumns / 2];
+  static constexpr int kLastPiece = C::kQueryColumns - kPieceColumns;
+
+  template <bool kAfterAnother>
+  JSA_DEVICE void step() {
     const int stage = query_place_.stage(), first_key = own_row() / 64 * 64;
-    const auto& key = shared_.key[key_place_.stage()];
+    const PostedStep& step = shared_.steps[step_place_];
     float weights[kScores], d_scores[kScores];
     shared_.query_ring.wait(query_place_);
-    start_a_bt<T>(weights, key, first_key, shared_.query[stage]);
+    start_a_bt<T>(weights, shared_.key[key_place_.stage()], first_key, shared_.query[stage]);
+    const Values shift(shared_.shift[stage]);
     start_a_bt<T>(d_scores, shared_.value[key_place_.stage()], first_key, shared_.d_out[stage]);
 
-    const uint32_t flags = step.flags;
     KeptEntries<C::kStepQueries> kept;
-    if (flags & kPartial) {
+    if (flags_ & kPartial) {
       kept.template load<Axis::kKey>(step.mask, step.own_start + own_row(), step.start);
     }
-
     wait_for_products<1>();
     settle(weights);
-    if (flags & kPartial) kept.drop_others(weights);
-    recompute_weights<Axis::kKey>(weights, static_cast<float>(p_.scale * kLog2E), shared_.shift[stage]);
-
-    uint32_t packed_weights[kScores / 2], packed_d_scores[kScores / 2];
-    const auto start_d_value = [&] {
-      pack<T>(packed_weights, weights);
-      start_add_a_b<T>(d_value_, packed_weights, shared_.d_out[stage], own_column());
-    };
-    // With 128 queries there are no registers for the weights in both forms and their gradient.
-    constexpr bool kEarly = C::kStepQueries == 64;
-    if (kEarly) start_d_value();
-    settle(weights);
-    wait_for_products<kEarly ? 1 : 0>();
+    if (flags_ & kPartial) kept.drop_others(weights);
+    recompute_weights(weights, scale_log2_, shift);
+    if (kAfterAnother) wait_for_d_scores();
+    wait_for_products<0>();
     settle(d_scores);
-    pull_back_softmax<Axis::kKey>(d_scores, weights, shared_.delta[stage]);
+    pull_back_softmax(d_scores, weights, Values(shared_.delta[stage]));
+    uint32_t packed_weights[kScores / 2], packed_d_scores[kScores / 2];
     pack<T>(packed_d_scores, d_scores);
-    if (!kEarly) start_d_value();
+    pack<T>(packed_weights, weights);
+    // Before the products, or ptxas puts off the arithmetic above and runs out of registers.
+    write_d_scores(packed_d_scores);
+    __syncwarp();
 
-    const auto& all_d_scores = share(packed_d_scores);
-    const int first_query = C::kStepQueries == 128 ? 64 * group() : 0;
-    const int first_column = C::kStepQueries == 128 ? 0 : C::kQueryColumns * group();
-    JSA_UNROLL
-    for (int piece = 0; piece < C::kQueryColumns; piece += kPieceColumns) {
-      float d_query[kPieceColumns / 2];
-      start_at_b<T>(d_query, all_d_scores, first_query, key, first_column + piece);
-      if (piece + kPieceColumns == C::kQueryColumns) {
-        start_add_a_b<T>(d_key_, packed_d_scores, shared_.query[stage], own_column());
-        wait_for_products<1>();
-      } else {
-        wait_for_products<0>();
-      }
-      settle(d_query);
-      const int query = step.start + first_query + warp_ % 4 * 16;
-      const int64_t row = workspace_row(p_, step.batch, step.head, query);
-      add_to_sums(query_sums<C>(workspace_, row, first_column + piece), d_query);
+    Piece d_query;
+    if (kAfterAnother) start_d_query(d_query);
+    start_add_a_b<T>(d_value_, packed_weights, shared_.d_out[stage], own_column());
+    start_add_a_b<T>(d_key_, packed_d_scores, shared_.query[stage], own_column());
+    const int query = step.start + first_query() + warp_ % 4 * 16;
+    const int64_t row = workspace_row(p_, step.batch, step.head, query);
+
+    // It also says that this warp has read the last step's, whose place the next step's will take.
+    const auto announce_d_scores = [&] { shared_.d_scores_written.arrive(); };
+    if (kAfterAnother) {
+      wait_for_products<2>();
+      add_to_sums(d_query, kLastPiece, announce_d_scores);
+    } else {
+      after_fence(announce_d_scores);
     }
-    shared_.steps.pop(step_place_);
+    sums_ = query_sums<C>(workspace_, row, first_column());
+    next_step();
 
     wait_for_products<0>();
     settle(d_key_);
@@ -195,27 +207,43 @@ class Math {
     settle(packed_weights);
     settle(packed_d_scores);
     shared_.query_ring.release(query_place_);
-    return flags;
   }
 
-  // The queries' gradient sums over the keys of both warpgroups.
-  JSA_DEVICE const auto& share(const uint32_t (&packed)[kScores / 2]) {
-    auto& tile = shared_.d_scores[d_scores_place_.stage()];
-    d_scores_place_.advance();
-    if (!C::kShareKeys || group() == 0) {
-      JSA_UNROLL
-      for (int column = 0; column < C::kStepQueries; column += 16) {
-        store_matrices(packed + column / 4, [&](int row, int piece) {
-          return tile.swizzled_address(own_row() + row, column + 8 * piece);
-        });
-      }
-      fence_async_proxy();
+  JSA_DEVICE void next_step() {
+    shared_.steps.pop(step_place_);
+    flags_ = shared_.steps.wait(step_place_);
+  }
+
+  JSA_DEVICE void write_d_scores(const uint32_t (&packed)[kScores / 2]) {
+    if (C::kShareKeys && group() == 1) return;
+    const auto& tile = shared_.d_scores[d_scores_read_ % 2];
+    JSA_UNROLL
+    for (int column = 0; column < C::kStepQueries; column += 16) {
+      store_matrices(packed + column / 4, [&](int row, int piece) {
+        return tile.swizzled_address(own_row() + row, column + 8 * piece);
+      });
     }
-    sync_named<kMathThreads>(1);
-    return tile;
   }
 
-  JSA_DEVICE void add_to_sums(float* sums, const float (&d_query)[kPieceColumns / 2]) {
+  // Of the step before, from every warp.
+  JSA_DEVICE void wait_for_d_scores() { shared_.d_scores_written.wait(d_scores_read_++ % 2); }
+
+  // Of the step before. Leaves the last piece running.
+  JSA_DEVICE void start_d_query(Piece& d_query) {
+    JSA_UNROLL
+    for (int piece = 0; piece <= kLastPiece; piece += kPieceColumns) {
+      start_at_b<T>(d_query, shared_.d_scores[(d_scores_read_ - 1) % 2], first_query(),
+                    shared_.key[key_place_.stage()], first_column() + piece);
+      if (piece == kLastPiece) return;
+      wait_for_products<0>();
+      add_to_sums(d_query, piece, [] {});
+    }
+  }
+
+  // The fence is slow, so `also` shares the last one.
+  template <typename Also>
+  JSA_DEVICE void add_to_sums(Piece& d_query, int piece, Also also) {
+    settle(d_query);
     float4* const staging = reinterpret_cast<float4*>(shared_.staging[warp_]);
     JSA_UNROLL
     for (int column = 0; column < kPieceColumns; column += C::kStagedColumns) {
@@ -225,18 +253,27 @@ class Math {
         const float* entries = d_query + column / 2 + 4 * j;
         staging[32 * j + lane()] = {entries[0], entries[1], entries[2], entries[3]};
       }
-      fence_async_proxy();
-      __syncwarp();
-      if (lane() == 0) add_in_background(sums + 16 * column, staging, sizeof(shared_.staging[0]));
+      after_fence([&] {
+        if (column + C::kStagedColumns == kPieceColumns) also();
+        add_in_background(sums_ + 16 * (piece + column), staging, sizeof(shared_.staging[0]));
+      });
     }
+  }
+
+  // Runs `action` in one lane, once tensor cores and the copy engine can see what the warp wrote.
+  template <typename Action>
+  JSA_DEVICE static void after_fence(Action action) {
+    fence_async_proxy();
+    __syncwarp();
+    if (elect_one()) action();
   }
 
   JSA_DEVICE void store(TileOrigin origin) {
     const float scale = p_.scale;
     char* const staging = shared_.staging[warp_];
     wait_for_background_reads();
-    store_fragment<T>(d_value_, {1, 1}, staging, p_.d_value, origin.batch, origin.token, origin.head,
-                      own_column());
+    store_fragment<T>(d_value_, {1, 1}, staging, p_.d_value, origin.batch, origin.token,
+                      origin.head, own_column());
     store_fragment<T>(d_key_, {scale, scale}, staging, p_.d_key, origin.batch, origin.token,
                       origin.head, own_column());
   }
@@ -245,27 +282,37 @@ class Math {
   JSA_DEVICE int own_row() const { return 16 * warp_ % C::kOwnKeys; }
   JSA_DEVICE int own_column() const { return C::kShareKeys ? C::kOwnColumns * group() : 0; }
 
+  // This warpgroup's part of the queries' gradient.
+  JSA_DEVICE int first_query() const { return C::kStepQueries == 128 ? 64 * group() : 0; }
+  JSA_DEVICE int first_column() const {
+    return C::kStepQueries == 128 ? 0 : C::kQueryColumns * group();
+  }
+
   const BackwardParams& p_;
   const Workspace& workspace_;
   Storage<C>& shared_;
   const int warp_;
+  const float scale_log2_;
 
   StepQueue::Place step_place_;
   Cursor<C::kKeyStages> key_place_;
   Cursor<C::kStages> query_place_;
-  Cursor<2> d_scores_place_;
+  uint32_t flags_;
+  uint32_t d_scores_read_ = 0;
+  float* sums_;  // for the queries of the step before
 
   float d_key_[C::kOwnColumns / 2], d_value_[C::kOwnColumns / 2];
 };
 
 template <typename C>
 __global__ void __launch_bounds__(kThreads, 1)
-    backward_kernel(const __grid_constant__ BackwardParams p, const __grid_constant__ TensorMaps maps,
-                    const Schedule schedule, const __grid_constant__ Workspace workspace) {
+    backward_kernel(const __grid_constant__ BackwardParams p,
+                    const __grid_constant__ TensorMaps maps, const Schedule schedule,
+                    const __grid_constant__ Workspace workspace) {
   Storage<C>& shared = shared_storage<Storage<C>>();
   const int role = warp();
   if (role < kFirstMathWarp) {
-    give_up_registers();
+    give_up_registers<kMathRegisters>();
     if (lane() != 0) return;
     if (role == 0) {
       shared.steps.template post_all<Axis::kKey, C::kStepQueries>(p, p.by_key, schedule,
@@ -276,7 +323,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       load_queries(p, maps, workspace, shared);
     }
   } else {
-    take_registers();
+    take_registers<kMathRegisters>();
     Math<C>(p, workspace, shared, role - kFirstMathWarp).run();
   }
 }
@@ -300,7 +347,8 @@ __global__ void __launch_bounds__(32 * kRoundingWarps)
     memcpy(d_query + 4 * j, &entries, sizeof(entries));
   }
   const float scale = p.scale;
-  store_fragment<typename C::T>(d_query, {scale, scale}, staging[warp()], p.d_query, batch, query, head);
+  store_fragment<typename C::T>(d_query, {scale, scale}, staging[warp()], p.d_query, batch, query,
+                                head);
 }
 
 template <typename C>
@@ -323,7 +371,8 @@ cudaError_t launch_backward(const BackwardParams& p, const Launch& launch) {
 }  // namespace
 
 cudaError_t backward(const BackwardParams& p, const Launch& launch) {
-  return with_config<Config>(p, [&](auto config) { return launch_backward<decltype(config)>(p, launch); });
+  return with_config<Config>(
+      p, [&](auto config) { return launch_backward<decltype(config)>(p, launch); });
 }
 
 }  // namespace jsa::cuda::hopper

@@ -13,6 +13,8 @@
 namespace jsa::cuda::hopper {
 namespace {
 
+constexpr int kMathRegisters = 232;
+
 template <typename T_, int kHeadSize_>
 struct Config {
   using T = T_;
@@ -70,7 +72,8 @@ JSA_DEVICE void load_by_key(const AttentionParams& p, const Tensor& tensor, cons
                             StepQueue& steps, Tile (&tiles)[kStages], Ring<kStages>& ring) {
   Cursor<kStages> place;
   steps.for_each([&](const PostedStep& step) {
-    load_next(tiles, ring, place, map, {tensor.batch(step.batch), step.start, p.key_head(step.head)});
+    load_next(tiles, ring, place, map,
+              {tensor.batch(step.batch), step.start, p.key_head(step.head)});
   });
 }
 
@@ -85,19 +88,27 @@ class Math {
   JSA_DEVICE void run() {
     if (group() == 1) pass_turn();
     clear(out_);
-    // Every block has at least one step, and the very first has no values before it.
-    const PostedStep* next = step</*kAfterAnother=*/false>(shared_.steps.front(step_place_));
-    while (!(next->flags & kEnd)) next = step</*kAfterAnother=*/true>(*next);
+    // Every block has at least one step.
+    uint32_t flags = step<Kind::kOpening>(shared_.steps.wait(step_place_));
+    while (!(flags & kEnd)) {
+      while (flags == 0) flags = step<Kind::kPlain>(0);
+      flags = step<Kind::kAny>(flags);
+    }
     start_values();
     finish_values();
     store(softmax_.totals(), origin_);
   }
 
  private:
-  // Returns the next step.
-  template <bool kAfterAnother>
-  JSA_DEVICE const PostedStep* step(const PostedStep& step) {
-    const uint32_t flags = step.flags;
+  // A scheduler has only two of these warps, so every test and branch shows in the step's time:
+  // steps with no flags get a copy of the code that has none. The block's opening step has no
+  // values before it.
+  enum class Kind { kOpening, kPlain, kAny };
+
+  // Returns the next step's flags.
+  template <Kind kKind>
+  JSA_DEVICE uint32_t step(uint32_t flags) {
+    constexpr bool kAfterAnother = kKind != Kind::kOpening;
     if (flags & kFirst) shared_.query_ring.wait(query_place_);
     shared_.key_ring.wait(key_place_);
 
@@ -108,6 +119,7 @@ class Math {
     if (kAfterAnother) start_values();
     pass_turn();
 
+    const PostedStep& step = shared_.steps[step_place_];
     KeptEntries<C::kStepKeys> kept;
     if (flags & kPartial) kept.template load<Axis::kQuery>(step.mask, 16 * warp_, step.start);
     const TileOrigin finished_origin = origin_;
@@ -118,6 +130,7 @@ class Math {
       origin_ = {step.batch, step.own_start + 16 * warp_, step.head};
     }
     shared_.steps.pop(step_place_);
+    const uint32_t next_flags = shared_.steps.wait(step_place_);
 
     wait_for_products<kAfterAnother ? 1 : 0>();
     settle(scores);
@@ -125,20 +138,25 @@ class Math {
     if (flags & kLast) shared_.query_ring.release(query_place_);
     if (flags & kPartial) kept.drop_others(scores);
     float correction[2];
-    const bool rescale = softmax_.absorb(scores, scale_log2_, correction);
-    settle(scores);
-    // This wait is a loop, which keeps ptxas from hoisting the next one above the exponentials.
-    const PostedStep* next = &shared_.steps.front(step_place_);
+    uint32_t weights[C::kStepKeys / 4];
+    const bool rescale =
+        softmax_.absorb(scores, scale_log2_, flags & kFirst, correction,
+                        [&](int i, float a, float b) { weights[i / 2] = pack_pair<T>(a, b); });
+    settle(weights);
 
     if (kAfterAnother) finish_values();
-    pack<T>(weights_, scores);
+    // ptxas would merge a plain copy into registers that the product was still reading, and then
+    // run all products one by one. It cannot know that this is zero.
+    const uint32_t zero = next_flags / (2 * kEnd);
+    JSA_UNROLL
+    for (int i = 0; i < C::kStepKeys / 4; ++i) weights_[i] = weights[i] + zero;
     if (kAfterAnother && (flags & kFirst)) {
       store(finished, finished_origin);
       clear(out_);
     } else if (kAfterAnother && rescale) {
       scale_rows(out_, correction);
     }
-    return next;
+    return next_flags;
   }
 
   JSA_DEVICE void start_values() {
@@ -180,12 +198,12 @@ class Math {
 
 template <typename C>
 __global__ void __launch_bounds__(kThreads, 1)
-    forward_kernel(const __grid_constant__ AttentionParams p, const __grid_constant__ TensorMaps maps,
-                   const Schedule schedule, int* counter) {
+    forward_kernel(const __grid_constant__ AttentionParams p,
+                   const __grid_constant__ TensorMaps maps, const Schedule schedule, int* counter) {
   Storage<C>& shared = shared_storage<Storage<C>>();
   const int role = warp();
   if (role < kFirstMathWarp) {
-    give_up_registers();
+    give_up_registers<kMathRegisters>();
     if (lane() != 0) return;
     if (role == 0) {
       shared.steps.template post_all<Axis::kQuery, C::kStepKeys>(p, p.by_query, schedule, counter);
@@ -197,7 +215,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       load_by_key(p, p.value, maps.value, shared.steps, shared.value, shared.value_ring);
     }
   } else {
-    take_registers();
+    take_registers<kMathRegisters>();
     Math<C>(p, shared, role - kFirstMathWarp).run();
   }
 }
@@ -218,7 +236,8 @@ cudaError_t launch_forward(const AttentionParams& p, const Launch& launch) {
 }  // namespace
 
 cudaError_t forward(const AttentionParams& p, const Launch& launch) {
-  return with_config<Config>(p, [&](auto config) { return launch_forward<decltype(config)>(p, launch); });
+  return with_config<Config>(
+      p, [&](auto config) { return launch_forward<decltype(config)>(p, launch); });
 }
 
 }  // namespace jsa::cuda::hopper

@@ -5,13 +5,22 @@
 
 namespace jsa::cuda::hopper {
 
+// True in one lane of the warp. Unlike a test of the lane, it needs no register and no branch.
+JSA_DEVICE bool elect_one() {
+  uint32_t elected;
+  asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.u32 %0, 1, 0, p;\n}"
+               : "=r"(elected));
+  return elected;
+}
+
 // An mbarrier: a phase ends when its arrivals are in and its expected bytes have landed.
 class Barrier {
  public:
   JSA_DEVICE uint32_t address() const { return shared_address(&state_); }
 
   JSA_DEVICE void init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)
+                 : "memory");
   }
 
   JSA_DEVICE void arrive() {
@@ -19,7 +28,8 @@ class Barrier {
   }
 
   JSA_DEVICE void arrive_expecting(uint32_t bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
                  : "memory");
   }
 
@@ -76,9 +86,10 @@ class Ring {
 
   JSA_DEVICE void wait(Place place) const { full_[place.stage()].wait(place.parity()); }
 
-  // Lane 0 speaks for its warp, whose reads of the stage must be over.
+  // Called by a whole warp whose reads of the stage are over, or by a reader that is one thread.
+  template <bool kWholeWarp = true>
   JSA_DEVICE void release(Place& place) {
-    if (lane() == 0) empty_[place.stage()].arrive();
+    if (!kWholeWarp || elect_one()) empty_[place.stage()].arrive();
     place.advance();
   }
 

@@ -15,9 +15,16 @@ constexpr int kFirstMathWarp = 4;
 constexpr int kThreads = 32 * kFirstMathWarp + kMathThreads;
 constexpr int kMaxSharedBytes = 227 * 1024;
 
-// Together these return exactly the 168 registers a thread that the block starts with.
-JSA_DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }
-JSA_DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 232;"); }
+// Every thread starts with 168 registers. The first warpgroup pays for what the other two take.
+template <int kMathRegisters>
+JSA_DEVICE void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(3 * 168 - 2 * kMathRegisters));
+}
+
+template <int kMathRegisters>
+JSA_DEVICE void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kMathRegisters));
+}
 
 enum StepFlag : uint32_t {
   kFirst = 1,    // of its work item
@@ -42,10 +49,13 @@ class StepQueue {
 
   JSA_DEVICE void init(int loaders) { ring_.init(loaders + kMathWarps); }
 
-  JSA_DEVICE const PostedStep& front(Place place) const {
+  // Waits for the step, and returns its flags.
+  JSA_DEVICE uint32_t wait(Place place) const {
     ring_.wait(place);
-    return steps_[place.stage()];
+    return (*this)[place].flags;
   }
+
+  JSA_DEVICE const PostedStep& operator[](Place place) const { return steps_[place.stage()]; }
 
   JSA_DEVICE void pop(Place& place) {
     __syncwarp();
@@ -91,9 +101,10 @@ class StepQueue {
   template <typename Load>
   JSA_DEVICE void for_each(Load load) {
     for (Place place;;) {
-      const PostedStep step = front(place);
+      ring_.wait(place);
+      const PostedStep step = (*this)[place];
       if (step.flags & kEnd) return;
-      ring_.release(place);
+      ring_.release</*kWholeWarp=*/false>(place);
       load(step);
     }
   }

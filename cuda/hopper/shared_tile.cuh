@@ -9,7 +9,9 @@ namespace jsa::cuda::hopper {
 struct Descriptor {
   uint32_t low, high;
 
-  JSA_DEVICE uint64_t advanced(int bytes) const { return uint64_t{high} << 32 | (low + bytes / 16); }
+  JSA_DEVICE uint64_t advanced(int bytes) const {
+    return uint64_t{high} << 32 | (low + bytes / 16);
+  }
 };
 
 // 16-bit elements, cut into slabs of at most 64 columns. Within a slab, the 16-byte pieces of
@@ -38,7 +40,9 @@ struct alignas(1024) SharedTile {
   JSA_DEVICE Descriptor descriptor(int row = 0, int column = 0) const {
     constexpr uint32_t kSwizzleMode = kRowBytes == 128 ? 1 : 2;
     const uint32_t start = (shared_address(bytes) & 0x3FFFF) + offset(row, column);
-    return {start / 16 | kSlabBytes / 16 << 16, 8 * kRowBytes / 16 | kSwizzleMode << 30};
+    uint32_t low = start / 16 | kSlabBytes / 16 << 16;
+    asm volatile("" : "+r"(low));  // or a product's descriptors are all kept, across a whole loop
+    return {low, 8 * kRowBytes / 16 | kSwizzleMode << 30};
   }
 };
 

@@ -43,7 +43,8 @@ JSA_DEVICE void load_tile(Tile& tile, const CUtensorMap& map, TileOrigin origin,
   for (int column = 0; column < Tile::kColumns; column += Tile::kSlabColumns) {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(&tile) + Tile::offset(0, column)),
+        " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(&tile) +
+                                                     Tile::offset(0, column)),
         "l"(&map), "r"(column), "r"(origin.head), "r"(origin.token), "r"(origin.batch),
         "r"(barrier.address())
         : "memory");
@@ -62,8 +63,8 @@ JSA_DEVICE void prefetch_tile_to_l2(const CUtensorMap& map, TileOrigin origin) {
 template <int kCount>
 JSA_DEVICE void load_floats(float (&target)[kCount], const float* source, Barrier& barrier) {
   asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-          shared_address(target)),
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(target)),
       "l"(source), "n"(4 * kCount), "r"(barrier.address())
       : "memory");
 }

@@ -42,6 +42,7 @@ __global__ void __launch_bounds__(kThreads)
                     const Workspace workspace) {
   using T = typename C::T;
   using Side = BackwardSide<kOwn>;
+  using Values = QueryValues<kOwn, float, C::kStepRows / 2>;
   constexpr int kColumns = C::template kColumns<kOwn>;
   auto& shared = shared_storage<typename C::Storage>();
   const WorkItem item = schedule.item(p, Side::lists(p), blockIdx.x);
@@ -65,11 +66,16 @@ __global__ void __launch_bounds__(kThreads)
     float weights[1][C::kStepRows / 2], d_scores[1][C::kStepRows / 2];
     a_bt<T>(weights, shared.owned.of_scores, own_row, streamed.of_scores);
     if (step.mask.partial()) kept.drop_others(weights[0]);
-    recompute_weights<kOwn>(weights[0], scale_log2, static_cast<float*>(workspace.shift) + row);
-    if (Side::kOwnsKeys) add_a_b<T>(d_value, weights, streamed.of_d_weights, first_column);
+    recompute_weights(weights[0], scale_log2, Values(static_cast<float*>(workspace.shift) + row));
+    uint32_t packed[1][C::kStepRows / 4];
+    if (Side::kOwnsKeys) {
+      pack<T>(packed[0], weights[0]);
+      add_a_b<T>(d_value, packed, streamed.of_d_weights, first_column);
+    }
     a_bt<T>(d_scores, shared.owned.of_d_weights, own_row, streamed.of_d_weights);
-    pull_back_softmax<kOwn>(d_scores[0], weights[0], static_cast<float*>(workspace.delta) + row);
-    add_a_b<T>(gradient, d_scores, streamed.of_scores, first_column);
+    pull_back_softmax(d_scores[0], weights[0], Values(static_cast<float*>(workspace.delta) + row));
+    pack<T>(packed[0], d_scores[0]);
+    add_a_b<T>(gradient, packed, streamed.of_scores, first_column);
   };
   stream_steps<C::kStages>(StepWalk<kOwn, C::kStepRows>(p, Side::lists(p), item), load, compute);
 
@@ -86,8 +92,8 @@ template <typename C, Axis kOwn>
 cudaError_t launch_side(const BackwardParams& p, const Launch& launch) {
   const Schedule schedule = BackwardSide<kOwn>::schedule(p, launch, kOwnRows);
   const dim3 blocks(schedule.num_items, C::kHeadSize / C::template kColumns<kOwn>);
-  return start_kernel(backward_kernel<C, kOwn>, blocks, kThreads, sizeof(typename C::Storage), launch,
-                      p, schedule, launch.workspace);
+  return start_kernel(backward_kernel<C, kOwn>, blocks, kThreads, sizeof(typename C::Storage),
+                      launch, p, schedule, launch.workspace);
 }
 
 }  // namespace

@@ -45,22 +45,28 @@ __global__ void __launch_bounds__(kThreads)
       bool any_kept = false;
       JSA_UNROLL
       for (int f = 0; f < C::kFragments; ++f) {
-        kept[f].template load<Axis::kQuery>(step.mask, item.own_start + own_row + 16 * f, step.start);
+        kept[f].template load<Axis::kQuery>(step.mask, item.own_start + own_row + 16 * f,
+                                            step.start);
         any_kept |= kept[f].any_in_warp();
       }
       if (!any_kept) return;
     }
     float scores[C::kFragments][C::kStepKeys / 2];
+    uint32_t weights[C::kFragments][C::kStepKeys / 4];
     a_bt<T>(scores, shared.query, own_row, shared.key[stage]);
     JSA_UNROLL
     for (int f = 0; f < C::kFragments; ++f) {
       if (step.mask.partial()) kept[f].drop_others(scores[f]);
       float correction[2];
-      if (softmax[f].absorb(scores[f], scale_log2, correction)) scale_rows(out[f], correction);
+      const auto emit = [&](int i, float a, float b) { weights[f][i / 2] = pack_pair<T>(a, b); };
+      if (softmax[f].absorb(scores[f], scale_log2, /*is_first=*/false, correction, emit)) {
+        scale_rows(out[f], correction);
+      }
     }
-    add_a_b<T>(out, scores, shared.value[stage]);
+    add_a_b<T>(out, weights, shared.value[stage]);
   };
-  stream_steps<C::kStages>(StepWalk<Axis::kQuery, C::kStepKeys>(p, p.by_query, item), load, compute);
+  stream_steps<C::kStages>(StepWalk<Axis::kQuery, C::kStepKeys>(p, p.by_query, item), load,
+                           compute);
 
   JSA_UNROLL
   for (int f = 0; f < C::kFragments; ++f) {
@@ -77,8 +83,8 @@ cudaError_t forward(const AttentionParams& p, const Launch& launch) {
   return with_config<Config>(p, [&](auto config) {
     using C = decltype(config);
     const auto schedule = Schedule::make<Axis::kQuery>(p, launch, p.query.heads, C::kOwnQueries);
-    return start_kernel(forward_kernel<C>, schedule.num_items, kThreads, sizeof(typename C::Storage),
-                        launch, p, schedule);
+    return start_kernel(forward_kernel<C>, schedule.num_items, kThreads,
+                        sizeof(typename C::Storage), launch, p, schedule);
   });
 }
 

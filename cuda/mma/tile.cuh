@@ -27,14 +27,16 @@ struct alignas(128) SharedTile {
   // Starts to copy rows of one head. What lies past the tensor's length or width becomes zero.
   JSA_DEVICE void start_load(const Tensor& tensor, int batch, int first_token, int head) {
     const int own_row = threadIdx.x / kPieces, piece = threadIdx.x % kPieces;
-    const uint16_t* own_start = tensor.row<uint16_t>(batch, first_token + own_row, head) + 8 * piece;
+    const uint16_t* own_start =
+        tensor.row<uint16_t>(batch, first_token + own_row, head) + 8 * piece;
     JSA_UNROLL
     for (int down = 0; down < kRows; down += kThreads / kPieces) {
       const bool inside = first_token + own_row + down < tensor.tokens && 8 * piece < tensor.width;
       const void* source = inside ? own_start + down * tensor.token_stride() : tensor.data;
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address(own_row + down, piece)),
-                   "l"(source), "r"(inside ? 16 : 0)
-                   : "memory");
+      asm volatile(
+          "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address(own_row + down, piece)),
+          "l"(source), "r"(inside ? 16 : 0)
+          : "memory");
     }
   }
 };
@@ -60,10 +62,10 @@ JSA_DEVICE void load_matrices(uint32_t (&m)[4], uint32_t address) {
 // Adds a 16 x 16 x 16 product to eight entries of a fragment.
 template <typename T>
 JSA_DEVICE void multiply_add(float* sums, const uint32_t* a, const uint32_t (&b)[4]) {
-#define JSA_MMA(NAME)                                                                \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." NAME "." NAME                         \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"         \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                               \
+#define JSA_MMA(NAME)                                                        \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." NAME "." NAME                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[2 * half]), "r"(b[2 * half + 1]))
   JSA_UNROLL
   for (int half = 0; half < 2; ++half) {
@@ -79,7 +81,8 @@ JSA_DEVICE void multiply_add(float* sums, const uint32_t* a, const uint32_t (&b)
 
 // result = a[first_row : first_row + 16 * kFragments] @ b.T
 template <typename T, int kFragments, typename A, typename B>
-JSA_DEVICE void a_bt(float (&result)[kFragments][B::kRows / 2], const A& a, int first_row, const B& b) {
+JSA_DEVICE void a_bt(float (&result)[kFragments][B::kRows / 2], const A& a, int first_row,
+                     const B& b) {
   JSA_UNROLL
   for (int f = 0; f < kFragments; ++f) clear(result[f]);
   JSA_UNROLL
@@ -87,32 +90,34 @@ JSA_DEVICE void a_bt(float (&result)[kFragments][B::kRows / 2], const A& a, int 
     uint32_t left[kFragments][4], right[4];
     JSA_UNROLL
     for (int f = 0; f < kFragments; ++f) {
-      load_matrices<false>(left[f], a.address(first_row + 16 * f + lane() % 16, piece + lane() / 16));
+      load_matrices<false>(left[f],
+                           a.address(first_row + 16 * f + lane() % 16, piece + lane() / 16));
     }
     JSA_UNROLL
     for (int row = 0; row < B::kRows; row += 16) {
-      load_matrices<false>(right, b.address(row + lane() / 16 * 8 + lane() % 8, piece + lane() / 8 % 2));
+      load_matrices<false>(right,
+                           b.address(row + lane() / 16 * 8 + lane() % 8, piece + lane() / 8 % 2));
       JSA_UNROLL
       for (int f = 0; f < kFragments; ++f) multiply_add<T>(result[f] + row / 2, left[f], right);
     }
   }
 }
 
-// sums += a @ b[:, b_column : b_column + 2 * kSize], with `a` rounded to 16 bits.
+// sums += a @ b[:, b_column : b_column + 2 * kSize], with `a` packed in registers.
 template <typename T, int kFragments, int kSize, typename B>
-JSA_DEVICE void add_a_b(float (&sums)[kFragments][kSize], const float (&a)[kFragments][B::kRows / 2],
-                        const B& b, int b_column = 0) {
-  uint32_t left[kFragments][B::kRows / 4], right[4];
-  JSA_UNROLL
-  for (int f = 0; f < kFragments; ++f) pack<T>(left[f], a[f]);
+JSA_DEVICE void add_a_b(float (&sums)[kFragments][kSize],
+                        const uint32_t (&a)[kFragments][B::kRows / 4], const B& b,
+                        int b_column = 0) {
+  uint32_t right[4];
   JSA_UNROLL
   for (int row = 0; row < B::kRows; row += 16) {
     JSA_UNROLL
     for (int column = 0; column < 2 * kSize; column += 16) {
-      load_matrices<true>(right, b.address(row + lane() % 16, (b_column + column) / 8 + lane() / 16));
+      load_matrices<true>(right,
+                          b.address(row + lane() % 16, (b_column + column) / 8 + lane() / 16));
       JSA_UNROLL
       for (int f = 0; f < kFragments; ++f) {
-        multiply_add<T>(sums[f] + column / 2, left[f] + row / 4, right);
+        multiply_add<T>(sums[f] + column / 2, a[f] + row / 4, right);
       }
     }
   }

@@ -1,6 +1,7 @@
 """Block-sparse patterns."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -157,7 +158,7 @@ def _build(
     rule: Mask,
     shape: Shape,
     block_size: Shape,
-    blocks: list[Ints] | None = None,
+    blocks: Sequence[Ints] | None = None,
     *,
     from_index_lists: bool = False,
 ) -> BlockPattern:
@@ -168,10 +169,10 @@ def _build(
         blocks = [touched_blocks(matrix, shape, block_size) for matrix in lists]
     slots = [tile_slots(*pair, block_size) for pair in zip(lists, blocks, strict=True)]
 
-    def leaf(matrices: list[Ints], fill: int, entry_shape: tuple[int, ...]) -> Ints:
+    def leaf(matrices: Sequence[Ints], fill: int, entry_shape: tuple[int, ...]) -> Ints:
         stacked = stack_padded(matrices or [np.empty((0, *entry_shape), np.int32)], fill)
-        return stacked[: len(matrices)].astype(np.int32).reshape(
-            plan.batch_shape + stacked.shape[1:]
+        return (
+            stacked[: len(matrices)].astype(np.int32).reshape(plan.batch_shape + stacked.shape[1:])
         )
 
     pattern = BlockPattern(

@@ -64,7 +64,7 @@ def plan_tiles(mask: Mask, shape: Shape) -> TilePlan:
     planned = matrices or [~full()]  # An empty batch still needs its arrays' trailing shapes.
     distinct = {matrix: _both_lists(cover(matrix, shape)) for matrix in dict.fromkeys(planned)}
     by_query, by_key = jax.tree.map(
-        lambda *leaves: stack_padded(list(leaves), 0)[: len(matrices)],
+        lambda *leaves: stack_padded(leaves, 0)[: len(matrices)],
         *(distinct[matrix] for matrix in planned),
     )
     max_tiles = int(by_query.runs[..., 1].sum(axis=-1).max(initial=0))

@@ -73,7 +73,9 @@ def _total_backward(rule: Rule, options: Options, inputs: Inputs, *rest: Any) ->
     if _any_empty(inputs, rest):
         return Inputs(*(_full(inputs, x, 0) for x in gradient_types(inputs, *rest)))
     structure, outputs, d_outputs = rest
-    filled = (jnp.zeros_like(x) if dx is None else dx for x, dx in zip(outputs, d_outputs, strict=True))
+    filled = (
+        jnp.zeros_like(x) if dx is None else dx for x, dx in zip(outputs, d_outputs, strict=True)
+    )
     return rule(options, inputs, structure, outputs, Outputs(*filled))
 
 

@@ -13,7 +13,7 @@ Rule = Callable[..., Any]
 
 
 class TreePrimitive:
-    """Supplies evaluation, batching and flattening; every rule is called as `rule(options, *trees)`.
+    """Supplies evaluation, batching and flattening; rules are called as `rule(options, *trees)`.
 
     All operands must have the same number of batch axes, where size 1 broadcasts. `vmap` then
     only adds an axis, and copies nothing that it does not map.

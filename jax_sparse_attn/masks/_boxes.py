@@ -58,8 +58,8 @@ class Boxes:
 
     def quarters(self) -> "Boxes":
         half = self.side // 2
-        top = (self.top[:, None] + [0, 0, half, half]).ravel()
-        left = (self.left[:, None] + [0, half, 0, half]).ravel()
+        top = (self.top[:, None] + half * np.array([0, 0, 1, 1])).ravel()
+        left = (self.left[:, None] + half * np.array([0, 1, 0, 1])).ravel()
         return Boxes(top, left, half, self.shape)[(top < self.shape[0]) & (left < self.shape[1])]
 
 

@@ -30,7 +30,7 @@ class _Axis(NamedTuple):
         return np.where(high < self.size, low, 0), np.minimum(high, self.size - 1)
 
     def covers(self, low_query: Ints, high_query: Ints, low_key: Ints, high_key: Ints) -> Flags:
-        """Whether `low_query`'s window starts by `low_key` and `high_query`'s reaches `high_key`."""
+        """Whether the windows from `low_query` to `high_query` span `low_key` to `high_key`."""
         start = self._window_start(low_query)
         end = self._window_start(high_query) + 2 * self.radius
         covered = (start <= low_key) & (high_key <= end)

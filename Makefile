@@ -1,0 +1,51 @@
+# Every target sets up what it needs in $(VENV), and rebuilds the kernels when they change.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
+            | sed -n '1s/^\([0-9]*\)\..*/\1/p')
+export JSA_CUDA ?= $(if $(DRIVER),ON,OFF)
+# CUDA 13 needs driver 580.
+CUDA_JAX := $(if $(DRIVER),'jax[cuda$(shell [ $(DRIVER) -ge 580 ] && echo 13 || echo 12)]')
+
+NATIVE := $(shell find common cpu cuda -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+BUILD_FILES := pyproject.toml CMakeLists.txt $(wildcard */CMakeLists.txt */*.cmake)
+INSTALLED := $(VENV)/installed-cuda-$(JSA_CUDA)
+
+.PHONY: demo test lint format benchmark-gpu benchmark-cpu
+
+demo: $(INSTALLED)
+	$(BIN)/python examples/train_language_model.py $(ARGS)
+
+test: $(INSTALLED)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)
+
+lint: $(INSTALLED) $(VENV)/linters
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+format: $(VENV)/linters
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE)
+
+benchmark-gpu: $(INSTALLED)
+	$(BIN)/python -m benchmarks.block $(ARGS)
+
+benchmark-cpu: $(INSTALLED)
+	$(BIN)/python -m benchmarks.cpu
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(INSTALLED): $(NATIVE) $(BUILD_FILES) | $(BIN)/python
+	rm -f $(VENV)/installed-*
+	$(BIN)/python -m pip install --quiet --editable '.[test]' \
+	  $(if $(filter OFF,$(JSA_CUDA)),,$(CUDA_JAX))
+	touch $@
+
+$(VENV)/linters: requirements-lint.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --requirement $<
+	touch $@

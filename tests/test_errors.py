@@ -1,0 +1,153 @@
+"""Bad arguments raise before any kernel runs, with a message that names the cause."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_sparse_attn as jsa
+from jax_sparse_attn import BlockPattern, masks
+
+X = np.zeros((2, 16, 4, 8), np.float32)
+EYE = np.eye(2, dtype=bool)
+
+
+def zeros(*shape):
+    return np.zeros(shape, np.float32)
+
+
+def from_layout(*leading):
+    return BlockPattern.from_layout(np.ones((*leading, 2, 2)), 8)
+
+
+BAD_ARGUMENTS = [
+    ({"query": zeros(16, 8)}, ValueError, r"3 axes or more.*query \(16, 8\)"),
+    ({"key": zeros(3, 16, 4, 8)}, ValueError, "batch axes"),
+    ({"value": zeros(2, 15, 4, 8)}, ValueError, "same length"),
+    ({"value": zeros(2, 16, 2, 8)}, ValueError, "same number of heads"),
+    ({"query": zeros(2, 16, 4, 9)}, ValueError, "same head size"),
+    ({"query": zeros(2, 16, 6, 8)}, ValueError, "multiple of the number of key heads"),
+    ({"value": zeros(2, 16, 4, 577)}, ValueError, "from 1 to 576"),
+    ({"value": zeros(2, 16, 4, 0)}, ValueError, "from 1 to 576"),
+    ({"key": X.astype(np.float16)}, TypeError, "one dtype.*key float16"),
+    ({"query": X.astype(np.int32)}, TypeError, "dtype among.*query int32"),
+    ({"query": "text"}, TypeError, "query must be an array"),
+    ({"query": None}, TypeError, "query must be an array"),
+    ({"pattern": np.ones((16, 16), bool)}, TypeError, "BlockPattern.from_dense"),
+    ({"pattern": masks.causal}, TypeError, r"masks.causal\(\)"),
+    ({"pattern": lambda: BlockPattern.from_layout(EYE, 512)}, ValueError, r"1024, 1024.*16, 16"),
+    ({"pattern": masks.blocks(EYE, 512)}, ValueError, r"1024, 1024.*16, 16"),
+    ({"pattern": masks.causal() & masks.segments([0] * 9)}, ValueError, r"9 ids.*\(16, 16\)"),
+    ({"pattern": masks.per_head([masks.full()] * 3)}, ValueError, r"\(3,\).*\(2, 4\)"),
+    ({"pattern": lambda: from_layout(2)}, ValueError, "head axis of size 1"),
+    ({"pattern": lambda: from_layout(1, 2, 4)}, ValueError, "leading axes"),
+    (
+        {"pattern": lambda: BlockPattern.from_indices(np.zeros((4, 2, 1), int), 8, (16, 16))},
+        ValueError,
+        r"chosen\[:, None\]",
+    ),
+    ({"key_mask": np.ones((2, 15))}, ValueError, r"key_mask.*\(2, 16\), got \(2, 15\)"),
+    ({"key_mask": np.ones((3, 16))}, ValueError, "key_mask"),
+    ({"key_mask": np.ones((2, 1, 1, 16))}, ValueError, "key_mask"),
+    ({"scale": np.ones(4)}, ValueError, "scale must be one finite"),
+    ({"scale": float("nan")}, ValueError, "scale must be one finite"),
+    ({"scale": "big"}, TypeError, "scale"),
+    ({"is_causal": "no"}, TypeError, "is_causal must be a Python bool"),
+    ({"precision": "exact"}, ValueError, "precision"),
+    ({"backend": "cuda"}, ValueError, 'backend must be None.*"xla"'),
+]
+
+
+@pytest.mark.parametrize("attention", [jsa.attention, jsa.reference.attention])
+@pytest.mark.parametrize(("changes", "error", "message"), BAD_ARGUMENTS)
+def test_bad_attention_arguments(attention, changes, error, message):
+    arguments = {"query": X, "key": X, "value": X, **changes}
+    if getattr(changes.get("pattern"), "__name__", "") == "<lambda>":
+        arguments["pattern"] = changes["pattern"]()
+    with pytest.raises(error, match=message):
+        attention(**arguments)
+
+
+BAD_CALLS = [
+    (lambda: bool(masks.causal()), TypeError, "no truth value"),
+    (lambda: masks.causal() & EYE, TypeError, "only with another Mask"),
+    (lambda: masks.window(-1), ValueError, "left must be at least 0"),
+    (lambda: masks.window(2.5), TypeError, "left must be an integer"),
+    (lambda: masks.strided(0), ValueError, "at least 1"),
+    (lambda: masks.chunked(True), TypeError, "must be an integer"),
+    (lambda: masks.global_tokens([-1]), ValueError, "length - 1"),
+    (lambda: masks.global_tokens([True, False]), TypeError, "must hold integers"),
+    (lambda: masks.segments([[0, 1]]), ValueError, r"\[tokens\]"),
+    (lambda: masks.segments([0.5]), TypeError, "must hold integers"),
+    (lambda: masks.neighborhood((4, 4), (1, 1, 1)), ValueError, "one for each axis"),
+    (lambda: masks.neighborhood((4, 0), 1), ValueError, "grid must be at least 1"),
+    (lambda: masks.neighborhood((4, 4), 1, edge="mirror"), ValueError, "edge must be one of"),
+    (lambda: masks.per_head([]), ValueError, "at least one"),
+    (lambda: masks.per_head([None]), TypeError, "entry 0"),
+    (
+        lambda: masks.per_head([masks.full()] * 2) | masks.per_head([masks.full()] * 3),
+        ValueError,
+        "broadcast",
+    ),
+    (lambda: masks.from_function(EYE), TypeError, "function of"),
+    (
+        lambda: masks.from_function(lambda i, j: np.ones(7)).to_dense((3, 3)),
+        ValueError,
+        "element by element",
+    ),
+    (lambda: masks.from_function(lambda i, j: None).to_dense((3, 3)), TypeError, "from_function"),
+    (lambda: masks.full().to_dense(5), ValueError, r"\(queries, keys\)"),
+    (lambda: BlockPattern.from_mask(masks.full(), (2**31, 1)), ValueError, "limit"),
+    (lambda: BlockPattern.from_mask(EYE, (2, 2)), TypeError, "from_dense"),
+    (lambda: BlockPattern.from_layout(EYE, 24), ValueError, "power of two"),
+    (lambda: BlockPattern.from_layout(EYE, (8, 1)), ValueError, "power of two"),
+    (lambda: BlockPattern.from_layout(EYE, 1024), ValueError, "8 to 512"),
+    (lambda: BlockPattern.from_layout([1, 0], 8), ValueError, "layout must have shape"),
+    (lambda: BlockPattern.from_layout([[1], [1, 0]], 8), ValueError, "not a rectangular"),
+    (lambda: BlockPattern.from_layout(EYE, 8, shape=(17, 16)), ValueError, r"layout of \(3, 2\)"),
+    (
+        lambda: BlockPattern.from_indices([[0], [2]], 8, (16, 16)),
+        ValueError,
+        r"indices\[1, 0\] is 2",
+    ),
+    (
+        lambda: BlockPattern.from_indices([[-2], [0]], 8, (16, 16)),
+        ValueError,
+        r"indices\[0, 0\] is -2",
+    ),
+    (lambda: BlockPattern.from_indices([[2**32], [0]], 8, (16, 16)), ValueError, "is 4294967296"),
+    (lambda: BlockPattern.from_indices([[0.0], [1.0]], 8, (16, 16)), TypeError, "integers"),
+    (lambda: BlockPattern.from_indices([[0]], 8, (16, 16)), ValueError, "each query block"),
+    (lambda: from_layout(3).reshape((2, 2)), ValueError, "3 matrices"),
+    (
+        lambda: from_layout().take(zeros(16, 15)),
+        ValueError,
+        r"dense must have shape \[..., 16, 16\]",
+    ),
+    (lambda: from_layout(3).to_dense(zeros(2, 4, 8, 8)), ValueError, "values must have shape"),
+    (lambda: jax.jit(lambda x: BlockPattern.from_layout(x, 8))(EYE), TypeError, "layout is traced"),
+    (lambda: jax.jit(masks.segments)(jnp.zeros(4, int)), TypeError, "ids is traced"),
+    (lambda: jax.jit(masks.window)(3), TypeError, "left is traced"),
+    (lambda: jax.jit(jsa.attention)(X, X, X, scale=2.0), TypeError, "scale is traced"),
+    (lambda: jax.jit(jsa.attention)(X, X, X, is_causal=True), TypeError, "make it static"),
+    (
+        lambda: jax.jit(lambda n: jsa.attention(X, X, X, masks.from_function(lambda i, j: j < n)))(
+            3
+        ),
+        TypeError,
+        "from_function's fn is traced",
+    ),
+]
+
+
+@pytest.mark.parametrize(("call", "error", "message"), BAD_CALLS)
+def test_bad_masks_and_patterns(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
+
+
+@pytest.mark.parametrize("variable", ["JSA_CPU_KERNELS", "JSA_CUDA_KERNELS"])
+def test_unknown_kernels(variable, monkeypatch):
+    monkeypatch.setenv(variable, "fastest")
+    with pytest.raises(ValueError, match=f"{variable} is 'fastest'"):
+        jsa.attention(X, X, X)

@@ -1,0 +1,176 @@
+"""Each mask against its definition, evaluated densely and through the planner."""
+
+import tracemalloc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from oracle import coin_flips, expand_layout, positions
+
+from jax_sparse_attn import BlockPattern, masks
+from jax_sparse_attn._plans.tiles import plan_tiles
+
+SHAPES = [(1, 1), (128, 256), (700, 1100), (1153, 300)]
+
+
+def planned_pairs(lists, shape):
+    """What one direction of an unbatched plan keeps."""
+    kept = np.zeros([-(-n // 128) * 128 for n in shape], int)
+    table = np.unpackbits(lists.bits.view(np.uint8), axis=-1, bitorder="little")
+    lengths = []
+    for line in range(len(lists.order)):
+        runs = lists.runs[lists.offsets[line] : lists.offsets[line + 1]]
+        lengths.append(runs[:, 1].sum())
+        for first, count, slot in runs:
+            tile = np.ones((128, 128), int) if slot < 0 else table[slot]
+            assert tile.any()
+            assert slot < 0 or not tile.all()
+            kept[128 * line : 128 * (line + 1), 128 * first : 128 * (first + count)] += np.tile(
+                tile, count
+            )
+    assert sorted(lists.order) == list(range(len(lengths)))
+    assert (np.diff(np.array(lengths)[lists.order]) <= 0).all()
+    assert kept.sum() == kept[: shape[0], : shape[1]].sum()
+    return kept[: shape[0], : shape[1]]
+
+
+def assert_keeps(mask, expected, shape):
+    expected = np.broadcast_to(expected, shape)
+    np.testing.assert_array_equal(mask.to_dense(shape), expected, strict=True, err_msg=repr(mask))
+    plan = plan_tiles(mask, shape)
+    np.testing.assert_array_equal(planned_pairs(plan.by_query, shape), expected, err_msg=repr(mask))
+    np.testing.assert_array_equal(planned_pairs(plan.by_key, shape[::-1]), expected.T)
+
+
+def neighbours(shape, grid, radius, start, edge):
+    i, j = (x - start for x in positions(*shape))
+    kept = (np.minimum(i, j) >= 0) & (np.maximum(i, j) < np.prod(grid))
+    queries, keys = (np.unravel_index(x % np.prod(grid), grid) for x in (i, j))
+    for a, b, size, r in zip(queries, keys, grid, np.broadcast_to(radius, len(grid)), strict=True):
+        centre = np.minimum(np.maximum(a, r), size - 1 - r) if edge == "shift" else a
+        distance = abs(centre - b)
+        if edge == "wrap":
+            distance = np.minimum(distance, size - distance)
+        kept &= (distance <= r) | (edge == "shift" and size <= 2 * r + 1)
+    return kept
+
+
+def random_rule(rng, shape, kind):
+    i, j = positions(*shape)
+    n, m = (int(rng.choice([1, 2, 7, 64, 128, 129, 256, 500, 10**12])) for _ in range(2))
+    if kind == "full":
+        return masks.full(), np.True_
+    if kind == "causal":
+        return masks.causal(), j <= i
+    if kind == "window":
+        return masks.window(n - 1, m - 1), (i - n < j) & (j < i + m)
+    if kind == "strided":
+        return masks.strided(n), (i - j) % n == 0
+    if kind == "chunked":
+        return masks.chunked(n), i // n == j // n
+    if kind == "prefix":
+        return masks.prefix(n), j < n
+    if kind == "global_tokens":
+        chosen = np.r_[rng.integers(0, 1200, 3), 128 : 128 + min(n, 300)]
+        return masks.global_tokens(chosen), np.isin(i, chosen) | np.isin(j, chosen)
+    if kind == "segments":
+        ids = rng.integers(-3, 3, 1200).repeat(rng.integers(1, min(n, 600) + 1, 1200))[: max(shape)]
+        return masks.segments(ids), ids[i] == ids[j]
+    if kind == "neighborhood":
+        grid = [(900,), (32, 32), (60, 16), (4, 260), (7, 9, 13), (3, 2, 128)][rng.integers(6)]
+        radius = rng.choice([0, 1, 3, 200], len(grid)).tolist()
+        start, edge = int(rng.choice([0, 1, 128])), str(rng.choice(["clip", "shift", "wrap"]))
+        mask = masks.neighborhood(grid, radius, start=start, edge=edge)
+        return mask, neighbours(shape, grid, radius, start, edge)
+    if kind == "blocks":
+        size = int(rng.choice([1, 8, 64, 128, 512])), int(rng.choice([8, 32, 128, 256]))
+        grid = -(-shape[0] // size[0]), -(-shape[1] // size[1])
+        layout = rng.random(grid) < rng.choice([0.01, 0.5, 0.999])
+        return masks.blocks(layout, size), expand_layout(layout, size, shape)
+    return masks.from_function(lambda i, j: (i * j) % n < 3), (i * j) % n < 3
+
+
+KINDS = [name for name in masks.__all__ if name not in ("Mask", "per_head")]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_mask_and_its_complement(kind):
+    rng = np.random.default_rng(0)
+    for shape in SHAPES * (12 if kind == "neighborhood" else 4):
+        mask, expected = random_rule(rng, shape, kind)
+        assert_keeps(mask, expected, shape)
+        assert_keeps(~mask, ~expected, shape)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_combinations(seed):
+    rng, shape = np.random.default_rng(seed), SHAPES[seed % 3 + 1]
+    (a, x), (b, y), (c, z), (d, w) = (random_rule(rng, shape, k) for k in rng.choice(KINDS, 4))
+    assert_keeps(a & (b | ~c), x & (y | ~z), shape)
+    assert_keeps(~(a | b) | (c & d), ~(x | y) | (z & w), shape)
+
+
+def test_leading_axes_broadcast():
+    i, j = positions(40)
+    layout = coin_flips(0, (3, 1, 5, 5))
+    mask = masks.per_head([masks.causal(), masks.strided(2)]) & ~masks.blocks(layout, 8)
+    expected = np.stack([j <= i, (i - j) % 2 == 0]) & ~expand_layout(layout, 8, (40, 40))
+    np.testing.assert_array_equal(mask.to_dense((40, 40)), expected, strict=True)
+
+
+def test_a_long_chain():
+    mask = masks.prefix(0)
+    for position in range(1200):
+        mask |= masks.global_tokens([2 * position])
+    i, j = positions(9)
+    assert_keeps(mask, (i % 2 == 0) | (j % 2 == 0), (9, 9))
+
+
+def test_equal_masks_hash_alike():
+    def build(ids, block):
+        return masks.window(3) & masks.segments(ids) | masks.blocks(np.eye(2), block)
+
+    assert len({build([1, 1, 2], 8), build(np.array([1, 1, 2], np.uint8), (8, 8))}) == 1
+    assert len({build([1, 1, 2], 8), build([1, 2, 2], 8), build([1, 1, 2], 16)}) == 3
+    assert masks.causal() & masks.prefix(1) != masks.causal() | masks.prefix(1)
+    assert masks.strided(4) != masks.chunked(4)
+    assert masks.from_function(np.less) == masks.from_function(np.less)
+    assert masks.from_function(lambda i, j: i < j) != masks.from_function(lambda i, j: i < j)
+
+
+def test_a_mask_keeps_its_own_copy_of_the_data():
+    ids, layout = np.array([0, 0, 1]), np.ones((1, 1), bool)
+    mask = masks.segments(ids) & masks.blocks(layout, 8)
+    ids[:], layout[:] = 0, False
+    assert mask.to_dense((3, 3)).sum() == 5
+
+
+def test_a_function_sees_only_positions_in_range_and_may_use_jnp():
+    table = coin_flips(0, (130, 300))
+    assert_keeps(masks.from_function(lambda i, j: table[i, j]), table, table.shape)
+    with_jnp = masks.from_function(lambda i, j: jnp.abs(i - j) < 2)
+    density = jax.jit(lambda: BlockPattern.from_mask(with_jnp, (4, 4)).density)()
+    assert density == 10 / 16
+
+
+MILLION = 2**20
+LONG = {
+    "causal": lambda: masks.causal(),
+    "window and prefix": lambda: masks.causal() & (masks.window(1023) | masks.prefix(4)),
+    "documents": lambda: masks.causal() & masks.segments(np.arange(MILLION) // 32771 * 7919 % 101),
+    "chunks and globals": lambda: masks.chunked(1000) | masks.global_tokens([0, 77777]),
+    "strided": lambda: masks.causal() & (masks.window(127) | masks.strided(128)),
+    "image": lambda: masks.neighborhood((1024, 1024), 6),
+}
+
+
+@pytest.mark.parametrize("name", LONG)
+def test_a_million_tokens_plan_without_quadratic_memory(name):
+    mask = LONG[name]()
+    tracemalloc.start()
+    plan = plan_tiles(mask, (MILLION, MILLION))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < (MILLION // 128) ** 2  # one byte for each tile
+    assert sum(leaf.nbytes for leaf in jax.tree.leaves(plan)) < 10 * MILLION

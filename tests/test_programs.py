@@ -1,0 +1,56 @@
+"""The example, the benchmark's own checks, and the code in the manual."""
+
+import re
+from functools import partial
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from oracle import normal
+
+import jax_sparse_attn as jsa
+from benchmarks import block, block_cases, contestants
+from examples import train_language_model as example
+from jax_sparse_attn import masks
+
+ROOT = Path(__file__).parent.parent
+
+
+def test_the_example_learns_as_it_does_with_dense_attention():
+    size = example.Size(
+        batch=2, length=160, window=32, width=64, layers=1, steps=40, dtype="float32"
+    )
+
+    def losses(attention):
+        local = partial(attention, pattern=masks.window(size.window - 1), precision="highest")
+        return [loss for loss, _ in example.train(size, local, size.steps)]
+
+    sparse = losses(jsa.attention)
+    assert sparse[-1] < 0.7 * sparse[0]
+    np.testing.assert_allclose(sparse, losses(jsa.reference.attention), rtol=2e-3)
+
+
+@pytest.mark.parametrize("name", ["window", "documents", "bigbird", "fixed", "strided", "image"])
+def test_a_benchmark_case_gives_peers_the_mask_that_it_gives_us(name):
+    case = block_cases.CASES[name]()
+    ours = case.mask.to_dense((case.shape[1],) * 2)
+    assert np.array_equal(ours if ours.ndim == 2 else ours[0], case.first_head())
+
+
+def test_the_benchmark_refuses_a_wrong_result():
+    shape = (2, 512, 2, 32)
+    arrays = [jnp.asarray(normal(seed, shape, "bfloat16")) for seed in range(4)]
+    case = block_cases.Case(shape, masks.window(99), causal=True, window=100)
+    samples = [np.asarray(x[-1, :, 0], np.float32) for x in arrays]
+    expected = block.dense_results(samples, case.first_head())
+    block.check(contestants.ours(case, arrays), expected)
+    with pytest.raises(ArithmeticError, match="out is off"):
+        block.check(contestants.ours(block_cases.Case(shape, masks.window(100)), arrays), expected)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/attention.md", "docs/patterns.md"])
+def test_the_manuals_code_runs(page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert blocks
+    exec("\n".join(blocks), {})
