@@ -78,7 +78,9 @@ def random_rule(rng, shape, kind):
         ids = rng.integers(-3, 3, 1200).repeat(rng.integers(1, min(n, 600) + 1, 1200))[: max(shape)]
         return masks.segments(ids), ids[i] == ids[j]
     if kind == "neighborhood":
-        grid = [(900,), (32, 32), (60, 16), (4, 260), (7, 9, 13), (3, 2, 128)][rng.integers(6)]
+        grid = [(900,), (32, 32), (60, 16), (4, 260), (7, 9, 13), (3, 2, 128), (5, 7, 29)][
+            rng.integers(7)
+        ]
         radius = rng.choice([0, 1, 3, 200], len(grid)).tolist()
         start, edge = int(rng.choice([0, 1, 128])), str(rng.choice(["clip", "shift", "wrap"]))
         mask = masks.neighborhood(grid, radius, start=start, edge=edge)

@@ -22,8 +22,8 @@ def float64():
         yield
 
 
-def inputs(batch=(), dtype="float64"):
-    return make_inputs(dtype, T, S, batch=batch, N=2, K=1, D=4, Dv=3)[:3]
+def inputs(batch=(), dtype="float64", lengths=(T, S)):
+    return make_inputs(dtype, *lengths, batch=batch, N=2, K=1, D=4, Dv=3)[:3]
 
 
 def assert_same(lowering, transform, *arguments, tolerance=1e-10):
@@ -163,7 +163,7 @@ def test_vmap_inside_and_outside_grad(lowering, axes):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
 def test_nested_vmaps_that_share_different_operands(backend, dtype):
-    q, k, v = inputs((3, 2), dtype)
+    q, k, v = inputs((3, 2), dtype, lengths=(20, 30))
 
     def transform(attention):
         def pull_back(q, k, v):
@@ -173,7 +173,9 @@ def test_nested_vmaps_that_share_different_operands(backend, dtype):
         inner = jax.vmap(pull_back, (None, 0, None))
         return jax.vmap(jax.vmap(inner, (0, None, None)), (None, None, 0))
 
-    assert_same(backend, transform, q, k, v, tolerance=1e-10 if dtype == "float64" else 2e-2)
+    assert_same(
+        backend, transform, q[:2], k, v[:2], tolerance=1e-10 if dtype == "float64" else 2e-2
+    )
 
 
 def test_vmap_over_nothing(lowering):

@@ -197,7 +197,8 @@ class Union(_Junction):
 
 def join_tile_bits(operator: Callable[..., Any], first: TileBits, second: TileBits) -> TileBits:
     examples, slots = group_equal(first.slots, second.slots)
-    table = operator(first.table[first.slots[examples]], second.table[second.slots[examples]])
+    table = first.table[first.slots[examples]]
+    operator(table, second.table[second.slots[examples]], out=table)
     return TileBits(slots, table)
 
 

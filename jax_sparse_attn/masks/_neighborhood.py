@@ -8,10 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from .._numpy import Flags, Ints
-from ._boxes import Boxes, Verdict
+from ._boxes import TILE, Bits, Boxes, Verdict, pack_bits
 from ._mask import Mask
 
 EDGES = ("clip", "shift", "wrap")
+
+# Row n has a tile's first n bits set.
+_FIRST_BITS = pack_bits(np.tri(TILE + 1, TILE, -1, bool)).view(np.uint64)
 
 
 class _Axis(NamedTuple):
@@ -34,9 +37,18 @@ class _Axis(NamedTuple):
         start = self._window_start(low_query)
         end = self._window_start(high_query) + 2 * self.radius
         covered = (start <= low_key) & (high_key <= end)
-        for lap in (-self.size, self.size) if self.edge == "wrap" else ():
+        for lap in self._other_laps():
             covered |= (start + lap <= low_key) & (high_key <= end + lap)
         return covered
+
+    def ranges(self, query: Ints) -> Iterator[tuple[Ints, Ints]]:
+        """The half-open ranges of coordinates that make up each query's window."""
+        for lap in (0, *self._other_laps()):
+            start = self._window_start(query) + lap
+            yield np.clip(start, 0, self.size), np.clip(start + 2 * self.radius + 1, 0, self.size)
+
+    def _other_laps(self) -> tuple[int, ...]:
+        return (-self.size, self.size) if self.edge == "wrap" else ()
 
     def _window_start(self, coordinate: Ints) -> Ints:
         if self.edge == "shift":
@@ -62,11 +74,31 @@ class Neighborhood(Mask):
         return (first >= self.start) & (last < self.start + math.prod(self.grid))
 
     def _keeps(self, i: Ints, j: Ints) -> Flags:
+        return self._near(i, j, list(self._axes()))
+
+    def _near(self, i: Ints, j: Ints, axes: list[_Axis]) -> Flags:
         kept = self._inside(i, i) & self._inside(j, j)
-        for axis in self._axes():
+        for axis in axes:
             query, key = axis.coordinate(i - self.start), axis.coordinate(j - self.start)
             kept &= axis.covers(query, query, key, key)
         return kept
+
+    def _evaluate(self, tiles: Boxes) -> Bits:
+        # A query keeps ranges of keys in each line of the grid, and a tile spans few lines.
+        *outer, last = self._axes()
+        if last.size < 16:
+            return super()._evaluate(tiles)
+        i, left = tiles.positions()[0], tiles.left[:, None, None]
+        lines = (
+            left - (left - self.start) % last.size + np.arange(0, TILE + last.size - 1, last.size)
+        )
+        near = self._near(i, lines, outer)
+        bits = np.zeros((len(tiles), TILE, TILE // 64), np.uint64)
+        for window in last.ranges(last.coordinate(i - self.start)):
+            low, high = (np.clip(edge + lines - left, 0, TILE) * near for edge in window)
+            for line in range(lines.shape[-1]):
+                bits |= _FIRST_BITS.take(high[..., line], 0) ^ _FIRST_BITS.take(low[..., line], 0)
+        return bits.view(np.uint8)
 
     def _judge(self, boxes: Boxes) -> Verdict:
         touched = self._inside(boxes.bottom, boxes.top) & self._inside(boxes.right, boxes.left)
