@@ -78,7 +78,7 @@ def run_case(name: str, entrants: list[str], all_compiled: Barrier, gpu: Lock) -
         all_compiled.wait()
     with gpu:
         times = {
-            entrant: (milliseconds(c.forward, c.wait, 20), milliseconds(c.both, c.wait, 10))
+            entrant: (milliseconds(c.forward, c.clock, 20), milliseconds(c.both, c.clock, 10))
             for entrant, c in ready.items()
         }
     share = float((kept if case.layout is None else case.layout).mean())

@@ -10,13 +10,14 @@ import numpy as np
 
 import jax_sparse_attn as jsa
 
+from . import timing
 from .block_cases import Case
 
 
 class Contestant(NamedTuple):
     forward: Callable[[], Any]  # returns out
     both: Callable[[], Any]  # returns out and the three gradients
-    wait: Callable[[Any], Any]
+    clock: timing.Clock
     sample: Callable[[Any], np.ndarray]  # head 0 of the last example, as float32
 
 
@@ -33,7 +34,7 @@ def _in_jax(attend: Callable[..., jax.Array], arrays: Arrays, structure: Any) ->
     return Contestant(
         lambda: forward(*arrays[:3], structure),
         lambda: both(*arrays, structure),
-        jax.block_until_ready,
+        timing.jax_wall_seconds,
         lambda x: np.asarray(x)[-1, :, 0].astype(np.float32),
     )
 
@@ -74,7 +75,7 @@ def _in_torch(attend: Callable[..., Any], arrays: Arrays, heads_first: bool) -> 
     return Contestant(
         lambda: attend(*inputs),
         both,
-        lambda _: torch.cuda.synchronize(),
+        timing.torch_device_seconds,
         lambda x: arranged(x.detach())[-1, :, 0].float().cpu().numpy(),
     )
 

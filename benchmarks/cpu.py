@@ -11,7 +11,7 @@ import numpy as np
 import jax_sparse_attn as jsa
 from jax_sparse_attn import masks
 
-from .timing import milliseconds
+from .timing import jax_wall_seconds, milliseconds
 
 LENGTH, HEADS, HEAD_SIZE, WINDOW = 4096, 8, 64, 256
 MATRIX_SIDE = 2048
@@ -27,7 +27,7 @@ def with_gradients(attend: Callable[..., Any]) -> Callable[..., Any]:
 
 def timed(function: Callable[..., Any], arguments: list[jax.Array]) -> tuple[float, Any]:
     call = partial(jax.jit(function), *arguments)
-    return milliseconds(call, jax.block_until_ready, calls=1, rounds=9), call()
+    return milliseconds(call, jax_wall_seconds, calls=1, rounds=9), call()
 
 
 def compare(label: str, ours: Any, dense: Any, arguments: list[jax.Array]) -> float:

@@ -60,7 +60,8 @@ class LanguageModel(nn.Module):
     def __call__(self, tokens: jax.Array) -> jax.Array:
         width, dtype = self.size.width, self.size.dtype
         dense = partial(nn.DenseGeneral, use_bias=False, dtype=dtype)
-        x = nn.Embed(256, width, dtype=dtype)(tokens)
+        # Looked up in float32: the gradient's scatter into so few rows is very slow in bfloat16.
+        x = nn.Embed(256, width)(tokens).astype(dtype)
         for _ in range(self.size.layers):
             normed = nn.RMSNorm(dtype=dtype)(x)
             q, k, v = (dense((width // HEAD_SIZE, HEAD_SIZE))(normed) for _ in range(3))
