@@ -95,18 +95,26 @@ struct TileLists {
   int heads, num_lines, num_runs, num_slots;
 };
 
-// Keywords that drop pairs from the plan at run time. TileWalk applies them for every kernel.
+// The same for a plan by rows; see jax_sparse_attn/_plans/rows.py.
+struct RowLists {
+  const int32_t* offsets;
+  const int32_t* indices;
+  Broadcast batch;
+  int heads, num_lines, num_entries;
+};
+
+// Keywords that drop pairs from the plan at run time. TileWalk and RowWalk apply them.
 struct Cuts {
   bool is_causal;
   const uint32_t* key_bits;  // [batch, key tiles, kWordsPerRow], or null
   Broadcast key_bits_batch;
 };
 
-struct AttentionParams {
+// What every kernel is told, whichever engine it belongs to.
+struct Problem {
   DType dtype;
   int batch;
   Tensor query, key, value, out, lse;
-  TileLists by_query;
   Cuts cuts;
   double scale;  // positive
   bool allow_tf32;
@@ -114,10 +122,32 @@ struct AttentionParams {
   JSA_INLINE int key_head(int query_head) const { return query_head / (query.heads / key.heads); }
 };
 
-// d_key and d_value may have more heads than key: each then sums a part of its group.
-struct BackwardParams : AttentionParams {
-  TileLists by_key;
+struct Gradients {
   Tensor d_out, d_lse, d_query, d_key, d_value;
 };
+
+struct AttentionParams : Problem {
+  TileLists by_query;
+};
+
+// d_key and d_value may have more heads than key: each then sums a part of its group.
+struct BackwardParams : AttentionParams, Gradients {
+  TileLists by_key;
+};
+
+struct RowParams : Problem {
+  RowLists by_query;
+};
+
+struct RowBackwardParams : RowParams, Gradients {
+  RowLists by_key;
+  Tensor delta;  // dot(d_out, out) - d_lse: the pass by query leaves it for the pass by key
+};
+
+// Which of a plan's matrices a head uses.
+template <typename Lists>
+JSA_INLINE int64_t matrix_index(const Problem& p, const Lists& lists, int batch, int query_head) {
+  return int64_t{lists.batch(batch)} * lists.heads + query_head / (p.query.heads / lists.heads);
+}
 
 }  // namespace jsa

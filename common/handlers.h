@@ -6,6 +6,8 @@ namespace jsa {
 struct Handlers {
   void* tile_forward;
   void* tile_backward;
+  void* row_forward;
+  void* row_backward;
 };
 
 Handlers handlers();

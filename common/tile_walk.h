@@ -48,11 +48,6 @@ struct TileMask {
   }
 };
 
-JSA_INLINE int64_t matrix_index(const AttentionParams& p, const TileLists& lists, int batch,
-                                int query_head) {
-  return int64_t{lists.batch(batch)} * lists.heads + query_head / (p.query.heads / lists.heads);
-}
-
 // The line with the rank-th longest list.
 JSA_INLINE int line_by_rank(const AttentionParams& p, const TileLists& lists, int batch,
                             int query_head, int rank) {

@@ -6,6 +6,7 @@
 #include <climits>
 #include <string>
 #include <string_view>
+#include <type_traits>
 
 #include "common/attention_params.h"
 #include "common/handlers.h"
@@ -27,27 +28,26 @@ class CallDecoder {
   CallDecoder(ffi::RemainingArgs operands, ffi::RemainingRets results, const Attributes& attributes)
       : operands_(operands), results_(results), attributes_(attributes) {}
 
-  ffi::Error decode(AttentionParams& p) {
-    if (!begin(p, /*num_operands=*/8, /*num_results=*/2)) return error();
-    p.out = full_result(0, p.out, data_type_);
-    p.lse = full_result(1, p.lse, lse_type());
-    return error();
-  }
-
-  ffi::Error decode(BackwardParams& p) {
-    if (!begin(p, /*num_operands=*/16, /*num_results=*/3)) return error();
-    p.by_key = lists(8, p, p.key.tokens);
-    p.out = shaped_like(operand(12), p.out, data_type_);
-    p.lse = shaped_like(operand(13), p.lse, lse_type());
-    p.d_out = shaped_like(operand(14), p.out, data_type_);
-    p.d_lse = shaped_like(operand(15), p.lse, lse_type());
-    p.d_query = full_result(0, p.query, data_type_);
-
-    Tensor key_like = p.key, value_like = p.value;
-    const int heads = key_like.heads = value_like.heads = tensor(result(1), data_type_).heads;
-    require(heads > 0 && heads % p.key.heads == 0 && p.query.heads % heads == 0, "d_key's heads");
-    p.d_key = full_result(1, key_like, data_type_);
-    p.d_value = full_result(2, value_like, data_type_);
+  template <typename Params>
+  ffi::Error decode(Params& p) {
+    constexpr bool kBackward = std::is_base_of_v<Gradients, Params>;
+    constexpr bool kByRows = std::is_base_of_v<RowParams, Params>;
+    constexpr size_t kListArrays = kByRows ? 2 : 4, kFirstList = 4;
+    constexpr size_t kOperands = kFirstList + (kBackward ? 2 * kListArrays + 4 : kListArrays);
+    if (!begin(p, kOperands, /*num_results=*/kBackward ? 3 + kByRows : 2)) return error();
+    read_lists(p.by_query, kFirstList, p, p.query.tokens);
+    if constexpr (kBackward) {
+      read_lists(p.by_key, kFirstList + kListArrays, p, p.key.tokens);
+      read_gradients(p, p, kOperands - 4);
+      if constexpr (kByRows) {
+        require(p.d_key.heads == p.key.heads && p.by_key.num_entries == p.by_query.num_entries,
+                "the shapes by key");
+        p.delta = full_result(3, p.lse, lse_type());
+      }
+    } else {
+      p.out = full_result(0, p.out, data_type_);
+      p.lse = full_result(1, p.lse, lse_type());
+    }
     return error();
   }
 
@@ -57,8 +57,22 @@ class CallDecoder {
  private:
   using Dims = ffi::AnyBuffer::Dimensions;
 
+  void read_gradients(Problem& p, Gradients& g, size_t first) {
+    p.out = shaped_like(operand(first), p.out, data_type_);
+    p.lse = shaped_like(operand(first + 1), p.lse, lse_type());
+    g.d_out = shaped_like(operand(first + 2), p.out, data_type_);
+    g.d_lse = shaped_like(operand(first + 3), p.lse, lse_type());
+    g.d_query = full_result(0, p.query, data_type_);
+
+    Tensor key_like = p.key, value_like = p.value;
+    const int heads = key_like.heads = value_like.heads = tensor(result(1), data_type_).heads;
+    require(heads > 0 && heads % p.key.heads == 0 && p.query.heads % heads == 0, "d_key's heads");
+    g.d_key = full_result(1, key_like, data_type_);
+    g.d_value = full_result(2, value_like, data_type_);
+  }
+
   // Decodes what both passes share, and the shapes that out and lse must have.
-  bool begin(AttentionParams& p, size_t num_operands, size_t num_results) {
+  bool begin(Problem& p, size_t num_operands, size_t num_results) {
     if (!require(operands_.size() == num_operands && results_.size() >= num_results &&
                      result(0).dimensions().size() >= 3,
                  "the number of operands")) {
@@ -87,7 +101,6 @@ class CallDecoder {
     p.lse.width = 1;
 
     p.cuts = cuts(operand(3), p.key.tokens);
-    p.by_query = lists(4, p, p.query.tokens);
     p.scale = attributes_.scale;
     p.allow_tf32 = attributes_.allow_tf32;
     return problem_.empty();
@@ -161,22 +174,33 @@ class CallDecoder {
     return cuts;
   }
 
-  TileLists lists(size_t first, const AttentionParams& p, int tokens) {
-    const ffi::AnyBuffer order = operand(first), runs = operand(first + 2),
-                         bits = operand(first + 3);
-    TileLists l{};
-    l.batch = broadcast(order);
-    l.heads = size(order, 0);
+  // Returns the number of matrices.
+  template <typename Lists>
+  int64_t read_leading_axes(Lists& l, const ffi::AnyBuffer& buffer, const Problem& p) {
+    l.batch = broadcast(buffer);
+    l.heads = size(buffer, 0);
+    require(l.heads > 0 && p.query.heads % l.heads == 0, "the plan's heads");
+    return int64_t{l.batch.count} * l.heads;
+  }
+
+  void read_lists(TileLists& l, size_t first, const Problem& p, int tokens) {
+    const ffi::AnyBuffer runs = operand(first + 2), bits = operand(first + 3);
+    const int64_t matrices = read_leading_axes(l, operand(first), p);
     l.num_lines = ceil_div(tokens, kTile);
     l.num_runs = size(runs, 1);
     l.num_slots = size(bits, 1);
-    require(l.heads > 0 && p.query.heads % l.heads == 0, "the plan's heads");
-    const int64_t matrices = int64_t{l.batch.count} * l.heads;
-    l.order = words<int32_t>(order, matrices, l.num_lines);
+    l.order = words<int32_t>(operand(first), matrices, l.num_lines);
     l.offsets = words<int32_t>(operand(first + 1), matrices, l.num_lines + 1);
     l.runs = words<Run>(runs, matrices, l.num_runs);
     l.bits = words<uint32_t>(bits, matrices, int64_t{l.num_slots} * kTile * kWordsPerRow);
-    return l;
+  }
+
+  void read_lists(RowLists& l, size_t first, const Problem& p, int tokens) {
+    const int64_t matrices = read_leading_axes(l, operand(first), p);
+    l.num_lines = tokens;
+    l.num_entries = size(operand(first + 1), 1);
+    l.offsets = words<int32_t>(operand(first), matrices, tokens + 1);
+    l.indices = words<int32_t>(operand(first + 1), matrices, l.num_entries);
   }
 
   template <typename T>

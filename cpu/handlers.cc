@@ -76,6 +76,12 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remain
     if constexpr (std::is_same_v<Params, BackwardParams>) {
       if (p.d_key.heads != p.key.heads) break;
       return run(pool, threads, p, set.kernels().backward(p, threads));
+    } else if constexpr (std::is_same_v<Params, RowBackwardParams>) {
+      const ffi::Error error = run(pool, threads, p, set.kernels().row_backward(p, Axis::kQuery));
+      return error.failure() ? error
+                             : run(pool, threads, p, set.kernels().row_backward(p, Axis::kKey));
+    } else if constexpr (std::is_same_v<Params, RowParams>) {
+      return run(pool, threads, p, set.kernels().row_forward(p));
     } else {
       return run(pool, threads, p, set.kernels().forward(p));
     }
@@ -94,11 +100,14 @@ auto binding() {
 
 XLA_FFI_DEFINE_HANDLER(kTileForward, handle<AttentionParams>, binding());
 XLA_FFI_DEFINE_HANDLER(kTileBackward, handle<BackwardParams>, binding());
+XLA_FFI_DEFINE_HANDLER(kRowForward, handle<RowParams>, binding());
+XLA_FFI_DEFINE_HANDLER(kRowBackward, handle<RowBackwardParams>, binding());
 
 }  // namespace
 
 Handlers handlers() {
-  return {reinterpret_cast<void*>(kTileForward), reinterpret_cast<void*>(kTileBackward)};
+  return {reinterpret_cast<void*>(kTileForward), reinterpret_cast<void*>(kTileBackward),
+          reinterpret_cast<void*>(kRowForward), reinterpret_cast<void*>(kRowBackward)};
 }
 
 }  // namespace jsa

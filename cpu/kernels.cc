@@ -2,6 +2,7 @@
 #include "cpu/backward.h"
 #include "cpu/elements.h"
 #include "cpu/forward.h"
+#include "cpu/rows.h"
 
 namespace jsa::cpu::JSA_ISA {
 
@@ -13,6 +14,15 @@ Kernels kernels() {
           [](const BackwardParams& p, int threads) {
             return with_dtype(p.dtype, [&](auto element) {
               return Backward<decltype(element)>::tasks(p, threads);
+            });
+          },
+          [](const RowParams& p) {
+            return with_dtype(
+                p.dtype, [&](auto element) { return RowEngine<decltype(element)>::forward(p); });
+          },
+          [](const RowBackwardParams& p, Axis own) {
+            return with_dtype(p.dtype, [&](auto element) {
+              return RowEngine<decltype(element)>::backward(p, own);
             });
           }};
 }

@@ -21,6 +21,8 @@ struct Tasks {
 struct Kernels {
   Tasks<AttentionParams> (*forward)(const AttentionParams& p);
   Tasks<BackwardParams> (*backward)(const BackwardParams& p, int threads);
+  Tasks<RowParams> (*row_forward)(const RowParams& p);
+  Tasks<RowBackwardParams> (*row_backward)(const RowBackwardParams& p, Axis own);
 };
 
 // kernels.cc is compiled once for each of these namespaces.

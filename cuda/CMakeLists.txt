@@ -26,4 +26,5 @@ if(oldest MATCHES "^[0-9]+$")
   list(APPEND portable_archs ${oldest}-virtual)
 endif()
 add_kernels(jsa_portable "${portable_archs}"
-  prepare_backward.cu mma/forward.cu mma/backward.cu general/forward.cu general/backward.cu)
+  prepare_backward.cu mma/forward.cu mma/backward.cu general/forward.cu general/backward.cu
+  rows/forward.cu rows/backward.cu)

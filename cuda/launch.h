@@ -61,4 +61,13 @@ cudaError_t forward(const AttentionParams& p, const Launch& launch);
 cudaError_t backward(const BackwardParams& p, const Launch& launch);
 }  // namespace general
 
+namespace rows {
+// Long rows are cut at multiples of this many entries; custom_calls.py knows it too.
+constexpr int kPieceEntries = 512;
+
+// `pieces` holds key.width + value.width sums for each head and each whole kPieceEntries.
+cudaError_t forward(const RowParams& p, const Launch& launch, void* pieces);
+cudaError_t backward(const RowBackwardParams& p, const Launch& launch, void* pieces);
+}  // namespace rows
+
 }  // namespace jsa::cuda

@@ -3,7 +3,9 @@
 from . import masks, reference
 from ._attention import attention
 from ._patterns.block import BlockPattern
+from ._patterns.csr import CSRPattern
+from ._patterns.top_k import TopKPattern
 
 __version__ = "0.1.0"
 
-__all__ = ["BlockPattern", "attention", "masks", "reference"]
+__all__ = ["BlockPattern", "CSRPattern", "TopKPattern", "attention", "masks", "reference"]

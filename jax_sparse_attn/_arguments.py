@@ -9,7 +9,7 @@ import numpy as np
 from jax.lax import Precision
 
 from ._inputs import concrete_array, matrix_shape
-from ._patterns.block import BlockPattern
+from ._patterns.pattern import Pattern
 from .masks import Mask, full
 
 MAX_HEAD_SIZE = 576
@@ -20,7 +20,7 @@ class Arguments(NamedTuple):
     query: jax.Array
     key: jax.Array
     value: jax.Array
-    pattern: Mask | BlockPattern
+    pattern: Mask | Pattern
     scale: float
     is_causal: bool
     key_mask: jax.Array | None  # bool, with as many batch axes as `key`
@@ -101,7 +101,7 @@ def _check_shapes(query: tuple[int, ...], key: tuple[int, ...], value: tuple[int
     )
 
 
-def _pattern(pattern: Any, query: tuple[int, ...], key: tuple[int, ...]) -> Mask | BlockPattern:
+def _pattern(pattern: Any, query: tuple[int, ...], key: tuple[int, ...]) -> Mask | Pattern:
     shape = matrix_shape((query[-3], key[-3]))
     if pattern is None:
         return full()
@@ -109,11 +109,11 @@ def _pattern(pattern: Any, query: tuple[int, ...], key: tuple[int, ...]) -> Mask
         pattern._check_shape(shape)
         _check_leading_axes(pattern._batch_shape, query, key)
         return pattern
-    if not isinstance(pattern, BlockPattern):
+    if not isinstance(pattern, Pattern):
         raise TypeError(
-            f"pattern must be a Mask, a BlockPattern or None, got {type(pattern).__name__}. Wrap "
-            "an array in BlockPattern.from_dense and a rule in masks.from_function, and call the "
-            "functions of masks, as in masks.causal()"
+            f"pattern must be a Mask, a pattern or None, got {type(pattern).__name__}. Wrap "
+            "an array in BlockPattern.from_dense, a sparse matrix in CSRPattern.from_sparse and a "
+            "rule in masks.from_function, and call the functions of masks, as in masks.causal()"
         )
     if pattern.shape != shape:
         raise ValueError(

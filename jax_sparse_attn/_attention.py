@@ -12,8 +12,9 @@ from jax.typing import ArrayLike
 from ._arguments import check_arguments
 from ._backends import extensions
 from ._backends.operands import Inputs, Options, Outputs, Structure
-from ._patterns.block import BlockPattern
-from ._plans.tiles import WORDS_PER_ROW, TilePlan, cached_plan
+from ._patterns.pattern import Pattern
+from ._plans.engines import Plan
+from ._plans.tiles import WORDS_PER_ROW, cached_plan
 from ._primitives.attention import forward
 from .masks import Mask, causal
 from .masks._boxes import TILE
@@ -26,7 +27,7 @@ def attention(
     query: ArrayLike,
     key: ArrayLike,
     value: ArrayLike,
-    pattern: Mask | BlockPattern | None = None,
+    pattern: Mask | Pattern | None = None,
     *,
     scale: float | None = None,
     is_causal: bool = False,
@@ -97,11 +98,11 @@ def attention(
 
 @partial(jax.jit, static_argnums=0)
 def _sparse_attention(
-    options: Options, inputs: Inputs, source: Mask | TilePlan, key_mask: jax.Array | None
+    options: Options, inputs: Inputs, source: Mask | Plan, key_mask: jax.Array | None
 ) -> Outputs:
     query, key, value = inputs
     lengths = query.shape[-3], key.shape[-3]
-    plan = cached_plan(source, lengths) if isinstance(source, Mask) else source
+    plan = Plan(cached_plan(source, lengths), None) if isinstance(source, Mask) else source
     plan = plan.reshape((1,) * (query.ndim - 2 - len(plan.batch_shape)) + plan.batch_shape)
     key_bits = None
     if key_mask is not None:

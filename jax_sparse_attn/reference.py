@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from ._arguments import Arguments, check_arguments
 from ._backends.operands import accumulator_dtype
-from ._patterns.block import BlockPattern
+from ._patterns.pattern import Pattern
 from .masks import Mask
 
 __all__ = ["attention"]
@@ -19,7 +19,7 @@ def attention(
     query: ArrayLike,
     key: ArrayLike,
     value: ArrayLike,
-    pattern: Mask | BlockPattern | None = None,
+    pattern: Mask | Pattern | None = None,
     *,
     scale: float | None = None,
     is_causal: bool = False,
@@ -55,12 +55,13 @@ def attention(
         return jnp.einsum(spec, a, b, precision=checked.precision, preferred_element_type=wide)
 
     scores = product("...tnd,...snd->...nts", q, k) * checked.scale
-    kept = _kept_pairs(checked, scores.shape)
+    counts = _count_pairs(checked, scores.shape)
+    kept = counts > 0
     any_kept = kept.any(axis=-1, keepdims=True)
     scores = jnp.where(kept, scores, -jnp.inf)
     maximum = scores.max(axis=-1, keepdims=True, initial=-jnp.inf)
     shift = jax.lax.stop_gradient(jnp.where(any_kept, maximum, 0))
-    exponentials = jnp.exp(scores - shift)
+    exponentials = jnp.exp(scores - shift) * counts.astype(scores.dtype)
     total = jnp.where(any_kept, exponentials.sum(axis=-1, keepdims=True), 1)
 
     weights = (exponentials / total).astype(q.dtype)
@@ -69,16 +70,20 @@ def attention(
     return (out, jnp.swapaxes(lse[..., 0], -1, -2)) if checked.return_lse else out
 
 
-def _kept_pairs(checked: Arguments, shape: tuple[int, ...]) -> jax.Array:
+def _count_pairs(checked: Arguments, shape: tuple[int, ...]) -> jax.Array:
+    """How often each pair is kept."""
     pattern, (heads, queries, keys) = checked.pattern, shape[-3:]
-    dense = pattern.to_dense((queries, keys)) if isinstance(pattern, Mask) else pattern.to_dense()
+    if isinstance(pattern, Mask):
+        counts = jnp.asarray(pattern.to_dense((queries, keys)))
+    else:
+        counts = pattern.to_dense(jnp.ones_like(pattern.coords()[0]))
     # XLA would spend far longer folding a constant mask than running it.
-    kept = jax.lax.optimization_barrier(jnp.asarray(dense))
-    if kept.ndim > 2 and 1 < kept.shape[-3] < heads:
-        kept = jnp.repeat(kept, heads // kept.shape[-3], axis=-3)
-    kept = jnp.broadcast_to(kept, shape)
+    counts = jax.lax.optimization_barrier(counts).astype(jnp.int32)
+    if counts.ndim > 2 and 1 < counts.shape[-3] < heads:
+        counts = jnp.repeat(counts, heads // counts.shape[-3], axis=-3)
+    counts = jnp.broadcast_to(counts, shape)
     if checked.is_causal:
-        kept &= jnp.broadcast_to(jnp.tri(queries, keys, dtype=bool), shape)
+        counts = jnp.tril(counts)
     if checked.key_mask is not None:
-        kept &= checked.key_mask[..., None, None, :]
-    return kept
+        counts = jnp.where(checked.key_mask[..., None, None, :], counts, 0)
+    return counts

@@ -28,7 +28,7 @@ def make_inputs(dtype, T, S=None, *, batch=(1,), N=2, K=None, D=64, Dv=None):
 
 
 def exact_results(inputs, kept, scale=None):
-    """`kept` broadcasts to [..., N, T, S]."""
+    """`kept` broadcasts to [..., N, T, S], and may count a pair more than once."""
     q, k, v, d_out = (np.asarray(x, np.float64).swapaxes(-2, -3) for x in inputs[:4])
     d_lse = np.asarray(inputs[4], np.float64).mT[..., None]
     scale = q.shape[-1] ** -0.5 if scale is None else scale
@@ -38,7 +38,7 @@ def exact_results(inputs, kept, scale=None):
     scores = np.where(kept, scale * (q @ k.mT), -np.inf)
     top = scores.max(axis=-1, keepdims=True)
     empty = np.isneginf(top)
-    weights = np.exp(scores - np.where(empty, 0, top))
+    weights = kept * np.exp(scores - np.where(empty, 0, top))
     total = np.where(empty, 1, weights.sum(axis=-1, keepdims=True))
     weights /= total
     d_weights = d_out @ v.mT
@@ -110,3 +110,8 @@ def coin_flips(seed, shape, share=0.5):
 def expand_layout(layout, block_size, shape):
     bq, bk = np.broadcast_to(block_size, 2)
     return layout.repeat(bq, axis=-2).repeat(bk, axis=-1)[..., : shape[0], : shape[1]]
+
+
+def count_listed(lists, num_keys):
+    """How often each list `[..., T, n]` names each key."""
+    return (lists[..., None] == np.arange(num_keys)).sum(axis=-2)

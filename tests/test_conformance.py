@@ -11,6 +11,7 @@ from oracle import (
     assert_as_accurate,
     assert_conforms,
     coin_flips,
+    count_listed,
     exact_results,
     expand_layout,
     make_inputs,
@@ -20,7 +21,7 @@ from oracle import (
 )
 
 import jax_sparse_attn as jsa
-from jax_sparse_attn import BlockPattern, masks
+from jax_sparse_attn import BlockPattern, CSRPattern, TopKPattern, masks
 
 TENSOR_CORE_AND_GENERAL = ("bfloat16", "float32")
 
@@ -123,6 +124,35 @@ def more_work_than_multiprocessors(head_size):
 def long_lists():
     i, j = positions(2200)
     return Case({"T": 2200, "N": 1, "D": 128}, j <= i, masks.causal())
+
+
+@case(DTYPES, sizes=[(5, 3), (64, 40), (128, 128), (200, 576)])
+def lists_with_padding_and_repeats(sizes):
+    lists = np.random.default_rng(6).integers(-1, 50, (2, 2, 70, 37))
+    lists[:, :, 3] = -1
+    shape = {"T": 70, "S": 50, "batch": (2,), "N": 4, "K": 2, "D": sizes[0], "Dv": sizes[1]}
+    return Case(shape, count_listed(lists, 50).repeat(2, axis=1), TopKPattern(lists, 50))
+
+
+@case(TENSOR_CORE_AND_GENERAL, dynamic=[False, True])
+def graph_with_hubs(dynamic):
+    # Rows and columns long enough to be cut into pieces, of which a keyword empties some.
+    i, j = positions(1300, 1200)
+    kept = coin_flips(7, (2, 1300, 1200), 0.002)
+    kept[0, [0, 1250, 1251]] = kept[0, :, 5] = kept[1, -1] = kept[1, :, [0, 1]] = True
+    key_mask = (j < 100) | (j > 1150)
+    padded = CSRPattern.from_dense(kept)
+    pattern = CSRPattern(padded.indptr, padded.indices, padded.shape, dynamic=dynamic)
+    assert "runs on rows" in repr(pattern)
+    options = {"is_causal": True, "key_mask": key_mask} if dynamic else {}
+    sizes = {"T": 1300, "S": 1200, "K": 1, "D": 32}
+    return Case(sizes, kept & (j <= i) & key_mask if dynamic else kept, pattern, options)
+
+
+@case(TENSOR_CORE_AND_GENERAL, share=[0.1, 0.5])
+def random_pairs(share):
+    kept = coin_flips(8, (250, 380), share)
+    return Case({"T": 250, "S": 380, "batch": (2,)}, kept, CSRPattern.from_dense(kept))
 
 
 @functools.lru_cache(maxsize=1)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jax_sparse_attn as jsa
-from jax_sparse_attn import BlockPattern, masks
+from jax_sparse_attn import BlockPattern, CSRPattern, TopKPattern, masks
 
 X = np.zeros((2, 16, 4, 8), np.float32)
 EYE = np.eye(2, dtype=bool)
@@ -46,6 +46,7 @@ BAD_ARGUMENTS = [
         ValueError,
         r"chosen\[:, None\]",
     ),
+    ({"pattern": lambda: TopKPattern(np.zeros((2, 16, 3), int), 16)}, ValueError, "chosen"),
     ({"key_mask": np.ones((2, 15))}, ValueError, r"key_mask.*\(2, 16\), got \(2, 15\)"),
     ({"key_mask": np.ones((3, 16))}, ValueError, "key_mask"),
     ({"key_mask": np.ones((2, 1, 1, 16))}, ValueError, "key_mask"),
@@ -118,6 +119,19 @@ BAD_CALLS = [
     (lambda: BlockPattern.from_indices([[2**32], [0]], 8, (16, 16)), ValueError, "is 4294967296"),
     (lambda: BlockPattern.from_indices([[0.0], [1.0]], 8, (16, 16)), TypeError, "integers"),
     (lambda: BlockPattern.from_indices([[0]], 8, (16, 16)), ValueError, "each query block"),
+    (lambda: CSRPattern([0, 1], [0], (2, 2)), ValueError, r"indptr must have shape.*3\]"),
+    (lambda: CSRPattern([1, 1, 2], [0, 1], (2, 2)), ValueError, r"indptr\[0\] is 1"),
+    (lambda: CSRPattern([0, 2, 1], [0, 1], (2, 2)), ValueError, r"indptr\[2\] is 1"),
+    (lambda: CSRPattern([0, 1, 3], [0, 1], (2, 2)), ValueError, r"indptr\[2\] is 3"),
+    (lambda: CSRPattern([0, 1, 2], [0, 2], (2, 2)), ValueError, r"indices\[1\] is 2"),
+    (lambda: CSRPattern([[0, 1]] * 2, [[0]] * 3, (1, 2)), ValueError, "must broadcast"),
+    (lambda: CSRPattern.from_coo([0, -2], [0, 0], (2, 2)), ValueError, r"rows\[1\] is -2"),
+    (lambda: CSRPattern.from_coo([0, 1], [0], (2, 2)), ValueError, "equally long"),
+    (lambda: CSRPattern.from_sparse(EYE), TypeError, "from_dense"),
+    (lambda: TopKPattern([[0, 2**32]], 4), ValueError, r"indices\[0, 1\] is 4294967296"),
+    (lambda: TopKPattern([0, 1], 4), ValueError, r"\[..., T, n\]"),
+    (lambda: TopKPattern([[0]], 4, groups=[0, 1]), ValueError, r"groups\[1\] is 1"),
+    (lambda: jax.jit(lambda x: TopKPattern(x, 4))(zeros(2, 2)), TypeError, "integers"),
     (lambda: from_layout(3).reshape((2, 2)), ValueError, "3 matrices"),
     (
         lambda: from_layout().take(zeros(16, 15)),

@@ -4,13 +4,16 @@ import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
+from oracle import coin_flips
 
 import jax_sparse_attn as jsa
 from jax_sparse_attn import masks
 from jax_sparse_attn._backends import extensions
 
 FORWARD, BACKWARD = "jsa_tile_forward_v1", "jsa_tile_backward_v1"
+ROW_CALLS = ["jsa_row_backward_v1", "jsa_row_forward_v1"]
 
 
 def arrays(length, dtype=jnp.bfloat16):
@@ -32,6 +35,18 @@ def test_grad_is_one_forward_and_one_backward_call(platform):
     assert custom_calls(loss, platform) == [FORWARD]
     assert custom_calls(gradient, platform) == [BACKWARD, FORWARD]
     assert custom_calls(jax.vmap(gradient), platform) == [BACKWARD, FORWARD]
+
+
+@pytest.mark.parametrize(
+    ("share", "repeats", "on_tiles"),
+    [(0.002, 1, []), (0.1, 1, ["cuda"]), (0.6, 1, ["cpu", "cuda"]), (0.1, 2, [])],
+)
+def test_the_engine_follows_the_fill(share, repeats, on_tiles):
+    rows, columns = np.tile(np.nonzero(coin_flips(0, (1024, 1024), share)), repeats)
+    pattern = jsa.CSRPattern.from_coo(rows, columns, (1024, 1024))
+    for platform in ("cpu", "cuda"):
+        expected = [BACKWARD, FORWARD] if platform in on_tiles else ROW_CALLS
+        assert custom_calls(jax.grad(lambda *x: loss(*x, pattern)), platform) == expected
 
 
 def test_other_platforms_and_the_xla_backend_use_no_custom_call():
@@ -71,4 +86,4 @@ def test_a_source_folder_without_kernels_is_an_error(monkeypatch):
 
 def test_the_cuda_module_has_the_targets_that_are_lowered():
     module = pytest.importorskip("jax_sparse_attn._cuda")
-    assert sorted(module.handlers()) == custom_calls(jax.grad(loss), "cuda")
+    assert sorted(module.handlers()) == [*ROW_CALLS, BACKWARD, FORWARD]

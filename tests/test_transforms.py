@@ -9,7 +9,7 @@ import pytest
 from oracle import coin_flips, make_inputs, normal
 
 import jax_sparse_attn as jsa
-from jax_sparse_attn import BlockPattern, masks
+from jax_sparse_attn import BlockPattern, CSRPattern, TopKPattern, masks
 
 T, S = 140, 150
 # Row 0 keeps nothing.
@@ -176,6 +176,30 @@ def test_nested_vmaps_that_share_different_operands(backend, dtype):
     assert_same(
         backend, transform, q[:2], k, v[:2], tolerance=1e-10 if dtype == "float64" else 2e-2
     )
+
+
+@pytest.mark.parametrize("name", ["grad", "jvp", "jvp of grad", "grad of grad"])
+def test_keys_chosen_inside_jit(lowering, name):
+    def transform(attention):
+        def loss(q, k, v):
+            chosen = jax.lax.top_k(jnp.einsum("tnd,sd->nts", q, k[:, 0]), 5)[1]
+            return loss_of(attention)(q, k, v, TopKPattern(chosen, k.shape[0]))
+
+        return TRANSFORMS[name](loss)
+
+    assert_same(lowering, transform, *inputs(lengths=(20, 30)))
+
+
+def test_vmap_over_a_graphs_edges(lowering):
+    rows, columns = np.random.default_rng(0).integers(-1, 20, (2, 3, 50))
+
+    def transform(attention):
+        def loss(q, k, v, columns):
+            return loss_of(attention)(q, k, v, CSRPattern.from_coo(rows[0], columns, (20, 30)))
+
+        return grad(squared(jax.vmap(loss, (None, None, None, 0))))
+
+    assert_same(lowering, transform, *inputs(lengths=(20, 30)), columns)
 
 
 def test_vmap_over_nothing(lowering):

@@ -11,6 +11,10 @@ namespace jsa::cuda {
 constexpr double kLog2E = 1.4426950408889634;
 constexpr double kLn2 = 0.6931471805599453;
 
+// Where a running maximum starts: finite, so that dropped scores give weights of 0 and not NaN.
+template <typename Real>
+constexpr Real kLowest = std::is_same_v<Real, float> ? -FLT_MAX : -DBL_MAX;
+
 JSA_DEVICE double power_of_two(double x) { return exp2(x); }
 
 JSA_DEVICE float power_of_two(float x) {
@@ -106,10 +110,8 @@ class OnlineSoftmax {
 
   // Of one thread's weights in one row and step. Each of them then fits in float16.
   static constexpr Real kLargestSum = 4096;
-  // Finite, so that a row of dropped scores gives weights of 0 and not NaN.
-  static constexpr Real kLowest = std::is_same_v<Real, float> ? -FLT_MAX : -DBL_MAX;
 
-  Real shift_[2] = {kLowest, kLowest};
+  Real shift_[2] = {kLowest<Real>, kLowest<Real>};
   Real sum_[2] = {0, 0};  // of this thread's columns only
 };
 

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._plans.tiles import WORDS_PER_ROW, TileLists
+from .._plans.rows import RowLists, RowPlan, transpose
+from .._plans.tiles import WORDS_PER_ROW, TilePlan
 from ..masks._boxes import TILE
 from . import extensions
 from .operands import (
@@ -20,10 +21,6 @@ from .operands import (
     sum_head_groups,
 )
 
-# Exported programs hold these names: a change to the operands takes a new version.
-FORWARD_TARGET = "jsa_tile_forward_v1"
-BACKWARD_TARGET = "jsa_tile_backward_v1"
-
 _TENSOR_CORE_HEAD_SIZES = (32, 64, 128, 256)
 # TMA and cp.async move rows in 16-byte pieces.
 _ROW_MULTIPLE = 8
@@ -31,50 +28,62 @@ _ROW_MULTIPLE = 8
 _COUNTER_WORDS = 64
 # About two work items for each multiprocessor of a large GPU.
 _ENOUGH_WORK_ITEMS = 256
+# The GPU's row kernels cut long rows at multiples of this many entries.
+_PIECE_ENTRIES = 512
 
 
 def cpu_forward(options: Options, inputs: Inputs, structure: Structure) -> Outputs:
-    results = output_types(inputs, structure)
-    return Outputs(*_call(FORWARD_TARGET, options, options.cpu_kernels, results, inputs, structure))
+    call = _Call("cpu", options, inputs, structure)
+    return Outputs(*call("forward", output_types(inputs, structure)))
 
 
 def cpu_backward(
     options: Options, inputs: Inputs, structure: Structure, outputs: Outputs, d_outputs: Outputs
 ) -> Inputs:
-    more = (*outputs, *d_outputs)
-    results = gradient_types(inputs, structure, more)
-    return Inputs(
-        *_call(BACKWARD_TARGET, options, options.cpu_kernels, results, inputs, structure, *more)
-    )
+    call, more = _Call("cpu", options, inputs, structure), (*outputs, *d_outputs)
+    results = tuple(gradient_types(inputs, structure, more))
+    if isinstance(call.plan, RowPlan):
+        results += (output_types(inputs, structure, more).lse,)  # scratch, for delta
+    return Inputs(*call("backward", results, *more)[:3])
 
 
 def cuda_forward(options: Options, inputs: Inputs, structure: Structure) -> Outputs:
-    extensions.require_cuda_kernels()
     padded = Inputs(*map(_pad_rows, inputs))
-    results = (*output_types(padded, structure), _workspace(0))
-    out, lse, _ = _call(FORWARD_TARGET, options, options.cuda_kernels, results, padded, structure)
+    call, results = _Call("cuda", options, padded, structure), output_types(padded, structure)
+    words = _piece_words(call.plan, padded, results.lse) if isinstance(call.plan, RowPlan) else 0
+    out, lse, _ = call("forward", (*results, _workspace(words)))
     return Outputs(out[..., : inputs.value.shape[-1]], lse)
 
 
 def cuda_backward(
     options: Options, inputs: Inputs, structure: Structure, outputs: Outputs, d_outputs: Outputs
 ) -> Inputs:
-    extensions.require_cuda_kernels()
     padded = Inputs(*map(_pad_rows, inputs))
+    call = _Call("cuda", options, padded, structure)
     more = (_pad_rows(outputs.out), outputs.lse, _pad_rows(d_outputs.out), d_outputs.lse)
-    results = _cuda_backward_results(gradient_types(padded, structure, more))
-    *gradients, _ = _call(
-        BACKWARD_TARGET, options, options.cuda_kernels, results, padded, structure, *more
-    )
+    gradients = gradient_types(padded, structure, more)
+    if isinstance(call.plan, RowPlan):
+        delta = output_types(padded, structure, more).lse
+        results = (*gradients, delta, _workspace(_piece_words(call.plan, padded, delta)))
+    else:
+        results = _cuda_tile_results(gradients)
     return Inputs(
         *(
             sum_head_groups(gradient[..., : like.shape[-1]], like)
-            for gradient, like in zip(gradients, inputs, strict=True)
+            for gradient, like in zip(call("backward", results, *more), inputs, strict=False)
         )
     )
 
 
-def _cuda_backward_results(gradients: Inputs) -> tuple[Any, ...]:
+def _piece_words(plan: RowPlan, inputs: Inputs, lse: jax.ShapeDtypeStruct) -> int:
+    """Room for the partial result of each piece of a long row, for each head."""
+    pieces = plan.by_query.indices.shape[-1] // _PIECE_ENTRIES
+    width = inputs.key.shape[-1] + inputs.value.shape[-1]
+    heads = math.prod(lse.shape[:-2]) * lse.shape[-1]
+    return int(heads * pieces * width * lse.dtype.itemsize // 4)
+
+
+def _cuda_tile_results(gradients: Inputs) -> tuple[Any, ...]:
     query, key, value = gradients
     *batch, length, heads, width = query.shape
     key_length, key_heads = key.shape[-3:-1]
@@ -108,34 +117,38 @@ def _pad_rows(x: jax.Array) -> jax.Array:
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, padding)]) if padding else x
 
 
-def _call(
-    target: str,
-    options: Options,
-    kernels: str,
-    results: Any,
-    inputs: Inputs,
-    structure: Structure,
-    *more: jax.Array,
-) -> Any:
-    rank = inputs.query.ndim - 3
-    plan, key_bits = structure
-    if key_bits is None:
-        key_bits = np.zeros((1,) * rank + (0, WORDS_PER_ROW), np.uint32)
-    directions = [plan.by_query, plan.by_key] if target == BACKWARD_TARGET else [plan.by_query]
-    lists = [leaf for direction in directions for leaf in _broadcast_together(direction, rank + 1)]
-    return jax.ffi.ffi_call(target, tuple(results))(
-        *inputs,
-        key_bits,
-        *lists,
-        *more,
-        scale=np.float64(options.scale),
-        is_causal=options.is_causal,
-        allow_tf32=options.precision != jax.lax.Precision.HIGHEST,
-        kernels=kernels,
-    )
+class _Call:
+    def __init__(
+        self, platform: str, options: Options, inputs: Inputs, structure: Structure
+    ) -> None:
+        if platform == "cuda":
+            extensions.require_cuda_kernels()
+        self.plan = structure.plan.choose(platform, inputs.query.dtype)
+        self._kernels = options.cuda_kernels if platform == "cuda" else options.cpu_kernels
+        self._options, self._inputs, self._key_bits = options, inputs, structure.key_bits
+
+    def __call__(self, direction: str, results: Any, *more: jax.Array) -> Any:
+        rank = self._inputs.query.ndim - 3
+        no_key_bits = np.zeros((1,) * rank + (0, WORDS_PER_ROW), np.uint32)
+        lists = _broadcast_together(self.plan.by_query, rank + 1)
+        if direction == "backward":
+            by_key = self.plan.by_key or transpose(RowLists(*lists), self._inputs.key.shape[-3])
+            lists += _broadcast_together(by_key, rank + 1)
+        engine = "tile" if isinstance(self.plan, TilePlan) else "row"
+        # Exported programs hold these names: a change to the operands takes a new version.
+        return jax.ffi.ffi_call(f"jsa_{engine}_{direction}_v1", tuple(results))(
+            *self._inputs,
+            no_key_bits if self._key_bits is None else self._key_bits,
+            *lists,
+            *more,
+            scale=np.float64(self._options.scale),
+            is_causal=self._options.is_causal,
+            allow_tf32=self._options.precision != jax.lax.Precision.HIGHEST,
+            kernels=self._kernels,
+        )
 
 
-def _broadcast_together(lists: TileLists, rank: int) -> list[jax.Array]:
+def _broadcast_together(lists: tuple[jax.Array, ...], rank: int) -> list[jax.Array]:
     """Kernels index all of a plan's arrays alike, though vmap may have mapped only some."""
     leading = np.broadcast_shapes(*(leaf.shape[:rank] for leaf in lists))
     return [jnp.broadcast_to(leaf, leading + leaf.shape[rank:]) for leaf in lists]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .._plans.tiles import TilePlan
+from .._plans.engines import Plan
 
 
 class Inputs(NamedTuple):
@@ -29,7 +29,7 @@ class Outputs(NamedTuple):
 class Structure(NamedTuple):
     """Which pairs are kept."""
 
-    plan: TilePlan
+    plan: Plan
     key_bits: Any  # None, or `key_mask` as uint32 [..., key tiles, WORDS_PER_ROW]
 
 

@@ -1,4 +1,4 @@
-"""Tile attention in plain XLA, for any platform. JAX can differentiate `tangent` and `backward`.
+"""Attention in plain XLA, for any platform. JAX can differentiate `tangent` and `backward`.
 
 The mathematics is written for one head. A scan walks the plan a few tiles at a time, so that no
 weight outlives its step.
@@ -6,16 +6,12 @@ weight outlives its step.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from .._plans.cover import FULL
-from ..masks._boxes import TILE
 from .operands import (
     Inputs,
     Options,
@@ -25,12 +21,9 @@ from .operands import (
     batch_shape,
     sum_head_groups,
 )
+from .xla_walks import Tiles, Walk, tile_side
 
 Array = jax.Array
-Carry = TypeVar("Carry")
-
-# Over all heads together: 16 MiB of float32 scores.
-_TILES_PER_STEP = 256
 
 
 def forward(options: Options, inputs: Inputs, structure: Structure) -> Outputs:
@@ -58,95 +51,17 @@ def backward(
     )
 
 
-@dataclass(frozen=True)
-class _Tiles:
-    """The tiles of one step. Padding has an index past the end: it reads 0 and adds nothing."""
-
-    rows: Array
-    columns: Array
-    kept: Array
-    options: Options
-
-    def at_rows(self, x: Array) -> Array:
-        return x.at[self.rows].get(mode="fill", fill_value=0)
-
-    def at_columns(self, x: Array) -> Array:
-        return x.at[self.columns].get(mode="fill", fill_value=0)
-
-    def _product(self, spec: str, a: Array, b: Array) -> Array:
-        return jnp.einsum(spec, a, b, precision=self.options.precision)
-
-    def pair_products(self, by_query: Array, by_key: Array) -> Array:
-        products = self._product("tid,tjd->tij", self.at_rows(by_query), self.at_columns(by_key))
-        return jnp.where(self.kept, products, 0)
-
-    def scores(self, query: Array, key: Array) -> Array:
-        return self.pair_products(query, key) * self.options.scale
-
-    def weights(self, inputs: Inputs, shift: Array) -> Array:
-        shifted = self.scores(inputs.query, inputs.key) - self.at_rows(shift)
-        return jnp.exp(jnp.where(self.kept, shifted, -jnp.inf))
-
-    def add_row_sums(self, total: Array, pairs: Array) -> Array:
-        return total.at[self.rows].add(pairs.sum(axis=-1, keepdims=True), mode="drop")
-
-    def add_to_rows(self, total: Array, pairs: Array, by_key: Array) -> Array:
-        terms = self._product("tij,tjd->tid", pairs, self.at_columns(by_key))
-        return total.at[self.rows].add(terms, mode="drop")
-
-    def add_to_columns(self, total: Array, pairs: Array, by_query: Array) -> Array:
-        terms = self._product("tij,tid->tjd", pairs, self.at_rows(by_query))
-        return total.at[self.columns].add(terms, mode="drop")
-
-
-class _Walk:
-    """The tiles of one head's plan, in steps."""
-
-    def __init__(self, options: Options, structure: Structure, step_size: int) -> None:
-        self._options, self._structure = options, structure
-        lists = structure.plan.by_query
-        steps = -(-structure.plan.max_tiles // step_size)
-        number = jnp.arange(steps * step_size, dtype=np.int32).reshape(steps, step_size)
-        ends = jnp.cumsum(lists.runs[:, 1], dtype=np.int32)
-        run = jnp.searchsorted(ends, number, side="right")
-        first, count, slot = jnp.moveaxis(lists.runs.at[run].get(mode="clip"), -1, 0)
-        row = jnp.searchsorted(lists.offsets, run, side="right") - 1
-        column = first + count - (ends.at[run].get(mode="clip") - number)
-        real = number < ends[-1]
-        past_end = np.iinfo(np.int32).max
-        self._steps = jnp.where(real, row, past_end), jnp.where(real, column, past_end), slot, real
-
-    def fold(self, step: Callable[[Carry, _Tiles], Carry], start: Carry) -> Carry:
-        def body(carry: Carry, indices: tuple[Array, ...]) -> tuple[Carry, None]:
-            return step(carry, self._tiles(*indices)), None
-
-        return jax.lax.scan(body, start, self._steps)[0]
-
-    def _tiles(self, rows: Array, columns: Array, slots: Array, real: Array) -> _Tiles:
-        plan, key_bits = self._structure
-        words = plan.by_query.bits.at[slots].get(mode="clip")
-        words = jnp.where((slots == FULL)[:, None, None], ~np.uint32(0), words)
-        if key_bits is not None:
-            words &= key_bits.at[columns].get(mode="clip")[:, None]
-        bits = (words[..., None] >> np.arange(32, dtype=np.uint32)[None, None, None]) & 1
-        kept = (bits != 0).reshape(-1, TILE, TILE) & real[:, None, None]
-        if self._options.is_causal:
-            diagonal = (columns == rows)[:, None, None] & np.tri(TILE, dtype=bool)[None]
-            kept &= (columns < rows)[:, None, None] | diagonal
-        return _Tiles(rows, columns, kept, self._options)
-
-
-def _forward(walk: _Walk, inputs: Inputs) -> Outputs:
+def _forward(walk: Walk, inputs: Inputs) -> Outputs:
     query, key, value = inputs
 
-    def raise_maximum(maximum: Array, tiles: _Tiles) -> Array:
+    def raise_maximum(maximum: Array, tiles: Tiles) -> Array:
         scores = jnp.where(tiles.kept, tiles.scores(query, key), -jnp.inf)
         return maximum.at[tiles.rows].max(scores.max(axis=-1, keepdims=True), mode="drop")
 
     zeros = Outputs(_zero_rows(query, value.shape[-1]), _zero_rows(query, 1))
     shift = _finite(walk.fold(raise_maximum, zeros.lse - jnp.inf))
 
-    def accumulate(sums: Outputs, tiles: _Tiles) -> Outputs:
+    def accumulate(sums: Outputs, tiles: Tiles) -> Outputs:
         weights = tiles.weights(inputs, shift)
         return Outputs(
             tiles.add_to_rows(sums.out, weights, value), tiles.add_row_sums(sums.lse, weights)
@@ -156,11 +71,11 @@ def _forward(walk: _Walk, inputs: Inputs) -> Outputs:
     return Outputs(weighted / jnp.where(total == 0, 1, total), shift + jnp.log(total))
 
 
-def _tangent(walk: _Walk, inputs: Inputs, outputs: Outputs, d_inputs: Inputs) -> Outputs:
+def _tangent(walk: Walk, inputs: Inputs, outputs: Outputs, d_inputs: Inputs) -> Outputs:
     query, key, value = inputs
     shift = _finite(outputs.lse)
 
-    def accumulate(sums: Outputs, tiles: _Tiles) -> Outputs:
+    def accumulate(sums: Outputs, tiles: Tiles) -> Outputs:
         d_out, d_lse = sums
         weights = tiles.weights(inputs, shift)
         d_scores = [
@@ -180,14 +95,14 @@ def _tangent(walk: _Walk, inputs: Inputs, outputs: Outputs, d_inputs: Inputs) ->
     return Outputs(d_out - d_lse * outputs.out, d_lse)
 
 
-def _backward(walk: _Walk, inputs: Inputs, outputs: Outputs, d_outputs: Outputs) -> Inputs:
+def _backward(walk: Walk, inputs: Inputs, outputs: Outputs, d_outputs: Outputs) -> Inputs:
     query, key, value = inputs
     d_out, d_lse = d_outputs
     shift = _finite(outputs.lse)
     delta = (d_out * outputs.out).sum(axis=-1, keepdims=True) - d_lse
     delta = jnp.where(jnp.isneginf(outputs.lse), 0, delta)
 
-    def accumulate(sums: Inputs, tiles: _Tiles) -> Inputs:
+    def accumulate(sums: Inputs, tiles: Tiles) -> Inputs:
         weights = tiles.weights(inputs, shift)
         d_weights = tiles.pair_products(d_out, value) - tiles.at_rows(delta)
         d_scores = weights * d_weights * tiles.options.scale
@@ -222,7 +137,7 @@ def _as_outputs(tiled: Outputs, query: Array) -> Outputs:
 def _for_each_head(
     one_head: Callable[..., Any], options: Options, structure: Structure, inputs: Inputs, *more: Any
 ) -> Any:
-    """Maps over `[*batch, key heads, group]`, with each array as `[tiles, TILE, width]`."""
+    """Maps over `[*batch, key heads, group]`, with each array as `[tiles, side, width]`."""
     batch = batch_shape(inputs, structure, more)
     heads, key_heads = inputs.query.shape[-2], inputs.key.shape[-2]
 
@@ -232,15 +147,17 @@ def _for_each_head(
         return x.reshape(x.shape[: len(batch)] + groups + x.shape[len(batch) + 1 :])
 
     # The barrier keeps XLA from spending minutes folding the index arithmetic of a constant plan.
-    plan, key_bits = jax.lax.optimization_barrier(structure)
+    plan, key_bits = jax.lax.optimization_barrier(
+        (structure.plan.choose(None, inputs.query.dtype), structure.key_bits)
+    )
     key_bits = None if key_bits is None else jnp.expand_dims(key_bits, len(batch))
-    arrays = jax.tree.map(_to_tiles, (inputs, *more))
-    operands = jax.tree.map(group_heads, (Structure(plan, key_bits), *arrays))
-    step_size = max(1, min(plan.max_tiles, _TILES_PER_STEP // (math.prod(batch) * heads)))
+    arrays = jax.tree.map(partial(_to_tiles, side=tile_side(plan)), (inputs, *more))
+    operands = jax.tree.map(group_heads, (plan, key_bits, *arrays))
 
-    def run(structure: Structure, *arrays: Any) -> Any:
-        return one_head(_Walk(options, structure, step_size), *arrays)
+    def one_matrix(plan: Any, key_bits: Array | None, *arrays: Any) -> Any:
+        return one_head(Walk(options, plan, key_bits, math.prod(batch) * heads), *arrays)
 
+    run: Callable[..., Any] = one_matrix
     for size in reversed((*batch, key_heads, heads // key_heads)):
         run = partial(_broadcasting_vmap, run, size)
     return run(*operands)
@@ -252,14 +169,14 @@ def _broadcasting_vmap(function: Callable[..., Any], size: int, *operands: Any) 
     return jax.vmap(function, in_axes=axes, axis_size=size)(*operands)
 
 
-def _to_tiles(x: Array) -> Array:
-    """`[..., tokens, heads, width]` to `[..., heads, tiles, TILE, width]`, in full precision."""
+def _to_tiles(x: Array, side: int) -> Array:
+    """`[..., tokens, heads, width]` to `[..., heads, tiles, side, width]`, in full precision."""
     x = jnp.swapaxes(x, -2, -3).astype(accumulator_dtype(x.dtype))
-    x = jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, -x.shape[-2] % TILE), (0, 0)])
-    return x.reshape(*x.shape[:-2], -1, TILE, x.shape[-1])
+    x = jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, -x.shape[-2] % side), (0, 0)])
+    return x.reshape(*x.shape[:-2], -1, side, x.shape[-1])
 
 
 def _from_tiles(x: Array, length: int) -> Array:
-    """`[..., key heads, group, tiles, TILE, width]` to `[..., length, heads, width]`."""
+    """`[..., key heads, group, tiles, side, width]` to `[..., length, heads, width]`."""
     *batch, key_heads, group, _, _, width = x.shape
     return jnp.swapaxes(x.reshape(*batch, key_heads * group, -1, width)[..., :length, :], -2, -3)

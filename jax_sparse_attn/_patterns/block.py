@@ -14,13 +14,15 @@ from .. import masks
 from .._inputs import Shape, block_grid, block_shape, flag_matrices, integer_array, matrix_shape
 from .._numpy import Ints, group_equal, stack_padded
 from .._plans.cover import EMPTY, FULL
-from .._plans.tiles import TileLists, TilePlan, plan_tiles
+from .._plans.engines import Plan
+from .._plans.tiles import TilePlan, plan_tiles
 from ..masks import Mask
 from ..masks._boxes import TILE
 from ..masks._mask import stack
 from ..masks._tables import Blocks, Dense
 from .block_lists import tile_slots, touched_blocks
-from .pattern import Pattern
+from .indices import in_range
+from .pattern import Pattern, checked_mask, on_device
 
 
 @jax.tree_util.register_dataclass
@@ -38,7 +40,7 @@ class BlockPattern(Pattern):
 
     _blocks: Any  # int32 [..., blocks, 2]: each block's row and column, or -1
     _slots: Any  # int32 [..., blocks, tiles down, tiles across]: where the plan has its bits
-    _plan: TilePlan
+    _tiles: TilePlan
     _shape: Shape = field(metadata={"static": True})
     _block_size: Shape = field(metadata={"static": True})
     _from_index_lists: bool = field(metadata={"static": True})
@@ -60,7 +62,7 @@ class BlockPattern(Pattern):
         whole = kept.shape[-2] * size[0], kept.shape[-1] * size[1]
         rule = masks.blocks(kept, size)
         if mask is not None:
-            rule &= _checked_mask(mask)
+            rule &= checked_mask(mask)
         kept = np.broadcast_to(kept, rule._batch_shape + kept.shape[-2:])
         blocks = [np.argwhere(kept[index]) for index in np.ndindex(rule._batch_shape)]
         return _build(rule, matrix_shape(whole if shape is None else shape), size, blocks)
@@ -68,7 +70,7 @@ class BlockPattern(Pattern):
     @staticmethod
     def from_mask(mask: Mask, shape: Shape, block_size: int | Shape = 128) -> "BlockPattern":
         """The pairs that `mask` keeps in `shape = (T, S)`, in the blocks that hold any."""
-        return _build(_checked_mask(mask), matrix_shape(shape), block_shape(block_size))
+        return _build(checked_mask(mask), matrix_shape(shape), block_shape(block_size))
 
     @staticmethod
     def from_dense(array: ArrayLike, block_size: int | Shape = 128) -> "BlockPattern":
@@ -102,7 +104,11 @@ class BlockPattern(Pattern):
     @property
     def batch_shape(self) -> tuple[int, ...]:
         """The leading axes, which broadcast against (batch, heads)."""
-        return self._plan.batch_shape
+        return self._tiles.batch_shape
+
+    @property
+    def _plan(self) -> Plan:  # type: ignore[override]
+        return Plan(self._tiles, None)
 
     @property
     def block_size(self) -> Shape:
@@ -112,7 +118,7 @@ class BlockPattern(Pattern):
     @property
     def density(self) -> float | jax.Array:
         """The share of all pairs that is kept: a float, or a scalar array where traced."""
-        lists = self._plan.by_query
+        lists = self._tiles.by_query
         traced = isinstance(lists.runs, jax.core.Tracer)
         xp: Any = jnp if traced else np
         runs, bits = xp.asarray(lists.runs), xp.asarray(lists.bits)
@@ -128,7 +134,7 @@ class BlockPattern(Pattern):
         one_matrix = _coords
         for _ in self.batch_shape:
             one_matrix = jax.vmap(one_matrix, in_axes=(0, 0, 0, None))
-        return one_matrix(self._blocks, self._slots, self._plan.by_query.bits, self._block_size)
+        return one_matrix(self._blocks, self._slots, self._tiles.by_query.bits, self._block_size)
 
     def __repr__(self) -> str:
         text = f"BlockPattern(shape={self.shape}, block_size={self.block_size}"
@@ -137,7 +143,7 @@ class BlockPattern(Pattern):
             text += f", batch_shape={self.batch_shape}, blocks={self._blocks.shape[-2]}"
             if isinstance(density := self.density, float):
                 text += f", density={density:.3g}"
-        return f"{text}, runs on {self._plan.max_tiles} tiles of {TILE}x{TILE})"
+        return f"{text}, runs on {self._tiles.max_tiles} tiles of {TILE}x{TILE})"
 
 
 def _coords(
@@ -164,7 +170,7 @@ def _build(
 ) -> BlockPattern:
     """Plans `rule`. `blocks` lists what each matrix stores; by default, the blocks it touches."""
     plan = plan_tiles(rule, shape)
-    lists = [TileLists(*(leaf[i] for leaf in plan.by_query)) for i in np.ndindex(plan.batch_shape)]
+    lists = plan.matrices()
     if blocks is None:
         blocks = [touched_blocks(matrix, shape, block_size) for matrix in lists]
     slots = [tile_slots(*pair, block_size) for pair in zip(lists, blocks, strict=True)]
@@ -178,24 +184,12 @@ def _build(
     pattern = BlockPattern(
         _blocks=leaf(blocks, -1, (2,)),
         _slots=leaf(slots, EMPTY, block_grid(block_size, (TILE, TILE))),
-        _plan=plan,
+        _tiles=plan,
         _shape=shape,
         _block_size=block_size,
         _from_index_lists=from_index_lists,
     )
-    # On the device, so that passing the pattern into jit copies nothing.
-    with jax.ensure_compile_time_eval():
-        on_device: BlockPattern = jax.device_put(pattern)
-    return on_device
-
-
-def _checked_mask(mask: Any) -> Mask:
-    if not isinstance(mask, Mask):
-        raise TypeError(
-            f"mask must be a Mask from jax_sparse_attn.masks, got {type(mask).__name__}; "
-            "for an array, use BlockPattern.from_dense"
-        )
-    return mask
+    return on_device(pattern)
 
 
 def _checked_indices(indices: ArrayLike, grid: Shape) -> Ints:
@@ -205,14 +199,8 @@ def _checked_indices(indices: ArrayLike, grid: Shape) -> Ints:
             f"indices must have shape [..., {grid[0]}, n], one list for each query block of this "
             f"shape and block_size, got {lists.shape}"
         )
-    wrong = (lists < -1) | (lists >= grid[1])
-    if wrong.any():
-        where = tuple(np.argwhere(wrong)[0].tolist())
-        raise ValueError(
-            f"indices{list(where)} is {lists[where]}, but there are {grid[1]} key blocks: "
-            f"use 0 to {grid[1] - 1}, or -1 for padding"
-        )
-    return lists.astype(np.int64)
+    checked: Ints = in_range("indices", lists, grid[1], "key blocks")
+    return checked
 
 
 def _listed_blocks(lists: Ints) -> Ints:

@@ -6,7 +6,7 @@ from .._inputs import Shape, block_grid
 from .._numpy import Ints, expand_ranges
 from .._plans.cover import EMPTY
 from .._plans.tiles import TileLists
-from ..masks._boxes import TILE
+from ..masks._boxes import TILE, unpack_bits
 
 
 def touched_blocks(lists: TileLists, shape: Shape, block_size: Shape) -> Ints:
@@ -16,10 +16,12 @@ def touched_blocks(lists: TileLists, shape: Shape, block_size: Shape) -> Ints:
 
     # A cell is the part of a block that lies in one tile. FULL indexes the appended last entry.
     height, width = min(block_size[0], TILE), min(block_size[1], TILE)
-    cells = lists.bits.view(np.uint8).reshape(-1, TILE // height, height, TILE // width, width // 8)
-    occupied = cells.any(axis=2).any(axis=-1)
-    occupied = np.concatenate([occupied, np.ones_like(occupied[:1])])
-    entry, down, across = np.nonzero(occupied[slot[run]])
+    table = [*lists.bits.view(np.uint8), np.full((TILE, TILE // 8), 0xFF, np.uint8)]
+    by_cell = TILE // height, height, TILE // width, width
+    cells = [np.argwhere(unpack_bits(x).reshape(by_cell).any(axis=1).any(axis=-1)) for x in table]
+    counts = np.array([len(occupied) for occupied in cells])
+    entry, cell = expand_ranges((np.cumsum(counts) - counts)[slot[run]], counts[slot[run]])
+    down, across = np.concatenate(cells)[cell].T
 
     rows = (line[run][entry] * TILE + down * height) // block_size[0]
     columns = (tile[entry] * TILE + across * width) // block_size[1]

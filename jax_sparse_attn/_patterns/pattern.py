@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +11,19 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from .._inputs import Shape, integer
+from .._plans.engines import Plan
 from .._plans.tiles import reshape_leading
+from ..masks import Mask
+
+T = TypeVar("T")
 
 
 class Pattern(ABC):
     """An immutable pytree of kept pairs, with a value layout: one place for each stored entry."""
+
+    _plan: Plan
+    # Whether leading axes must be all of (batch, heads) or none.
+    _from_index_lists = False
 
     @property
     @abstractmethod
@@ -32,7 +40,10 @@ class Pattern(ABC):
         """Rows and columns, int32 `[*batch_shape, *value layout]`; -1 where nothing is kept."""
 
     def to_dense(self, values: ArrayLike | None = None) -> jax.Array:
-        """The kept pairs as bool `[..., T, S]`, or `values` `[..., *value layout]` put in place."""
+        """The kept pairs as bool `[..., T, S]`, or `values` `[..., *value layout]` put in place.
+
+        The values of a repeated pair are added.
+        """
         rows, columns = self.coords()
         layout = rows.shape[len(self.batch_shape) :]
         entries = rows >= 0 if values is None else jnp.asarray(values)
@@ -42,7 +53,8 @@ class Pattern(ABC):
             return dense
         index = _batch_indices(batch_shape, len(layout))
         rows = jnp.where(rows >= 0, rows, self.shape[0])
-        return dense.at[*index, rows, columns].set(entries, mode="drop")
+        places = dense.at[*index, rows, columns]
+        return (places.max if entries.dtype == bool else places.add)(entries, mode="drop")
 
     def take(self, dense: ArrayLike) -> jax.Array:
         """The entries of `dense` `[..., T, S]` in the value layout; 0 where nothing is kept."""
@@ -86,3 +98,21 @@ class Pattern(ABC):
 def _batch_indices(batch_shape: tuple[int, ...], trailing_rank: int) -> tuple[np.ndarray, ...]:
     indices = np.indices(batch_shape, np.int32, sparse=True)
     return tuple(index.reshape(index.shape + (1,) * trailing_rank) for index in indices)
+
+
+def on_device(tree: T) -> T:
+    """Moves NumPy leaves, so that passing a pattern into jit copies nothing."""
+    with jax.ensure_compile_time_eval():
+        moved: T = jax.tree.map(
+            lambda x: jax.device_put(x) if isinstance(x, np.ndarray) else x, tree
+        )
+    return moved
+
+
+def checked_mask(mask: Any) -> Mask:
+    if not isinstance(mask, Mask):
+        raise TypeError(
+            f"mask must be a Mask from jax_sparse_attn.masks, got {type(mask).__name__}; "
+            "for an array, use from_dense"
+        )
+    return mask

@@ -42,8 +42,9 @@ class TilePlan:
     def batch_shape(self) -> tuple[int, ...]:
         return tuple(self.by_query.order.shape[:-1])
 
-    def reshape(self, batch_shape: tuple[int, ...]) -> "TilePlan":
-        return reshape_leading(self, len(self.batch_shape), batch_shape)
+    def matrices(self) -> list[TileLists]:
+        """Each matrix's lists by query, in row-major order."""
+        return [TileLists(*(x[i] for x in self.by_query)) for i in np.ndindex(self.batch_shape)]
 
 
 def reshape_leading(tree: T, rank: int, batch_shape: tuple[int, ...]) -> T:
@@ -68,7 +69,7 @@ def plan_tiles(mask: Mask, shape: Shape) -> TilePlan:
         *(distinct[matrix] for matrix in planned),
     )
     max_tiles = int(by_query.runs[..., 1].sum(axis=-1).max(initial=0))
-    return TilePlan(by_query, by_key, max_tiles).reshape(mask._batch_shape)
+    return reshape_leading(TilePlan(by_query, by_key, max_tiles), 1, mask._batch_shape)
 
 
 def _both_lists(found: Cover) -> tuple[TileLists, TileLists]:

@@ -153,9 +153,9 @@ class Blocks(_ComparedByContent):
     def _evaluate(self, tiles: Boxes) -> Bits:
         (_, top, left), (height, width) = self._cells, self._cell
         tile, cell = expand_ranges(*self._cell_ranges(tiles))
-        kept = np.zeros((len(tiles), TILE // height, TILE // width), np.uint8)
-        kept[tile, top[cell] % TILE // height, left[cell] % TILE // width] = 0xFF
-        return kept.repeat(width // 8, axis=2).repeat(height, axis=1)
+        kept = np.zeros((len(tiles), TILE // height, TILE // width), bool)
+        kept[tile, top[cell] % TILE // height, left[cell] % TILE // width] = True
+        return pack_bits(kept.repeat(width, axis=2)).repeat(height, axis=1)
 
 
 def _z_order(rows: Ints, columns: Ints) -> Ints:

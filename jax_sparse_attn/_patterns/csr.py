@@ -1,0 +1,181 @@
+"""Patterns in compressed sparse rows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .._inputs import Shape, flag_matrices, matrix_shape
+from .._numpy import Ints, stack_padded
+from .._plans.rows import RowLists, array_module, compress, entry_lines
+from .._plans.tiles import plan_tiles
+from ..masks import Mask
+from .block_lists import touched_blocks
+from .entries import EntryPattern
+from .indices import broadcast_leading, first_true, in_range, index_array, is_traced, saturate
+from .pattern import checked_mask
+
+
+class CSRPattern(EntryPattern):
+    """Any set of pairs, such as a graph's edges. A repeated pair counts each time.
+
+    The value layout is `[..., nnz]`, in the order in which the entries were given.
+
+    Args:
+      indptr: ints `[..., T + 1]`: query i has the entries `indptr[i]` to `indptr[i + 1]`. Entries
+        past the last are padding.
+      indices: ints `[..., nnz]`: each entry's key, in any order; -1 is padding. Any other index out
+        of range raises if it is concrete, and is padding if it is traced.
+      shape: `(T, S)`.
+      dynamic: plan on the device, as for traced arrays. The leaves then depend on shapes alone, so
+        that patterns can be stacked and new contents never recompile.
+    """
+
+    def __init__(
+        self, indptr: ArrayLike, indices: ArrayLike, shape: Shape, *, dynamic: bool = False
+    ) -> None:
+        shape = matrix_shape(shape)
+        offsets, keys = broadcast_leading(
+            indptr=(index_array("indptr", indptr, ("T + 1",)), 1),
+            indices=(index_array("indices", indices, ("nnz",)), 1),
+        )
+        offsets = _checked_offsets(offsets, shape[0], keys.shape[-1])
+        if array_module(offsets, keys) is np:
+            covered = np.arange(keys.shape[-1]) < offsets[..., -1:]
+            keys = np.where(covered, keys, np.zeros_like(keys))
+            keys = np.where(covered, in_range("indices", keys, shape[1], "keys"), np.int32(-1))
+        else:
+            keys = in_range("indices", keys, shape[1], "keys")
+        self._store(RowLists(offsets, keys), shape, dynamic)
+
+    @staticmethod
+    def from_coo(
+        rows: ArrayLike, cols: ArrayLike, shape: Shape, *, dynamic: bool = False
+    ) -> "CSRPattern":
+        """The pairs `(rows[..., e], cols[..., e])`, in any order; -1 in either is padding."""
+        shape = matrix_shape(shape)
+        queries, keys = broadcast_leading(
+            rows=(index_array("rows", rows, ("nnz",)), 1),
+            cols=(index_array("cols", cols, ("nnz",)), 1),
+        )
+        if queries.shape != keys.shape:
+            raise ValueError(f"rows and cols must be equally long: {queries.shape}, {keys.shape}")
+        queries = in_range("rows", queries, shape[0], "queries")
+        lists, order = compress(queries, in_range("cols", keys, shape[1], "keys"), shape[0])
+        pattern = object.__new__(CSRPattern)
+        pattern._store(lists, shape, dynamic, layout=order)
+        return pattern
+
+    @staticmethod
+    def from_dense(array: ArrayLike) -> "CSRPattern":
+        """The pairs where the concrete `array` `[..., T, S]` is nonzero, in row-major order."""
+        kept = flag_matrices("array", array)
+        pairs = [np.argwhere(kept[index]) for index in np.ndindex(kept.shape[:-2])]
+        return _from_row_major(pairs, kept.shape[:-2], matrix_shape(kept.shape[-2:]))
+
+    @staticmethod
+    def from_mask(mask: Mask, shape: Shape) -> "CSRPattern":
+        """The pairs that `mask` keeps in `shape = (T, S)`, in row-major order."""
+        shape = matrix_shape(shape)
+        plan = plan_tiles(checked_mask(mask), shape)
+        pairs = [touched_blocks(lists, shape, (1, 1)) for lists in plan.matrices()]
+        return _from_row_major(pairs, plan.batch_shape, shape)
+
+    @staticmethod
+    def from_sparse(m: Any) -> "CSRPattern":
+        """The stored entries, zeros included, of a SciPy matrix or a JAX BCOO or BCSR array.
+
+        Their order is the stored one for CSR, COO, BCSR and BCOO, and otherwise `m.tocsr()`'s.
+        """
+        if hasattr(m, "n_sparse"):
+            return _from_jax_sparse(m)
+        if not hasattr(m, "tocsr"):
+            raise TypeError(
+                f"m must be a SciPy sparse matrix, a BCOO or a BCSR, got {type(m).__name__}; "
+                "for a dense array, use CSRPattern.from_dense"
+            )
+        shape = matrix_shape(m.shape)
+        if m.format == "coo":
+            return CSRPattern.from_coo(m.row, m.col, shape)
+        compressed = m.tocsr()
+        return CSRPattern(compressed.indptr, compressed.indices, shape)
+
+    @property
+    def indptr(self) -> jax.Array:
+        """int32 `[..., T + 1]`: each query's range of `indices`."""
+        return jnp.asarray(self._lists.offsets)
+
+    @property
+    def indices(self) -> jax.Array:
+        """int32 `[..., nnz]`: the keys, query by query, or -1. From COO, this is a sorted order."""
+        return jnp.asarray(self._lists.indices)
+
+    @property
+    def nnz(self) -> int:
+        """The length of the value layout, padding included."""
+        return int(self._lists.indices.shape[-1])
+
+    def coords(self) -> tuple[jax.Array, jax.Array]:
+        """Rows and columns, int32 `[*batch_shape, nnz]`; -1 for padding."""
+        rows = entry_lines(jax.lax.optimization_barrier(RowLists(self.indptr, self.indices)))
+        columns = jnp.where(rows >= 0, self.indices, -1)
+        if self._layout is None or not rows.size:
+            return rows, columns
+        rows, columns = (
+            jnp.put_along_axis(x, self._layout, x, axis=-1, inplace=False) for x in (rows, columns)
+        )
+        return rows, columns
+
+
+def _checked_offsets(offsets: Any, queries: int, entries: int) -> Any:
+    if offsets.shape[-1] != queries + 1:
+        raise ValueError(
+            f"indptr must have shape [..., T + 1] = [..., {queries + 1}], got {offsets.shape}"
+        )
+    if not isinstance(offsets, np.ndarray):
+        return jax.lax.cummax(jnp.clip(saturate(offsets), 0, entries), axis=offsets.ndim - 1)
+    wrong = offsets > entries
+    wrong[..., 0] |= offsets[..., 0] != 0
+    wrong[..., 1:] |= offsets[..., 1:] < offsets[..., :-1]
+    if (where := first_true(wrong)) is not None:
+        raise ValueError(
+            f"indptr{list(where)} is {offsets[where]}, but indptr must start at 0, never fall, "
+            f"and end within the {entries} indices"
+        )
+    return offsets.astype(np.int32)
+
+
+def _from_row_major(
+    pairs: Sequence[Ints], batch_shape: tuple[int, ...], shape: Shape
+) -> CSRPattern:
+    offsets = [np.searchsorted(matrix[:, 0], np.arange(shape[0] + 1)) for matrix in pairs]
+    keys = stack_padded([matrix[:, 1] for matrix in pairs] or [np.empty(0, int)], -1)[: len(pairs)]
+    return CSRPattern(
+        np.array(offsets, np.int64).reshape(*batch_shape, shape[0] + 1),
+        keys.reshape(*batch_shape, keys.shape[-1]),
+        shape,
+    )
+
+
+def _from_jax_sparse(m: Any) -> CSRPattern:
+    if m.n_sparse != 2 or m.n_dense:
+        raise ValueError(
+            f"m must have two sparse axes and no dense ones, got n_sparse={m.n_sparse} and "
+            f"n_dense={m.n_dense}; make leading axes batch axes with n_batch"
+        )
+    shape = matrix_shape(m.shape[-2:])
+    xp = jnp if is_traced(m.indices) else np
+
+    def padded(indices: Any, count: int) -> Any:
+        """These formats pad with an index past the end."""
+        indices = xp.broadcast_to(xp.asarray(indices), (*m.shape[:-2], indices.shape[-1]))
+        return xp.where(indices < count, indices.astype(np.int32), -1)
+
+    if hasattr(m, "indptr"):
+        return CSRPattern(m.indptr, padded(m.indices, shape[1]), shape)
+    indices = xp.asarray(m.indices)
+    rows, columns = (padded(indices[..., axis], shape[axis]) for axis in (0, 1))
+    return CSRPattern.from_coo(rows, columns, shape)

@@ -1,0 +1,71 @@
+"""Index arrays from users: checked where they are concrete, made harmless where they are traced."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._inputs import MAX_LENGTH, integer_array
+
+
+def is_traced(*values: Any) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(values, _is_list_of_numbers))
+
+
+def _is_list_of_numbers(value: Any) -> bool:
+    """Spares a long Python list from being flattened."""
+    return isinstance(value, list) and bool(value) and isinstance(value[0], int)
+
+
+def index_array(name: str, value: Any, layout: tuple[str, ...]) -> Any:
+    """A NumPy array or a tracer, of integers, whose last axes are named by `layout`."""
+    array = jnp.asarray(value) if is_traced(value) else integer_array(name, value)
+    if not jnp.issubdtype(array.dtype, np.integer):
+        raise TypeError(f"{name} must hold integers, got dtype {array.dtype}")
+    if array.ndim < len(layout):
+        raise ValueError(f"{name} must have shape [..., {', '.join(layout)}], got {array.shape}")
+    if np.prod(array.shape[-len(layout) :], dtype=np.int64) > MAX_LENGTH:
+        raise ValueError(f"{name} has shape {array.shape}: past {MAX_LENGTH} entries in a matrix")
+    return array
+
+
+def in_range(name: str, indices: Any, count: int, what: str) -> Any:
+    """`indices` as int32, with -1 for padding. There are `count` of `what` to choose from."""
+    if not isinstance(indices, np.ndarray):
+        narrow = saturate(indices)
+        return jnp.where((narrow >= 0) & (narrow < count), narrow, -1)
+    if (where := first_true((indices < -1) | (indices >= count))) is not None:
+        raise ValueError(
+            f"{name}{list(where)} is {indices[where]}, but there are {count} {what}: "
+            f"use 0 to {count - 1}, or -1 for padding"
+        )
+    return indices.astype(np.int32)
+
+
+def saturate(values: jax.Array) -> jax.Array:
+    """To int32, without wrapping a large value back into range."""
+    held, wanted = np.iinfo(values.dtype), np.iinfo(np.int32)
+    bounds = np.array([max(held.min, wanted.min), min(held.max, wanted.max)], values.dtype)
+    return jnp.clip(values, *bounds).astype(np.int32)
+
+
+def first_true(flags: np.ndarray) -> tuple[int, ...] | None:
+    if not flags.any():
+        return None
+    return tuple(int(index) for index in np.unravel_index(flags.argmax(), flags.shape))
+
+
+def broadcast_leading(**arrays: tuple[Any, int]) -> list[Any]:
+    """Gives each `(array, trailing rank)` the same leading axes."""
+    leading = {name: x.shape[: x.ndim - rank] for name, (x, rank) in arrays.items()}
+    try:
+        common = np.broadcast_shapes(*leading.values())
+    except ValueError:
+        raise ValueError(f"the leading axes must broadcast, got {leading}") from None
+    return [
+        (np if isinstance(x, np.ndarray) else jnp).broadcast_to(
+            x, common + x.shape[x.ndim - rank :]
+        )
+        for x, rank in arrays.values()
+    ]
