@@ -55,7 +55,16 @@ def backend(request, monkeypatch):
     yield from activate(request.param, monkeypatch)
 
 
-@pytest.fixture(params=[next(iter(BACKENDS)), "xla", *(["cuda_native"] if HAS_GPU else [])])
+DEFAULT_KERNELS = [next(iter(BACKENDS)), *(["cuda_native"] if HAS_GPU else [])]
+
+
+@pytest.fixture(params=DEFAULT_KERNELS)
+def kernels(request, monkeypatch):
+    """What users get on each platform."""
+    yield from activate(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[*DEFAULT_KERNELS, "xla"])
 def lowering(request, monkeypatch):
     """One set of kernels for each way of lowering, for tests of what lies above the kernels."""
     yield from activate(request.param, monkeypatch)

@@ -149,7 +149,7 @@ def graph_with_hubs(dynamic):
     return Case(sizes, kept & (j <= i) & key_mask if dynamic else kept, pattern, options)
 
 
-@case(TENSOR_CORE_AND_GENERAL, share=[0.1, 0.5])
+@case(TENSOR_CORE_AND_GENERAL, share=[0.04, 0.5])
 def random_pairs(share):
     kept = coin_flips(8, (250, 380), share)
     return Case({"T": 250, "S": 380, "batch": (2,)}, kept, CSRPattern.from_dense(kept))

@@ -39,7 +39,7 @@ def test_grad_is_one_forward_and_one_backward_call(platform):
 
 @pytest.mark.parametrize(
     ("share", "repeats", "on_tiles"),
-    [(0.002, 1, []), (0.1, 1, ["cuda"]), (0.6, 1, ["cpu", "cuda"]), (0.1, 2, [])],
+    [(0.002, 1, []), (0.04, 1, ["cuda"]), (0.1, 1, ["cpu", "cuda"]), (0.1, 2, [])],
 )
 def test_the_engine_follows_the_fill(share, repeats, on_tiles):
     rows, columns = np.tile(np.nonzero(coin_flips(0, (1024, 1024), share)), repeats)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from conftest import BACKENDS
 from oracle import coin_flips, make_inputs, normal
 
 import jax_sparse_attn as jsa
@@ -105,27 +106,33 @@ TRANSFORMS = {
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
-def test_transform(lowering, name):
-    assert_same(lowering, lambda attention: TRANSFORMS[name](loss_of(attention)), *inputs())
+def test_transform(kernels, name):
+    assert_same(kernels, lambda attention: TRANSFORMS[name](loss_of(attention)), *inputs())
+
+
+@pytest.mark.parametrize("name", ["jvp", "grad of grad", "checkpoint in scan"])
+def test_transform_in_plain_xla(name):
+    """The rules are the same for every backend, so a few that reach each lowering will do."""
+    assert_same(BACKENDS["xla"], lambda f: TRANSFORMS[name](loss_of(f)), *inputs())
 
 
 @pytest.mark.parametrize("name", ["jvp", "jvp of grad", "grad of grad"])
-def test_16_bit_derivatives(lowering, name):
+def test_16_bit_derivatives(kernels, name):
     def transform(attention):
         return TRANSFORMS[name](lambda *x: (attention(*x, MASK).astype(jnp.float32) ** 2).sum())
 
-    assert_same(lowering, transform, *inputs(dtype="float16"), tolerance=1e-2)
+    assert_same(kernels, transform, *inputs(dtype="float16"), tolerance=1e-2)
 
 
-def test_cotangent_of_lse_only(lowering):
-    assert_same(lowering, lambda f: grad(lambda *x: f(*x, return_lse=True)[1].sum()), *inputs((2,)))
+def test_cotangent_of_lse_only(kernels):
+    assert_same(kernels, lambda f: grad(lambda *x: f(*x, return_lse=True)[1].sum()), *inputs((2,)))
 
 
-def test_without_jit(lowering):
+def test_without_jit(kernels):
     expected = grad(loss_of(jsa.reference.attention))(*inputs())
     for jit_disabled in (False, True):
         with jax.disable_jit(jit_disabled):
-            results = grad(loss_of(lowering.attention))(*inputs())
+            results = grad(loss_of(kernels.attention))(*inputs())
         for result, truth in zip(results, expected, strict=True):
             np.testing.assert_allclose(result, truth, atol=1e-10)
 
@@ -179,7 +186,7 @@ def test_nested_vmaps_that_share_different_operands(backend, dtype):
 
 
 @pytest.mark.parametrize("name", ["grad", "jvp", "jvp of grad", "grad of grad"])
-def test_keys_chosen_inside_jit(lowering, name):
+def test_keys_chosen_inside_jit(kernels, name):
     def transform(attention):
         def loss(q, k, v):
             chosen = jax.lax.top_k(jnp.einsum("tnd,sd->nts", q, k[:, 0]), 5)[1]
@@ -187,7 +194,7 @@ def test_keys_chosen_inside_jit(lowering, name):
 
         return TRANSFORMS[name](loss)
 
-    assert_same(lowering, transform, *inputs(lengths=(20, 30)))
+    assert_same(kernels, transform, *inputs(lengths=(20, 30)))
 
 
 def test_vmap_over_a_graphs_edges(lowering):
@@ -220,10 +227,10 @@ def test_scan_over_patterns(lowering):
     assert_same(lowering, transform, *inputs(), patterns)
 
 
-def test_integer_operands_may_be_differentiated_along(lowering):
+def test_integer_operands_may_be_differentiated_along(kernels):
     pattern = BlockPattern.from_mask(MASK, (T, S))
     q, k, v = inputs()
-    d_query, _ = jax.grad(loss_of(lowering.attention), (0, 3), allow_int=True)(q, k, v, pattern)
+    d_query, _ = jax.grad(loss_of(kernels.attention), (0, 3), allow_int=True)(q, k, v, pattern)
     expected = jax.grad(loss_of(jsa.reference.attention))(q, k, v)
     np.testing.assert_allclose(d_query, expected, atol=1e-10)
 

@@ -40,7 +40,7 @@ class BlockPattern(Pattern):
 
     _blocks: Any  # int32 [..., blocks, 2]: each block's row and column, or -1
     _slots: Any  # int32 [..., blocks, tiles down, tiles across]: where the plan has its bits
-    _tiles: TilePlan
+    _plan: Plan
     _shape: Shape = field(metadata={"static": True})
     _block_size: Shape = field(metadata={"static": True})
     _from_index_lists: bool = field(metadata={"static": True})
@@ -97,18 +97,9 @@ class BlockPattern(Pattern):
         return _build(rule, shape, size, blocks, from_index_lists=True)
 
     @property
-    def shape(self) -> Shape:
-        """`(T, S)`: the numbers of queries and keys."""
-        return self._shape
-
-    @property
-    def batch_shape(self) -> tuple[int, ...]:
-        """The leading axes, which broadcast against (batch, heads)."""
-        return self._tiles.batch_shape
-
-    @property
-    def _plan(self) -> Plan:  # type: ignore[override]
-        return Plan(self._tiles, None)
+    def _tiles(self) -> TilePlan:
+        assert self._plan.tiles is not None
+        return self._plan.tiles
 
     @property
     def block_size(self) -> Shape:
@@ -184,7 +175,7 @@ def _build(
     pattern = BlockPattern(
         _blocks=leaf(blocks, -1, (2,)),
         _slots=leaf(slots, EMPTY, block_grid(block_size, (TILE, TILE))),
-        _tiles=plan,
+        _plan=Plan(plan, None),
         _shape=shape,
         _block_size=block_size,
         _from_index_lists=from_index_lists,

@@ -34,6 +34,8 @@ class CSRPattern(EntryPattern):
         that patterns can be stacked and new contents never recompile.
     """
 
+    _from_index_lists = False
+
     def __init__(
         self, indptr: ArrayLike, indices: ArrayLike, shape: Shape, *, dynamic: bool = False
     ) -> None:
@@ -120,7 +122,7 @@ class CSRPattern(EntryPattern):
 
     def coords(self) -> tuple[jax.Array, jax.Array]:
         """Rows and columns, int32 `[*batch_shape, nnz]`; -1 for padding."""
-        rows = entry_lines(jax.lax.optimization_barrier(RowLists(self.indptr, self.indices)))
+        rows = entry_lines(RowLists(self.indptr, self.indices))
         columns = jnp.where(rows >= 0, self.indices, -1)
         if self._layout is None or not rows.size:
             return rows, columns

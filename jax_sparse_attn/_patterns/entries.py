@@ -15,8 +15,6 @@ from .pattern import Pattern, on_device
 class EntryPattern(Pattern):
     """A subclass's `__init__` checks its arguments and calls `_store`; transforms bypass both."""
 
-    _plan: Plan
-    _shape: Shape
     _layout: Any  # arrays that relate the value layout to the plan's entries, if any
 
     def __init_subclass__(cls) -> None:
@@ -40,16 +38,6 @@ class EntryPattern(Pattern):
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(f"a {type(self).__name__} is immutable")
-
-    @property
-    def shape(self) -> Shape:
-        """`(T, S)`: the numbers of queries and keys."""
-        return self._shape
-
-    @property
-    def batch_shape(self) -> tuple[int, ...]:
-        """The leading axes, which broadcast against (batch, heads)."""
-        return self._plan.batch_shape
 
     @property
     def density(self) -> float | jax.Array:

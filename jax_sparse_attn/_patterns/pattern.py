@@ -22,18 +22,19 @@ class Pattern(ABC):
     """An immutable pytree of kept pairs, with a value layout: one place for each stored entry."""
 
     _plan: Plan
+    _shape: Shape
     # Whether leading axes must be all of (batch, heads) or none.
-    _from_index_lists = False
+    _from_index_lists: bool
 
     @property
-    @abstractmethod
     def shape(self) -> Shape:
         """`(T, S)`: the numbers of queries and keys."""
+        return self._shape
 
     @property
-    @abstractmethod
     def batch_shape(self) -> tuple[int, ...]:
         """The leading axes, which broadcast against (batch, heads)."""
+        return self._plan.batch_shape
 
     @abstractmethod
     def coords(self) -> tuple[jax.Array, jax.Array]:

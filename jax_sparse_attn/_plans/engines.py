@@ -16,9 +16,10 @@ from ..masks._tables import Blocks
 from .rows import RowLists, RowPlan, entry_lines, transpose
 from .tiles import TilePlan, plan_tiles, reshape_leading
 
-# Where forward with backward costs the same on both engines; docs/performance.md has the method.
-_EVEN_FILL_ON_TENSOR_CORES = 0.01
-_EVEN_FILL_ELSEWHERE = 0.2
+# Where forward with backward costs the same on both engines, from `benchmarks.engines`.
+_EVEN_FILL_GPU_16_BITS = 0.0125
+_EVEN_FILL_GPU_WIDE = 0.175
+_EVEN_FILL_CPU = 0.09
 
 
 class Plan(NamedTuple):
@@ -41,16 +42,25 @@ class Plan(NamedTuple):
         if self.rows is None:
             assert self.tiles is not None
             return self.tiles
-        on_tensor_cores = platform == "cuda" and np.dtype(dtype).itemsize == 2
-        even_fill = _EVEN_FILL_ON_TENSOR_CORES if on_tensor_cores else _EVEN_FILL_ELSEWHERE
+        even_fill = _EVEN_FILL_CPU
+        if platform == "cuda":
+            even_fill = (
+                _EVEN_FILL_GPU_16_BITS if np.dtype(dtype).itemsize == 2 else _EVEN_FILL_GPU_WIDE
+            )
         return self.rows if self.tiles is None or self.rows.tile_fill < even_fill else self.tiles
 
     def describe(self) -> str:
-        engines = [
-            "rows" if isinstance(self.choose(platform, np.float16), RowPlan) else "tiles"
-            for platform in ("cuda", None)
+        places = {
+            "a GPU in 16 bits": ("cuda", np.float16),
+            "a CPU": ("cpu", np.float32),
+            "a GPU in 32 or 64 bits": ("cuda", np.float32),
+        }
+        tiled = [
+            name for name, place in places.items() if isinstance(self.choose(*place), TilePlan)
         ]
-        return "tiles in 16 bits on a GPU, else rows" if len(set(engines)) > 1 else engines[0]
+        if len(tiled) in (0, len(places)):
+            return "tiles" if tiled else "rows"
+        return f"tiles on {' or '.join(tiled)}, else rows"
 
 
 def plan_entries(lists: RowLists, shape: Shape) -> Plan:
@@ -63,7 +73,7 @@ def plan_entries(lists: RowLists, shape: Shape) -> Plan:
     tiles = sum(_count_distinct(rows // TILE, columns // TILE) for rows, columns in matrices)
     fill = sum(len(rows) for rows, _ in matrices) / max(tiles, 1) / TILE**2
     # A bit cannot count a key twice.
-    if fill < _EVEN_FILL_ON_TENSOR_CORES or any(_count_distinct(*m) < len(m[0]) for m in matrices):
+    if fill < _EVEN_FILL_GPU_16_BITS or any(_count_distinct(*m) < len(m[0]) for m in matrices):
         return Plan(None, RowPlan(lists, by_key))
     rule = stack([Blocks(rows, columns, shape, (1, 1)) for rows, columns in matrices], batch_shape)
     return Plan(plan_tiles(rule, shape), RowPlan(lists, by_key, fill))

@@ -35,7 +35,8 @@ def for_each_matrix(function: Callable[..., Any], *arrays: Any) -> Any:
     if array_module(*arrays) is jnp:
         for _ in leading:
             function = jax.vmap(function)
-        return function(*arrays)
+        # XLA would take minutes to fold a search or a sort of constants.
+        return function(*jax.lax.optimization_barrier(arrays))
     results = [function(*(x[index] for x in arrays)) for index in np.ndindex(leading)]
     if not results:  # An empty batch still needs its results' shapes.
         example = function(*(np.zeros(x.shape[-1], x.dtype) for x in arrays))
@@ -65,9 +66,6 @@ def compress(lines: Any, others: Any, num_lines: int) -> tuple[RowLists, Any]:
         offsets = xp.searchsorted(lines[order], xp.arange(num_lines + 1, dtype=np.int32))
         return RowLists(offsets.astype(np.int32), others[order]), order
 
-    if xp is jnp:
-        # XLA would take minutes to fold the sort of a constant.
-        lines, others = jax.lax.optimization_barrier((lines, others))
     compressed: tuple[RowLists, Any] = for_each_matrix(one_matrix, lines, others)
     return compressed
 
