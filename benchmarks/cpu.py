@@ -1,4 +1,4 @@
-"""Times float32 attention on the CPU beside `jax.nn.dot_product_attention` and `jnp.matmul`."""
+"""Times float32 attention on the CPU beside what JAX offers for the same job."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,6 +15,7 @@ from .timing import jax_wall_seconds, milliseconds
 
 LENGTH, HEADS, HEAD_SIZE, WINDOW = 4096, 8, 64, 256
 MATRIX_SIDE = 2048
+GRAPH_NODES, GRAPH_HEADS, GRAPH_SHARE = 32768, 2, 0.001
 
 
 def with_gradients(attend: Callable[..., Any]) -> Callable[..., Any]:
@@ -25,23 +26,46 @@ def with_gradients(attend: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def timed(function: Callable[..., Any], arguments: list[jax.Array]) -> tuple[float, Any]:
+def timed(function: Callable[..., Any], arguments: list[Any]) -> tuple[float, Any]:
     call = partial(jax.jit(function), *arguments)
-    return milliseconds(call, jax_wall_seconds, calls=1, rounds=9), call()
+    return milliseconds(call, jax_wall_seconds, calls=1, rounds=5), call()
 
 
-def compare(label: str, ours: Any, dense: Any, arguments: list[jax.Array]) -> float:
+def compare(label: str, ours: Any, dense: Any, arguments: list[Any]) -> float:
     (our_ms, result), (dense_ms, expected) = timed(ours, arguments), timed(dense, arguments)
     jax.tree.map(partial(np.testing.assert_allclose, atol=1e-4), result, expected)
     print(f"| {label} | {our_ms:.1f} | {dense_ms:.0f} | {dense_ms / our_ms:.1f} |")
     return our_ms
 
 
+def gather_attention(q: Any, k: Any, v: Any, rows: Any, columns: Any) -> jax.Array:
+    """Attention over a sorted list of edges, `[tokens, heads, size]`, by segment sums."""
+    segments = {"segment_ids": rows, "num_segments": len(q), "indices_are_sorted": True}
+    scores = (q[rows] * k[columns]).sum(axis=-1, keepdims=True) / HEAD_SIZE**0.5
+    weights = jnp.exp(scores - jax.ops.segment_max(scores, **segments)[rows])
+    total = jax.ops.segment_sum(weights, **segments)
+    return jax.ops.segment_sum(weights * v[columns], **segments) / total
+
+
+def compare_on_a_graph() -> None:
+    pairs = GRAPH_NODES**2
+    edges = np.unique(np.random.default_rng(0).integers(0, pairs, round(GRAPH_SHARE * pairs)))
+    rows, columns = np.divmod(edges, GRAPH_NODES)
+    graph = jsa.CSRPattern.from_coo(rows, columns, (GRAPH_NODES, GRAPH_NODES))
+    arrays = list(jax.random.normal(jax.random.key(5), (3, GRAPH_NODES, GRAPH_HEADS, HEAD_SIZE)))
+    compare(
+        f"CSR, {GRAPH_SHARE:.1%} of {GRAPH_NODES} tokens, forward",
+        lambda q, k, v, graph, *_: jsa.attention(q, k, v, graph),
+        lambda q, k, v, _, *edges: gather_attention(q, k, v, *edges),
+        [*arrays, graph, *graph.coords()],
+    )
+
+
 def main() -> None:
     jax.config.update("jax_platforms", "cpu")
     shape = (1, LENGTH, HEADS, HEAD_SIZE)
     arrays = [jax.random.normal(jax.random.key(seed), shape) for seed in range(4)]
-    print("| case | ours, ms | jax.nn, ms | jax.nn / ours |\n|---|---|---|---|")
+    print("| case | ours, ms | JAX, ms | JAX / ours |\n|---|---|---|---|")
 
     ours = partial(jsa.attention, pattern=masks.window(WINDOW - 1))
     dense = partial(jax.nn.dot_product_attention, is_causal=True, local_window_size=(WINDOW - 1, 0))
@@ -54,6 +78,8 @@ def main() -> None:
         partial(f, is_causal=True) for f in (jsa.attention, jax.nn.dot_product_attention)
     )
     causal_ms = compare("causal, forward", ours, dense, arrays[:3])
+
+    compare_on_a_graph()
 
     matrix = jax.random.normal(jax.random.key(4), (MATRIX_SIDE, MATRIX_SIDE))
     matmul_rate = 2 * MATRIX_SIDE**3 / timed(jnp.matmul, [matrix, matrix])[0] / 1e6

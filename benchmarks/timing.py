@@ -18,7 +18,7 @@ def milliseconds(call: Call, clock: Clock, calls: int, rounds: int = 5) -> float
     for _ in range(rounds):
         # A GPU that is never idle slows its clock, which would favour whoever is timed first.
         time.sleep(0.05)
-        # Waking from that pause takes milliseconds.
+        # Waking from that pause can take milliseconds.
         clock(call, 1)
         times.append(clock(call, calls) / calls)
     return 1e3 * statistics.median(times)

@@ -68,3 +68,9 @@ def kernels(request, monkeypatch):
 def lowering(request, monkeypatch):
     """One set of kernels for each way of lowering, for tests of what lies above the kernels."""
     yield from activate(request.param, monkeypatch)
+
+
+@pytest.fixture
+def float64():
+    with jax.enable_x64():
+        yield

@@ -138,8 +138,9 @@ def test_every_class_and_engine_gives_the_same_pairs_the_same_result(lowering):
         assert_as_accurate(results, plain, exact)
 
 
+@pytest.mark.usefixtures("float64")
 def test_new_graphs_compile_once_and_stack(lowering):
-    q, k, v = make_inputs("float32", 30, batch=())[:3]
+    q, k, v = make_inputs("float64", 30, batch=())[:3]
     edges = np.random.default_rng(0).integers(-1, 30, (3, 2, 80))
     graphs = [CSRPattern.from_coo(*pairs, (30, 30), dynamic=True) for pairs in edges]
     traces = []
@@ -152,7 +153,7 @@ def test_new_graphs_compile_once_and_stack(lowering):
     one_by_one = [gradient(graph) for graph in graphs]
     assert len(traces) == 1
     stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *graphs)
-    np.testing.assert_allclose(jax.vmap(gradient)(stacked), one_by_one, atol=1e-5)
+    np.testing.assert_allclose(jax.vmap(gradient)(stacked), one_by_one, atol=1e-12)
 
 
 @pytest.mark.parametrize("bound", [3000, 2**31])

@@ -1,4 +1,4 @@
-"""The example, the benchmark's own checks, and the code in the manual."""
+"""The examples, the benchmark's own checks, and the code in the manual."""
 
 import re
 from functools import partial
@@ -11,6 +11,7 @@ from oracle import normal
 
 import jax_sparse_attn as jsa
 from benchmarks import block, block_cases, contestants
+from examples import train_graph_attention as graph_example
 from examples import train_language_model as example
 from jax_sparse_attn import masks
 
@@ -29,6 +30,14 @@ def test_the_example_learns_as_it_does_with_dense_attention():
     sparse = losses(jsa.attention)
     assert sparse[-1] < 0.7 * sparse[0]
     np.testing.assert_allclose(sparse, losses(jsa.reference.attention), rtol=2e-3)
+
+
+def test_the_graph_example_learns_from_neighbours():
+    points, graph = graph_example.sphere_mesh(4)
+    assert (len(points), graph.nnz) == (2562, 2562 + 2 * (7680 + 1920 + 480))
+    losses = list(graph_example.train(points, graph, 60))
+    # A node that saw only its own reading could not do better than 0.9.
+    assert np.mean(losses[-10:]) < 0.5
 
 
 @pytest.mark.parametrize("name", ["window", "documents", "bigbird", "fixed", "strided", "image"])

@@ -16,11 +16,7 @@ T, S = 140, 150
 # Row 0 keeps nothing.
 MASK = masks.window(40) & ~masks.window(0)
 
-
-@pytest.fixture(autouse=True)
-def float64():
-    with jax.enable_x64():
-        yield
+pytestmark = pytest.mark.usefixtures("float64")
 
 
 def inputs(batch=(), dtype="float64", lengths=(T, S)):
