@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._inputs import MAX_LENGTH, integer_array
+from .._plans.rows import array_module
 
 
 def is_traced(*values: Any) -> bool:
@@ -64,8 +65,6 @@ def broadcast_leading(**arrays: tuple[Any, int]) -> list[Any]:
     except ValueError:
         raise ValueError(f"the leading axes must broadcast, got {leading}") from None
     return [
-        (np if isinstance(x, np.ndarray) else jnp).broadcast_to(
-            x, common + x.shape[x.ndim - rank :]
-        )
+        array_module(x).broadcast_to(x, common + x.shape[x.ndim - rank :])
         for x, rank in arrays.values()
     ]

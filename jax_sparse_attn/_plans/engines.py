@@ -13,7 +13,7 @@ from .._inputs import Shape
 from ..masks._boxes import TILE
 from ..masks._mask import stack
 from ..masks._tables import Blocks
-from .rows import RowLists, RowPlan, entry_lines, transpose
+from .rows import RowLists, RowPlan, compress, entry_lines
 from .tiles import TilePlan, plan_tiles, reshape_leading
 
 # Where forward with backward costs the same on both engines, from `benchmarks.engines`.
@@ -65,7 +65,8 @@ class Plan(NamedTuple):
 
 def plan_entries(lists: RowLists, shape: Shape) -> Plan:
     """The plan of concrete lists, as NumPy arrays."""
-    by_key, lines = transpose(lists, shape[1]), entry_lines(lists)
+    lines = entry_lines(lists)
+    by_key, _ = compress(lists.indices, lines, shape[1])
     batch_shape = lines.shape[:-1]
     matrices = [
         (lines[i][lines[i] >= 0], lists.indices[i][lines[i] >= 0]) for i in np.ndindex(batch_shape)
