@@ -33,6 +33,7 @@ format: $(VENV)/linters
 
 benchmark-gpu: $(INSTALLED)
 	$(BIN)/python -m benchmarks.block $(ARGS)
+	$(BIN)/python -m benchmarks.sparse $(ARGS)
 
 benchmark-cpu: $(INSTALLED)
 	$(BIN)/python -m benchmarks.cpu

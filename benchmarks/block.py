@@ -5,12 +5,9 @@ then timed one at a time.
 """
 
 import argparse
-import multiprocessing
-import os
 import sys
 import traceback
-from concurrent.futures import ProcessPoolExecutor
-from threading import Barrier, Lock
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -19,6 +16,7 @@ import numpy as np
 from .block_cases import CASES
 from .contestants import CONTESTANTS, Contestant, installed_peers
 from .timing import milliseconds
+from .workers import Turns, print_markdown, run_together
 
 # Relative error in the 2-norm. bfloat16 attention lands near 3e-3; a wrong mask lands far above.
 TOLERANCE = 1e-2
@@ -60,9 +58,9 @@ def check(contestant: Contestant, expected: list[np.ndarray]) -> None:
             raise ArithmeticError(f"{name} is off by {error:.2g}")
 
 
-def run_case(name: str, entrants: list[str], all_compiled: Barrier, gpu: Lock) -> Row:
+def run_case(entrants: list[str], name: str, turns: Turns) -> Row:
     ready, failures = {}, {}
-    try:
+    with turns.preparing():
         case = CASES[name]()
         arrays = [jax.random.normal(jax.random.key(i), case.shape, "bfloat16") for i in range(4)]
         kept = case.first_head()
@@ -74,9 +72,7 @@ def run_case(name: str, entrants: list[str], all_compiled: Barrier, gpu: Lock) -
                     ready[entrant] = contestant
             except Exception:  # One broken peer should not cost the whole table.
                 failures[entrant] = traceback.format_exc(limit=-2)
-    finally:
-        all_compiled.wait()
-    with gpu:
+    with turns.gpu:
         times = {
             entrant: (milliseconds(c.forward, c.clock, 20), milliseconds(c.both, c.clock, 10))
             for entrant, c in ready.items()
@@ -88,7 +84,7 @@ def run_case(name: str, entrants: list[str], all_compiled: Barrier, gpu: Lock) -
 def print_table(rows: list[Row], peers: list[str]) -> None:
     print(f"{rows[0].device}, bfloat16; milliseconds, forward / forward and backward")
     columns = ["case", "kept", "ours", *peers, *(f"{peer} / ours" for peer in peers)]
-    print("| " + " | ".join(columns) + " |\n" + "|---" * len(columns) + "|")
+    table = []
     for row in rows:
         cells = [row.case, f"{row.kept:.1%}"]
         for entrant in ["ours", *peers]:
@@ -97,7 +93,8 @@ def print_table(rows: list[Row], peers: list[str]) -> None:
         for peer in peers:
             pairs = zip(row.times.get(peer, ()), row.times.get("ours", ()), strict=False)
             cells.append(" / ".join(f"{theirs / ours:.2f}" for theirs, ours in pairs))
-        print("| " + " | ".join(cells) + " |")
+        table.append(cells)
+    print_markdown(columns, table)
 
 
 def main() -> int:
@@ -112,17 +109,10 @@ def main() -> int:
     if unknown := set(names) - set(CASES):
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
 
-    os.environ.setdefault("JAX_PLATFORMS", "cuda")
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    for variable in ("TORCHINDUCTOR_COMPILE_THREADS", "OMP_NUM_THREADS"):
-        os.environ.setdefault(variable, "1")
-    context = multiprocessing.get_context("spawn")
     rows: list[Row] = []
     for start in range(0, len(names), arguments.jobs):
         wave = names[start : start + arguments.jobs]
-        with context.Manager() as manager, ProcessPoolExecutor(len(wave), context) as pool:
-            shared = ["ours", *arguments.peers], manager.Barrier(len(wave)), manager.Lock()
-            rows += [job.result() for job in [pool.submit(run_case, n, *shared) for n in wave]]
+        rows += run_together(partial(run_case, ["ours", *arguments.peers]), wave)
 
     for row in rows:
         for entrant, failure in row.failures.items():

@@ -41,7 +41,7 @@ def compare(label: str, ours: Any, dense: Any, arguments: list[Any]) -> float:
 def gather_attention(q: Any, k: Any, v: Any, rows: Any, columns: Any) -> jax.Array:
     """Attention over a sorted list of edges, `[tokens, heads, size]`, by segment sums."""
     segments = {"segment_ids": rows, "num_segments": len(q), "indices_are_sorted": True}
-    scores = (q[rows] * k[columns]).sum(axis=-1, keepdims=True) / HEAD_SIZE**0.5
+    scores = (q[rows] * k[columns]).sum(axis=-1, keepdims=True) / q.shape[-1] ** 0.5
     weights = jnp.exp(scores - jax.ops.segment_max(scores, **segments)[rows])
     total = jax.ops.segment_sum(weights, **segments)
     return jax.ops.segment_sum(weights * v[columns], **segments) / total

@@ -29,13 +29,15 @@ def main() -> None:
     length, heads, calls = (4096, 32, 10) if on_gpu else (2048, 4, 1)
     count = round(FILL * length)
     # Drawn with replacement: repeated keys keep a pattern on rows.
-    on_rows = jsa.TopKPattern(np.random.default_rng(0).integers(0, length, (length, count)), length)
-    on_tiles = jsa.BlockPattern.from_dense(on_rows.to_dense())
+    lists = np.sort(np.random.default_rng(0).integers(0, length, (length, count)))
+    on_rows = jsa.TopKPattern(lists, length)
+    # A tile with a bit mask costs the same at any fill, and this one is never sent to rows.
+    on_tiles = jsa.BlockPattern.from_dense(np.random.default_rng(0).random((length, length)) < 0.5)
 
     print(f"{jax.devices()[0].device_kind}: {heads} heads, {length} tokens, {count} keys each")
     print("| dtype | head size | tiles, ms | rows, ms | even fill |\n|---|---|---|---|---|")
     for dtype in ("bfloat16", "float32"):
-        for head_size in (64, 128):
+        for head_size in (32, 64, 128, 256) if on_gpu and dtype == "bfloat16" else (64, 128):
             shape = (4, 1, length, heads, head_size)
             arrays = list(jax.random.normal(jax.random.key(0), shape, dtype))
             tiles, rows = (step_ms(pattern, arrays, calls) for pattern in (on_tiles, on_rows))

@@ -8,6 +8,11 @@ struct Handlers {
   void* tile_backward;
   void* row_forward;
   void* row_backward;
+  void* sddmm;
+  void* spmm;
+  void* softmax;
+  void* softmax_tangent;
+  void* transpose;
 };
 
 Handlers handlers();

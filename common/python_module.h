@@ -14,6 +14,11 @@ inline void export_handlers(nanobind::module_& module) {
     targets["jsa_tile_backward_v1"] = nanobind::capsule(handlers().tile_backward);
     targets["jsa_row_forward_v1"] = nanobind::capsule(handlers().row_forward);
     targets["jsa_row_backward_v1"] = nanobind::capsule(handlers().row_backward);
+    targets["jsa_sddmm_v1"] = nanobind::capsule(handlers().sddmm);
+    targets["jsa_spmm_v1"] = nanobind::capsule(handlers().spmm);
+    targets["jsa_softmax_v1"] = nanobind::capsule(handlers().softmax);
+    targets["jsa_softmax_tangent_v1"] = nanobind::capsule(handlers().softmax_tangent);
+    targets["jsa_transpose_v1"] = nanobind::capsule(handlers().transpose);
     return targets;
   });
 }

@@ -1,51 +1,152 @@
 // Reads a plan by rows. Every index is checked, so that none can make a kernel leave its buffers.
 #pragma once
 
-#include "common/attention_params.h"
+#include <type_traits>
+
+#include "common/params.h"
 
 namespace jsa {
 
-struct EntryRange {
+struct PairRange {
   int begin, end;
 };
 
-// One head's matrix, by query or by key.
-template <Axis kOwn>
+// One matrix, by query or by key. A token's pairs are numbered through the blocks of its line, so
+// with blocks of one pair the numbers are those of the entries. Without kBlocks, they must be.
+template <bool kBlocks = true>
 class RowWalk {
  public:
-  JSA_INLINE RowWalk(const Problem& p, const RowLists& lists, int batch, int query_head)
-      : num_entries_(lists.num_entries),
-        num_others_(kOwn == Axis::kQuery ? p.key.tokens : p.query.tokens),
-        is_causal_(p.cuts.is_causal) {
-    const int64_t matrix = matrix_index(p, lists, batch, query_head);
-    offsets_ = lists.offsets + matrix * (lists.num_lines + 1);
-    indices_ = lists.indices + matrix * lists.num_entries;
-    if (p.cuts.key_bits) {
-      const int64_t words = int64_t{ceil_div(p.key.tokens, kTile)} * kWordsPerRow;
-      key_bits_ = p.cuts.key_bits + p.cuts.key_bits_batch(batch) * words;
+  using Place = std::conditional_t<kBlocks, int64_t, int>;
+
+  struct Pair {
+    int token;    // on the other axis; -1 if the pair is not kept
+    Place place;  // in the matrix's value layout
+  };
+
+  JSA_INLINE RowWalk(const RowLists& lists, int64_t matrix)
+      : lists_(lists),
+        matrix_(matrix),
+        offsets_(lists.offsets + matrix * (lists.num_lines + 1)),
+        indices_(lists.indices + matrix * lists.num_entries) {}
+
+  JSA_INLINE int offset(int line) const { return within(offsets_[line], lists_.num_entries); }
+
+  JSA_INLINE PairRange pairs(int token) const {
+    const int line = token >> own_shift(), begin = offset(line);
+    return {begin << other_shift(), greater(offset(line + 1), begin) << other_shift()};
+  }
+
+  // The last line that starts at or before `entry`.
+  JSA_INLINE int line_of(int entry) const {
+    int line = 0;
+    for (int above = lists_.num_lines; above - line > 1;) {
+      const int middle = line + (above - line) / 2;
+      (offsets_[middle] <= entry ? line : above) = middle;
+    }
+    return line;
+  }
+
+  // The same, at once where all lines are equally long, as top-k lists are.
+  JSA_INLINE int line_near(int entry) const {
+    const int guess =
+        lesser(entry / greater(lists_.num_entries / lists_.num_lines, 1), lists_.num_lines - 1);
+    return offsets_[guess] <= entry && entry < offsets_[guess + 1] ? guess : line_of(entry);
+  }
+
+  JSA_INLINE Pair pair(int token, int number) const {
+    if (own_shift() + other_shift() == 0) {
+      return {checked(indices_[number], lists_.other_tokens), place_of(number)};
+    }
+    Pair found = in_block(token, number);
+    if (token >= lists_.own_tokens || !(kept_bits(found.place) & 1)) found.token = -1;
+    return found;
+  }
+
+  // The same, but heeding neither the block's mask nor the end of the owned axis.
+  JSA_INLINE Pair in_block(int token, int number) const {
+    const int own_shift = this->own_shift(), other_shift = this->other_shift();
+    const int entry = number >> other_shift;
+    const int own = token & ((1 << own_shift) - 1), other = number & ((1 << other_shift) - 1);
+    const int block = checked(indices_[entry], ((lists_.other_tokens - 1) >> other_shift) + 1);
+    const int inside =
+        lists_.own == Axis::kQuery ? own << other_shift | other : other << own_shift | own;
+    return {block < 0 ? -1 : checked(block << other_shift | other, lists_.other_tokens),
+            Place{place_of(entry)} << lists_.block_shift() | inside};
+  }
+
+  // The block's mask from `place` to the next multiple of 8 places, in the lowest bits.
+  JSA_INLINE uint32_t kept_bits(int64_t place) const {
+    if (!lists_.slots) return ~0u;
+    const int slot = lists_.slots[matrix_ * lists_.num_entries + (place >> lists_.block_shift())];
+    if (slot < 0) return ~0u;
+    const int inside = place & ((1 << lists_.block_shift()) - 1);
+    const int64_t table_row = matrix_ * lists_.num_slots + lesser(slot, lists_.num_slots - 1);
+    return lists_.bits[table_row * lists_.words_per_block() + inside / 32] >> inside % 32;
+  }
+
+  // By query: which of the eight pairs from `first` on are kept. It comes from `in_block`.
+  JSA_INLINE uint32_t kept_run(int token, Pair first) const {
+    if (first.token < 0 || token >= lists_.own_tokens) return 0;
+    return kept_bits(first.place) & ((1u << lesser(lists_.other_tokens - first.token, 8)) - 1);
+  }
+
+  // Calls `visit(place)` for a share of the places of the entries that no line covers.
+  template <typename Visit>
+  JSA_INLINE void for_each_uncovered(int64_t share, int64_t shares, Visit visit) const {
+    const int shift = own_shift() + other_shift(), first = offset(0);
+    const int covered = greater(offset(lists_.num_lines) - first, 0);
+    for (int64_t i = share; i < int64_t{lists_.num_entries - covered} << shift; i += shares) {
+      const int entry = (i >> shift) + (i >> shift < first ? 0 : covered);
+      visit(int64_t{place_of(entry)} << shift | (i & ((1 << shift) - 1)));
     }
   }
 
-  JSA_INLINE EntryRange entries(int line) const {
-    const int begin = lesser(greater(offsets_[line], 0), num_entries_);
-    return {begin, lesser(greater(offsets_[line + 1], begin), num_entries_)};
+  // The entry's line on the other axis, or `other_lines` for padding.
+  JSA_INLINE int other_line(int entry, int other_lines) const {
+    const bool covered = offset(0) <= entry && entry < offset(lists_.num_lines);
+    return covered && checked(indices_[entry], other_lines) >= 0 ? indices_[entry] : other_lines;
   }
 
-  // The token that an entry of `line` pairs it with, or -1 if the pair is not kept.
-  JSA_INLINE int other(int line, int entry) const {
-    const int token = indices_[entry];
-    if (static_cast<unsigned>(token) >= static_cast<unsigned>(num_others_)) return -1;
-    const int query = kOwn == Axis::kQuery ? line : token,
-              key = kOwn == Axis::kQuery ? token : line;
-    if (is_causal_ && key > query) return -1;
-    return key_bits_ && !(key_bits_[key / 32] >> key % 32 & 1) ? -1 : token;
+  JSA_INLINE int place_of(int entry) const {
+    if (!lists_.places) return entry;
+    return within(lists_.places[matrix_ * lists_.num_entries + entry], lists_.num_entries - 1);
   }
 
  private:
+  JSA_INLINE int own_shift() const { return kBlocks ? lists_.own_shift : 0; }
+  JSA_INLINE int other_shift() const { return kBlocks ? lists_.other_shift : 0; }
+
+  JSA_INLINE static int within(int value, int most) { return lesser(greater(value, 0), most); }
+
+  JSA_INLINE static int checked(int index, int count) {
+    return static_cast<unsigned>(index) < static_cast<unsigned>(count) ? index : -1;
+  }
+
+  const RowLists& lists_;
+  int64_t matrix_;
   const int32_t *offsets_, *indices_;
-  const uint32_t* key_bits_ = nullptr;
-  int num_entries_, num_others_;
-  bool is_causal_;
+};
+
+// The keywords that drop pairs, for one example.
+class PairCuts {
+ public:
+  JSA_INLINE PairCuts(const Problem& p, int batch) : p_(p), batch_(batch) {}
+
+  // `other` if the pair is kept, else -1.
+  template <Axis kOwn>
+  JSA_INLINE int apply(int own, int other) const {
+    if (other < 0 || !(p_.cuts.is_causal || p_.cuts.key_bits)) return other;
+    const int query = kOwn == Axis::kQuery ? own : other, key = kOwn == Axis::kQuery ? other : own;
+    if (p_.cuts.is_causal && key > query) return -1;
+    if (!p_.cuts.key_bits) return other;
+    const int64_t words = int64_t{ceil_div(p_.key.tokens, kTile)} * kWordsPerRow;
+    const uint32_t word = p_.cuts.key_bits[p_.cuts.key_bits_batch(batch_) * words + key / 32];
+    return word >> key % 32 & 1 ? other : -1;
+  }
+
+ private:
+  const Problem& p_;
+  int batch_;
 };
 
 }  // namespace jsa

@@ -2,7 +2,7 @@
 // Every index is clamped, so that no plan can make a kernel leave its buffers.
 #pragma once
 
-#include "common/attention_params.h"
+#include "common/params.h"
 
 namespace jsa {
 
@@ -16,7 +16,8 @@ struct TileMask {
   const uint32_t* key_bits;   // [kWordsPerRow], or null if every key is kept
   bool diagonal;              // cut by is_causal
 
-  JSA_INLINE bool partial() const { return plan_bits || key_bits || diagonal; }
+  JSA_INLINE bool cut() const { return key_bits || diagonal; }
+  JSA_INLINE bool partial() const { return plan_bits || cut(); }
 
   // The kept pairs of the tile's owned token `row`: one bit per streamed token, 32 to a word.
   template <Axis kOwn, int kCount>
@@ -49,9 +50,8 @@ struct TileMask {
 };
 
 // The line with the rank-th longest list.
-JSA_INLINE int line_by_rank(const AttentionParams& p, const TileLists& lists, int batch,
-                            int query_head, int rank) {
-  const int line = lists.order[matrix_index(p, lists, batch, query_head) * lists.num_lines + rank];
+JSA_INLINE int line_by_rank(const TileLists& lists, int batch, int query_head, int rank) {
+  const int line = lists.order[lists.matrix(batch, query_head) * lists.num_lines + rank];
   return lesser(greater(line, 0), lists.num_lines - 1);
 }
 
@@ -62,7 +62,7 @@ class TileWalk {
   JSA_INLINE TileWalk(const AttentionParams& p, const TileLists& lists, int batch, int query_head,
                       int line)
       : line_(line), num_slots_(lists.num_slots), is_causal_(p.cuts.is_causal) {
-    const int64_t matrix = matrix_index(p, lists, batch, query_head);
+    const int64_t matrix = lists.matrix(batch, query_head);
     const int32_t* offsets = lists.offsets + matrix * (lists.num_lines + 1) + line;
     const int first_run = lesser(greater(offsets[0], 0), lists.num_runs);
     run_ = lists.runs + matrix * lists.num_runs + first_run;

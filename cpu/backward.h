@@ -84,7 +84,7 @@ class Backward {
     if (!by_key) task -= key_tasks;
     const int head = task / lists.num_lines % heads, batch = task / lists.num_lines / heads;
     const int line =
-        line_by_rank(p_, lists, batch, by_key ? head * group_ : head, task % lists.num_lines);
+        line_by_rank(lists, batch, by_key ? head * group_ : head, task % lists.num_lines);
     by_key ? own_keys({batch, line * kTile, head}) : own_queries({batch, line * kTile, head});
   }
 

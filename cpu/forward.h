@@ -35,7 +35,7 @@ class Forward {
   void run(int64_t task) {
     const int lines = p_.by_query.num_lines;
     const int head = task / lines % p_.query.heads, batch = task / lines / p_.query.heads;
-    const int line = line_by_rank(p_, p_.by_query, batch, head, task % lines);
+    const int line = line_by_rank(p_.by_query, batch, head, task % lines);
     const TileOrigin origin{batch, line * kTile, head};
     const int queries = origin.rows_in(p_.query);
     query_.load(p_.query, origin);

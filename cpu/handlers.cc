@@ -5,8 +5,11 @@
 #include <memory>
 #include <mutex>
 
-#include "common/xla_call.h"
+#include "common/attention_call.h"
+#include "common/handlers.h"
+#include "common/step_call.h"
 #include "cpu/instruction_sets.h"
+#include "cpu/transpose.h"
 
 namespace jsa {
 namespace {
@@ -23,7 +26,7 @@ class SharedTasks {
   bool work() {
     if (next_ >= tasks_.count) return true;
     const size_t bytes =
-        ceil_div(tasks_.scratch_bytes, cpu::kScratchAlignment) * cpu::kScratchAlignment;
+        (tasks_.scratch_bytes / cpu::kScratchAlignment + 1) * cpu::kScratchAlignment;
     void* const scratch = std::aligned_alloc(cpu::kScratchAlignment, bytes);
     if (!scratch) return false;
     int64_t done = 0;
@@ -51,10 +54,14 @@ class SharedTasks {
   int64_t finished_ = 0;
 };
 
+int threads_of(ffi::ThreadPool& pool) {
+  return static_cast<int>(std::max<int64_t>(pool.num_threads(), 1));
+}
+
 template <typename Params>
-ffi::Error run(ffi::ThreadPool& pool, int threads, const Params& p, cpu::Tasks<Params> tasks) {
+ffi::Error run(ffi::ThreadPool& pool, const Params& p, cpu::Tasks<Params> tasks) {
   const auto shared = std::make_shared<SharedTasks<Params>>(p, tasks);
-  for (int64_t helper = 1; helper < std::min<int64_t>(threads, tasks.count); ++helper) {
+  for (int64_t helper = 1; helper < std::min<int64_t>(threads_of(pool), tasks.count); ++helper) {
     pool.Schedule([shared] { shared->work(); });
   }
   const bool had_memory = shared->work();
@@ -63,51 +70,75 @@ ffi::Error run(ffi::ThreadPool& pool, int threads, const Params& p, cpu::Tasks<P
   return ffi::Error(ffi::ErrorCode::kResourceExhausted, "jax_sparse_attn: out of memory");
 }
 
-template <typename Params>
-ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                  Attributes attributes) {
-  Params p{};
-  if (ffi::Error error = CallDecoder(operands, results, attributes).decode(p); error.failure()) {
-    return error;
-  }
-  const int threads = static_cast<int>(std::max<int64_t>(pool.num_threads(), 1));
+ffi::Error find_kernels(std::string_view name, cpu::Kernels& kernels) {
   for (const cpu::InstructionSet& set : cpu::instruction_sets()) {
-    if (attributes.kernels != "auto" && attributes.kernels != set.name) continue;
-    if constexpr (std::is_same_v<Params, BackwardParams>) {
-      if (p.d_key.heads != p.key.heads) break;
-      return run(pool, threads, p, set.kernels().backward(p, threads));
-    } else if constexpr (std::is_same_v<Params, RowBackwardParams>) {
-      const ffi::Error error = run(pool, threads, p, set.kernels().row_backward(p, Axis::kQuery));
-      return error.failure() ? error
-                             : run(pool, threads, p, set.kernels().row_backward(p, Axis::kKey));
-    } else if constexpr (std::is_same_v<Params, RowParams>) {
-      return run(pool, threads, p, set.kernels().row_forward(p));
-    } else {
-      return run(pool, threads, p, set.kernels().forward(p));
-    }
+    if (name != "auto" && name != set.name) continue;
+    kernels = set.kernels();
+    return ffi::Error::Success();
   }
-  return ffi::Error::InvalidArgument("jax_sparse_attn: this processor has no " +
-                                     std::string(attributes.kernels) + " kernels for the call");
+  return ffi::Error::InvalidArgument("jax_sparse_attn: this processor has no " + std::string(name) +
+                                     " kernels");
 }
 
-auto binding() {
-  return ffi::Ffi::Bind()
-      .Ctx<ffi::ThreadPool>()
-      .RemainingArgs()
-      .RemainingRets()
-      .Attrs<Attributes>();
+template <typename Params>
+ffi::Error attend(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                  AttentionAttributes attributes) {
+  Params p{};
+  cpu::Kernels kernels{};
+  JSA_RETURN_IF_FAILED(AttentionCall(operands, results, attributes).decode(p));
+  JSA_RETURN_IF_FAILED(find_kernels(attributes.kernels, kernels));
+  if constexpr (std::is_same_v<Params, BackwardParams>) {
+    if (p.d_key.heads != p.key.heads) {
+      return ffi::Error::InvalidArgument("jax_sparse_attn: d_key must have the heads of key");
+    }
+    return run(pool, p, kernels.backward(p, threads_of(pool)));
+  } else if constexpr (std::is_same_v<Params, RowBackwardParams>) {
+    JSA_RETURN_IF_FAILED(run(pool, p, kernels.row_backward(p, Axis::kQuery)));
+    return run(pool, p, kernels.row_backward(p, Axis::kKey));
+  } else if constexpr (std::is_same_v<Params, RowParams>) {
+    return run(pool, p, kernels.row_forward(p));
+  } else {
+    return run(pool, p, kernels.forward(p));
+  }
 }
 
-XLA_FFI_DEFINE_HANDLER(kTileForward, handle<AttentionParams>, binding());
-XLA_FFI_DEFINE_HANDLER(kTileBackward, handle<BackwardParams>, binding());
-XLA_FFI_DEFINE_HANDLER(kRowForward, handle<RowParams>, binding());
-XLA_FFI_DEFINE_HANDLER(kRowBackward, handle<RowBackwardParams>, binding());
+template <StepKind kKind>
+ffi::Error step(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                StepAttributes attributes) {
+  StepParams p{};
+  cpu::Kernels kernels{};
+  JSA_RETURN_IF_FAILED(StepCall(operands, results).decode(p, kKind, attributes));
+  JSA_RETURN_IF_FAILED(find_kernels(attributes.kernels, kernels));
+  return run(pool, p, kernels.step(p, kKind));
+}
+
+ffi::Error transpose(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                     ffi::Dictionary) {
+  TransposeParams p{};
+  JSA_RETURN_IF_FAILED(StepCall(operands, results).decode(p));
+  return run(pool, p, cpu::transposition(p));
+}
+
+template <auto kFunction, typename Attributes>
+void* handler() {
+  XLA_FFI_DEFINE_HANDLER(
+      kHandler, kFunction,
+      ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs<Attributes>());
+  return reinterpret_cast<void*>(kHandler);
+}
 
 }  // namespace
 
 Handlers handlers() {
-  return {reinterpret_cast<void*>(kTileForward), reinterpret_cast<void*>(kTileBackward),
-          reinterpret_cast<void*>(kRowForward), reinterpret_cast<void*>(kRowBackward)};
+  return {handler<attend<AttentionParams>, AttentionAttributes>(),
+          handler<attend<BackwardParams>, AttentionAttributes>(),
+          handler<attend<RowParams>, AttentionAttributes>(),
+          handler<attend<RowBackwardParams>, AttentionAttributes>(),
+          handler<step<StepKind::kSddmm>, StepAttributes>(),
+          handler<step<StepKind::kSpmm>, StepAttributes>(),
+          handler<step<StepKind::kSoftmax>, StepAttributes>(),
+          handler<step<StepKind::kSoftmaxTangent>, StepAttributes>(),
+          handler<transpose, ffi::Dictionary>()};
 }
 
 }  // namespace jsa

@@ -3,6 +3,7 @@
 #include "cpu/elements.h"
 #include "cpu/forward.h"
 #include "cpu/rows.h"
+#include "cpu/steps.h"
 
 namespace jsa::cpu::JSA_ISA {
 
@@ -24,6 +25,10 @@ Kernels kernels() {
             return with_dtype(p.dtype, [&](auto element) {
               return RowEngine<decltype(element)>::backward(p, own);
             });
+          },
+          [](const StepParams& p, StepKind kind) {
+            return with_dtype(
+                p.dtype, [&](auto element) { return Steps<decltype(element)>::tasks(p, kind); });
           }};
 }
 

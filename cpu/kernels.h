@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "common/attention_params.h"
+#include "common/params.h"
 
 namespace jsa::cpu {
 
@@ -23,6 +23,7 @@ struct Kernels {
   Tasks<BackwardParams> (*backward)(const BackwardParams& p, int threads);
   Tasks<RowParams> (*row_forward)(const RowParams& p);
   Tasks<RowBackwardParams> (*row_backward)(const RowBackwardParams& p, Axis own);
+  Tasks<StepParams> (*step)(const StepParams& p, StepKind kind);
 };
 
 // kernels.cc is compiled once for each of these namespaces.

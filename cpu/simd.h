@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "common/attention_params.h"
+#include "common/params.h"
 
 #define JSA_UNROLL _Pragma("GCC unroll 16")
 

@@ -1,5 +1,7 @@
 // The only CUDA file that sees XLA: decodes a call and picks the kernels for the device at hand.
-#include "common/xla_call.h"
+#include "common/handlers.h"
+#include "common/attention_call.h"
+#include "common/step_call.h"
 #include "cuda/launch.h"
 
 namespace jsa {
@@ -21,19 +23,16 @@ ffi::Error to_error(cudaError_t status) {
 }
 
 // Asked at every call, since each may run on another device.
-ffi::Error describe_device(const Problem& p, cuda::Launch& launch, int& major) {
-  if (p.query.width % 8 || p.value.width % 8) {
-    return ffi::Error::InvalidArgument("jax_sparse_attn: head sizes must be padded to 8");
-  }
+ffi::Error describe_device(cuda::Launch& launch) {
   int device = 0;
   cudaError_t status = cudaGetDevice(&device);
-  for (auto [value, attribute] : {std::pair{&major, cudaDevAttrComputeCapabilityMajor},
+  for (auto [value, attribute] : {std::pair{&launch.major, cudaDevAttrComputeCapabilityMajor},
                                   {&launch.multiprocessors, cudaDevAttrMultiProcessorCount},
                                   {&launch.l2_bytes, cudaDevAttrL2CacheSize}}) {
     if (status == cudaSuccess) status = cudaDeviceGetAttribute(value, attribute, device);
   }
   if (status != cudaSuccess) return to_error(status);
-  if (major < 8) {
+  if (launch.major < 8) {
     return ffi::Error(ffi::ErrorCode::kUnimplemented,
                       "jax_sparse_attn's kernels need compute capability 8.0 or newer; on this "
                       "GPU, pass backend=\"xla\"");
@@ -52,73 +51,112 @@ Kernels tile_kernels(const AttentionParams& p, int major, std::string_view choic
 #endif
 }
 
+ffi::Error check_padding(int first_width, int second_width) {
+  if (first_width % 8 == 0 && second_width % 8 == 0) return ffi::Error::Success();
+  return ffi::Error::InvalidArgument("jax_sparse_attn: rows must be padded to 8 elements");
+}
+
+cuda::rows::Scratch scratch_of(const CallBuffers& call, int pieces) {
+  return {call.workspace().untyped_data(), call.workspace().size_bytes(), greater(pieces, 0)};
+}
+
 template <typename Params>
-ffi::Error handle(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                  Attributes attributes) {
-  constexpr bool kBackward = std::is_base_of_v<Gradients, Params>;
-  Params p{};
-  CallDecoder decoder(operands, results, attributes);
-  if (ffi::Error error = decoder.decode(p); error.failure()) return error;
-  cuda::Launch launch{stream};
-  int major = 0;
-  if (ffi::Error error = describe_device(p, launch, major); error.failure()) return error;
-
-  const ffi::AnyBuffer workspace = decoder.workspace();
-  char* const start = static_cast<char*>(workspace.untyped_data());
+cudaError_t run_on_tiles(const Params& p, cuda::Launch launch, const CallBuffers& call,
+                         const AttentionAttributes& attributes) {
+  constexpr bool kBackward = std::is_same_v<Params, BackwardParams>;
+  char* const start = static_cast<char*>(call.workspace().untyped_data());
   char* const arrays = start + cuda::Workspace::kCounterBytes;
-  const int64_t room =
-      static_cast<int64_t>(workspace.size_bytes()) - cuda::Workspace::kCounterBytes;
   const int64_t real_bytes = p.dtype == DType::kFloat64 ? 8 : 4;
-  const auto too_small = [] {
-    return ffi::Error::InvalidArgument("jax_sparse_attn: the workspace is too small");
-  };
-
-  if constexpr (std::is_base_of_v<RowParams, Params>) {
-    const int64_t pieces =
-        int64_t{p.batch} * p.query.heads * (p.by_query.num_entries / cuda::rows::kPieceEntries);
-    if (room < pieces * (p.key.width + p.value.width) * real_bytes) return too_small();
-    if constexpr (kBackward) {
-      return to_error(cuda::rows::backward(p, launch, arrays));
-    } else {
-      return to_error(cuda::rows::forward(p, launch, arrays));
-    }
+  const int64_t bytes = kBackward ? cuda::workspace_row(p, p.batch, 0, 0) * real_bytes : 0;
+  const size_t needed = arrays - start + bytes * (2 + cuda::tensor_core_head_size(p));
+  if (call.workspace().size_bytes() < needed) return cudaErrorInvalidValue;
+  launch.workspace = {reinterpret_cast<int*>(start), arrays, arrays + bytes,
+                      reinterpret_cast<float*>(arrays + 2 * bytes)};
+  const Kernels kernels = tile_kernels(p, launch.major, attributes.kernels);
+  if (!kernels.forward) return cudaErrorNoKernelImageForDevice;
+  if constexpr (kBackward) {
+    return kernels.backward(p, launch);
   } else {
-    const int64_t bytes = kBackward ? cuda::workspace_row(p, p.batch, 0, 0) * real_bytes : 0;
-    if (room < bytes * (2 + cuda::tensor_core_head_size(p))) return too_small();
-    launch.workspace = {reinterpret_cast<int*>(start), arrays, arrays + bytes,
-                        reinterpret_cast<float*>(arrays + 2 * bytes)};
-    const Kernels kernels = tile_kernels(p, major, attributes.kernels);
-    if (!kernels.forward) return to_error(cudaErrorNoKernelImageForDevice);
-    if constexpr (kBackward) {
-      return to_error(kernels.backward(p, launch));
-    } else {
-      return to_error(kernels.forward(p, launch));
-    }
+    return kernels.forward(p, launch);
   }
 }
 
-auto binding() {
-  return ffi::Ffi::Bind()
-      .Ctx<ffi::PlatformStream<cudaStream_t>>()
-      .RemainingArgs()
-      .RemainingRets()
-      .Attrs<Attributes>();
+template <typename Params>
+cudaError_t run_on_rows(const Params& p, cuda::Launch launch, const CallBuffers& call,
+                        const AttentionAttributes& attributes) {
+  const cuda::rows::Scratch by_query = scratch_of(call, attributes.query_pieces);
+  if constexpr (std::is_same_v<Params, RowBackwardParams>) {
+    return cuda::rows::backward(p, launch, by_query, scratch_of(call, attributes.key_pieces));
+  } else {
+    return cuda::rows::forward(p, launch, by_query);
+  }
 }
 
-XLA_FFI_DEFINE_HANDLER(kTileForward, handle<AttentionParams>, binding(),
-                       {ffi::Traits::kCmdBufferCompatible});
-XLA_FFI_DEFINE_HANDLER(kTileBackward, handle<BackwardParams>, binding(),
-                       {ffi::Traits::kCmdBufferCompatible});
-XLA_FFI_DEFINE_HANDLER(kRowForward, handle<RowParams>, binding(),
-                       {ffi::Traits::kCmdBufferCompatible});
-XLA_FFI_DEFINE_HANDLER(kRowBackward, handle<RowBackwardParams>, binding(),
-                       {ffi::Traits::kCmdBufferCompatible});
+template <typename Params, auto kRun>
+ffi::Error attend(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                  AttentionAttributes attributes) {
+  Params p{};
+  cuda::Launch launch{stream};
+  AttentionCall call(operands, results, attributes);
+  JSA_RETURN_IF_FAILED(call.decode(p));
+  JSA_RETURN_IF_FAILED(check_padding(p.query.width, p.value.width));
+  JSA_RETURN_IF_FAILED(describe_device(launch));
+  return to_error(kRun(p, launch, call, attributes));
+}
+
+template <StepKind kKind>
+ffi::Error step(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                StepAttributes attributes) {
+  StepParams p{};
+  cuda::Launch launch{stream};
+  StepCall call(operands, results);
+  JSA_RETURN_IF_FAILED(call.decode(p, kKind, attributes));
+  JSA_RETURN_IF_FAILED(describe_device(launch));
+  if (kKind == StepKind::kSoftmax) return to_error(cuda::rows::softmax(p, launch));
+  if (kKind == StepKind::kSoftmaxTangent) return to_error(cuda::rows::softmax_tangent(p, launch));
+
+  JSA_RETURN_IF_FAILED(check_padding(p.second.width, 0));
+  constexpr bool kSddmm = kKind == StepKind::kSddmm;
+  if (element_bytes(p.dtype) == 2 && p.lists.block_shift() > 0) {
+    return to_error((kSddmm ? cuda::blocks::sddmm : cuda::blocks::spmm)(p, launch));
+  }
+  const auto on_rows = kSddmm ? cuda::rows::sddmm : cuda::rows::spmm;
+  return to_error(on_rows(p, launch, scratch_of(call, attributes.pieces)));
+}
+
+ffi::Error transpose(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                     ffi::Dictionary) {
+  TransposeParams p{};
+  StepCall call(operands, results);
+  JSA_RETURN_IF_FAILED(call.decode(p));
+  const cuda::rows::Scratch scratch = scratch_of(call, 0);
+  return to_error(cuda::rows::transpose(p, {stream}, scratch.data, scratch.bytes));
+}
+
+template <auto kFunction, typename Attributes>
+void* handler() {
+  XLA_FFI_DEFINE_HANDLER(kHandler, kFunction,
+                         ffi::Ffi::Bind()
+                             .Ctx<ffi::PlatformStream<cudaStream_t>>()
+                             .RemainingArgs()
+                             .RemainingRets()
+                             .Attrs<Attributes>(),
+                         {ffi::Traits::kCmdBufferCompatible});
+  return reinterpret_cast<void*>(kHandler);
+}
 
 }  // namespace
 
 Handlers handlers() {
-  return {reinterpret_cast<void*>(kTileForward), reinterpret_cast<void*>(kTileBackward),
-          reinterpret_cast<void*>(kRowForward), reinterpret_cast<void*>(kRowBackward)};
+  return {handler<attend<AttentionParams, run_on_tiles<AttentionParams>>, AttentionAttributes>(),
+          handler<attend<BackwardParams, run_on_tiles<BackwardParams>>, AttentionAttributes>(),
+          handler<attend<RowParams, run_on_rows<RowParams>>, AttentionAttributes>(),
+          handler<attend<RowBackwardParams, run_on_rows<RowBackwardParams>>, AttentionAttributes>(),
+          handler<step<StepKind::kSddmm>, StepAttributes>(),
+          handler<step<StepKind::kSpmm>, StepAttributes>(),
+          handler<step<StepKind::kSoftmax>, StepAttributes>(),
+          handler<step<StepKind::kSoftmaxTangent>, StepAttributes>(),
+          handler<transpose, ffi::Dictionary>()};
 }
 
 }  // namespace jsa

@@ -3,11 +3,11 @@
 
 #include <cuda_runtime_api.h>
 
-#include "common/attention_params.h"
+#include "common/params.h"
 
 namespace jsa::cuda {
 
-// Scratch memory, in the order that custom_calls.py sizes it. The per-query arrays are
+// Scratch memory, in the order that attention_calls.py sizes it. The per-query arrays are
 // [batch, heads, queries rounded up to whole tiles], and exist in the backward pass only.
 struct Workspace {
   static constexpr int64_t kCounterBytes = 256;
@@ -22,6 +22,7 @@ struct Launch {
   cudaStream_t stream;
   int multiprocessors;
   int l2_bytes;
+  int major;  // of the compute capability
   Workspace workspace;
 };
 
@@ -62,12 +63,30 @@ cudaError_t backward(const BackwardParams& p, const Launch& launch);
 }  // namespace general
 
 namespace rows {
-// Long rows are cut at multiples of this many entries; custom_calls.py knows it too.
-constexpr int kPieceEntries = 512;
 
-// `pieces` holds key.width + value.width sums for each head and each whole kPieceEntries.
-cudaError_t forward(const RowParams& p, const Launch& launch, void* pieces);
-cudaError_t backward(const RowBackwardParams& p, const Launch& launch, void* pieces);
+// Room for the partial sums of long lines, which are cut into at most `pieces` + 1 parts.
+struct Scratch {
+  void* data;
+  size_t bytes;
+  int pieces;
+};
+
+cudaError_t forward(const RowParams& p, const Launch& launch, const Scratch& scratch);
+cudaError_t backward(const RowBackwardParams& p, const Launch& launch, const Scratch& by_query,
+                     const Scratch& by_key);
+cudaError_t sddmm(const StepParams& p, const Launch& launch, const Scratch& scratch);
+cudaError_t spmm(const StepParams& p, const Launch& launch, const Scratch& scratch);
+cudaError_t softmax(const StepParams& p, const Launch& launch);
+cudaError_t softmax_tangent(const StepParams& p, const Launch& launch);
+cudaError_t transpose(const TransposeParams& p, const Launch& launch, void* scratch,
+                      size_t scratch_bytes);
+
 }  // namespace rows
+
+// The two products on tensor cores, for 16-bit blocks.
+namespace blocks {
+cudaError_t sddmm(const StepParams& p, const Launch& launch);
+cudaError_t spmm(const StepParams& p, const Launch& launch);
+}  // namespace blocks
 
 }  // namespace jsa::cuda

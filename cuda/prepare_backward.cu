@@ -10,9 +10,7 @@ constexpr int kQueriesPerBlock = 32;
 constexpr int kThreads = kLanesPerQuery * kQueriesPerBlock;
 
 template <typename T>
-struct alignas(16) Octet {
-  T value[8];
-};
+using Octet = Vector<T, 8>;
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads)

@@ -1,11 +1,23 @@
 """Sparse attention for JAX that costs what its kept pairs cost."""
 
-from . import masks, reference
+from . import compat, masks, reference
 from ._attention import attention
 from ._patterns.block import BlockPattern
 from ._patterns.csr import CSRPattern
 from ._patterns.top_k import TopKPattern
+from ._steps import sddmm, softmax, spmm
 
 __version__ = "0.1.0"
 
-__all__ = ["BlockPattern", "CSRPattern", "TopKPattern", "attention", "masks", "reference"]
+__all__ = [
+    "BlockPattern",
+    "CSRPattern",
+    "TopKPattern",
+    "attention",
+    "compat",
+    "masks",
+    "reference",
+    "sddmm",
+    "softmax",
+    "spmm",
+]

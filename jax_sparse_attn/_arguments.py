@@ -13,7 +13,7 @@ from ._patterns.pattern import Pattern
 from .masks import Mask, full
 
 MAX_HEAD_SIZE = 576
-_DTYPES = ("bfloat16", "float16", "float32", "float64")
+DTYPES = ("bfloat16", "float16", "float32", "float64")
 
 
 class Arguments(NamedTuple):
@@ -42,26 +42,34 @@ def check_arguments(
     precision: Any,
     backend: Any,
 ) -> Arguments:
-    query, key, value = _array("query", query), _array("key", key), _array("value", value)
+    query, key, value = (
+        checked_array("query", query),
+        checked_array("key", key),
+        checked_array("value", value),
+    )
     _check_dtypes(query, key, value)
     _check_shapes(query.shape, key.shape, value.shape)
-    if backend not in (None, "xla"):
-        raise ValueError(f'backend must be None (the compiled kernels) or "xla", got {backend!r}')
     return Arguments(
         query,
         key,
         value,
         _pattern(pattern, query.shape, key.shape),
-        _scale(scale, query.shape[-1]),
-        _flag("is_causal", is_causal),
+        checked_scale(scale, query.shape[-1]),
+        checked_flag("is_causal", is_causal),
         None if key_mask is None else _key_mask(key_mask, key.shape),
-        _flag("return_lse", return_lse),
-        _precision(precision),
-        backend,
+        checked_flag("return_lse", return_lse),
+        checked_precision(precision),
+        checked_backend(backend),
     )
 
 
-def _array(name: str, value: Any) -> jax.Array:
+def checked_backend(backend: Any) -> str | None:
+    if backend not in (None, "xla"):
+        raise ValueError(f'backend must be None (the compiled kernels) or "xla", got {backend!r}')
+    return backend and str(backend)
+
+
+def checked_array(name: str, value: Any) -> jax.Array:
     if isinstance(value, jax.Array):
         return value
     try:
@@ -72,8 +80,8 @@ def _array(name: str, value: Any) -> jax.Array:
 
 def _check_dtypes(query: jax.Array, key: jax.Array, value: jax.Array) -> None:
     given = f"got query {query.dtype}, key {key.dtype} and value {value.dtype}"
-    if any(str(x.dtype) not in _DTYPES for x in (query, key, value)):
-        raise TypeError(f"query, key and value must have a dtype among {_DTYPES}, {given}")
+    if any(str(x.dtype) not in DTYPES for x in (query, key, value)):
+        raise TypeError(f"query, key and value must have a dtype among {DTYPES}, {given}")
     if not query.dtype == key.dtype == value.dtype:
         raise TypeError(f"query, key and value must share one dtype, {given}; cast with .astype")
 
@@ -120,7 +128,8 @@ def _pattern(pattern: Any, query: tuple[int, ...], key: tuple[int, ...]) -> Mask
             f"pattern has shape {pattern.shape}, but query and key have lengths {shape}: "
             f"make it with shape={shape}"
         )
-    if pattern._from_index_lists and len(pattern.batch_shape) not in (0, len(query) - 2):
+    from_lists = pattern._contents.list_length is not None
+    if from_lists and len(pattern.batch_shape) not in (0, len(query) - 2):
         raise ValueError(
             f"a pattern made from index lists needs no leading axes or all of (batch, heads), "
             f"here {(*query[:-3], query[-2])}, but it has {pattern.batch_shape}. Write "
@@ -143,7 +152,7 @@ def _check_leading_axes(
         )
 
 
-def _scale(scale: Any, head_size: int) -> float:
+def checked_scale(scale: Any, head_size: int) -> float:
     if scale is None:
         return 1 / math.sqrt(head_size)
     if isinstance(scale, jax.core.Tracer):
@@ -154,7 +163,7 @@ def _scale(scale: Any, head_size: int) -> float:
     return float(number)
 
 
-def _flag(name: str, value: Any) -> bool:
+def checked_flag(name: str, value: Any) -> bool:
     if not isinstance(value, (bool, np.bool_, int)):
         raise TypeError(
             f"{name} must be a Python bool (under jit, make it static), got {type(value).__name__}"
@@ -164,7 +173,9 @@ def _flag(name: str, value: Any) -> bool:
 
 def _key_mask(key_mask: Any, key: tuple[int, ...]) -> jax.Array:
     # Compared on the host first: without x64, JAX would wrap an int64 such as 2**32 to zero.
-    kept = _array("key_mask", key_mask != 0 if isinstance(key_mask, np.ndarray) else key_mask)
+    kept = checked_array(
+        "key_mask", key_mask != 0 if isinstance(key_mask, np.ndarray) else key_mask
+    )
     expected = key[:-2]
     shape = (1,) * (len(expected) - kept.ndim) + kept.shape
     fits = all(size in (1, whole) for size, whole in zip(shape, expected, strict=False))
@@ -173,12 +184,12 @@ def _key_mask(key_mask: Any, key: tuple[int, ...]) -> jax.Array:
     return kept.astype(bool).reshape(shape)
 
 
-def _precision(precision: Any) -> Precision:
+def checked_precision(precision: Any) -> Precision:
     """The most exact level that `jnp.matmul` would apply to either operand."""
     if precision is None:
         precision = jax.default_matmul_precision.value or Precision.DEFAULT
     if isinstance(precision, (tuple, list)) and len(precision) == 2:
-        return max(map(_precision, precision), key=lambda level: level.value)
+        return max(map(checked_precision, precision), key=lambda level: level.value)
     presets = jax.lax.DotAlgorithmPreset
     if isinstance(precision, str) and precision in presets.__members__:
         precision = presets[precision]

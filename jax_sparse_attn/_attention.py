@@ -10,11 +10,10 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
 from ._arguments import check_arguments
-from ._backends import extensions
 from ._backends.operands import Inputs, Options, Outputs, Structure
 from ._patterns.pattern import Pattern
-from ._plans.engines import Plan
-from ._plans.tiles import WORDS_PER_ROW, cached_plan
+from ._plans.engines import Plan, cached_plan
+from ._plans.tiles import WORDS_PER_ROW
 from ._primitives.attention import forward
 from .masks import Mask, causal
 from .masks._boxes import TILE
@@ -87,8 +86,6 @@ def attention(
         is_causal=checked.is_causal and not isinstance(pattern, Mask),
         precision=checked.precision,
         backend=checked.backend,
-        cpu_kernels=extensions.chosen_cpu_kernels(),
-        cuda_kernels=extensions.chosen_cuda_kernels(),
     )
     inputs = Inputs(query, checked.key, checked.value)
     source = pattern if isinstance(pattern, Mask) else pattern._plan
@@ -102,7 +99,7 @@ def _sparse_attention(
 ) -> Outputs:
     query, key, value = inputs
     lengths = query.shape[-3], key.shape[-3]
-    plan = Plan(cached_plan(source, lengths), None) if isinstance(source, Mask) else source
+    plan = cached_plan(source, lengths) if isinstance(source, Mask) else source
     plan = plan.reshape((1,) * (query.ndim - 2 - len(plan.batch_shape)) + plan.batch_shape)
     key_bits = None
     if key_mask is not None:

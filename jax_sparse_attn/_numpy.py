@@ -33,10 +33,15 @@ def count_between(ordered: Ints, low: Ints, high: Ints) -> Ints:
     return np.searchsorted(ordered, high, "right") - np.searchsorted(ordered, low, "left")
 
 
-def stack_padded(arrays: Sequence[NDArray[Any]], fill: int) -> NDArray[Any]:
-    """Stacks arrays of unequal length, padding the shorter at the end."""
+def stack_padded(
+    arrays: Sequence[NDArray[Any]], batch_shape: tuple[int, ...], fill: int
+) -> NDArray[Any]:
+    """Stacks arrays along `batch_shape`, padding the shorter at the end.
+
+    For an empty batch, give one array, for its dtype and trailing shape.
+    """
     first = arrays[0]
-    stacked = np.full((len(arrays), max(map(len, arrays)), *first.shape[1:]), fill, first.dtype)
-    for target, array in zip(stacked, arrays, strict=True):
-        target[: len(array)] = array
+    stacked = np.full((*batch_shape, max(map(len, arrays)), *first.shape[1:]), fill, first.dtype)
+    for index, array in zip(np.ndindex(batch_shape), arrays, strict=False):
+        stacked[index][: len(array)] = array
     return stacked

@@ -149,6 +149,24 @@ def graph_with_hubs(dynamic):
     return Case(sizes, kept & (j <= i) & key_mask if dynamic else kept, pattern, options)
 
 
+@case(TENSOR_CORE_AND_GENERAL, size=[(1, 8), (8, 8)])
+def scattered_blocks_on_rows(size):
+    # With one line of blocks each way that is long enough to be cut into pieces.
+    shape = (1500, 1490)
+    layout = coin_flips(9, tuple(-(-np.array(shape) // size)), 0.002)
+    layout[-1] = layout[:, 2] = True
+    pattern = BlockPattern.from_layout(layout, size, shape=shape)
+    assert "rows" in repr(pattern)
+    sizes = {"T": shape[0], "S": shape[1], "K": 1, "D": 32}
+    return Case(sizes, expand_layout(layout, size, shape), pattern)
+
+
+@case(TENSOR_CORE_AND_GENERAL)
+def scattered_rule():
+    i, j = positions(700)
+    return Case({"T": 700}, (i - j) % 150 == 0, masks.strided(150))
+
+
 @case(TENSOR_CORE_AND_GENERAL, share=[0.04, 0.5])
 def random_pairs(share):
     kept = coin_flips(8, (250, 380), share)

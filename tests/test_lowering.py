@@ -37,16 +37,58 @@ def test_grad_is_one_forward_and_one_backward_call(platform):
     assert custom_calls(jax.vmap(gradient), platform) == [BACKWARD, FORWARD]
 
 
-@pytest.mark.parametrize(
-    ("share", "repeats", "on_tiles"),
-    [(0.002, 1, []), (0.04, 1, ["cuda"]), (0.1, 1, ["cpu", "cuda"]), (0.1, 2, [])],
-)
-def test_the_engine_follows_the_fill(share, repeats, on_tiles):
+def scattered(share, repeats=1):
     rows, columns = np.tile(np.nonzero(coin_flips(0, (1024, 1024), share)), repeats)
-    pattern = jsa.CSRPattern.from_coo(rows, columns, (1024, 1024))
+    return jsa.CSRPattern.from_coo(rows, columns, (1024, 1024))
+
+
+@pytest.mark.parametrize(
+    ("build", "on_tiles"),
+    [
+        (lambda: scattered(0.002), []),
+        (lambda: scattered(0.06), ["cuda"]),
+        (lambda: scattered(0.1), ["cpu", "cuda"]),
+        (lambda: scattered(0.1, repeats=2), []),
+        (lambda: jsa.BlockPattern.from_dense(scattered(0.002).to_dense()), []),
+        (lambda: jsa.BlockPattern.from_layout(coin_flips(0, (128, 128), 0.005), 8), ["cpu"]),
+        (lambda: masks.strided(200), []),
+        (lambda: masks.strided(2), ["cpu", "cuda"]),
+    ],
+)
+def test_the_engine_follows_the_fill_whatever_the_class(build, on_tiles):
+    pattern = build()
     for platform in ("cpu", "cuda"):
         expected = [BACKWARD, FORWARD] if platform in on_tiles else ROW_CALLS
         assert custom_calls(jax.grad(lambda *x: loss(*x, pattern)), platform) == expected
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_the_three_steps_and_their_gradients_are_our_own_calls(platform):
+    def total(q, k, v):
+        pattern = jsa.TopKPattern(q[0, :, 0, :5].astype(int), 1024)
+        weights = jsa.softmax(jsa.sddmm(q[:, :, 0], k[:, :, 0], pattern), pattern)
+        return jsa.spmm(weights, v[:, :, 0], pattern).astype(jnp.float32).sum()
+
+    names = ["sddmm", "softmax", "softmax_tangent", "spmm", "transpose"]
+    calls = custom_calls(jax.grad(total, (0, 1, 2)), platform)
+    assert set(calls) == {f"jsa_{name}_v1" for name in names}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_graphs_peak_memory_is_within_twice_its_operands(dynamic):
+    nodes, heads = 32768, 2
+    edges = np.random.default_rng(0).integers(0, nodes, (2, nodes**2 // 1000))
+    graph = jax.device_get(jsa.CSRPattern.from_coo(*edges, (nodes, nodes), dynamic=dynamic))
+    array = jax.ShapeDtypeStruct((nodes, heads, 64), jnp.float32)
+
+    def step(graph, d_out, *inputs):
+        out, pull_back = jax.vjp(lambda *x: jsa.attention(*x, graph), *inputs)
+        return out, pull_back(d_out)
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        used = jax.jit(step).lower(graph, *[array] * 4).compile().memory_analysis()
+    peak = used.argument_size_in_bytes + used.output_size_in_bytes + used.temp_size_in_bytes
+    assert peak <= 2 * 4 * (8 * array.size + edges.shape[1] + nodes + 1)
 
 
 def test_other_platforms_and_the_xla_backend_use_no_custom_call():
@@ -86,4 +128,4 @@ def test_a_source_folder_without_kernels_is_an_error(monkeypatch):
 
 def test_the_cuda_module_has_the_targets_that_are_lowered():
     module = pytest.importorskip("jax_sparse_attn._cuda")
-    assert sorted(module.handlers()) == [*ROW_CALLS, BACKWARD, FORWARD]
+    assert sorted(module.handlers()) == sorted(extensions.cpu_module().handlers())

@@ -10,7 +10,7 @@ import pytest
 from oracle import normal
 
 import jax_sparse_attn as jsa
-from benchmarks import block, block_cases, contestants
+from benchmarks import block, block_cases, contestants, sparse, sparse_cases, sparse_contestants
 from examples import train_graph_attention as graph_example
 from examples import train_language_model as example
 from jax_sparse_attn import masks
@@ -56,6 +56,24 @@ def test_the_benchmark_refuses_a_wrong_result():
     block.check(contestants.ours(case, arrays), expected)
     with pytest.raises(ArithmeticError, match="out is off"):
         block.check(contestants.ours(block_cases.Case(shape, masks.window(100)), arrays), expected)
+
+
+@pytest.mark.parametrize(
+    ("suite", "case"),
+    [
+        ("csr", sparse_cases.CSRCase(2, 300, 16, 0.9)),
+        ("sddmm", sparse_cases.CSRCase(2, 49, 8, 0)),
+        ("top-k", sparse_cases.TopKCase(2, 3, 100, 16, 4)),
+    ],
+)
+def test_the_sparse_benchmark_checks_its_results(suite, case, monkeypatch):
+    monkeypatch.setattr(sparse_contestants, "_installed", lambda _: False)
+    entries = list(sparse.SUITES[suite][1](case, with_peers=True))
+    assert {entry.step for entry in entries} == set(sparse.SUITES[suite][2])
+    for entry in entries:
+        sparse.check(entry)
+        with pytest.raises(ArithmeticError, match="is off"):
+            sparse.check(entry._replace(expected=[1.02 * x for x in entry.expected]))
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/attention.md", "docs/patterns.md"])

@@ -21,8 +21,7 @@ struct Schedule {
 
   template <Axis kOwn>
   static Schedule make(const AttentionParams& p, const Launch& launch, int heads, int own_rows) {
-    const int element_bytes = p.dtype == DType::kFloat64 ? 8 : p.dtype == DType::kFloat32 ? 4 : 2;
-    const int64_t row_bytes = int64_t{p.key.width + p.value.width} * element_bytes;
+    const int64_t row_bytes = int64_t{p.key.width + p.value.width} * element_bytes(p.dtype);
     // Keys and values serve a whole group. Queries come with a float32 gradient.
     const int64_t head_bytes = kOwn == Axis::kQuery ? row_bytes * p.key.tokens * p.key.heads / heads
                                                     : (row_bytes + 4 * p.query.width) *
@@ -49,7 +48,7 @@ struct Schedule {
     item.batch = head / heads;
     item.num_heads = p.query.heads / heads;
     item.first_head = head % heads * item.num_heads;
-    const int line = line_by_rank(p, lists, item.batch, item.first_head, index / size);
+    const int line = line_by_rank(lists, item.batch, item.first_head, index / size);
     item.own_start = line * kTile + part * own_rows;
     return item;
   }

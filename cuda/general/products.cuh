@@ -83,11 +83,6 @@ class Products {
   }
 
  private:
-  template <typename Element, int kCount>
-  struct alignas(lesser<int>(sizeof(Element) * kCount, 16)) Vector {
-    Element value[kCount];
-  };
-
   // 16 bytes of padding put the rows of a fragment in different banks.
   using SharedRow = Real[kChunk + 16 / sizeof(Real)];
 

@@ -103,8 +103,8 @@ JSA_DEVICE void load_queries(const BackwardParams& p, const TensorMaps& maps,
     loaded.arrive_expecting(2 * (sizeof(shared.query[0]) + sizeof(shared.shift[0])));
     load_tile(shared.query[stage], maps.query, query, loaded);
     load_tile(shared.d_out[stage], maps.d_out, d_out, loaded);
-    load_floats(shared.shift[stage], static_cast<float*>(workspace.shift) + row, loaded);
-    load_floats(shared.delta[stage], static_cast<float*>(workspace.delta) + row, loaded);
+    load_array(shared.shift[stage], static_cast<float*>(workspace.shift) + row, loaded);
+    load_array(shared.delta[stage], static_cast<float*>(workspace.delta) + row, loaded);
     place.advance();
   });
 }
@@ -165,8 +165,12 @@ class Math {
     start_a_bt<T>(d_scores, shared_.value[key_place_.stage()], first_key, shared_.d_out[stage]);
 
     KeptEntries<C::kStepQueries> kept;
-    if (flags_ & kPartial) {
+    if (flags_ & kCut) {
       kept.template load<Axis::kKey>(step.mask, step.own_start + own_row(), step.start);
+    } else if (flags_ & kPartial) {
+      const uint32_t* const bits = step.mask.plan_bits;
+      __builtin_assume(__isGlobal(bits));
+      kept.load_plan_bits(bits, step.own_start + own_row(), step.start);
     }
     wait_for_products<1>();
     settle(weights);

@@ -31,6 +31,7 @@ struct Storage {
   typename C::QueryTile query[C::kQueryStages];
   typename C::KeyTile key[C::kStages], value[C::kStages];
   char staging[kMathWarps][kStoreStagingBytes];
+  StepQueue::TileBits bits[StepQueue::kDepth];
   Ring<C::kQueryStages> query_ring;
   Ring<C::kStages> key_ring, value_ring;
   StepQueue steps;
@@ -92,7 +93,8 @@ class Math {
     uint32_t flags = step<Kind::kOpening>(shared_.steps.wait(step_place_));
     while (!(flags & kEnd)) {
       while (flags == 0) flags = step<Kind::kPlain>(0);
-      flags = step<Kind::kAny>(flags);
+      while (flags == kPartial) flags = step<Kind::kPlain>(kPartial);
+      if (flags && !(flags & kEnd)) flags = step<Kind::kAny>(flags);
     }
     start_values();
     finish_values();
@@ -101,8 +103,8 @@ class Math {
 
  private:
   // A scheduler has only two of these warps, so every test and branch shows in the step's time:
-  // steps with no flags get a copy of the code that has none. The block's opening step has no
-  // values before it.
+  // steps with no flags, or only a bit mask, get copies of the code that have none. The block's
+  // opening step has no values before it.
   enum class Kind { kOpening, kPlain, kAny };
 
   // Returns the next step's flags.
@@ -121,7 +123,11 @@ class Math {
 
     const PostedStep& step = shared_.steps[step_place_];
     KeptEntries<C::kStepKeys> kept;
-    if (flags & kPartial) kept.template load<Axis::kQuery>(step.mask, 16 * warp_, step.start);
+    if (flags & kCut) {
+      kept.template load<Axis::kQuery>(step.mask, 16 * warp_, step.start);
+    } else if (flags & kPartial) {
+      kept.load_plan_bits(shared_.bits[step_place_.stage()], 16 * warp_, step.start);
+    }
     const TileOrigin finished_origin = origin_;
     RowTotals<float> finished;
     if (flags & kFirst) {
@@ -206,7 +212,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     give_up_registers<kMathRegisters>();
     if (lane() != 0) return;
     if (role == 0) {
-      shared.steps.template post_all<Axis::kQuery, C::kStepKeys>(p, p.by_query, schedule, counter);
+      shared.steps.template post_all<Axis::kQuery, C::kStepKeys>(p, p.by_query, schedule, counter,
+                                                                 shared.bits);
     } else if (role == 1) {
       load_queries(p, maps, shared);
     } else if (role == 2) {

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "cuda/device/work.cuh"
-#include "cuda/hopper/pipeline.cuh"
+#include "cuda/hopper/tma.cuh"
 
 namespace jsa::cuda::hopper {
 
@@ -31,7 +31,8 @@ enum StepFlag : uint32_t {
   kLast = 2,     // of its work item
   kPartial = 4,  // some pairs are dropped
   kNothing = 8,  // stands in for an item with no tiles; it starts past the last token
-  kEnd = 16,     // no step: the block's work is over
+  kCut = 16,     // not all of those are dropped by the plan
+  kEnd = 32,     // no step: the block's work is over
 };
 
 struct PostedStep : Step {
@@ -42,9 +43,9 @@ struct PostedStep : Step {
 static __device__ const Words<kWordsPerRow> kNoKeys = {};
 
 class StepQueue {
-  static constexpr int kDepth = 8;
-
  public:
+  static constexpr int kDepth = 8;
+  using TileBits = uint32_t[kTile * kWordsPerRow];
   using Place = Cursor<kDepth>;
 
   JSA_DEVICE void init(int loaders) { ring_.init(loaders + kMathWarps); }
@@ -62,10 +63,12 @@ class StepQueue {
     ring_.release(place);
   }
 
-  // The walker's whole job. Blocks draw their items from a counter that starts at zero.
+  // The walker's whole job. Blocks draw their items from a counter that starts at zero. With
+  // `staged_bits`, each step's bit mask comes with it, at its place there.
   template <Axis kOwn, int kStepRows>
   JSA_DEVICE void post_all(const AttentionParams& p, const TileLists& lists,
-                           const Schedule& schedule, int* counter) {
+                           const Schedule& schedule, int* counter,
+                           TileBits* staged_bits = nullptr) {
     Place place;
     for (int index = blockIdx.x; index < schedule.num_items;
          index = gridDim.x + atomicAdd(counter, 1)) {
@@ -85,9 +88,15 @@ class StepQueue {
         slot.batch = item.batch;
         slot.own_start = item.own_start;
         if (step.mask.partial()) flags |= kPartial;
+        if (step.mask.cut()) flags |= kCut;
         if (!(flags & kNothing) && !walk.next(step)) flags |= kLast;
         slot.flags = flags;
-        posted.arrive();
+        if (staged_bits && (flags & (kPartial | kCut)) == kPartial) {
+          posted.arrive_expecting(sizeof(TileBits));
+          load_array(staged_bits[place.stage()], slot.mask.plan_bits, posted);
+        } else {
+          posted.arrive();
+        }
         place.advance();
         if (flags & kLast) break;
       }

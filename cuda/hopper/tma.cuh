@@ -60,12 +60,12 @@ JSA_DEVICE void prefetch_tile_to_l2(const CUtensorMap& map, TileOrigin origin) {
   }
 }
 
-template <int kCount>
-JSA_DEVICE void load_floats(float (&target)[kCount], const float* source, Barrier& barrier) {
+template <typename Word, int kCount>
+JSA_DEVICE void load_array(Word (&target)[kCount], const Word* source, Barrier& barrier) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
           "r"(shared_address(target)),
-      "l"(source), "n"(4 * kCount), "r"(barrier.address())
+      "l"(source), "n"(sizeof(target)), "r"(barrier.address())
       : "memory");
 }
 

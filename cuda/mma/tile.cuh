@@ -1,7 +1,7 @@
 // Tiles in shared memory, filled by cp.async and multiplied by mma.sync.
 #pragma once
 
-#include "cuda/device/fragment.cuh"
+#include "cuda/device/mma.cuh"
 #include "cuda/device/work.cuh"
 
 namespace jsa::cuda::mma {
@@ -61,22 +61,9 @@ JSA_DEVICE void load_matrices(uint32_t (&m)[4], uint32_t address) {
 
 // Adds a 16 x 16 x 16 product to eight entries of a fragment.
 template <typename T>
-JSA_DEVICE void multiply_add(float* sums, const uint32_t* a, const uint32_t (&b)[4]) {
-#define JSA_MMA(NAME)                                                        \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." NAME "." NAME                 \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[2 * half]), "r"(b[2 * half + 1]))
-  JSA_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    float* const d = sums + 4 * half;
-    if constexpr (std::is_same_v<T, __half>) {
-      JSA_MMA("f16");
-    } else {
-      JSA_MMA("bf16");
-    }
-  }
-#undef JSA_MMA
+JSA_DEVICE void multiply_add_wide(float* sums, const uint32_t* a, const uint32_t (&b)[4]) {
+  multiply_add<T>(sums, {a[0], a[1], a[2], a[3]}, b[0], b[1]);
+  multiply_add<T>(sums + 4, {a[0], a[1], a[2], a[3]}, b[2], b[3]);
 }
 
 // result = a[first_row : first_row + 16 * kFragments] @ b.T
@@ -98,7 +85,8 @@ JSA_DEVICE void a_bt(float (&result)[kFragments][B::kRows / 2], const A& a, int 
       load_matrices<false>(right,
                            b.address(row + lane() / 16 * 8 + lane() % 8, piece + lane() / 8 % 2));
       JSA_UNROLL
-      for (int f = 0; f < kFragments; ++f) multiply_add<T>(result[f] + row / 2, left[f], right);
+      for (int f = 0; f < kFragments; ++f)
+        multiply_add_wide<T>(result[f] + row / 2, left[f], right);
     }
   }
 }
@@ -117,7 +105,7 @@ JSA_DEVICE void add_a_b(float (&sums)[kFragments][kSize],
                           b.address(row + lane() % 16, (b_column + column) / 8 + lane() / 16));
       JSA_UNROLL
       for (int f = 0; f < kFragments; ++f) {
-        multiply_add<T>(sums[f] + column / 2, a[f] + row / 4, right);
+        multiply_add_wide<T>(sums[f] + column / 2, a[f] + row / 4, right);
       }
     }
   }

@@ -4,59 +4,68 @@
 namespace jsa::cuda::rows {
 namespace {
 
-template <typename Team_, Axis kOwn_>
+template <typename Team_, Axis kOwn>
 class Backward {
-  static constexpr bool kOwnsKey = kOwn_ == Axis::kKey;
-  using Head = typename Team_::Head;
+  static constexpr bool kOwnsKey = kOwn == Axis::kKey;
 
  public:
+  using Params = RowBackwardParams;
   using Team = Team_;
+  using T = typename Team::T;
   using Real = typename Team::Real;
-  static constexpr Axis kOwn = kOwn_;
+  using Pair = typename Team::Pair;
+  using Head = typename Team::Head;
+  static constexpr int kThreads = 128, kRegisters = Team::kRound > 1 ? 128 : 255;
+  static constexpr bool kHasGroups = kOwnsKey;
 
-  JSA_DEVICE static const RowLists& lists(const RowBackwardParams& p) {
+  static int saved_width(const Params& p) { return p.key.width + (kOwnsKey ? p.value.width : 0); }
+  JSA_INLINE static const RowLists& lists(const Params& p) {
     return kOwnsKey ? p.by_key : p.by_query;
   }
 
-  JSA_DEVICE Backward(const RowBackwardParams& p, Line line) : p_(p), line_(line) {
+  static Grid grid(const Params& p) {
+    const Tensor& own = kOwnsKey ? p.key : p.query;
+    return {p.batch, p.query.heads / own.heads, Divisor(own.heads), Divisor(own.tokens)};
+  }
+
+  JSA_DEVICE Backward(const Params& p, Line line) : p_(p), line_(line) {
     const auto [batch, token, head] = line;
     of_scores_ = Head(kOwnsKey ? p.key : p.query, batch, head)[token];
     of_d_weights_ = Head(kOwnsKey ? p.value : p.d_out, batch, head)[token];
     if (!kOwnsKey) {
-      lse_ = *p.lse.row<Real>(batch, token, head);
-      delta_ = Team::dot(of_d_weights_, Head(p.out, batch, head)[token]) -
-               *p.d_lse.row<Real>(batch, token, head);
+      totals_.value[0] = *p.lse.row<Real>(batch, token, head);
+      totals_.value[1] = Team::dot(of_d_weights_, Head(p.out, batch, head)[token]) -
+                         *p.d_lse.row<Real>(batch, token, head);
     }
   }
 
-  template <typename Batches>
-  JSA_DEVICE void absorb(int query_head, Batches for_each_batch) {
+  JSA_DEVICE void begin_head(int query_head) {
     const int head = kOwnsKey ? query_head : p_.key_head(query_head);
-    const Head first(kOwnsKey ? p_.query : p_.key, line_.batch, head);
-    const Head second(kOwnsKey ? p_.d_out : p_.value, line_.batch, head);
-    const Real* const all_lse = p_.lse.row<Real>(line_.batch, 0, query_head);
-    const Real* const all_delta = p_.delta.result_row<Real>(line_.batch, 0, query_head);
-    const Real scale = p_.scale;
-    for_each_batch([&](const int (&tokens)[Team::kBatch]) {
-      typename Team::Row a[Team::kBatch], b[Team::kBatch];
-      Real lse[Team::kBatch], delta[Team::kBatch];
-      JSA_UNROLL
-      for (int e = 0; e < Team::kBatch; ++e) {
-        a[e] = first[tokens[e]], b[e] = second[tokens[e]];
-        const int64_t place = greater(tokens[e], 0) * p_.lse.token_stride();
-        lse[e] = kOwnsKey ? all_lse[place] : lse_;
-        delta[e] = kOwnsKey ? all_delta[place] : delta_;
-      }
-      JSA_UNROLL
-      for (int e = 0; e < Team::kBatch; ++e) {
-        const Real score = Team::dot(of_scores_, a[e]), d_weight = Team::dot(of_d_weights_, b[e]);
-        if (tokens[e] < 0) continue;
-        const Real weight = power_of_two(fma(score, scale, -lse[e]) * Real(kLog2E));
-        Team::add(gradient_, weight * (d_weight - delta[e]), a[e]);
-        if (kOwnsKey) Team::add(d_value_, weight, b[e]);
-      }
-    });
+    first_head_ = Head(kOwnsKey ? p_.query : p_.key, line_.batch, head);
+    second_head_ = Head(kOwnsKey ? p_.d_out : p_.value, line_.batch, head);
+    all_totals_ = totals_of(query_head);
   }
+
+  JSA_DEVICE int look_up(Pair pair) const {
+    return PairCuts(p_, line_.batch).apply<kOwn>(line_.token, pair.token);
+  }
+
+  JSA_DEVICE void gather(int token) {
+    first_head_.gather(first_, token);
+    second_head_.gather(second_, token);
+    if (kOwnsKey && token >= 0) totals_ = all_totals_[int64_t{token} * p_.query.heads];
+  }
+
+  JSA_DEVICE void absorb(int token) {
+    const Real score = Team::dots(of_scores_, first_),
+               d_weight = Team::dots(of_d_weights_, second_);
+    const auto [lse, delta] = totals_.value;
+    const Real weight = power_of_two(fma(score, Real(p_.scale), -lse) * Real(kLog2E));
+    Team::add(gradient_, token < 0 ? 0 : weight * (d_weight - delta), first_);
+    if (kOwnsKey) Team::add(d_value_, token < 0 ? 0 : weight, second_);
+  }
+
+  JSA_DEVICE void finish_sums() {}
 
   JSA_DEVICE void save(Real* piece) const {
     Team::save(piece, gradient_, p_.key.width);
@@ -70,29 +79,40 @@ class Backward {
 
   JSA_DEVICE void store() const {
     const auto [batch, token, head] = line_;
-    Team::store(kOwnsKey ? p_.d_key : p_.d_query, batch, token, head, gradient_, p_.scale);
+    const Tensor& gradient = kOwnsKey ? p_.d_key : p_.d_query;
+    Team::store(gradient.result_row<T>(batch, token, head), gradient.width, gradient_, p_.scale);
     if (kOwnsKey) {
-      Team::store(p_.d_value, batch, token, head, d_value_, 1);
+      Team::store(p_.d_value.result_row<T>(batch, token, head), p_.d_value.width, d_value_, 1);
     } else if (Team::member() == 0) {
-      *p_.delta.result_row<Real>(batch, token, head) = delta_;
+      totals_of(head)[int64_t{token} * p_.query.heads] = totals_;
     }
   }
 
  private:
-  const RowBackwardParams& p_;
+  using Totals = Vector<Real, 2>;
+
+  JSA_DEVICE Totals* totals_of(int head) const {
+    return reinterpret_cast<Totals*>(p_.totals.result_row<Real>(line_.batch, 0, head));
+  }
+
+  const Params& p_;
   const Line line_;
   typename Team::Row of_scores_, of_d_weights_;
-  Real lse_ = 0, delta_ = 0;
+  Head first_head_, second_head_;
+  const Totals* all_totals_;
+  typename Team::Round first_ = {}, second_ = {};
+  Totals totals_ = {};
   typename Team::Sums gradient_ = {}, d_value_ = {};
 };
 
 }  // namespace
 
-cudaError_t backward(const RowBackwardParams& p, const Launch& launch, void* pieces) {
+cudaError_t backward(const RowBackwardParams& p, const Launch& launch, const Scratch& by_query,
+                     const Scratch& by_key) {
   return with_team(p, [&](auto team) {
     using Team = decltype(team);
-    JSA_RETURN_IF_ERROR((run_pass<Backward<Team, Axis::kQuery>>(p, launch, pieces)));
-    return run_pass<Backward<Team, Axis::kKey>>(p, launch, pieces);
+    JSA_RETURN_IF_ERROR((run_pass<Backward<Team, Axis::kQuery>>(p, launch, by_query)));
+    return run_pass<Backward<Team, Axis::kKey>>(p, launch, by_key);
   });
 }
 

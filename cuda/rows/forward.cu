@@ -7,50 +7,67 @@ namespace {
 template <typename Team_>
 class Forward {
  public:
+  using Params = RowParams;
   using Team = Team_;
+  using T = typename Team::T;
   using Real = typename Team::Real;
-  static constexpr Axis kOwn = Axis::kQuery;
+  using Pair = typename Team::Pair;
+  using Head = typename Team::Head;
+  static constexpr int kThreads = 128, kRegisters = Team::kIsPlain     ? 80
+                                                    : Team::kRound > 1 ? 128
+                                                                       : 255;
+  static constexpr bool kHasGroups = false;
 
-  JSA_DEVICE static const RowLists& lists(const RowParams& p) { return p.by_query; }
+  static int saved_width(const Params& p) { return p.value.width + 2; }
+  JSA_INLINE static const RowLists& lists(const Params& p) { return p.by_query; }
 
-  JSA_DEVICE Forward(const RowParams& p, Line line)
+  static Grid grid(const Params& p) {
+    return {p.batch, 1, Divisor(p.query.heads), Divisor(p.query.tokens)};
+  }
+
+  JSA_DEVICE Forward(const Params& p, Line line)
       : p_(p),
         line_(line),
         scale_log2_(p.scale * kLog2E),
-        query_(typename Team::Head(p.query, line.batch, line.head)[line.token]) {}
+        query_(Head(p.query, line.batch, line.head)[line.token]) {}
 
-  template <typename Batches>
-  JSA_DEVICE void absorb(int head, Batches for_each_batch) {
-    const typename Team::Head keys(p_.key, line_.batch, p_.key_head(head));
-    const typename Team::Head values(p_.value, line_.batch, p_.key_head(head));
-    for_each_batch([&](const int (&tokens)[Team::kBatch]) {
-      typename Team::Row key[Team::kBatch], value[Team::kBatch];
-      JSA_UNROLL
-      for (int e = 0; e < Team::kBatch; ++e) key[e] = keys[tokens[e]], value[e] = values[tokens[e]];
-      Real scores[Team::kBatch], top = maximum_;
-      JSA_UNROLL
-      for (int e = 0; e < Team::kBatch; ++e) {
-        const Real score = Team::dot(query_, key[e]);
-        scores[e] = tokens[e] < 0 ? -INFINITY : score;
-        top = fmax(top, scores[e]);
-      }
-      raise_maximum(top);
-      JSA_UNROLL
-      for (int e = 0; e < Team::kBatch; ++e) {
-        const Real weight = weight_of(scores[e]);
-        total_ += weight;
-        Team::add(out_, weight, value[e]);
-      }
-    });
+  JSA_DEVICE void begin_head(int head) {
+    keys_ = Head(p_.key, line_.batch, p_.key_head(head));
+    values_ = Head(p_.value, line_.batch, p_.key_head(head));
+  }
+
+  JSA_DEVICE int look_up(Pair pair) const {
+    return PairCuts(p_, line_.batch).apply<Axis::kQuery>(line_.token, pair.token);
+  }
+
+  JSA_DEVICE void gather(int token) {
+    keys_.gather(key_, token);
+    values_.gather(value_, token);
+  }
+
+  JSA_DEVICE void absorb(int token) {
+    const Real product = Team::dots(query_, key_), score = token < 0 ? -INFINITY : product;
+    // Any shift near the maximum will do, so most rounds leave it alone.
+    if (__any_sync(kAllLanes, (score - shift_) * scale_log2_ > kHeadroom)) {
+      const Real top = Team::over_pairs(score, [](Real a, Real b) { return fmax(a, b); });
+      raise_shift((top - shift_) * scale_log2_ > kHeadroom ? top : shift_);
+    }
+    const Real weight = weight_of(score);
+    total_ += weight;
+    Team::add(out_, weight, value_);
+  }
+
+  JSA_DEVICE void finish_sums() {
+    total_ = Team::over_pairs(total_, [](Real a, Real b) { return a + b; });
   }
 
   JSA_DEVICE void save(Real* piece) const {
     Team::save(piece, out_, p_.value.width);
-    if (Team::member() == 0) piece[p_.value.width] = maximum_, piece[p_.value.width + 1] = total_;
+    if (Team::member() == 0) piece[p_.value.width] = shift_, piece[p_.value.width + 1] = total_;
   }
 
   JSA_DEVICE void add_saved(const Real* piece) {
-    raise_maximum(fmax(maximum_, piece[p_.value.width]));
+    raise_shift(fmax(shift_, piece[p_.value.width]));
     const Real weight = weight_of(piece[p_.value.width]);
     total_ += weight * piece[p_.value.width + 1];
     Team::add_saved(out_, weight, piece, p_.value.width);
@@ -58,39 +75,44 @@ class Forward {
 
   JSA_DEVICE void store() const {
     const auto [batch, token, head] = line_;
-    Team::store(p_.out, batch, token, head, out_, total_ == 0 ? 0 : 1 / total_);
+    Team::store(p_.out.result_row<T>(batch, token, head), p_.out.width, out_,
+                total_ == 0 ? 0 : 1 / total_);
     if (Team::member() == 0) {
       *p_.lse.result_row<Real>(batch, token, head) =
-          total_ == 0 ? -INFINITY : maximum_ * Real(p_.scale) + log(total_);
+          total_ == 0 ? -INFINITY : shift_ * Real(p_.scale) + log(total_);
     }
   }
 
  private:
+  static constexpr Real kHeadroom = 4;  // in powers of two
+
   JSA_DEVICE Real weight_of(Real score) const {
-    return power_of_two((score - maximum_) * scale_log2_);
+    return power_of_two((score - shift_) * scale_log2_);
   }
 
-  JSA_DEVICE void raise_maximum(Real top) {
-    const Real correction = power_of_two((maximum_ - top) * scale_log2_);
-    maximum_ = top;
+  JSA_DEVICE void raise_shift(Real shift) {
+    const Real correction = power_of_two((shift_ - shift) * scale_log2_);
+    shift_ = shift;
     total_ *= correction;
     JSA_UNROLL
     for (int i = 0; i < Team::kSize; ++i) out_[i] *= correction;
   }
 
-  const RowParams& p_;
+  const Params& p_;
   const Line line_;
   const Real scale_log2_;
   const typename Team::Row query_;
-  Real maximum_ = kLowest<Real>, total_ = 0;
+  Head keys_, values_;
+  typename Team::Round key_ = {}, value_ = {};
+  Real shift_ = kLowest<Real>, total_ = 0;  // until finish_sums, of this lane's pairs only
   typename Team::Sums out_ = {};
 };
 
 }  // namespace
 
-cudaError_t forward(const RowParams& p, const Launch& launch, void* pieces) {
-  return with_team(p,
-                   [&](auto team) { return run_pass<Forward<decltype(team)>>(p, launch, pieces); });
+cudaError_t forward(const RowParams& p, const Launch& launch, const Scratch& scratch) {
+  return with_team(
+      p, [&](auto team) { return run_pass<Forward<decltype(team)>>(p, launch, scratch); });
 }
 
 }  // namespace jsa::cuda::rows

@@ -1,123 +1,163 @@
-// The row engine's two kernels, which every pass shares. A team walks one line's entries.
+// The row engine's kernel, which every pass shares. A team walks one token's pairs.
 //
-// So that no single team sets the time, a long line keeps only its entries up to the next multiple
-// of kPieceEntries. An earlier kernel gives each further piece its own team, which finds its line
-// by bisection, and the line's team adds what those saved. That needs nothing from the plan.
+// So that no single team sets the time, a long line keeps only its pairs up to the next multiple
+// of the piece length. An earlier launch gives each further piece its own team, which finds its
+// line by bisection, and the line's team adds what those saved. That needs nothing from the plan.
 //
-// A Pass has: Team, kOwn, lists(p), a constructor for a line, absorb(head, walk_batches),
-// save(piece), add_saved(piece) and store().
+// A Pass has Params, Team, kThreads, kRegisters, kHasGroups, lists(p), grid(p), saved_width(p) and
+// a constructor for a Line, and then:
+//   begin_head(head)       before each list
+//   look_up(pair) -> Item  once for each pair, in its own lanes
+//   gather(item)           starts the loads of a round
+//   absorb(item)           uses them
+//   finish_sums()          after each list, while the warp is still together
+//   save(piece), add_saved(piece) and store()
 #pragma once
 
-#include "common/row_walk.h"
 #include "cuda/rows/team.cuh"
 
 namespace jsa::cuda::rows {
 
-constexpr int kThreads = 128;
+// A team's share of a pass is one token of one own head, and the lists of all heads in its group.
+struct Grid {
+  int batch, group;
+  Divisor own_heads, tokens;
 
-struct Line {
-  int batch, token, head;  // the head of the owned tensor
+  JSA_INLINE int heads() const { return own_heads.value() * group; }
 };
 
-// The pieces that start inside a long line, after its first entry. Piece n starts at entry
-// (n + 1) * kPieceEntries.
-JSA_DEVICE EntryRange later_pieces(EntryRange entries) {
-  if (entries.end - entries.begin <= kPieceEntries) return {0, 0};
-  return {entries.begin / kPieceEntries, (entries.end - 1) / kPieceEntries};
+// Where the pieces of long lines leave their sums: [batch, heads, count, tokens of a block, width].
+struct Pieces {
+  void* sums;
+  int count, width;
+  int length;  // in pairs
+};
+
+struct Line {
+  int batch, token, head;
+};
+
+// The pieces that start inside a long line, after its first pair. Piece n starts at pair
+// (n + 1) * length.
+JSA_DEVICE PairRange later_pieces(PairRange pairs, const Pieces& pieces) {
+  if (!pieces.count || (pairs.end - pairs.begin) / 2 <= pieces.length) return {0, 0};
+  return {pairs.begin / pieces.length, (pairs.end - 1) / pieces.length};
 }
 
 template <typename Real>
-JSA_DEVICE Real* saved_piece(const RowParams& p, void* pieces, int batch, int head, int piece) {
-  const int64_t first =
-      (int64_t{batch} * p.query.heads + head) * (p.by_query.num_entries / kPieceEntries);
-  return static_cast<Real*>(pieces) + (first + piece) * (p.key.width + p.value.width);
+JSA_DEVICE Real* saved_piece(const Grid& grid, const Pieces& pieces, int shift, Line line,
+                             int piece) {
+  const int64_t index = (int64_t{line.batch} * grid.heads() + line.head) * pieces.count + piece;
+  return static_cast<Real*>(pieces.sums) +
+         (index << shift | (line.token & ((1 << shift) - 1))) * pieces.width;
 }
 
-// Teams of a warp go round together, for their shuffles; -1 stands in for a missing entry.
-template <typename Pass, typename Walk>
-JSA_DEVICE void absorb_entries(Pass& pass, const Walk& walk, int head, int line, EntryRange range) {
-  constexpr int kBatch = Pass::Team::kBatch;
-  pass.absorb(head, [&](auto visit) {
-    for (int first = range.begin; __any_sync(kAllLanes, first < range.end);
-         first = lesser(first + kBatch, range.end)) {
-      int tokens[kBatch];
-      JSA_UNROLL
-      for (int e = 0; e < kBatch; ++e)
-        tokens[e] = first + e < range.end ? walk.other(line, first + e) : -1;
-      visit(tokens);
+// Teams of a warp go round together, for their shuffles.
+template <typename Pass, typename Team = typename Pass::Team>
+JSA_DEVICE void absorb_pairs(Pass& pass, const typename Team::Walk& walk, int token,
+                             PairRange range) {
+  const auto look_up = [&](int first) {
+    const int number = first + Team::own_pair();
+    return pass.look_up(number < range.end ? walk.pair(token, number)
+                                           : typename Team::Pair{-1, -1});
+  };
+  auto item = look_up(range.begin);
+  for (int first = range.begin; __any_sync(kAllLanes, first < range.end);) {
+    pass.gather(item);
+    first = lesser(first + Team::kRound, range.end);
+    const auto next = look_up(first);
+    pass.absorb(item);
+    item = next;
+  }
+}
+
+// Piece n of a head, and a token of the line that it starts in. Not every piece is needed.
+template <typename Walk>
+JSA_DEVICE Line find_piece(const RowLists& lists, const Grid& grid, const Pieces& pieces, int team,
+                           int& piece) {
+  const int shift = lists.own_shift, matrix = (team >> shift) / pieces.count;
+  const int batch = matrix / grid.heads(), head = matrix % grid.heads();
+  piece = (team >> shift) % pieces.count;
+  const int entry =
+      lesser<int64_t>(int64_t{piece + 1} * pieces.length >> lists.other_shift, INT32_MAX);
+  const int line = Walk(lists, lists.matrix(batch, head)).line_of(entry);
+  // Past the last token, a team repeats that one's work.
+  return {batch, lesser(line << shift | (team & ((1 << shift) - 1)), grid.tokens.value() - 1),
+          head};
+}
+
+template <typename Pass, typename Team = typename Pass::Team>
+__global__ void __launch_bounds__(Pass::kThreads, 65536 / Pass::kThreads / Pass::kRegisters)
+    gather_kernel(const __grid_constant__ typename Pass::Params p, const Grid grid,
+                  const Pieces pieces, bool of_pieces, unsigned num_teams) {
+  using Walk = typename Team::Walk;
+  const RowLists& lists = Pass::lists(p);
+  const unsigned index = blockIdx.x * (Pass::kThreads / Team::kLanes) + threadIdx.x / Team::kLanes;
+  // Tokens vary fastest, so that the teams of a block gather from the same head through L1.
+  const int team = lesser(index, num_teams - 1), matrix = team / grid.tokens;
+  Line line{matrix / grid.own_heads, team % grid.tokens, matrix % grid.own_heads};
+  int first_head = line.head * grid.group, piece = -1;
+  bool needed = index < num_teams;
+  if (of_pieces) {
+    line = find_piece<Walk>(lists, grid, pieces, team, piece);
+    first_head = line.head;
+    line.head /= grid.group;
+    const Walk walk(lists, lists.matrix(line.batch, first_head));
+    const PairRange later = later_pieces(walk.pairs(line.token), pieces);
+    needed &= later.begin <= piece && piece < later.end;
+  }
+  if (!__any_sync(kAllLanes, needed)) return;
+
+  const auto saved = [&](int head, int number) {
+    return saved_piece<typename Team::Real>(grid, pieces, lists.own_shift,
+                                            {line.batch, line.token, head}, number);
+  };
+  Pass pass(p, line);
+  const int members = Pass::kHasGroups && !of_pieces ? grid.group : 1;
+  for (int member = 0; member < members; ++member) {
+    const int head = first_head + member;
+    const Walk walk(lists, lists.matrix(line.batch, head));
+    PairRange pairs = walk.pairs(line.token), later = later_pieces(pairs, pieces);
+    if (!needed) {
+      pairs = {0, 0};
+    } else if (of_pieces) {
+      pairs.begin = (piece + 1) * pieces.length;
+      pairs.end = pairs.begin + lesser(pieces.length, pairs.end - pairs.begin);
+    } else if (later.begin < later.end) {
+      pairs.end = (later.begin + 1) * pieces.length;
     }
-  });
+    pass.begin_head(head);
+    absorb_pairs(pass, walk, line.token, pairs);
+    pass.finish_sums();
+    if (of_pieces || !pieces.count || !pieces.width) continue;
+    later = later_pieces(walk.pairs(line.token), pieces);  // again, to spare the loop's registers
+    _Pragma("unroll 4")
+    for (int number = later.begin; number < later.end; ++number)
+      pass.add_saved(saved(head, number));
+  }
+  if (needed) of_pieces ? pass.save(saved(first_head, piece)) : pass.store();
 }
 
 template <typename Pass>
-JSA_DEVICE int64_t team_index() {
-  return (int64_t{blockIdx.x} * kThreads + threadIdx.x) / Pass::Team::kLanes;
-}
-
-template <typename Pass, typename Params>
-__global__ void __launch_bounds__(kThreads)
-    pieces_kernel(const __grid_constant__ Params p, void* pieces, int64_t num_teams) {
-  // Teams past the end repeat the last one's work, and save nothing.
-  const int64_t team = lesser(team_index<Pass>(), num_teams - 1);
+cudaError_t run_pass(const typename Pass::Params& p, const Launch& launch, const Scratch& scratch) {
+  const Grid grid = Pass::grid(p);
   const RowLists& lists = Pass::lists(p);
-  const int per_head = lists.num_entries / kPieceEntries, piece = team % per_head;
-  const int head = team / per_head % p.query.heads, batch = team / per_head / p.query.heads;
-  const RowWalk<Pass::kOwn> walk(p, lists, batch, head);
-
-  const int first = (piece + 1) * kPieceEntries;
-  int line = 0;
-  for (int above = lists.num_lines; above - line > 1;) {
-    const int middle = line + (above - line) / 2;
-    (walk.entries(middle).begin <= first ? line : above) = middle;
+  const int64_t pairs = int64_t{lists.num_entries} << lists.other_shift;
+  const Pieces pieces{scratch.data, scratch.pieces, Pass::saved_width(p),
+                      static_cast<int>(ceil_div<int64_t>(pairs, scratch.pieces + 1))};
+  const int64_t piece_teams = int64_t{grid.batch} * grid.heads() * pieces.count << lists.own_shift;
+  if (piece_teams * pieces.width * sizeof(typename Pass::Real) > scratch.bytes) {
+    return cudaErrorInvalidValue;
   }
-  const EntryRange entries = walk.entries(line), later = later_pieces(entries);
-  const bool needed = team == team_index<Pass>() && later.begin <= piece && piece < later.end;
-  if (!__any_sync(kAllLanes, needed)) return;
-
-  Pass pass(p, {batch, line, Pass::kOwn == Axis::kQuery ? head : p.key_head(head)});
-  const int count = needed ? lesser(kPieceEntries, entries.end - first) : 0;
-  absorb_entries(pass, walk, head, line, {first, first + count});
-  if (needed) pass.save(saved_piece<typename Pass::Team::Real>(p, pieces, batch, head, piece));
-}
-
-template <typename Pass, typename Params>
-__global__ void __launch_bounds__(kThreads)
-    lines_kernel(const __grid_constant__ Params p, void* pieces, int64_t num_teams) {
-  // Lines vary fastest, so that the teams running together gather from the same head.
-  const int64_t team = lesser(team_index<Pass>(), num_teams - 1);
-  const Tensor& own = Pass::kOwn == Axis::kQuery ? p.query : p.key;
-  const int matrix = team / own.tokens, group = p.query.heads / own.heads;
-  const Line line{matrix / own.heads, static_cast<int>(team - int64_t{matrix} * own.tokens),
-                  matrix % own.heads};
-
-  Pass pass(p, line);
-  for (int head = line.head * group; head < (line.head + 1) * group; ++head) {
-    const RowWalk<Pass::kOwn> walk(p, Pass::lists(p), line.batch, head);
-    EntryRange entries = walk.entries(line.token);
-    const EntryRange later = later_pieces(entries);
-    if (later.begin < later.end) entries.end = (later.begin + 1) * kPieceEntries;
-    absorb_entries(pass, walk, head, line.token, entries);
-    _Pragma("unroll 4")
-    for (int piece = later.begin; piece < later.end; ++piece) {
-      pass.add_saved(saved_piece<typename Pass::Team::Real>(p, pieces, line.batch, head, piece));
-    }
-  }
-  if (team == team_index<Pass>()) pass.store();
-}
-
-template <typename Pass, typename Params>
-cudaError_t run_pass(const Params& p, const Launch& launch, void* pieces) {
-  const auto start = [&](auto kernel, int64_t teams) {
-    const int64_t blocks = ceil_div<int64_t>(teams, kThreads / Pass::Team::kLanes);
-    if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
-    return blocks ? start_kernel(kernel, blocks, kThreads, 0, launch, p, pieces, teams)
-                  : cudaSuccess;
+  const auto start = [&](bool of_pieces, int64_t teams) {
+    if (teams > INT32_MAX) return cudaErrorInvalidConfiguration;
+    const unsigned blocks = ceil_div<int64_t>(teams, Pass::kThreads / Pass::Team::kLanes);
+    if (blocks == 0) return cudaSuccess;
+    return start_kernel(gather_kernel<Pass>, blocks, Pass::kThreads, 0, launch, p, grid, pieces,
+                        of_pieces, teams);
   };
-  const Tensor& own = Pass::kOwn == Axis::kQuery ? p.query : p.key;
-  const int per_head = p.by_query.num_entries / kPieceEntries;
-  JSA_RETURN_IF_ERROR(
-      start(pieces_kernel<Pass, Params>, int64_t{p.batch} * p.query.heads * per_head));
-  return start(lines_kernel<Pass, Params>, int64_t{p.batch} * own.heads * own.tokens);
+  JSA_RETURN_IF_ERROR(start(true, piece_teams));
+  return start(false, int64_t{grid.batch} * grid.own_heads.value() * grid.tokens.value());
 }
 
 }  // namespace jsa::cuda::rows

@@ -1,83 +1,145 @@
-// A team is a few lanes of a warp that hold one token's row between them, 16 bytes at a time.
+// A team is a few lanes of a warp that hold one token's row between them, 16 bytes at a time. It
+// takes pairs in rounds. What is done once for each pair, such as finding its token or weighing its
+// score, is done for a whole round at once, each pair in its own lanes.
 #pragma once
 
+#include "common/row_walk.h"
 #include "cuda/device/dispatch.cuh"
 #include "cuda/device/softmax.cuh"
 
 namespace jsa::cuda::rows {
 
-template <typename T_, int kLanes_, int kVectors>
+// Every lane of a warp must call the functions that shuffle together. kBlocks is RowWalk's.
+template <typename T_, int kLanes_, int kVectors, int kRound_, bool kBlocks>
 struct Team {
   using T = T_;
   using Real = RealOf<T>;
-  static constexpr int kLanes = kLanes_;
+  static constexpr int kLanes = kLanes_, kRound = kRound_;
   static constexpr int kPerVector = 16 / sizeof(T);
   static constexpr int kSize = kVectors * kPerVector;  // of one lane's share
-  // Entries whose loads are in flight together.
-  static constexpr int kBatch = kVectors == 1 ? 4 : 1;
+  static constexpr int kColumns = kLanes * kSize;
+  static constexpr int kLanesPerPair = kLanes / kRound;
 
+  static constexpr bool kIsPlain = !kBlocks;
+
+  using Walk = RowWalk<kBlocks>;
+  using Pair = typename Walk::Pair;
   using Sums = Real[kSize];
 
   JSA_DEVICE static int member() { return threadIdx.x % kLanes; }
+  JSA_DEVICE static int own_pair() { return member() / kLanesPerPair; }
+  JSA_DEVICE static bool leads_pair() { return member() % kLanesPerPair == 0; }
 
   JSA_DEVICE static int column(int i) {
     return (i / kPerVector * kLanes + member()) * kPerVector + i % kPerVector;
   }
 
-  // A lane's share of a row as it is stored; zero past its width, and for a null row.
-  struct alignas(16) Row {
-    T value[kSize];
+  // What the lanes of one of the round's pairs hold.
+  template <typename Value>
+  JSA_DEVICE static Value of_pair(int pair, Value value) {
+    return kRound == 1 ? value : __shfl_sync(kAllLanes, value, pair * kLanesPerPair, kLanes);
+  }
 
-    Row() = default;
-    JSA_DEVICE Row(const T* row, int width) {
-      JSA_UNROLL
-      for (int i = 0; i < kSize; i += kPerVector) {
-        uint4 bits = {};
-        if (row && column(i) < width) bits = __ldg(reinterpret_cast<const uint4*>(row + column(i)));
-        memcpy(value + i, &bits, sizeof(bits));
+  template <typename Join>
+  JSA_DEVICE static Real over_pairs(Real value, Join join) {
+    JSA_UNROLL
+    for (int step = kLanesPerPair; step < kLanes; step *= 2) {
+      value = join(value, __shfl_xor_sync(kAllLanes, value, step));
+    }
+    return value;
+  }
+
+  // A lane's share of a row as it is stored.
+  struct Row {
+    uint32_t words[4 * kVectors];
+
+    JSA_DEVICE Real operator[](int i) const {
+      if constexpr (std::is_same_v<T, double>) {
+        return __hiloint2double(words[2 * i + 1], words[2 * i]);
+      } else if constexpr (std::is_same_v<T, float>) {
+        return __uint_as_float(words[i]);
+      } else if constexpr (std::is_same_v<T, __half>) {
+        return __half2float(__ushort_as_half(words[i / 2] >> i % 2 * 16));
+      } else {
+        return __uint_as_float(i % 2 ? words[i / 2] & 0xFFFF0000 : words[i / 2] << 16);
       }
     }
-    JSA_DEVICE Real operator[](int i) const { return Real(value[i]); }
   };
 
-  // One head's rows of a tensor.
-  struct Head {
-    const T* start;
-    int64_t stride;
-    int width;
+  using Round = Row[kRound];
 
-    JSA_DEVICE Head(const Tensor& t, int batch, int head)
-        : start(t.row<T>(batch, 0, head)), stride(t.token_stride()), width(t.width) {}
+  // One head's rows of a tensor, from `first_column` on.
+  class Head {
+   public:
+    Head() = default;
+    JSA_DEVICE Head(const Tensor& t, int batch, int head, int first_column = 0)
+        : start_(t.row<T>(batch, 0, head) + first_column + column(0)),
+          stride_(t.heads * t.width * sizeof(T)),
+          columns_left_(t.width - first_column - column(0)) {}
+
+    // Zero past the tensor's width, and for a negative token.
     JSA_DEVICE Row operator[](int token) const {
-      return Row(token < 0 ? nullptr : start + token * stride, width);
+      Row row = {};
+      load(row, token);
+      return row;
     }
+
+    // A missing pair keeps the row that it had: clearing it would cost as much as the load. So
+    // start from zeros, and give it a weight of zero.
+    JSA_DEVICE void gather(Round& rows, int own_token) const {
+      JSA_UNROLL
+      for (int pair = 0; pair < kRound; ++pair) load(rows[pair], of_pair(pair, own_token));
+    }
+
+   private:
+    JSA_DEVICE void load(Row& row, int token) const {
+      const char* source = reinterpret_cast<const char*>(start_) + int64_t{token} * stride_;
+      JSA_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        uint32_t* const w = row.words + 4 * v;
+        asm volatile(
+            "{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n"
+            "@p ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4];\n}"
+            : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3])
+            : "l"(source + 16 * kLanes * v),
+              "r"(int{token >= 0 && v * kLanes * kPerVector < columns_left_}));
+      }
+    }
+
+    const T* start_;
+    int stride_, columns_left_;
   };
 
-  // Every lane of the warp must call this together.
   JSA_DEVICE static Real dot(const Row& a, const Row& b) {
-    Real sum = 0;
-    JSA_UNROLL
-    for (int i = 0; i < kSize; ++i) sum += a[i] * b[i];
-    JSA_UNROLL
-    for (int step = 1; step < kLanes; step *= 2) sum += __shfl_xor_sync(kAllLanes, sum, step);
-    return sum;
+    return sum_over<kLanes>(partial_dot(a, b));
   }
 
-  JSA_DEVICE static void add(Sums& sums, Real weight, const Row& row) {
+  // The product of `own` with the row of this lane's pair.
+  JSA_DEVICE static Real dots(const Row& own, const Round& rows) {
+    Real sums[kRound];
     JSA_UNROLL
-    for (int i = 0; i < kSize; ++i) sums[i] += weight * row[i];
+    for (int pair = 0; pair < kRound; ++pair) sums[pair] = partial_dot(own, rows[pair]);
+    return scatter_sums<kRound, kLanes>(sums);
   }
 
-  JSA_DEVICE static void store(const Tensor& t, int batch, int token, int head, const Sums& sums,
-                               Real factor) {
-    Row row;
+  // Adds the round's rows, each times the weight that its pair's lanes give.
+  JSA_DEVICE static void add(Sums& sums, Real own_weight, const Round& rows) {
     JSA_UNROLL
-    for (int i = 0; i < kSize; ++i) row.value[i] = T(sums[i] * factor);
+    for (int pair = 0; pair < kRound; ++pair) {
+      const Real weight = of_pair(pair, own_weight);
+      JSA_UNROLL
+      for (int i = 0; i < kSize; ++i) sums[i] += weight * rows[pair][i];
+    }
+  }
+
+  JSA_DEVICE static void store(T* row, int width, const Sums& sums, Real factor) {
     JSA_UNROLL
-    for (int i = 0; i < kSize; i += kPerVector) {
-      if (column(i) >= t.width) continue;
-      *reinterpret_cast<uint4*>(t.result_row<T>(batch, token, head) + column(i)) =
-          *reinterpret_cast<const uint4*>(row.value + i);
+    for (int first = 0; first < kSize; first += kPerVector) {
+      Vector<T, kPerVector> rounded;
+      JSA_UNROLL
+      for (int i = 0; i < kPerVector; ++i) rounded.value[i] = T(sums[first + i] * factor);
+      if (column(first) < width)
+        *reinterpret_cast<decltype(rounded)*>(row + column(first)) = rounded;
     }
   }
 
@@ -94,20 +156,62 @@ struct Team {
       if (column(i) < width) sums[i] += weight * source[column(i)];
     }
   }
+
+ private:
+  JSA_DEVICE static Real partial_dot(const Row& a, const Row& b) {
+    Real sum = a[0] * b[0];
+    JSA_UNROLL
+    for (int i = 1; i < kSize; ++i) sum += a[i] * b[i];
+    return sum;
+  }
+
+  template <int kCount>
+  JSA_DEVICE static Real sum_over(Real value) {
+    JSA_UNROLL
+    for (int step = 1; step < kCount; step *= 2) {
+      value += __shfl_xor_sync(kAllLanes, value, step);
+    }
+    return value;
+  }
+
+  // Each half of the lanes takes half of the sums, so a round costs about one shuffle a pair.
+  template <int kCount, int kAmong>
+  JSA_DEVICE static Real scatter_sums(const Real* sums) {
+    if constexpr (kCount == 1) {
+      return sum_over<kAmong>(sums[0]);
+    } else {
+      const bool upper = threadIdx.x & kAmong / 2;
+      Real taken[kCount / 2];
+      JSA_UNROLL
+      for (int i = 0; i < kCount / 2; ++i) {
+        const Real low = sums[i], high = sums[i + kCount / 2];
+        taken[i] =
+            (upper ? high : low) + __shfl_xor_sync(kAllLanes, upper ? low : high, kAmong / 2);
+      }
+      return scatter_sums<kCount / 2, kAmong / 2>(taken);
+    }
+  }
 };
 
-// Calls `body` with the smallest Team that holds the call's rows.
+// Calls `body` with the smallest Team that holds an attention call's rows. Blocks and float64 get
+// fewer sizes, which keeps the build short.
 template <typename Body>
-cudaError_t with_team(const Problem& p, Body body) {
+cudaError_t with_team(const RowParams& p, Body body) {
   return with_dtype(p.dtype, [&](auto element) {
     using T = decltype(element);
     constexpr int kMostVectors = ceil_div<int>(576 * sizeof(T), 16 * 32);
     const int vectors = greater(p.key.width, p.value.width) * sizeof(T) / 16;
-    if (vectors <= 4) return body(Team<T, 4, 1>{});
-    if (vectors <= 8) return body(Team<T, 8, 1>{});
-    if (vectors <= 16) return body(Team<T, 16, 1>{});
-    if (vectors <= 32) return body(Team<T, 32, 1>{});
-    if (vectors <= 32 * kMostVectors) return body(Team<T, 32, kMostVectors>{});
+    if constexpr (sizeof(T) < 8) {
+      if (p.by_query.block_shift() == 0) {
+        if (vectors <= 4) return body(Team<T, 4, 1, 4, false>{});
+        if (vectors <= 8) return body(Team<T, 8, 1, 4, false>{});
+        if (vectors <= 16) return body(Team<T, 16, 1, 4, false>{});
+        if (vectors <= 32) return body(Team<T, 32, 1, 4, false>{});
+      }
+    }
+    if (vectors <= 8) return body(Team<T, 8, 1, 4, true>{});
+    if (vectors <= 32) return body(Team<T, 32, 1, 4, true>{});
+    if (vectors <= 32 * kMostVectors) return body(Team<T, 32, kMostVectors, 1, true>{});
     return cudaErrorInvalidValue;
   });
 }

@@ -4,13 +4,16 @@ Every array has the same number of leading batch axes, and an axis of size 1 bro
 have the full batch shape. The plan has one more leading axis, for heads: of size 1, K or N.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from .._plans.engines import Plan
+from .._plans.rows import RowPlan
+from .._plans.tiles import TilePlan
+from . import extensions
 
 
 class Inputs(NamedTuple):
@@ -35,12 +38,23 @@ class Structure(NamedTuple):
 
 @dataclass(frozen=True)
 class Options:
-    scale: float  # positive, so that kernels may take a row's maximum before scaling
-    is_causal: bool
-    precision: jax.lax.Precision
-    backend: str | None
-    cpu_kernels: str
-    cuda_kernels: str
+    scale: float = 1.0  # in attention, positive: kernels take a row's maximum before scaling
+    is_causal: bool = False
+    precision: jax.lax.Precision = jax.lax.Precision.HIGHEST
+    backend: str | None = None
+    cpu_kernels: str = field(default_factory=extensions.chosen_cpu_kernels)
+    cuda_kernels: str = field(default_factory=extensions.chosen_cuda_kernels)
+
+    def kernels(self, platform: str) -> str:
+        """For a call that is being lowered."""
+        if platform == "cuda":
+            extensions.require_cuda_kernels()
+        return self.cuda_kernels if platform == "cuda" else self.cpu_kernels
+
+
+def chosen_plan(platform: str | None, inputs: Inputs, structure: Structure) -> TilePlan | RowPlan:
+    head_size = max(inputs.query.shape[-1], inputs.value.shape[-1])
+    return structure.plan.choose(platform, inputs.query.dtype, head_size)
 
 
 def accumulator_dtype(dtype: Any) -> np.dtype[Any]:
@@ -69,5 +83,7 @@ def gradient_types(inputs: Inputs, *others: Any) -> Inputs:
 def sum_head_groups(gradient: jax.Array, like: jax.Array) -> jax.Array:
     """Adds up the heads of `gradient` `[..., S, heads, D]` that share a head of `like`."""
     heads, width = like.shape[-2:]
+    if gradient.shape[-2] == heads:
+        return gradient.astype(like.dtype)
     groups = gradient.reshape(*gradient.shape[:-2], heads, gradient.shape[-2] // heads, width)
     return groups.sum(axis=-2, dtype=accumulator_dtype(like.dtype)).astype(like.dtype)

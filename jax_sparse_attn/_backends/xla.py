@@ -6,7 +6,6 @@ weight outlives its step.
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
@@ -17,11 +16,11 @@ from .operands import (
     Options,
     Outputs,
     Structure,
-    accumulator_dtype,
     batch_shape,
+    chosen_plan,
     sum_head_groups,
 )
-from .xla_walks import Tiles, Walk, tile_side
+from .xla_walks import Tiles, Walk, broadcasting_vmap, tile_shape, to_tiles
 
 Array = jax.Array
 
@@ -148,32 +147,27 @@ def _for_each_head(
 
     # The barrier keeps XLA from spending minutes folding the index arithmetic of a constant plan.
     plan, key_bits = jax.lax.optimization_barrier(
-        (structure.plan.choose(None, inputs.query.dtype), structure.key_bits)
+        (chosen_plan(None, inputs, structure), structure.key_bits)
     )
     key_bits = None if key_bits is None else jnp.expand_dims(key_bits, len(batch))
-    arrays = jax.tree.map(partial(_to_tiles, side=tile_side(plan)), (inputs, *more))
+    height, width = tile_shape(plan)
+
+    def tiled(group: Inputs | Outputs) -> Any:
+        sides = (height, width, width) if isinstance(group, Inputs) else (height, height)
+        return type(group)(
+            *(
+                None if x is None else to_tiles(jnp.swapaxes(x, -2, -3), side)
+                for x, side in zip(group, sides, strict=True)
+            )
+        )
+
+    arrays = map(tiled, (inputs, *more))
     operands = jax.tree.map(group_heads, (plan, key_bits, *arrays))
 
     def one_matrix(plan: Any, key_bits: Array | None, *arrays: Any) -> Any:
         return one_head(Walk(options, plan, key_bits, math.prod(batch) * heads), *arrays)
 
-    run: Callable[..., Any] = one_matrix
-    for size in reversed((*batch, key_heads, heads // key_heads)):
-        run = partial(_broadcasting_vmap, run, size)
-    return run(*operands)
-
-
-def _broadcasting_vmap(function: Callable[..., Any], size: int, *operands: Any) -> Any:
-    axes = jax.tree.map(lambda x: 0 if len(x) == size else None, operands)
-    operands = jax.tree.map(lambda x: x if len(x) == size else x[0], operands)
-    return jax.vmap(function, in_axes=axes, axis_size=size)(*operands)
-
-
-def _to_tiles(x: Array, side: int) -> Array:
-    """`[..., tokens, heads, width]` to `[..., heads, tiles, side, width]`, in full precision."""
-    x = jnp.swapaxes(x, -2, -3).astype(accumulator_dtype(x.dtype))
-    x = jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, -x.shape[-2] % side), (0, 0)])
-    return x.reshape(*x.shape[:-2], -1, side, x.shape[-1])
+    return broadcasting_vmap(one_matrix, (*batch, key_heads, heads // key_heads), *operands)
 
 
 def _from_tiles(x: Array, length: int) -> Array:

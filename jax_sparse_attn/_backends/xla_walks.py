@@ -1,25 +1,26 @@
-"""A plan as a scan over steps of tiles, for plain XLA. A plan by rows has tiles of one pair."""
+"""A plan as a scan over steps of tiles, for plain XLA. A plan by rows has its entries."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._inputs import Shape
 from .._plans.cover import FULL
-from .._plans.rows import RowPlan, entry_lines
+from .._plans.rows import RowPlan, entry_lines, kept_in_blocks, unpack_words
 from .._plans.tiles import TilePlan
 from ..masks._boxes import TILE
-from .operands import Inputs, Options
+from .operands import Inputs, Options, accumulator_dtype
 
 Array = jax.Array
 Carry = TypeVar("Carry")
 
-# Over all heads together. Either makes temporaries of about 16 MiB at a head size of 64.
-_TILES_PER_STEP = 256
-_ENTRIES_PER_STEP = 65536
+# Over all heads together. It makes temporaries of about 16 MiB at a head size of 64.
+_TOKENS_PER_STEP = 65536
 _PAST_END = np.iinfo(np.int32).max
 
 
@@ -29,6 +30,7 @@ class Tiles:
 
     rows: Array
     columns: Array
+    places: Array | None  # in the value layout, for a plan by rows
     kept: Array
     options: Options
 
@@ -37,6 +39,12 @@ class Tiles:
 
     def at_columns(self, x: Array) -> Array:
         return x.at[self.columns].get(mode="fill", fill_value=0)
+
+    def at_places(self, values: Array) -> Array:
+        return jnp.where(self.kept, values.at[self.places].get(mode="clip"), 0)
+
+    def put(self, values: Array, pairs: Array) -> Array:
+        return values.at[self.places].set(jnp.where(self.kept, pairs, 0), mode="drop")
 
     def _product(self, spec: str, a: Array, b: Array) -> Array:
         return jnp.einsum(spec, a, b, precision=self.options.precision)
@@ -64,8 +72,25 @@ class Tiles:
         return total.at[self.columns].add(terms, mode="drop")
 
 
-def tile_side(plan: TilePlan | RowPlan) -> int:
-    return TILE if isinstance(plan, TilePlan) else 1
+def tile_shape(plan: TilePlan | RowPlan) -> Shape:
+    return (TILE, TILE) if isinstance(plan, TilePlan) else plan.block
+
+
+def to_tiles(x: Array, side: int) -> Array:
+    """`[..., tokens, width]` to `[..., tiles, side, width]`, in full precision."""
+    x = x.astype(accumulator_dtype(x.dtype))
+    x = jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, -x.shape[-2] % side), (0, 0)])
+    return x.reshape(*x.shape[:-2], -1, side, x.shape[-1])
+
+
+def broadcasting_vmap(function: Callable[..., Any], sizes: tuple[int, ...], *operands: Any) -> Any:
+    """Maps over leading axes of these sizes. An operand's axis of size 1 is not copied."""
+    if not sizes:
+        return function(*operands)
+    axes = jax.tree.map(lambda x: 0 if len(x) == sizes[0] else None, operands)
+    operands = jax.tree.map(lambda x: x if len(x) == sizes[0] else x[0], operands)
+    inner = partial(broadcasting_vmap, function, sizes[1:])
+    return jax.vmap(inner, in_axes=axes, axis_size=sizes[0])(*operands)
 
 
 class Walk:
@@ -75,10 +100,11 @@ class Walk:
         self, options: Options, plan: TilePlan | RowPlan, key_bits: Array | None, heads: int
     ) -> None:
         self._options, self._plan, self._key_bits = options, plan, key_bits
+        per_step = _TOKENS_PER_STEP // sum(tile_shape(plan)) // heads
         if isinstance(plan, TilePlan):
-            self._steps = _tile_steps(plan, _TILES_PER_STEP // heads)
+            self._steps = _tile_steps(plan, per_step)
         else:
-            self._steps = _entry_steps(plan, _ENTRIES_PER_STEP // heads)
+            self._steps = _entry_steps(plan, per_step)
 
     def fold(self, step: Callable[[Carry, Tiles], Carry], start: Carry) -> Carry:
         def body(carry: Carry, indices: tuple[Array, ...]) -> tuple[Carry, None]:
@@ -86,22 +112,26 @@ class Walk:
 
         return jax.lax.scan(body, start, self._steps)[0]
 
-    def _tiles(self, rows: Array, columns: Array, slots: Array | None = None) -> Tiles:
-        side = tile_side(self._plan)
-        kept = jnp.broadcast_to((rows != _PAST_END)[:, None, None], (len(rows), side, side))
-        steps = np.arange(side, dtype=np.int32)[None]
-        queries, keys = (first[:, None] * side + steps for first in (rows, columns))
-        if isinstance(self._plan, TilePlan):
-            assert slots is not None
-            words = self._plan.by_query.bits.at[slots].get(mode="clip")
-            bits = (words[..., None] >> np.arange(32, dtype=np.uint32)[None, None, None]) & 1
-            kept &= (slots == FULL)[:, None, None] | (bits != 0).reshape(kept.shape)
+    def _tiles(self, rows: Array, columns: Array, slots: Array) -> Tiles:
+        """`slots` are a tile plan's bit masks, or a row plan's places."""
+        plan, present = self._plan, rows != _PAST_END
+        queries, keys = (
+            first[:, None] * side + np.arange(side, dtype=np.int32)[None]
+            for first, side in zip((rows, columns), tile_shape(plan), strict=True)
+        )
+        if isinstance(plan, TilePlan):
+            bits = unpack_words(plan.by_query.bits.at[slots].get(mode="clip"))
+            kept = present[:, None, None] & ((slots == FULL)[:, None, None] | bits)
+        else:
+            kept = kept_in_blocks(plan, jnp.where(present, rows, -1), columns, slots)
         if self._key_bits is not None:
             words = self._key_bits.ravel().at[keys // 32].get(mode="clip")
             kept &= ((words >> (keys % 32).astype(np.uint32)) & 1 != 0)[:, None]
         if self._options.is_causal:
             kept &= keys[:, None] <= queries[..., None]
-        return Tiles(rows, columns, kept, self._options)
+        return Tiles(
+            rows, columns, slots if isinstance(plan, RowPlan) else None, kept, self._options
+        )
 
 
 def _numbered_steps(count: int, most_per_step: int) -> Array:
@@ -125,4 +155,5 @@ def _entry_steps(plan: RowPlan, most_per_step: int) -> tuple[Array, ...]:
     row, column = (
         x.at[number].get(mode="fill", fill_value=-1) for x in (entry_lines(lists), lists.indices)
     )
-    return tuple(jnp.where(row >= 0, x, _PAST_END) for x in (row, column))
+    place = number if lists.places is None else lists.places.at[number].get(mode="clip")
+    return tuple(jnp.where(row >= 0, x, _PAST_END) for x in (row, column, place))

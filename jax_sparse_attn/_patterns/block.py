@@ -1,32 +1,25 @@
 """Block-sparse patterns."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
 from .. import masks
 from .._inputs import Shape, block_grid, block_shape, flag_matrices, integer_array, matrix_shape
 from .._numpy import Ints, group_equal, stack_padded
-from .._plans.cover import EMPTY, FULL
-from .._plans.engines import Plan
+from .._plans.cover import FULL
+from .._plans.engines import plan_beside
+from .._plans.rows import BlockBits, evenly_spaced, from_row_major, plan_rows
+from .._plans.tile_blocks import block_bits, touched_blocks
 from .._plans.tiles import TilePlan, plan_tiles
 from ..masks import Mask
-from ..masks._boxes import TILE
 from ..masks._mask import stack
 from ..masks._tables import Blocks, Dense
-from .block_lists import tile_slots, touched_blocks
 from .indices import in_range
-from .pattern import Pattern, checked_mask, on_device
+from .pattern import Pattern, checked_mask
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class BlockPattern(Pattern):
     """Kept pairs, stored as blocks of `bq` queries by `bk` keys.
 
@@ -38,12 +31,10 @@ class BlockPattern(Pattern):
     `from_indices`. Matrices with fewer blocks than others of their batch are padded at the end.
     """
 
-    _blocks: Any  # int32 [..., blocks, 2]: each block's row and column, or -1
-    _slots: Any  # int32 [..., blocks, tiles down, tiles across]: where the plan has its bits
-    _plan: Plan
-    _shape: Shape = field(metadata={"static": True})
-    _block_size: Shape = field(metadata={"static": True})
-    _from_index_lists: bool = field(metadata={"static": True})
+    def __init__(self, *_: object, **__: object) -> None:
+        raise TypeError(
+            "make a BlockPattern with from_layout, from_mask, from_dense or from_indices"
+        )
 
     @staticmethod
     def from_layout(
@@ -65,7 +56,8 @@ class BlockPattern(Pattern):
             rule &= checked_mask(mask)
         kept = np.broadcast_to(kept, rule._batch_shape + kept.shape[-2:])
         blocks = [np.argwhere(kept[index]) for index in np.ndindex(rule._batch_shape)]
-        return _build(rule, matrix_shape(whole if shape is None else shape), size, blocks)
+        shape = matrix_shape(whole if shape is None else shape)
+        return _build(rule, shape, size, blocks, whole_blocks=mask is None)
 
     @staticmethod
     def from_mask(mask: Mask, shape: Shape, block_size: int | Shape = 128) -> "BlockPattern":
@@ -89,66 +81,24 @@ class BlockPattern(Pattern):
         """
         size, shape = block_shape(block_size), matrix_shape(shape)
         grid = block_grid(shape, size)
-        lists = _checked_indices(indices, grid)
+        lists = _without_repeats(_checked_indices(indices, grid))
         batch_shape = lists.shape[:-2]
-        blocks = [_listed_blocks(lists[index]) for index in np.ndindex(batch_shape)]
-        kept = [listed[listed[:, 1] >= 0] for listed in blocks]
-        rule = stack([Blocks(b[:, 0], b[:, 1], grid, size) for b in kept], batch_shape)
-        return _build(rule, shape, size, blocks, from_index_lists=True)
-
-    @property
-    def _tiles(self) -> TilePlan:
-        assert self._plan.tiles is not None
-        return self._plan.tiles
+        matrices = (lists[index] for index in np.ndindex(batch_shape))
+        rule = stack(
+            [Blocks(np.nonzero(x >= 0)[0], x[x >= 0], grid, size) for x in matrices], batch_shape
+        )
+        stored = plan_rows(evenly_spaced(lists), shape, size)
+        plan = plan_beside(plan_tiles(rule, shape), shape, stored)
+        return object.__new__(BlockPattern)._store(stored, plan, list_length=lists.shape[-1])
 
     @property
     def block_size(self) -> Shape:
         """`(bq, bk)`."""
-        return self._block_size
+        return self._stored.block
 
     @property
-    def density(self) -> float | jax.Array:
-        """The share of all pairs that is kept: a float, or a scalar array where traced."""
-        lists = self._tiles.by_query
-        traced = isinstance(lists.runs, jax.core.Tracer)
-        xp: Any = jnp if traced else np
-        runs, bits = xp.asarray(lists.runs), xp.asarray(lists.bits)
-        per_slot = xp.bitwise_count(bits).sum(axis=(-2, -1), dtype=np.int32)
-        count, slot = runs[..., 1], runs[..., 2]
-        per_tile = xp.where(slot == FULL, TILE**2, xp.take_along_axis(per_slot, slot, axis=-1))
-        kept = (count.astype(float) * per_tile.astype(float)).sum()
-        share = kept / float(max(math.prod(self.batch_shape + self.shape), 1))
-        return share if traced else float(share)
-
-    def coords(self) -> tuple[jax.Array, jax.Array]:
-        """Rows and columns, int32 `[*batch_shape, blocks, bq, bk]`; -1 where nothing is kept."""
-        one_matrix = _coords
-        for _ in self.batch_shape:
-            one_matrix = jax.vmap(one_matrix, in_axes=(0, 0, 0, None))
-        return one_matrix(self._blocks, self._slots, self._tiles.by_query.bits, self._block_size)
-
-    def __repr__(self) -> str:
-        text = f"BlockPattern(shape={self.shape}, block_size={self.block_size}"
-        # Transforms also build patterns around leaves that are not arrays.
-        if isinstance(self._blocks, (jax.Array, np.ndarray)):
-            text += f", batch_shape={self.batch_shape}, blocks={self._blocks.shape[-2]}"
-            if isinstance(density := self.density, float):
-                text += f", density={density:.3g}"
-        return f"{text}, runs on {self._tiles.max_tiles} tiles of {TILE}x{TILE})"
-
-
-def _coords(
-    blocks: jax.Array, slots: jax.Array, bits: jax.Array, block_size: Shape
-) -> tuple[jax.Array, jax.Array]:
-    down = np.arange(block_size[0], dtype=np.int32)[None, :, None]
-    across = np.arange(block_size[1], dtype=np.int32)[None, None, :]
-    rows = blocks[:, 0, None, None] * block_size[0] + down
-    columns = blocks[:, 1, None, None] * block_size[1] + across
-    slot = jnp.asarray(slots)[:, down[0] // TILE, across[0] // TILE]
-    word = jnp.asarray(bits)[jnp.maximum(slot, 0), rows % TILE, columns % TILE // 32]
-    bit = (word >> (columns % 32).astype(np.uint32)) & 1
-    kept = (slot == FULL) | ((slot != EMPTY) & (bit != 0))
-    return jnp.where(kept, rows, -1), jnp.where(kept, columns, -1)
+    def _value_layout(self) -> tuple[int, ...]:
+        return self._stored.num_entries, *self.block_size
 
 
 def _build(
@@ -157,30 +107,31 @@ def _build(
     block_size: Shape,
     blocks: Sequence[Ints] | None = None,
     *,
-    from_index_lists: bool = False,
+    whole_blocks: bool = False,
 ) -> BlockPattern:
     """Plans `rule`. `blocks` lists what each matrix stores; by default, the blocks it touches."""
-    plan = plan_tiles(rule, shape)
-    lists = plan.matrices()
+    tiles = plan_tiles(rule, shape)
     if blocks is None:
-        blocks = [touched_blocks(matrix, shape, block_size) for matrix in lists]
-    slots = [tile_slots(*pair, block_size) for pair in zip(lists, blocks, strict=True)]
+        blocks = [touched_blocks(matrix, shape, block_size) for matrix in tiles.matrices()]
+    bits = None if whole_blocks else _stacked_bits(tiles, blocks, shape, block_size)
+    lists = from_row_major(blocks, tiles.batch_shape, block_grid(shape, block_size)[0])
+    stored = plan_rows(lists, shape, block_size, bits)
+    # Rows would pay for every pair of a block, kept or not.
+    plan = plan_beside(tiles, shape, stored if bits is None else None)
+    return object.__new__(BlockPattern)._store(stored, plan)
 
-    def leaf(matrices: Sequence[Ints], fill: int, entry_shape: tuple[int, ...]) -> Ints:
-        stacked = stack_padded(matrices or [np.empty((0, *entry_shape), np.int32)], fill)
-        return (
-            stacked[: len(matrices)].astype(np.int32).reshape(plan.batch_shape + stacked.shape[1:])
-        )
 
-    pattern = BlockPattern(
-        _blocks=leaf(blocks, -1, (2,)),
-        _slots=leaf(slots, EMPTY, block_grid(block_size, (TILE, TILE))),
-        _plan=Plan(plan, None),
-        _shape=shape,
-        _block_size=block_size,
-        _from_index_lists=from_index_lists,
+def _stacked_bits(
+    tiles: TilePlan, blocks: Sequence[Ints], shape: Shape, block_size: Shape
+) -> BlockBits | None:
+    """None if every block keeps all of its pairs."""
+    each = [block_bits(*x, shape, block_size) for x in zip(tiles.matrices(), blocks, strict=True)]
+    if not any(len(bits.table) for bits in each):
+        return None
+    slots, tables = zip(*each, strict=True)
+    return BlockBits(
+        stack_padded(slots, tiles.batch_shape, FULL), stack_padded(tables, tiles.batch_shape, 0)
     )
-    return on_device(pattern)
 
 
 def _checked_indices(indices: ArrayLike, grid: Shape) -> Ints:
@@ -194,11 +145,10 @@ def _checked_indices(indices: ArrayLike, grid: Shape) -> Ints:
     return checked
 
 
-def _listed_blocks(lists: Ints) -> Ints:
-    """`[Qb * n, 2]`: each listed block's row and column; -1 for padding and repeats."""
-    rows, columns = np.indices(lists.shape)[0].ravel(), lists.ravel()
-    first_mentions, _ = group_equal(rows, columns)
-    stored = first_mentions[columns[first_mentions] >= 0]
-    blocks = np.full((lists.size, 2), -1)
-    blocks[stored] = np.stack([rows[stored], columns[stored]], axis=-1)
-    return blocks
+def _without_repeats(lists: Ints) -> Ints:
+    """-1 in place of what a list has already named."""
+    which_list = np.arange(lists.size) // max(lists.shape[-1], 1)
+    first_mentions, _ = group_equal(which_list, lists.ravel())
+    distinct = np.full(lists.shape, -1, lists.dtype)
+    distinct.flat[first_mentions] = lists.flat[first_mentions]
+    return distinct

@@ -1,7 +1,6 @@
 """Patterns in compressed sparse rows."""
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,17 +8,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._inputs import Shape, flag_matrices, matrix_shape
-from .._numpy import Ints, stack_padded
-from .._plans.rows import RowLists, array_module, compress, entry_lines
+from .._plans.engines import plan_entries
+from .._plans.rows import RowLists, array_module, compress, dynamic_rows, from_row_major, plan_rows
+from .._plans.tile_blocks import touched_blocks
 from .._plans.tiles import plan_tiles
 from ..masks import Mask
-from .block_lists import touched_blocks
-from .entries import EntryPattern
 from .indices import broadcast_leading, first_true, in_range, index_array, is_traced, saturate
-from .pattern import checked_mask
+from .pattern import Pattern, checked_mask
 
 
-class CSRPattern(EntryPattern):
+class CSRPattern(Pattern):
     """Any set of pairs, such as a graph's edges. A repeated pair counts each time.
 
     The value layout is `[..., nnz]`, in the order in which the entries were given.
@@ -33,8 +31,6 @@ class CSRPattern(EntryPattern):
       dynamic: plan on the device, as for traced arrays. The leaves then depend on shapes alone, so
         that patterns can be stacked and new contents never recompile.
     """
-
-    _from_index_lists = False
 
     def __init__(
         self, indptr: ArrayLike, indices: ArrayLike, shape: Shape, *, dynamic: bool = False
@@ -51,7 +47,13 @@ class CSRPattern(EntryPattern):
             keys = np.where(covered, in_range("indices", keys, shape[1], "keys"), np.int32(-1))
         else:
             keys = in_range("indices", keys, shape[1], "keys")
-        self._store(RowLists(offsets, keys), shape, dynamic)
+        self._store_lists(RowLists(offsets, keys), shape, dynamic)
+
+    def _store_lists(self, lists: RowLists, shape: Shape, dynamic: bool = False) -> Self:
+        if dynamic or array_module(lists) is not np:
+            return self._store(dynamic_rows(lists, shape))
+        stored = plan_rows(lists, shape)
+        return self._store(stored, plan_entries(stored))
 
     @staticmethod
     def from_coo(
@@ -66,17 +68,16 @@ class CSRPattern(EntryPattern):
         if queries.shape != keys.shape:
             raise ValueError(f"rows and cols must be equally long: {queries.shape}, {keys.shape}")
         queries = in_range("rows", queries, shape[0], "queries")
-        lists, order = compress(queries, in_range("cols", keys, shape[1], "keys"), shape[0])
-        pattern = object.__new__(CSRPattern)
-        pattern._store(lists, shape, dynamic, layout=order)
-        return pattern
+        lists = compress(queries, in_range("cols", keys, shape[1], "keys"), shape[0])
+        return object.__new__(CSRPattern)._store_lists(lists, shape, dynamic)
 
     @staticmethod
     def from_dense(array: ArrayLike) -> "CSRPattern":
         """The pairs where the concrete `array` `[..., T, S]` is nonzero, in row-major order."""
         kept = flag_matrices("array", array)
         pairs = [np.argwhere(kept[index]) for index in np.ndindex(kept.shape[:-2])]
-        return _from_row_major(pairs, kept.shape[:-2], matrix_shape(kept.shape[-2:]))
+        shape = matrix_shape(kept.shape[-2:])
+        return CSRPattern(*from_row_major(pairs, kept.shape[:-2], shape[0])[:2], shape)
 
     @staticmethod
     def from_mask(mask: Mask, shape: Shape) -> "CSRPattern":
@@ -84,7 +85,7 @@ class CSRPattern(EntryPattern):
         shape = matrix_shape(shape)
         plan = plan_tiles(checked_mask(mask), shape)
         pairs = [touched_blocks(lists, shape, (1, 1)) for lists in plan.matrices()]
-        return _from_row_major(pairs, plan.batch_shape, shape)
+        return CSRPattern(*from_row_major(pairs, plan.batch_shape, shape[0])[:2], shape)
 
     @staticmethod
     def from_sparse(m: Any) -> "CSRPattern":
@@ -108,28 +109,21 @@ class CSRPattern(EntryPattern):
     @property
     def indptr(self) -> jax.Array:
         """int32 `[..., T + 1]`: each query's range of `indices`."""
-        return jnp.asarray(self._lists.offsets)
+        return jnp.asarray(self._stored.by_query.offsets)
 
     @property
     def indices(self) -> jax.Array:
         """int32 `[..., nnz]`: the keys, query by query, or -1. From COO, this is a sorted order."""
-        return jnp.asarray(self._lists.indices)
+        return jnp.asarray(self._stored.by_query.indices)
 
     @property
     def nnz(self) -> int:
         """The length of the value layout, padding included."""
-        return int(self._lists.indices.shape[-1])
+        return self._stored.num_entries
 
-    def coords(self) -> tuple[jax.Array, jax.Array]:
-        """Rows and columns, int32 `[*batch_shape, nnz]`; -1 for padding."""
-        rows = entry_lines(RowLists(self.indptr, self.indices))
-        columns = jnp.where(rows >= 0, self.indices, -1)
-        if self._layout is None or not rows.size:
-            return rows, columns
-        rows, columns = (
-            jnp.put_along_axis(x, self._layout, x, axis=-1, inplace=False) for x in (rows, columns)
-        )
-        return rows, columns
+    @property
+    def _value_layout(self) -> tuple[int, ...]:
+        return (self.nnz,)
 
 
 def _checked_offsets(offsets: Any, queries: int, entries: int) -> Any:
@@ -148,18 +142,6 @@ def _checked_offsets(offsets: Any, queries: int, entries: int) -> Any:
             f"and end within the {entries} indices"
         )
     return offsets.astype(np.int32)
-
-
-def _from_row_major(
-    pairs: Sequence[Ints], batch_shape: tuple[int, ...], shape: Shape
-) -> CSRPattern:
-    offsets = [np.searchsorted(matrix[:, 0], np.arange(shape[0] + 1)) for matrix in pairs]
-    keys = stack_padded([matrix[:, 1] for matrix in pairs] or [np.empty(0, int)], -1)[: len(pairs)]
-    return CSRPattern(
-        np.array(offsets, np.int64).reshape(*batch_shape, shape[0] + 1),
-        keys.reshape(*batch_shape, keys.shape[-1]),
-        shape,
-    )
 
 
 def _from_jax_sparse(m: Any) -> CSRPattern:

@@ -3,7 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Self, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,34 +12,116 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from .._inputs import Shape, integer
-from .._plans.engines import Plan
-from .._plans.tiles import reshape_leading
+from .._plans.engines import Fill, Plan
+from .._plans.rows import RowPlan, entry_lines, kept_in_blocks
+from .._plans.tiles import TilePlan, reshape_leading
 from ..masks import Mask
 
-T = TypeVar("T")
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Contents:
+    stored: RowPlan  # the value layout
+    tiles: TilePlan | None
+    rows: RowPlan | None  # a plan by rows, if it is not `stored`
+    fill: Fill | None = field(metadata={"static": True})
+    # n, if the pattern was made from lists of n indices.
+    list_length: int | None = field(metadata={"static": True})
 
 
 class Pattern(ABC):
-    """An immutable pytree of kept pairs, with a value layout: one place for each stored entry."""
+    """An immutable pytree of kept pairs, with a value layout: one place for each stored entry.
 
-    _plan: Plan
-    _shape: Shape
-    # Whether leading axes must be all of (batch, heads) or none.
-    _from_index_lists: bool
+    A constructor checks its arguments and calls `_store`; transforms bypass both.
+    """
+
+    _contents: Contents
+
+    def __init_subclass__(cls) -> None:
+        def assemble(_: None, children: tuple[Contents]) -> Pattern:
+            pattern = object.__new__(cls)
+            vars(pattern).update(_contents=children[0])
+            return pattern
+
+        jax.tree_util.register_pytree_node(cls, lambda x: ((x._contents,), None), assemble)
+
+    def _store(
+        self, stored: RowPlan, plan: Plan | None = None, list_length: int | None = None
+    ) -> Self:
+        plan = plan or Plan(None, stored)
+        rows = None if plan.rows is stored else plan.rows
+        contents = Contents(stored, plan.tiles, rows, plan.fill, list_length)
+        # NumPy leaves move now, so that passing a pattern into jit copies nothing.
+        with jax.ensure_compile_time_eval():
+            vars(self)["_contents"] = jax.tree.map(
+                lambda x: jax.device_put(x) if isinstance(x, np.ndarray) else x, contents
+            )
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"a {type(self).__name__} is immutable")
+
+    @property
+    def _stored(self) -> RowPlan:
+        return self._contents.stored
+
+    @property
+    def _plan(self) -> Plan:
+        tiles, fill = self._contents.tiles, self._contents.fill
+        only_tiles = tiles is not None and fill is None
+        return Plan(tiles, None if only_tiles else self._contents.rows or self._stored, fill)
+
+    @property
+    @abstractmethod
+    def _value_layout(self) -> tuple[int, ...]: ...
 
     @property
     def shape(self) -> Shape:
         """`(T, S)`: the numbers of queries and keys."""
-        return self._shape
+        return self._stored.shape
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
         """The leading axes, which broadcast against (batch, heads)."""
-        return self._plan.batch_shape
+        return self._stored.batch_shape
 
-    @abstractmethod
+    @property
+    def density(self) -> float | jax.Array:
+        """Kept pairs over all pairs, repeats counted: a float, or a scalar array where traced."""
+        traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(self._stored))
+        xp: Any = jnp if traced else np
+        stored = self._stored if traced else jax.device_get(self._stored)
+        lines = entry_lines(stored.by_query), stored.by_query.indices
+        height, width = (
+            xp.minimum(length - line * side, side)
+            for length, line, side in zip(self.shape, lines, stored.block, strict=True)
+        )
+        pairs = height * width
+        if stored.bits is not None:
+            slots, table = stored.bits
+            per_slot = xp.bitwise_count(table).sum(axis=-1, dtype=np.int32)
+            pairs = xp.where(slots < 0, pairs, xp.take_along_axis(per_slot, slots, axis=-1))
+        kept = xp.where(lines[0] >= 0, pairs, 0).sum(dtype=float)
+        share = kept / float(max(math.prod(self.batch_shape + self.shape), 1))
+        return share if traced else float(share)
+
     def coords(self) -> tuple[jax.Array, jax.Array]:
         """Rows and columns, int32 `[*batch_shape, *value layout]`; -1 where nothing is kept."""
+        rows, columns = _coords(self._stored)
+        shape = self.batch_shape + self._value_layout
+        return rows.reshape(shape), columns.reshape(shape)
+
+    def __repr__(self) -> str:
+        text = f"{type(self).__name__}(shape={self.shape}"
+        if self._stored.block != (1, 1):
+            text += f", block_size={self._stored.block}"
+        # Transforms also build patterns around leaves that are not arrays.
+        if isinstance(self._stored.by_query.indices, (jax.Array, np.ndarray)):
+            unit = "entries" if self._stored.block == (1, 1) else "blocks"
+            text += f", batch_shape={self.batch_shape}, {unit}={self._stored.num_entries}"
+            if isinstance(density := self.density, float):
+                text += f", density={density:.3g}"
+        return f"{text}, runs on {self._plan.describe()})"
 
     def to_dense(self, values: ArrayLike | None = None) -> jax.Array:
         """The kept pairs as bool `[..., T, S]`, or `values` `[..., *value layout]` put in place.
@@ -46,7 +129,7 @@ class Pattern(ABC):
         The values of a repeated pair are added.
         """
         rows, columns = self.coords()
-        layout = rows.shape[len(self.batch_shape) :]
+        layout = self._value_layout
         entries = rows >= 0 if values is None else jnp.asarray(values)
         batch_shape = self._broadcast_with("values", entries, layout)
         dense = jnp.zeros(batch_shape + self.shape, entries.dtype)
@@ -62,7 +145,7 @@ class Pattern(ABC):
         matrices = jnp.asarray(dense)
         batch_shape = self._broadcast_with("dense", matrices, self.shape)
         rows, columns = self.coords()
-        layout = rows.shape[len(self.batch_shape) :]
+        layout = self._value_layout
         if matrices.size == 0:
             return jnp.zeros(batch_shape + layout, matrices.dtype)
         taken = matrices[*_batch_indices(matrices.shape[:-2], len(layout)), rows, columns]
@@ -101,13 +184,20 @@ def _batch_indices(batch_shape: tuple[int, ...], trailing_rank: int) -> tuple[np
     return tuple(index.reshape(index.shape + (1,) * trailing_rank) for index in indices)
 
 
-def on_device(tree: T) -> T:
-    """Moves NumPy leaves, so that passing a pattern into jit copies nothing."""
-    with jax.ensure_compile_time_eval():
-        moved: T = jax.tree.map(
-            lambda x: jax.device_put(x) if isinstance(x, np.ndarray) else x, tree
-        )
-    return moved
+@jax.jit
+def _coords(stored: RowPlan) -> tuple[jax.Array, jax.Array]:
+    if stored.batch_shape:
+        return jax.vmap(_coords)(stored)
+    lists, (height, width) = stored.by_query, stored.block
+    rows, columns = entry_lines(lists), lists.indices
+    if lists.places is not None:
+        rows, columns = (x.at[lists.places].set(x) for x in (rows, columns))
+    kept = kept_in_blocks(stored, rows, columns, jnp.arange(len(rows), dtype=np.int32))
+    down, across = (jax.lax.broadcasted_iota(np.int32, kept.shape, axis) for axis in (1, 2))
+    return (
+        jnp.where(kept, rows[:, None, None] * height + down, -1),
+        jnp.where(kept, columns[:, None, None] * width + across, -1),
+    )
 
 
 def checked_mask(mask: Any) -> Mask:

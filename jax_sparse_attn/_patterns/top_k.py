@@ -1,17 +1,16 @@
 """Patterns in which every query lists the same number of keys."""
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
 from .._inputs import MAX_LENGTH, integer, matrix_shape
-from .._plans.rows import RowLists, array_module
-from .entries import EntryPattern
+from .._plans.engines import plan_entries
+from .._plans.rows import array_module, dynamic_rows, evenly_spaced, plan_rows
 from .indices import broadcast_leading, in_range, index_array
+from .pattern import Pattern
 
 
-class TopKPattern(EntryPattern):
+class TopKPattern(Pattern):
     """A list of keys for each query, such as `lax.top_k` gives. A repeated key counts each time.
 
     The value layout is `[..., T, n]`. In `attention` it needs no leading axes or all of
@@ -26,8 +25,6 @@ class TopKPattern(EntryPattern):
       dynamic: plan on the device, as for traced arrays. The leaves then depend on shapes alone, so
         that patterns can be stacked and new contents never recompile.
     """
-
-    _from_index_lists = True
 
     def __init__(
         self,
@@ -50,19 +47,15 @@ class TopKPattern(EntryPattern):
             keys = xp.pad(keys, [(0, 0)] * (keys.ndim - 2) + [(0, 1), (0, 0)], constant_values=-1)
             keys = xp.take_along_axis(keys, choice[..., None], axis=-2)
 
-        *leading, queries, count = keys.shape
-        xp = array_module(keys)
-        offsets = xp.broadcast_to(
-            count * xp.arange(queries + 1, dtype=np.int32), (*leading, queries + 1)
-        )
-        lists = RowLists(offsets, keys.reshape(*leading, queries * count))
-        # An empty array that remembers n, which the entries alone do not give when T is 0.
-        width = np.empty((*leading, 0, count), np.int32)
-        self._store(lists, matrix_shape((queries, num_keys)), dynamic, layout=width)
+        lists, count = evenly_spaced(keys), keys.shape[-1]
+        shape = matrix_shape((keys.shape[-2], num_keys))
+        if dynamic or array_module(keys) is not np:
+            self._store(dynamic_rows(lists, shape, per_line=count), list_length=count)
+        else:
+            stored = plan_rows(lists, shape)
+            self._store(stored, plan_entries(stored), list_length=count)
 
-    def coords(self) -> tuple[jax.Array, jax.Array]:
-        """Rows and columns, int32 `[*batch_shape, T, n]`; -1 for padding."""
-        layout = (*self.batch_shape, self.shape[0], self._layout.shape[-1])
-        columns = jnp.reshape(self._lists.indices, layout)
-        rows = jax.lax.broadcasted_iota(np.int32, layout, len(layout) - 2)
-        return jnp.where(columns >= 0, rows, -1), columns
+    @property
+    def _value_layout(self) -> tuple[int, ...]:
+        assert self._contents.list_length is not None
+        return self.shape[0], self._contents.list_length

@@ -1,83 +1,146 @@
-"""Sends lists of entries to tiles or to rows.
+"""Sends a concrete pattern to tiles or to rows.
 
-A tile costs the same however few of its pairs are kept, and a row costs its entries. So the two
-engines meet at one fill, which depends on the platform and the dtype but little on the head size.
-A pattern that may be on either side of it carries both plans, and the lowering picks.
+A tile costs the same however few of its pairs are kept, and a row costs its pairs. So the two
+engines meet at one fill, which depends on the platform, the dtype and the head size. A pattern that
+may be on either side of it carries both plans, and the lowering picks.
 """
 
+import functools
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from .._inputs import Shape
+from ..masks import Mask
 from ..masks._boxes import TILE
 from ..masks._mask import stack
 from ..masks._tables import Blocks
-from .rows import RowLists, RowPlan, compress, entry_lines
+from .cover import FULL
+from .rows import RowPlan, entry_lines, from_row_major, plan_rows
+from .tile_blocks import touched_blocks
 from .tiles import TilePlan, plan_tiles, reshape_leading
 
 # Where forward with backward costs the same on both engines, from `benchmarks.engines`.
-_EVEN_FILL_GPU_16_BITS = 0.0125
+_EVEN_FILL_GPU_16_BITS = {32: 0.05, 64: 0.035, 128: 0.018, 256: 0.018}  # by head size
 _EVEN_FILL_GPU_WIDE = 0.175
 _EVEN_FILL_CPU = 0.09
 
+# The CPU's tile kernels skip each part of this many queries by keys that keeps nothing.
+_CPU_CELL = (16, 8)
+# Listing a rule's pairs takes about a second for every 2^22, so there are limits: where every
+# device would use the list, and where only some would.
+_MOST_PAIRS_LISTED = 2**25
+_MOST_PAIRS_LISTED_IN_CASE = 2**21
 
-class Plan(NamedTuple):
-    """At least one of the two, with the same leading axes."""
+
+class Fill(NamedTuple):
+    """The share of pairs kept in the touched tiles, and in the touched cells."""
+
+    of_tiles: float
+    of_cells: float
+
+    def suits_tiles(self, platform: str | None, dtype: Any, head_size: int) -> bool:
+        if platform != "cuda":
+            return (self.of_cells if platform == "cpu" else self.of_tiles) >= _EVEN_FILL_CPU
+        sizes = _EVEN_FILL_GPU_16_BITS if np.dtype(dtype).itemsize == 2 else {}
+        even = next((x for size, x in sizes.items() if size >= head_size), _EVEN_FILL_GPU_WIDE)
+        return self.of_tiles >= even
+
+    def places_for_tiles(self) -> dict[str, bool]:
+        sizes = [n for n in _EVEN_FILL_GPU_16_BITS if self.suits_tiles("cuda", np.float16, n)]
+        every_size = len(sizes) == len(_EVEN_FILL_GPU_16_BITS)
+        heads = "" if every_size or not sizes else f" from head size {sizes[0] // 2 + 1}"
+        return {
+            f"a GPU in 16 bits{heads}": bool(sizes),
+            "a CPU": self.suits_tiles("cpu", np.float32, 1),
+            "a GPU in 32 or 64 bits": self.suits_tiles("cuda", np.float32, 1),
+        }
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Plan:
+    """At least one of the two, with the same leading axes. With both, there is a fill."""
 
     tiles: TilePlan | None
     rows: RowPlan | None
+    fill: Fill | None = field(default=None, metadata={"static": True})
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
-        if self.rows is not None:
-            return tuple(self.rows.by_query.offsets.shape[:-1])
-        assert self.tiles is not None
-        return self.tiles.batch_shape
+        either = self.tiles or self.rows
+        assert either is not None
+        return either.batch_shape
 
     def reshape(self, batch_shape: tuple[int, ...]) -> "Plan":
         return reshape_leading(self, len(self.batch_shape), batch_shape)
 
-    def choose(self, platform: str | None, dtype: Any) -> TilePlan | RowPlan:
-        if self.rows is None:
-            assert self.tiles is not None
-            return self.tiles
-        even_fill = _EVEN_FILL_CPU
-        if platform == "cuda":
-            even_fill = (
-                _EVEN_FILL_GPU_16_BITS if np.dtype(dtype).itemsize == 2 else _EVEN_FILL_GPU_WIDE
-            )
-        return self.rows if self.tiles is None or self.rows.tile_fill < even_fill else self.tiles
+    def choose(self, platform: str | None, dtype: Any, head_size: int) -> TilePlan | RowPlan:
+        """A platform of None is plain XLA."""
+        on_rows = self.fill is not None and not self.fill.suits_tiles(platform, dtype, head_size)
+        chosen = self.rows if on_rows else self.tiles or self.rows
+        assert chosen is not None
+        return chosen
 
     def describe(self) -> str:
-        places = {
-            "a GPU in 16 bits": ("cuda", np.float16),
-            "a CPU": ("cpu", np.float32),
-            "a GPU in 32 or 64 bits": ("cuda", np.float32),
-        }
-        tiled = [
-            name for name, place in places.items() if isinstance(self.choose(*place), TilePlan)
-        ]
-        if len(tiled) in (0, len(places)):
-            return "tiles" if tiled else "rows"
-        return f"tiles on {' or '.join(tiled)}, else rows"
+        if self.fill is None:
+            return "tiles" if self.tiles else "rows"
+        tiled = [name for name, suits in self.fill.places_for_tiles().items() if suits]
+        return f"tiles on {' or '.join(tiled)}, else rows" if tiled else "rows"
 
 
-def plan_entries(lists: RowLists, shape: Shape) -> Plan:
-    """The plan of concrete lists, as NumPy arrays."""
-    lines = entry_lines(lists)
-    by_key, _ = compress(lists.indices, lines, shape[1])
-    batch_shape = lines.shape[:-1]
+@functools.lru_cache(maxsize=32)
+def cached_plan(mask: Mask, shape: Shape) -> Plan:
+    return plan_beside(plan_tiles(mask, shape), shape)
+
+
+def plan_beside(tiles: TilePlan, shape: Shape, rows: RowPlan | None = None) -> Plan:
+    """Keeps what some device would use. Without `rows`, lists the pairs if there are few enough."""
+    pairs, fill = _measure(tiles)
+    places = fill.places_for_tiles().values()
+    limit = _MOST_PAIRS_LISTED_IN_CASE if any(places) else _MOST_PAIRS_LISTED
+    if all(places) or (rows is None and pairs > limit):
+        return Plan(tiles, None)
+    if rows is None:
+        matrices = [touched_blocks(lists, shape, (1, 1)) for lists in tiles.matrices()]
+        rows = plan_rows(from_row_major(matrices, tiles.batch_shape, shape[0]), shape)
+    return Plan(tiles, rows, fill) if any(places) else Plan(None, rows)
+
+
+def plan_entries(rows: RowPlan) -> Plan:
+    """The plan of concrete lists of single pairs."""
+    lines, keys = entry_lines(rows.by_query), rows.by_query.indices
     matrices = [
-        (lines[i][lines[i] >= 0], lists.indices[i][lines[i] >= 0]) for i in np.ndindex(batch_shape)
+        (lines[i][lines[i] >= 0], keys[i][lines[i] >= 0]) for i in np.ndindex(rows.batch_shape)
     ]
-    tiles = sum(_count_distinct(rows // TILE, columns // TILE) for rows, columns in matrices)
-    fill = sum(len(rows) for rows, _ in matrices) / max(tiles, 1) / TILE**2
+    tiles = sum(_count_distinct(queries // TILE, keys // TILE) for queries, keys in matrices)
+    fill = sum(len(queries) for queries, _ in matrices) / max(tiles, 1) / TILE**2
     # A bit cannot count a key twice.
-    if fill < _EVEN_FILL_GPU_16_BITS or any(_count_distinct(*m) < len(m[0]) for m in matrices):
-        return Plan(None, RowPlan(lists, by_key))
-    rule = stack([Blocks(rows, columns, shape, (1, 1)) for rows, columns in matrices], batch_shape)
-    return Plan(plan_tiles(rule, shape), RowPlan(lists, by_key, fill))
+    if fill < min(_EVEN_FILL_GPU_16_BITS.values()) or any(
+        _count_distinct(*matrix) < len(matrix[0]) for matrix in matrices
+    ):
+        return Plan(None, rows)
+    rule = stack([Blocks(*matrix, rows.shape, (1, 1)) for matrix in matrices], rows.batch_shape)
+    return plan_beside(plan_tiles(rule, rows.shape), rows.shape, rows)
+
+
+def _measure(plan: TilePlan) -> tuple[int, Fill]:
+    """The number of kept pairs, and their fill."""
+    runs, bits = plan.by_query.runs, plan.by_query.bits
+    counts, slots = runs[..., 1].astype(np.int64), runs[..., 2]
+
+    def total(per_slot: Any, when_full: int) -> int:
+        per_tile = np.where(slots == FULL, when_full, np.take_along_axis(per_slot, slots, axis=-1))
+        return int((counts * per_tile).sum())
+
+    pairs = total(np.bitwise_count(bits).sum(axis=(-2, -1), dtype=np.int64), TILE**2)
+    height, cell_pairs = _CPU_CELL[0], _CPU_CELL[0] * _CPU_CELL[1]
+    bands = bits.reshape(*bits.shape[:-2], TILE // height, height, bits.shape[-1])
+    cells = np.count_nonzero(np.bitwise_or.reduce(bands, axis=-2).view(np.uint8), axis=(-2, -1))
+    touched = int(counts.sum()) * TILE**2, total(cells, TILE**2 // cell_pairs) * cell_pairs
+    return pairs, Fill(*(pairs / size if size else 1.0 for size in touched))
 
 
 def _count_distinct(rows: Any, columns: Any) -> int:

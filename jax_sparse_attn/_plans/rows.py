@@ -1,6 +1,10 @@
-"""The row engine's plan: compressed rows, and their transpose. Made on the host or the device."""
+"""The row engine's plan: compressed rows, and their transpose. Made on the host or the device.
 
-from collections.abc import Callable
+It also describes a pattern's value layout, for which an entry may be a whole block of pairs.
+`common/row_walk.h` reads what this file writes.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -8,25 +12,75 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._inputs import Shape, block_grid
+from .._numpy import Ints, stack_padded
+
+# No line this short is ever cut into pieces, so plans need not tell shorter ones apart.
+_SHORT_LINE = 512
+
 
 class RowLists(NamedTuple):
-    """Both arrays have the pattern's leading axes."""
+    """Every array has the pattern's leading axes."""
 
     offsets: Any  # int32 [lines + 1], rising, within the entries; what no line covers is padding
-    indices: Any  # int32 [entries]: each entry's token on the other axis, or -1
+    indices: Any  # int32 [entries]: each entry's line on the other axis, or -1
+    places: Any = None  # int32 [entries]: where each is in the value layout; None if in order
+
+
+class BlockBits(NamedTuple):
+    """Which pairs the blocks keep. Pairs past the matrix's edge are dropped in any case."""
+
+    slots: Any  # int32 [entries], in the value layout: a row of the table, or -1 for all pairs
+    table: Any  # uint32 [slots, words]: a block's pairs in row-major order
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class RowPlan:
     by_query: RowLists
-    by_key: RowLists | None  # None: the backward pass makes it on the device
-    # The share of pairs kept in the touched tiles, if there is a tile plan too.
-    tile_fill: float = field(default=0.0, metadata={"static": True})
+    by_key: RowLists | None  # None: made on the device when it is needed
+    bits: BlockBits | None
+    shape: Shape = field(metadata={"static": True})
+    block: Shape = field(metadata={"static": True})
+    # At least the most pairs of one query, and of one key.
+    longest: Shape = field(metadata={"static": True})
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return tuple(self.by_query.offsets.shape[:-1])
+
+    @property
+    def num_entries(self) -> int:
+        return int(self.by_query.indices.shape[-1])
+
+
+def plan_rows(
+    lists: RowLists, shape: Shape, block: Shape = (1, 1), bits: BlockBits | None = None
+) -> RowPlan:
+    """The plan of concrete lists, as NumPy arrays."""
+    by_key = transpose(lists, block_grid(shape, block)[1])
+
+    def bound(lists: RowLists, side: int) -> int:
+        """Rounded up, so that similar patterns share a compiled program."""
+        longest = side * int(np.diff(lists.offsets).max(initial=0))
+        return max(1 << (longest - 1).bit_length(), _SHORT_LINE)
+
+    return RowPlan(
+        lists, by_key, bits, shape, block, (bound(lists, block[1]), bound(by_key, block[0]))
+    )
+
+
+def dynamic_rows(
+    lists: RowLists, shape: Shape, block: Shape = (1, 1), per_line: int | None = None
+) -> RowPlan:
+    """A plan that depends on shapes alone. `per_line` is every line's length, where it is known."""
+    entries = lists.indices.shape[-1]
+    longest = block[1] * (entries if per_line is None else per_line), block[0] * entries
+    return RowPlan(lists, None, None, shape, block, longest)
 
 
 def array_module(*arrays: Any) -> Any:
-    return np if all(isinstance(x, np.ndarray) for x in arrays) else jnp
+    return np if all(isinstance(x, np.ndarray) for x in jax.tree.leaves(arrays)) else jnp
 
 
 def for_each_matrix(function: Callable[..., Any], *arrays: Any) -> Any:
@@ -35,40 +89,88 @@ def for_each_matrix(function: Callable[..., Any], *arrays: Any) -> Any:
     if array_module(*arrays) is jnp:
         for _ in leading:
             function = jax.vmap(function)
-        # XLA would take minutes to fold a search or a sort of constants.
+        # XLA would take minutes to fold a sum or a sort of constants.
         return function(*jax.lax.optimization_barrier(arrays))
     results = [function(*(x[index] for x in arrays)) for index in np.ndindex(leading)]
-    if not results:  # An empty batch still needs its results' shapes.
-        example = function(*(np.zeros(x.shape[-1], x.dtype) for x in arrays))
-        return jax.tree.map(lambda x: np.empty(leading + x.shape, x.dtype), example)
-    return jax.tree.map(lambda *x: np.stack(x).reshape(leading + x[0].shape), *results)
+    # An empty batch still needs its results' shapes.
+    examples = results or [function(*(np.zeros(x.shape[-1], x.dtype) for x in arrays))]
+    return jax.tree.map(lambda *x: stack_padded(x, leading, 0), *examples)
+
+
+def _count_up_to(values: Any, size: int) -> Any:
+    """For each number below `size`, how many of the values, none negative, are at most that."""
+    if isinstance(values, np.ndarray):
+        return np.bincount(values, minlength=size)[:size].cumsum(dtype=np.int32)
+    return jnp.zeros(size, np.int32).at[values].add(1, mode="drop").cumsum(dtype=np.int32)
 
 
 def entry_lines(lists: RowLists) -> Any:
     """The line of each entry, or -1 for padding."""
-    xp = array_module(*lists)
+    xp = array_module(lists)
 
     def one_matrix(offsets: Any, indices: Any) -> Any:
-        line = xp.searchsorted(offsets, xp.arange(len(indices), dtype=np.int32), side="right") - 1
-        return xp.where((line < len(offsets) - 1) & (indices >= 0), line, -1).astype(np.int32)
+        line = _count_up_to(offsets, len(indices)) - 1
+        return xp.where((line < len(offsets) - 1) & (indices >= 0), line, -1)
 
-    return for_each_matrix(one_matrix, *lists)
+    return for_each_matrix(one_matrix, lists.offsets, lists.indices)
 
 
-def compress(lines: Any, others: Any, num_lines: int) -> tuple[RowLists, Any]:
-    """Sorts entries by line, stably. Also returns where each came from. -1 in either is padding."""
+def compress(lines: Any, others: Any, num_lines: int) -> RowLists:
+    """Sorts entries by line, stably. -1 in either array is padding."""
     xp = array_module(lines, others)
 
-    def one_matrix(lines: Any, others: Any) -> tuple[RowLists, Any]:
+    def one_matrix(lines: Any, others: Any) -> RowLists:
         kept = (lines >= 0) & (others >= 0)
         lines, others = xp.where(kept, lines, num_lines), xp.where(kept, others, -1)
         order = xp.argsort(lines, stable=True).astype(np.int32)
-        offsets = xp.searchsorted(lines[order], xp.arange(num_lines + 1, dtype=np.int32))
-        return RowLists(offsets.astype(np.int32), others[order]), order
+        return RowLists(_count_up_to(lines + 1, num_lines + 1), others[order], order)
 
-    compressed: tuple[RowLists, Any] = for_each_matrix(one_matrix, lines, others)
+    compressed: RowLists = for_each_matrix(one_matrix, lines, others)
     return compressed
 
 
 def transpose(lists: RowLists, num_others: int) -> RowLists:
-    return compress(lists.indices, entry_lines(lists), num_others)[0]
+    """For concrete lists. Traced ones have a custom call."""
+    by_other = compress(lists.indices, entry_lines(lists), num_others)
+    if lists.places is None:
+        return by_other
+    return by_other._replace(places=np.take_along_axis(lists.places, by_other.places, axis=-1))
+
+
+def from_row_major(
+    matrices: Sequence[Ints], batch_shape: tuple[int, ...], num_lines: int
+) -> RowLists:
+    """From each matrix's `[entries, 2]` lines and indices, in which the lines never fall."""
+    matrices = matrices or [np.empty((0, 2), np.int32)]
+    offsets = [_count_up_to(matrix[:, 0] + 1, num_lines + 1) for matrix in matrices]
+    indices = [matrix[:, 1].astype(np.int32) for matrix in matrices]
+    return RowLists(stack_padded(offsets, batch_shape, 0), stack_padded(indices, batch_shape, -1))
+
+
+def evenly_spaced(indices: Any) -> RowLists:
+    """From `[..., lines, n]`."""
+    *leading, lines, count = indices.shape
+    xp = array_module(indices)
+    offsets = xp.broadcast_to(count * xp.arange(lines + 1, dtype=np.int32), (*leading, lines + 1))
+    return RowLists(offsets, indices.reshape(*leading, lines * count))
+
+
+def kept_in_blocks(plan: RowPlan, rows: Any, columns: Any, places: Any) -> jax.Array:
+    """bool `[n, bq, bk]` for n entries of one matrix, given their lines (or -1) and places."""
+    (height, width), shape = plan.block, plan.shape
+    rows, columns = rows[:, None, None], columns[:, None, None]
+    down, across = (x[None].astype(np.int32) for x in np.ogrid[:height, :width])
+    kept = (rows >= 0) & (rows * height + down < shape[0]) & (columns * width + across < shape[1])
+    if plan.bits is None:
+        return jnp.asarray(kept)
+    slots = jnp.asarray(plan.bits.slots).at[places].get(mode="clip")
+    bits = unpack_words(jnp.asarray(plan.bits.table).at[slots].get(mode="clip"))
+    return jnp.asarray(kept) & (
+        (slots < 0)[:, None, None] | bits[:, : height * width].reshape(kept.shape)
+    )
+
+
+def unpack_words(words: jax.Array) -> jax.Array:
+    """uint32 `[..., n]` to bool `[..., 32 * n]`, lowest bit first."""
+    shifts = jax.lax.broadcasted_iota(np.uint32, (*words.shape, 32), words.ndim)
+    return ((words[..., None] >> shifts) & 1 != 0).reshape(*words.shape[:-1], 32 * words.shape[-1])

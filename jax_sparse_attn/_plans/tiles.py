@@ -1,6 +1,5 @@
 """The tile engine's plan. `common/tile_walk.h` reads what this file writes."""
 
-import functools
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -53,23 +52,19 @@ def reshape_leading(tree: T, rank: int, batch_shape: tuple[int, ...]) -> T:
     return reshaped
 
 
-@functools.lru_cache(maxsize=32)
-def cached_plan(mask: Mask, shape: Shape) -> TilePlan:
-    return plan_tiles(mask, shape)
-
-
 def plan_tiles(mask: Mask, shape: Shape) -> TilePlan:
     """The plan of `mask`, as NumPy arrays."""
     mask._check_shape(shape)
-    matrices = mask._matrices()
-    planned = matrices or [~full()]  # An empty batch still needs its arrays' trailing shapes.
+    planned = mask._matrices() or [
+        ~full()
+    ]  # An empty batch still needs its arrays' trailing shapes.
     distinct = {matrix: _both_lists(cover(matrix, shape)) for matrix in dict.fromkeys(planned)}
     by_query, by_key = jax.tree.map(
-        lambda *leaves: stack_padded(leaves, 0)[: len(matrices)],
+        lambda *leaves: stack_padded(leaves, mask._batch_shape, 0),
         *(distinct[matrix] for matrix in planned),
     )
     max_tiles = int(by_query.runs[..., 1].sum(axis=-1).max(initial=0))
-    return reshape_leading(TilePlan(by_query, by_key, max_tiles), 1, mask._batch_shape)
+    return TilePlan(by_query, by_key, max_tiles)
 
 
 def _both_lists(found: Cover) -> tuple[TileLists, TileLists]:

@@ -10,9 +10,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._backends import custom_calls, xla
+from .._backends import attention_calls, xla
 from .._backends.operands import Inputs, Options, Outputs, gradient_types, output_types
-from .tree_primitive import Rule, TreePrimitive
+from .tree_primitive import Rule, TreePrimitive, any_empty, filled
 
 forward = TreePrimitive("sparse_attention", output_types, Outputs)
 tangent = TreePrimitive("sparse_attention_tangent", output_types, Outputs)
@@ -54,60 +54,47 @@ def _linear_map_jvp(
     return results, terms[0] if len(terms) == 1 else jax.tree.map(jnp.add, *terms)
 
 
-def _total_forward(rule: Rule, options: Options, inputs: Inputs, *rest: Any) -> Any:
-    """`rule`, extended to empty arrays."""
-    if not _any_empty(inputs, rest):
-        return rule(options, inputs, *rest)
+def _empty_forward(inputs: Inputs, *rest: Any) -> Outputs | None:
+    if not any_empty(inputs, rest):
+        return None
     out, lse = output_types(inputs, *rest)
-    return Outputs(_full(inputs, out, 0), _full(inputs, lse, -jnp.inf))
+    return Outputs(filled(inputs.query, out), filled(inputs.query, lse, -jnp.inf))
 
 
-def _total_tangent(options: Options, inputs: Inputs, *rest: Any) -> Any:
-    if not _any_empty(inputs, rest):
-        return xla.tangent(options, inputs, *rest)
-    return Outputs(*(_full(inputs, x, 0) for x in output_types(inputs, *rest)))
+def _zeros_if_empty(types: Rule, inputs: Inputs, *rest: Any) -> Any:
+    if not any_empty(inputs, rest):
+        return None
+    return jax.tree.map(partial(filled, inputs.query), types(inputs, *rest))
 
 
-def _total_backward(rule: Rule, options: Options, inputs: Inputs, *rest: Any) -> Any:
-    """`rule`, extended to empty arrays and to cotangents that are None."""
-    if _any_empty(inputs, rest):
-        return Inputs(*(_full(inputs, x, 0) for x in gradient_types(inputs, *rest)))
-    structure, outputs, d_outputs = rest
-    filled = (
-        jnp.zeros_like(x) if dx is None else dx for x, dx in zip(outputs, d_outputs, strict=True)
+def _with_zero_cotangents(rule: Rule, *operands: Any) -> Any:
+    *others, outputs, d_outputs = operands
+    pairs = zip(outputs, d_outputs, strict=True)
+    return rule(
+        *others, outputs, Outputs(*(jnp.zeros_like(x) if dx is None else dx for x, dx in pairs))
     )
-    return rule(options, inputs, structure, outputs, Outputs(*filled))
 
 
-def _any_empty(*trees: Any) -> bool:
-    return any(x.size == 0 for x in jax.tree.leaves(trees))
+def _define_linear_map(
+    primitive: TreePrimitive, types: Rule, plain: Rule, kernel: Rule, transposed: TreePrimitive
+) -> None:
+    when_empty = partial(_zeros_if_empty, types)
+    primitive.define_backends(plain, kernel, when_empty)
+    primitive.define_jvp(
+        partial(
+            _linear_map_jvp, primitive, lambda options, *x: when_empty(*x) or plain(options, *x)
+        )
+    )
+    primitive.define_transpose(lambda *x: transposed(*x[:-2], x[-1]))
 
-
-def _full(inputs: Inputs, like: jax.ShapeDtypeStruct, value: float) -> jax.Array:
-    # Made from an operand so that it varies over the same mesh axes under shard_map.
-    return jnp.full_like(inputs.query, value, like.dtype, like.shape)
-
-
-def _unless_xla_is_asked(kernel: Rule, plain: Rule, options: Options, *operands: Any) -> Any:
-    return (plain if options.backend == "xla" else kernel)(options, *operands)
-
-
-_xla_backward = partial(_total_backward, xla.backward)
 
 forward.define_jvp(_forward_jvp)
-tangent.define_jvp(partial(_linear_map_jvp, tangent, _total_tangent))
-backward.define_jvp(partial(_linear_map_jvp, backward, _xla_backward))
-tangent.define_transpose(backward)
-backward.define_transpose(tangent)
-
-forward.define_lowering(partial(_total_forward, xla.forward))
-tangent.define_lowering(_total_tangent)
-backward.define_lowering(_xla_backward)
-for _platform, _forward_call, _backward_call in (
-    ("cpu", custom_calls.cpu_forward, custom_calls.cpu_backward),
-    ("cuda", custom_calls.cuda_forward, custom_calls.cuda_backward),
-):
-    _forward_rule = partial(_unless_xla_is_asked, _forward_call, xla.forward)
-    _backward_rule = partial(_unless_xla_is_asked, _backward_call, xla.backward)
-    forward.define_lowering(partial(_total_forward, _forward_rule), _platform)
-    backward.define_lowering(partial(_total_backward, _backward_rule), _platform)
+forward.define_backends(xla.forward, attention_calls.forward, _empty_forward)
+_define_linear_map(tangent, output_types, xla.tangent, lambda _, *x: xla.tangent(*x), backward)
+_define_linear_map(
+    backward,
+    gradient_types,
+    partial(_with_zero_cotangents, xla.backward),
+    partial(_with_zero_cotangents, attention_calls.backward),
+    tangent,
+)

@@ -32,12 +32,25 @@ class TreePrimitive:
         results = self._primitive.bind(*_vary_together(leaves), options=options, tree=tree)
         return self._result_class(*results)
 
-    def define_lowering(self, rule: Rule, platform: str | None = None) -> None:
+    def _define_lowering(self, rule: Rule, platform: str | None) -> None:
         def flat_rule(*leaves: Any, options: Any, tree: Any) -> Any:
             return list(rule(options, *tree.unflatten(leaves)))
 
         lowering = mlir.lower_fun(flat_rule, multiple_results=True)
         mlir.register_lowering(self._primitive, lowering, platform=platform)
+
+    def define_backends(self, plain: Rule, kernel: Rule, when_empty: Rule) -> None:
+        """`kernel` takes the platform first. `when_empty` gives trivial results, or None."""
+
+        def rule(platform: str | None, options: Any, *trees: Any) -> Any:
+            if (results := when_empty(*trees)) is not None:
+                return results
+            if platform is None or options.backend == "xla":
+                return plain(options, *trees)
+            return kernel(platform, options, *trees)
+
+        for platform in (None, "cpu", "cuda"):
+            self._define_lowering(partial(rule, platform), platform)
 
     def define_jvp(self, rule: Rule) -> None:
         """`rule(options, primals, tangents)`. Zero tangents are None, in both directions."""
@@ -55,12 +68,16 @@ class TreePrimitive:
     def define_transpose(self, rule: Rule) -> None:
         """For a primitive that is linear in its last tree.
 
-        `rule(options, *other_trees, cotangents)` returns full-batch cotangents for that tree.
+        `rule(options, *trees, cotangents)` returns full-batch cotangents for that tree. It sees
+        None in place of the operands that it is to find.
         """
 
         def flat_rule(cotangents: Any, *leaves: Any, options: Any, tree: Any) -> Any:
+            if all(type(x) is ad.Zero for x in cotangents):
+                return [None] * len(leaves)
             *fixed, linear = tree.unflatten(leaves)
-            results = rule(options, *fixed, self._result_class(*_zeros_as_none(cotangents)))
+            known = type(linear)(*(None if ad.is_undefined_primal(x) else x for x in linear))
+            results = rule(options, *fixed, known, self._result_class(*_zeros_as_none(cotangents)))
             return [None] * len(jax.tree.leaves(fixed)) + [
                 _sum_to_shape(result, operand.aval.shape)
                 if ad.is_undefined_primal(operand)
@@ -88,6 +105,15 @@ class TreePrimitive:
         ]
         results = self._primitive.bind(*leaves, **params)
         return results, [0] * len(results)
+
+
+def any_empty(*trees: Any) -> bool:
+    return any(x.size == 0 for x in jax.tree.leaves(trees))
+
+
+def filled(operand: jax.Array, like: jax.ShapeDtypeStruct, value: float = 0) -> jax.Array:
+    # Made from an operand so that it varies over the same mesh axes under shard_map.
+    return jnp.full_like(operand, value, like.dtype, like.shape)
 
 
 def _zeros_as_none(values: Sequence[Any]) -> list[Any]:

@@ -17,6 +17,10 @@ constexpr int kWordsPerRow = kTile / 32;
 
 enum class DType { kBFloat16, kFloat16, kFloat32, kFloat64 };
 
+constexpr int element_bytes(DType dtype) {
+  return dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2;
+}
+
 // The axis whose tokens a worker owns while it streams those of the other.
 enum class Axis { kQuery, kKey };
 
@@ -35,13 +39,36 @@ JSA_INLINE constexpr T greater(T a, T b) {
   return a < b ? b : a;
 }
 
+// Divides numbers from 0 to 2^31 - 1 by a multiplication: a GPU has no division instruction.
+class Divisor {
+ public:
+  Divisor() = default;
+  explicit Divisor(int value) : value_(value), shift_(0) {
+    while (int64_t{1} << shift_ < value) ++shift_;
+    factor_ = (((uint64_t{1} << shift_) - value) << 32) / value + 1;
+  }
+
+  JSA_INLINE int value() const { return value_; }
+
+  JSA_INLINE friend int operator/(int n, const Divisor& d) {
+    const uint32_t high = uint64_t{static_cast<uint32_t>(n)} * d.factor_ >> 32;
+    return (high + n) >> d.shift_;
+  }
+
+  JSA_INLINE friend int operator%(int n, const Divisor& d) { return n - n / d * d.value_; }
+
+ private:
+  int value_, shift_;
+  uint32_t factor_;
+};
+
 // Maps an index of the flattened batch to the index in an operand that lacks some batch axes.
 struct Broadcast {
   static constexpr int kMaxSpans = 4;
 
   // A span is a stretch of adjacent axes that the operand has in full; the innermost is first.
   struct Span {
-    int divisor, size;
+    Divisor stride, size;
   } spans[kMaxSpans];
   int num_spans;
   int count;  // the operand's own batch size
@@ -54,7 +81,7 @@ struct Broadcast {
 #pragma unroll 1
 #endif
     for (int i = num_spans - 1; i >= 0; --i) {
-      index = index * spans[i].size + batch / spans[i].divisor % spans[i].size;
+      index = index * spans[i].size.value() + batch / spans[i].stride % spans[i].size;
     }
     return index;
   }
@@ -81,29 +108,48 @@ struct Tensor {
   }
 };
 
+// A plan's leading axes.
+struct Matrices {
+  Broadcast batch;
+  int heads;
+  Divisor group;  // the query heads that share a matrix
+
+  JSA_INLINE int64_t matrix(int batch_index, int query_head) const {
+    return int64_t{batch(batch_index)} * heads + query_head / group;
+  }
+};
+
 struct Run {
   int32_t first, count, slot;  // a negative slot keeps every pair
 };
 
 // One direction of a plan; jax_sparse_attn/_plans/tiles.py describes the arrays.
-struct TileLists {
+struct TileLists : Matrices {
   const int32_t* order;
   const int32_t* offsets;
   const Run* runs;
   const uint32_t* bits;
-  Broadcast batch;
-  int heads, num_lines, num_runs, num_slots;
+  int num_lines, num_runs, num_slots;
 };
 
-// The same for a plan by rows; see jax_sparse_attn/_plans/rows.py.
-struct RowLists {
+// The same for a plan by rows; see jax_sparse_attn/_plans/rows.py. An entry is a block of
+// 2^own_shift by 2^other_shift pairs, and a line here is a line of blocks.
+struct RowLists : Matrices {
   const int32_t* offsets;
   const int32_t* indices;
-  Broadcast batch;
-  int heads, num_lines, num_entries;
+  const int32_t* places;  // null if the entries are in the order of the value layout
+  const int32_t* slots;   // null if every block keeps all of its pairs
+  const uint32_t* bits;
+  int num_lines, num_entries, num_slots;
+  int own_tokens, other_tokens, own_shift, other_shift;
+  Axis own;
+
+  JSA_INLINE int block_shift() const { return own_shift + other_shift; }
+  JSA_INLINE int words_per_block() const { return ceil_div(1 << block_shift(), 32); }
+  JSA_INLINE int padded_tokens() const { return num_lines << own_shift; }
 };
 
-// Keywords that drop pairs from the plan at run time. TileWalk and RowWalk apply them.
+// Keywords that drop pairs from the plan at run time. TileWalk and PairCuts apply them.
 struct Cuts {
   bool is_causal;
   const uint32_t* key_bits;  // [batch, key tiles, kWordsPerRow], or null
@@ -115,11 +161,12 @@ struct Problem {
   DType dtype;
   int batch;
   Tensor query, key, value, out, lse;
+  Divisor group;  // the query heads that share a key head
   Cuts cuts;
   double scale;  // positive
   bool allow_tf32;
 
-  JSA_INLINE int key_head(int query_head) const { return query_head / (query.heads / key.heads); }
+  JSA_INLINE int key_head(int query_head) const { return query_head / group; }
 };
 
 struct Gradients {
@@ -141,13 +188,27 @@ struct RowParams : Problem {
 
 struct RowBackwardParams : RowParams, Gradients {
   RowLists by_key;
-  Tensor delta;  // dot(d_out, out) - d_lse: the pass by query leaves it for the pass by key
+  Tensor totals;  // lse, and dot(d_out, out) - d_lse: the pass by query leaves them for the other
 };
 
-// Which of a plan's matrices a head uses.
-template <typename Lists>
-JSA_INLINE int64_t matrix_index(const Problem& p, const Lists& lists, int batch, int query_head) {
-  return int64_t{lists.batch(batch)} * lists.heads + query_head / (p.query.heads / lists.heads);
-}
+enum class StepKind { kSddmm, kSpmm, kSoftmax, kSoftmaxTangent };
+
+// One of the three steps. Dense operands have one head; values are [batch, entries, 1, block].
+struct StepParams {
+  DType dtype;
+  int batch;
+  RowLists lists;
+  // sddmm: a, b. spmm: values, b. softmax: values, twice. Its tangent: weights, a direction.
+  Tensor first, second, result;
+  double scale;
+};
+
+// Makes the lists by key from `lists`. The results have the same matrices.
+struct TransposeParams {
+  RowLists lists;
+  int64_t matrices;
+  int num_lines;
+  int32_t *offsets, *indices, *places;
+};
 
 }  // namespace jsa

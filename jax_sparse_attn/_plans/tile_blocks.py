@@ -3,10 +3,11 @@
 import numpy as np
 
 from .._inputs import Shape, block_grid
-from .._numpy import Ints, expand_ranges
-from .._plans.cover import EMPTY
-from .._plans.tiles import TileLists
+from .._numpy import Ints, expand_ranges, group_equal
 from ..masks._boxes import TILE, unpack_bits
+from .cover import EMPTY, FULL
+from .rows import BlockBits
+from .tiles import TileLists
 
 
 def touched_blocks(lists: TileLists, shape: Shape, block_size: Shape) -> Ints:
@@ -30,7 +31,32 @@ def touched_blocks(lists: TileLists, shape: Shape, block_size: Shape) -> Ints:
     return np.stack(np.divmod(numbers[np.diff(numbers, prepend=-1) != 0], per_row), axis=-1)
 
 
-def tile_slots(lists: TileLists, blocks: Ints, block_size: Shape) -> Ints:
+def block_bits(lists: TileLists, blocks: Ints, shape: Shape, block_size: Shape) -> BlockBits:
+    """The pairs that each of `blocks` keeps, with each distinct mask stored once."""
+    height, width = min(block_size[0], TILE), min(block_size[1], TILE)
+    slots = _tile_slots(lists, blocks, block_size)
+    down, across = (blocks * block_size % TILE // (height, width)).T
+    inside = np.minimum(shape - blocks * block_size, block_size).prod(axis=-1)
+    tiles = slots.shape[1] * slots.shape[2]
+    examples, group = group_equal(down, across, inside, *slots.reshape(-1, tiles).T)
+
+    # EMPTY and FULL index the two appended tiles.
+    uniform = np.zeros((2, TILE, TILE // 8), np.uint8)
+    uniform[FULL] = 0xFF
+    table = np.concatenate([lists.bits.view(np.uint8), uniform])
+    by_cell = table.reshape(-1, TILE // height, height, TILE // width, width // 8)
+    cells = by_cell[slots[examples], down[examples, None, None], :, across[examples, None, None]]
+    masks = cells.swapaxes(2, 3).reshape(-1, block_size[0] * block_size[1] // 8)
+    masks = np.pad(masks, [(0, 0), (0, -masks.shape[1] % 4)])
+
+    cut = np.bitwise_count(masks).sum(axis=-1) < inside[examples]
+    distinct, which = np.unique(masks[cut].view(f"V{masks.shape[1]}").ravel(), return_inverse=True)
+    slot = np.full(len(examples), FULL, np.int32)
+    slot[cut] = which
+    return BlockBits(slot[group], distinct.view("<u4").reshape(-1, masks.shape[1] // 4))
+
+
+def _tile_slots(lists: TileLists, blocks: Ints, block_size: Shape) -> Ints:
     """`[n, tiles down, tiles across]`: the plan's slot for each tile that a block overlaps."""
     line, first, count, slot = _runs(lists)
     down, across = np.ogrid[0 : block_size[0] : TILE, 0 : block_size[1] : TILE]

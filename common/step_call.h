@@ -1,0 +1,65 @@
+// Decodes the calls of jax_sparse_attn/_backends/step_calls.py, and the transposition of lists.
+#pragma once
+
+#include "common/xla_buffers.h"
+
+namespace jsa {
+
+struct StepAttributes {
+  double scale;
+  bool by_key;
+  int32_t queries, keys, block_queries, block_keys;
+  int32_t pieces;  // see cuda/launch.h
+  std::string_view kernels;
+};
+
+class StepCall : public CallBuffers {
+ public:
+  using CallBuffers::CallBuffers;
+
+  ffi::Error decode(StepParams& p, StepKind kind, const StepAttributes& a) {
+    p.batch = begin(2 + kRowListArrays, 1);
+    if (failed()) return error();
+    const ffi::DataType type = result(0).element_type();
+    p.dtype = dtype(type);
+    p.scale = a.scale;
+    p.lists = row_lists(2, a.by_key ? Axis::kKey : Axis::kQuery,
+                        {a.queries, a.keys, a.block_queries, a.block_keys}, /*heads=*/1);
+    p.lists.group = Divisor(INT_MAX);  // Kernels may treat slabs of columns as heads.
+    require(!a.by_key || kind == StepKind::kSpmm, "the direction");
+
+    const int width = size(operand(1), 2);
+    const Tensor values{nullptr, {}, p.lists.num_entries, 1, 1 << p.lists.block_shift()};
+    const Tensor owned{nullptr, {}, p.lists.own_tokens, 1, width};
+    const Tensor gathered{nullptr, {}, p.lists.other_tokens, 1, width};
+    const bool is_product = kind == StepKind::kSddmm || kind == StepKind::kSpmm;
+    p.first = shaped_like(operand(0), kind == StepKind::kSddmm ? owned : values, type);
+    p.second = shaped_like(operand(1), is_product ? gathered : values, type);
+    p.result = full_result(0, kind == StepKind::kSpmm ? owned : values, type);
+    return error();
+  }
+
+  // The lists count in blocks here, so the geometry has blocks of one pair.
+  ffi::Error decode(TransposeParams& p) {
+    const int batch = begin(kRowListArrays, 3, /*trailing_rank=*/2);
+    if (failed()) return error();
+    const int heads = size(result(0), 0);
+    p.num_lines = size(result(0), 1) - 1;
+    p.lists = row_lists(0, Axis::kQuery, {size(operand(0), 1) - 1, p.num_lines, 1, 1}, heads);
+    require(p.lists.batch.identity && p.lists.heads == heads, "the leading axes");
+    p.matrices = int64_t{batch} * heads;
+    p.offsets = words<int32_t>(result(0), p.matrices, p.num_lines + 1);
+    p.indices = words<int32_t>(result(1), p.matrices, p.lists.num_entries);
+    p.places = words<int32_t>(result(2), p.matrices, p.lists.num_entries);
+    return error();
+  }
+};
+
+}  // namespace jsa
+
+XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(
+    jsa::StepAttributes, ::xla::ffi::StructMember<double>("scale"),
+    ::xla::ffi::StructMember<bool>("by_key"), ::xla::ffi::StructMember<int32_t>("queries"),
+    ::xla::ffi::StructMember<int32_t>("keys"), ::xla::ffi::StructMember<int32_t>("block_queries"),
+    ::xla::ffi::StructMember<int32_t>("block_keys"), ::xla::ffi::StructMember<int32_t>("pieces"),
+    ::xla::ffi::StructMember<std::string_view>("kernels"));

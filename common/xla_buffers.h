@@ -1,0 +1,192 @@
+// Reads the buffers of a custom call. Python has checked the user's arguments; this repeats only
+// what protects memory, and keeps the first complaint.
+#pragma once
+
+#include <algorithm>
+#include <climits>
+#include <string>
+#include <string_view>
+
+#include "common/params.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jsa {
+
+namespace ffi = xla::ffi;
+
+#define JSA_RETURN_IF_FAILED(call)                                \
+  do {                                                            \
+    if (ffi::Error error = (call); error.failure()) return error; \
+  } while (false)
+
+// The matrix that lists describe, and the pairs in each of their entries.
+struct Geometry {
+  int32_t queries, keys, block_queries, block_keys;
+};
+
+class CallBuffers {
+ public:
+  CallBuffers(ffi::RemainingArgs operands, ffi::RemainingRets results)
+      : operands_(operands), results_(results) {}
+
+  ffi::Error error() const {
+    if (problem_.empty()) return ffi::Error::Success();
+    return ffi::Error::InvalidArgument(
+        "jax_sparse_attn's kernels cannot take this call, because of " + std::string(problem_));
+  }
+
+  // The last result; call after a successful decode.
+  ffi::AnyBuffer workspace() const { return result(results_.size() - 1); }
+
+ protected:
+  using Dims = ffi::AnyBuffer::Dimensions;
+  static constexpr size_t kRowListArrays = 5;
+
+  // The first result has the whole batch, and then `trailing_rank` axes. Returns the batch size.
+  int begin(size_t num_operands, size_t num_results, size_t trailing_rank = 3) {
+    if (!require(operands_.size() == num_operands && results_.size() >= num_results &&
+                     result(0).dimensions().size() >= trailing_rank,
+                 "the number of operands")) {
+      return 0;
+    }
+    full_shape_ = result(0).dimensions();
+    rank_ = full_shape_.size() - trailing_rank;
+    int64_t batch = 1;
+    for (size_t axis = 0; axis < rank_; ++axis) batch *= full_shape_[axis];
+    require(batch > 0 && batch <= INT_MAX, "the batch size");
+    return static_cast<int>(batch);
+  }
+
+  bool failed() const { return !problem_.empty(); }
+
+  DType dtype(ffi::DataType type) {
+    if (type == ffi::BF16) return DType::kBFloat16;
+    if (type == ffi::F16) return DType::kFloat16;
+    require(type == ffi::F32 || type == ffi::F64, "the dtype");
+    return type == ffi::F32 ? DType::kFloat32 : DType::kFloat64;
+  }
+
+  // The size of an axis after the batch axes; 1 past the last.
+  int size(const ffi::AnyBuffer& buffer, size_t axis) {
+    const Dims dims = buffer.dimensions();
+    const int64_t value = rank_ + axis < dims.size() ? dims[rank_ + axis] : 1;
+    require(value <= INT_MAX - kTile, "an axis longer than 2^31");
+    return static_cast<int>(value);
+  }
+
+  Broadcast broadcast(const ffi::AnyBuffer& buffer) {
+    const Dims dims = buffer.dimensions();
+    Broadcast map{{}, /*num_spans=*/0, /*count=*/1, /*identity=*/true};
+    if (!require(dims.size() > rank_, "an operand's rank")) return map;
+    int divisor = 1;
+    bool span_is_open = false;
+    for (size_t axis = rank_; axis-- > 0; divisor *= static_cast<int>(full_shape_[axis])) {
+      if (dims[axis] != full_shape_[axis]) {
+        require(dims[axis] == 1, "an operand's batch axes");
+        map.identity = span_is_open = false;
+      } else if (dims[axis] > 1) {
+        if (!span_is_open) {
+          if (!require(map.num_spans < Broadcast::kMaxSpans, "too many nested vmaps")) break;
+          map.spans[map.num_spans++] = {Divisor(divisor), Divisor(1)};
+          span_is_open = true;
+        }
+        Divisor& span_size = map.spans[map.num_spans - 1].size;
+        span_size = Divisor(span_size.value() * static_cast<int>(dims[axis]));
+        map.count *= static_cast<int>(dims[axis]);
+      }
+    }
+    return map;
+  }
+
+  Tensor tensor(const ffi::AnyBuffer& buffer, ffi::DataType type) {
+    require(buffer.element_type() == type && buffer.element_count() > 0, "a dtype or empty array");
+    require(int64_t{size(buffer, 1)} * size(buffer, 2) <= INT_MAX / 8, "a token of over 2 GiB");
+    return {buffer.untyped_data(), broadcast(buffer), size(buffer, 0), size(buffer, 1),
+            size(buffer, 2)};
+  }
+
+  Tensor shaped_like(const ffi::AnyBuffer& buffer, const Tensor& like, ffi::DataType type) {
+    const Tensor t = tensor(buffer, type);
+    require(t.tokens == like.tokens && t.heads == like.heads && t.width == like.width,
+            "the shape of an output or gradient");
+    return t;
+  }
+
+  Tensor full_result(size_t index, const Tensor& like, ffi::DataType type) {
+    const Tensor t = shaped_like(result(index), like, type);
+    require(t.batch.identity, "a result's batch axes");
+    return t;
+  }
+
+  // Returns the number of matrices.
+  int64_t read_leading_axes(Matrices& l, const ffi::AnyBuffer& buffer, int heads) {
+    l.batch = broadcast(buffer);
+    l.heads = size(buffer, 0);
+    if (require(l.heads > 0 && heads % l.heads == 0, "the plan's heads"))
+      l.group = Divisor(heads / l.heads);
+    return int64_t{l.batch.count} * l.heads;
+  }
+
+  RowLists row_lists(size_t first, Axis own, const Geometry& geometry, int heads) {
+    RowLists l{};
+    l.own = own;
+    l.own_tokens = length(geometry.queries), l.own_shift = shift(geometry.block_queries);
+    l.other_tokens = length(geometry.keys), l.other_shift = shift(geometry.block_keys);
+    require(l.block_shift() == 0 || geometry.block_keys >= 8, "the block size");
+    if (own == Axis::kKey) {
+      std::swap(l.own_tokens, l.other_tokens);
+      std::swap(l.own_shift, l.other_shift);
+    }
+    const int64_t matrices = read_leading_axes(l, operand(first), heads);
+    l.num_lines = ceil_div(l.own_tokens, 1 << l.own_shift);
+    l.num_entries = size(operand(first + 1), 1);
+    require(l.num_entries > 0 && int64_t{l.num_entries} << l.other_shift <= kLongest,
+            "the number of entries");
+    l.offsets = words<int32_t>(operand(first), matrices, l.num_lines + 1);
+    l.indices = words<int32_t>(operand(first + 1), matrices, l.num_entries);
+    if (operand(first + 2).element_count()) {
+      l.places = words<int32_t>(operand(first + 2), matrices, l.num_entries);
+    }
+    if (operand(first + 4).element_count()) {
+      l.num_slots = size(operand(first + 4), 1);
+      l.slots = words<int32_t>(operand(first + 3), matrices, l.num_entries);
+      l.bits =
+          words<uint32_t>(operand(first + 4), matrices, int64_t{l.num_slots} * l.words_per_block());
+    }
+    return l;
+  }
+
+  template <typename T>
+  T* words(const ffi::AnyBuffer& buffer, int64_t matrices, int64_t per_matrix) {
+    require(buffer.size_bytes() == matrices * per_matrix * sizeof(T), "the size of a plan array");
+    return static_cast<T*>(buffer.untyped_data());
+  }
+
+  ffi::AnyBuffer operand(size_t index) const { return *operands_.get<ffi::AnyBuffer>(index); }
+  ffi::AnyBuffer result(size_t index) const { return **results_.get<ffi::AnyBuffer>(index); }
+
+  bool require(bool condition, std::string_view subject) {
+    if (!condition && problem_.empty()) problem_ = subject;
+    return condition;
+  }
+
+ private:
+  static constexpr int kLongest = INT_MAX - 1023;
+
+  int length(int tokens) {
+    return require(tokens > 0 && tokens <= kLongest, "a length") ? tokens : 1;
+  }
+
+  int shift(int side) {
+    const bool valid = side > 0 && side <= 512 && !(side & (side - 1));
+    return require(valid, "the block size") ? __builtin_ctz(side) : 0;
+  }
+
+  ffi::RemainingArgs operands_;
+  ffi::RemainingRets results_;
+  Dims full_shape_;
+  size_t rank_ = 0;
+  std::string_view problem_;
+};
+
+}  // namespace jsa

@@ -1,0 +1,178 @@
+// sddmm and spmm as passes of the row engine.
+#include "cuda/rows/gather.cuh"
+
+namespace jsa::cuda::rows {
+namespace {
+
+// kWide takes rows of any width, a team's worth of columns at a time.
+template <typename Team_, int kThreads_, bool kWide = false>
+class Sddmm {
+ public:
+  using Params = StepParams;
+  using Team = Team_;
+  using T = typename Team::T;
+  using Real = typename Team::Real;
+  using Pair = typename Team::Pair;
+  using Head = typename Team::Head;
+  static constexpr int kThreads = kThreads_, kRegisters = Team::kIsPlain ? 64 : 128;
+  static constexpr bool kHasGroups = false;
+
+  static int saved_width(const Params&) { return 0; }
+  JSA_INLINE static const RowLists& lists(const Params& p) { return p.lists; }
+
+  static Grid grid(const Params& p) {
+    return {p.batch, 1, Divisor(1), Divisor(p.lists.padded_tokens())};
+  }
+
+  JSA_DEVICE Sddmm(const Params& p, Line line)
+      : p_(p),
+        line_(line),
+        own_(own_row(0)),
+        others_(p.second, line.batch, 0),
+        values_(p.result.result_row<T>(line.batch, 0, 0)) {}
+
+  JSA_DEVICE void begin_head(int) {}
+  JSA_DEVICE Pair look_up(Pair pair) const { return pair; }
+  JSA_DEVICE void gather(Pair pair) { others_.gather(rows_, pair.token); }
+
+  JSA_DEVICE void absorb(Pair pair) {
+    Real product = Team::dots(own_, rows_);
+    for (int first = Team::kColumns; kWide && first < p_.first.width; first += Team::kColumns) {
+      typename Team::Round more = {};
+      Head(p_.second, line_.batch, 0, first).gather(more, pair.token);
+      product += Team::dots(own_row(first), more);
+    }
+    if (pair.place >= 0 && Team::leads_pair())
+      values_[pair.place] = T(pair.token < 0 ? 0 : product);
+  }
+
+  JSA_DEVICE void finish_sums() {}
+  JSA_DEVICE void save(Real*) const {}
+  JSA_DEVICE void add_saved(const Real*) {}
+
+  JSA_DEVICE void store() const {
+    typename Team::Walk(p_.lists, p_.lists.batch(line_.batch))
+        .for_each_uncovered(int64_t{line_.token} * Team::kLanes + Team::member(),
+                            int64_t{p_.lists.padded_tokens()} * Team::kLanes,
+                            [&](int64_t place) { values_[place] = T(0); });
+  }
+
+ private:
+  JSA_DEVICE typename Team::Row own_row(int first_column) const {
+    const int token = line_.token < p_.first.tokens ? line_.token : -1;
+    return Head(p_.first, line_.batch, 0, first_column)[token];
+  }
+
+  const Params& p_;
+  const Line line_;
+  const typename Team::Row own_;
+  const Head others_;
+  T* const values_;
+  typename Team::Round rows_ = {};
+};
+
+// Each slab of columns is a head. A narrow slab lets more of the gathered rows stay in L1.
+template <typename Team_, int kThreads_>
+class Spmm {
+ public:
+  using Params = StepParams;
+  using Team = Team_;
+  using T = typename Team::T;
+  using Real = typename Team::Real;
+  using Pair = typename Team::Pair;
+  static constexpr int kThreads = kThreads_, kRegisters = Team::kIsPlain ? 64 : 128;
+  static constexpr bool kHasGroups = false;
+
+  static int saved_width(const Params&) { return Team::kColumns; }
+
+  struct Item {
+    int token;
+    T value;
+  };
+
+  JSA_INLINE static const RowLists& lists(const Params& p) { return p.lists; }
+
+  static Grid grid(const Params& p) {
+    const int slabs = ceil_div(p.result.width, Team::kColumns);
+    return {p.batch, 1, Divisor(slabs), Divisor(p.lists.own_tokens)};
+  }
+
+  JSA_DEVICE Spmm(const Params& p, Line line)
+      : p_(p),
+        line_(line),
+        others_(p.second, line.batch, 0, first_column()),
+        values_(p.first.row<T>(line.batch, 0, 0)) {}
+
+  JSA_DEVICE void begin_head(int) {}
+
+  JSA_DEVICE Item look_up(Pair pair) const {
+    // Not conditional on the token, which is still on its way.
+    return {pair.token, pair.place < 0 ? T(0) : __ldg(values_ + pair.place)};
+  }
+
+  JSA_DEVICE void gather(Item item) { others_.gather(rows_, item.token); }
+  JSA_DEVICE void absorb(Item item) {
+    Team::add(sums_, item.token < 0 ? 0 : Real(item.value), rows_);
+  }
+  JSA_DEVICE void finish_sums() {}
+  JSA_DEVICE void save(Real* piece) const { Team::save(piece, sums_, Team::kColumns); }
+  JSA_DEVICE void add_saved(const Real* piece) { Team::add_saved(sums_, 1, piece, Team::kColumns); }
+
+  JSA_DEVICE void store() const {
+    Team::store(p_.result.result_row<T>(line_.batch, line_.token, 0) + first_column(),
+                p_.result.width - first_column(), sums_, 1);
+  }
+
+ private:
+  JSA_DEVICE int first_column() const { return line_.head * Team::kColumns; }
+
+  const Params& p_;
+  const Line line_;
+  const typename Team::Head others_;
+  const T* const values_;
+  typename Team::Round rows_ = {};
+  typename Team::Sums sums_ = {};
+};
+
+// As for attention, blocks and float64 get fewer sizes of team.
+template <typename T>
+constexpr bool kHasPlainTeams = sizeof(T) < 8;
+
+}  // namespace
+
+// Large thread blocks pay where rows are dense enough to meet in L1.
+cudaError_t sddmm(const StepParams& p, const Launch& launch, const Scratch& scratch) {
+  return with_dtype(p.dtype, [&](auto element) {
+    using T = decltype(element);
+    const int vectors = p.second.width * sizeof(T) / 16;
+    if constexpr (kHasPlainTeams<T>) {
+      if (p.lists.block_shift() == 0) {
+        if (vectors <= 4) return run_pass<Sddmm<Team<T, 4, 1, 4, false>, 128>>(p, launch, scratch);
+        if (vectors <= 8) return run_pass<Sddmm<Team<T, 8, 1, 8, false>, 128>>(p, launch, scratch);
+        if (vectors <= 16) return run_pass<Sddmm<Team<T, 8, 2, 4, false>, 512>>(p, launch, scratch);
+        if (vectors <= 32)
+          return run_pass<Sddmm<Team<T, 16, 2, 4, false>, 128>>(p, launch, scratch);
+      }
+    }
+    if (vectors <= 16) return run_pass<Sddmm<Team<T, 8, 2, 4, true>, 256>>(p, launch, scratch);
+    return run_pass<Sddmm<Team<T, 16, 2, 4, true>, 256, true>>(p, launch, scratch);
+  });
+}
+
+// No slab is wider than 256 bytes; step_calls.py sizes the scratch by that.
+cudaError_t spmm(const StepParams& p, const Launch& launch, const Scratch& scratch) {
+  return with_dtype(p.dtype, [&](auto element) {
+    using T = decltype(element);
+    const int vectors = p.second.width * sizeof(T) / 16;
+    if constexpr (kHasPlainTeams<T>) {
+      if (p.lists.block_shift() == 0) {
+        if (vectors <= 4) return run_pass<Spmm<Team<T, 4, 1, 4, false>, 256>>(p, launch, scratch);
+        if (vectors <= 8) return run_pass<Spmm<Team<T, 8, 1, 8, false>, 256>>(p, launch, scratch);
+        return run_pass<Spmm<Team<T, 8, 2, 4, false>, 1024>>(p, launch, scratch);
+      }
+    }
+    return run_pass<Spmm<Team<T, 8, 2, 4, true>, 256>>(p, launch, scratch);
+  });
+}
+
+}  // namespace jsa::cuda::rows

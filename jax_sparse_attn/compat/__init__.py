@@ -1,0 +1,8 @@
+"""Other systems' sparse operations, under their own names, argument orders and layouts.
+
+All of them compute float32 at `precision="highest"`.
+"""
+
+from . import blocksparse, fast_transformers, paddle, xformers
+
+__all__ = ["blocksparse", "fast_transformers", "paddle", "xformers"]
