@@ -38,9 +38,9 @@ def compare(label: str, ours: Any, dense: Any, arguments: list[Any]) -> float:
     return our_ms
 
 
-def gather_attention(q: Any, k: Any, v: Any, rows: Any, columns: Any) -> jax.Array:
+def gather_attention(q: Any, k: Any, v: Any, rows: Any, columns: Any, **hints: bool) -> jax.Array:
     """Attention over a sorted list of edges, `[tokens, heads, size]`, by segment sums."""
-    segments = {"segment_ids": rows, "num_segments": len(q), "indices_are_sorted": True}
+    segments = {"segment_ids": rows, "num_segments": len(q), **hints}
     scores = (q[rows] * k[columns]).sum(axis=-1, keepdims=True) / q.shape[-1] ** 0.5
     weights = jnp.exp(scores - jax.ops.segment_max(scores, **segments)[rows])
     total = jax.ops.segment_sum(weights, **segments)
@@ -56,7 +56,7 @@ def compare_on_a_graph() -> None:
     compare(
         f"CSR, {GRAPH_SHARE:.1%} of {GRAPH_NODES} tokens, forward",
         lambda q, k, v, graph, *_: jsa.attention(q, k, v, graph),
-        lambda q, k, v, _, *edges: gather_attention(q, k, v, *edges),
+        lambda q, k, v, _, *edges: gather_attention(q, k, v, *edges, indices_are_sorted=True),
         [*arrays, graph, *graph.coords()],
     )
 

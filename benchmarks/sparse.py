@@ -16,7 +16,7 @@ import numpy as np
 
 from .sparse_cases import CSR_CASES, SDDMM_CASES, TOP_K_CASES
 from .sparse_contestants import Entry, csr_entries, sddmm_entries, top_k_entries
-from .timing import milliseconds
+from .timing import gpu_delay, jax_device_milliseconds, milliseconds, torch_device_seconds
 from .workers import Turns, print_markdown, run_together
 
 SUITES: dict[str, tuple[list[Any], Any, list[str]]] = {
@@ -49,6 +49,7 @@ def check(entry: Entry) -> None:
 def run_share(with_peers: bool, share: list[tuple[str, Any]], turns: Turns) -> list[Time]:
     ready = []
     with turns.preparing():
+        gpu_delay()()
         for suite, case in share:
             for entry in SUITES[suite][1](case, with_peers):
                 try:
@@ -61,10 +62,15 @@ def run_share(with_peers: bool, share: list[tuple[str, Any]], turns: Turns) -> l
                     failure = traceback.format_exc(limit=-2)
                     print(f"{entry.contestant} failed on {case}:\n{failure}", file=sys.stderr)
     with turns.gpu:
-        return [
-            Time(suite, case, *x[:2], milliseconds(x.call, x.clock, 10, rounds=3, pause=0))
+        in_jax = iter(jax_device_milliseconds([x.call for *_, x in ready if x.is_jax], 10, 3))
+        in_torch = partial(milliseconds, clock=torch_device_seconds, calls=10, rounds=3, pause=0)
+        times = [
+            Time(suite, case, *x[:2], next(in_jax) if x.is_jax else in_torch(x.call))
             for suite, case, x in ready
         ]
+    for x in times:
+        print(f"{x.case} {x.step}, {x.contestant}: {x.milliseconds:.3g}", file=sys.stderr)
+    return times
 
 
 def print_suite(suite: str, times: list[Time]) -> None:

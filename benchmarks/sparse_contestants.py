@@ -13,19 +13,18 @@ import scipy.sparse
 import jax_sparse_attn as jsa
 from jax_sparse_attn.compat import fast_transformers, xformers
 
-from . import timing
 from .cpu import gather_attention, with_gradients
 from .sparse_cases import CSRCase, TopKCase, random_pairs
 
-# Dense peers hold a length x length matrix for each example.
-_MOST_DENSE_SCORES = 2**30
+# Peers that hold more numbers than this, for all pairs or for each gathered row, are left out.
+_MOST_TEMPORARIES = 2**30
 
 
 class Entry(NamedTuple):
     step: str
     contestant: str
     call: Callable[[], Any]
-    clock: timing.Clock
+    is_jax: bool
     expected: list[np.ndarray]  # for each result, its last matrix
     sample: Callable[[np.ndarray], np.ndarray] = np.asarray  # from that of the contestant's
 
@@ -42,7 +41,7 @@ class Exact:
         return scipy.sparse.csr_array((values.ravel(), self.pairs), (len(self.q), len(self.k)))
 
     def dots(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        pieces = zip(*(np.array_split(x, 256) for x in self.pairs), strict=True)
+        pieces = zip(*(np.array_split(x, 1 + len(x) // 1024) for x in self.pairs), strict=True)
         return np.concatenate([np.einsum("ed,ed->e", a[i], b[j]) for i, j in pieces])
 
     @cached_property
@@ -69,11 +68,11 @@ def _normal(shape: tuple[int, ...], count: int = 4) -> list[jax.Array]:
 
 def _in_jax(step: str, name: str, function: Any, arguments: Any, expected: Any) -> Entry:
     call = partial(jax.jit(function), *jax.device_put(arguments))
-    return Entry(step, name, call, timing.jax_device_seconds, expected)
+    return Entry(step, name, call, True, expected)
 
 
 def _in_torch(step: str, name: str, call: Any, expected: Any, *sample: Any) -> Entry:
-    return Entry(step, name, call, timing.torch_device_seconds, expected, *sample)
+    return Entry(step, name, call, False, expected, *sample)
 
 
 def _installed(module: str) -> bool:
@@ -109,10 +108,9 @@ def csr_entries(case: CSRCase, with_peers: bool) -> Iterator[Entry]:
     def gather(q: Any, k: Any, v: Any, rows: Any, columns: Any) -> Any:
         return gather_attention(q.astype(np.float32), k, v, rows, columns)
 
-    batched = jax.vmap(gather, (0, 0, 0, None, None))
-    yield _in_jax(
-        "attention", "JAX gather", batched, (*narrow[:3], rows, columns), exact.attention[:1]
-    )
+    if weights.size * case.head_size <= _MOST_TEMPORARIES:
+        batched, operands = jax.vmap(gather, (0, 0, 0, None, None)), (*narrow[:3], rows, columns)
+        yield _in_jax("attention", "JAX gather", batched, operands, exact.attention[:1])
     if _installed("torch"):
         yield from _torch_sddmm(case, exact, offsets, q, k)
         yield from _torch_spmm(case, exact, offsets, weights, v, product)
@@ -197,7 +195,7 @@ def _torch_sddmm(case: CSRCase, exact: Exact, offsets: Any, q: Any, k: Any) -> I
         return torch.sparse.sampled_addmm(mask, a, b.mT, beta=0).values()
 
     yield _in_torch("sddmm", "cuSPARSE", sampled, scores)
-    if case.batch * case.length**2 <= _MOST_DENSE_SCORES:
+    if case.batch * case.length**2 <= _MOST_TEMPORARIES:
         yield _in_torch("sddmm", "dense", lambda: (a @ b.mT)[-1], scores, lambda x: x[exact.pairs])
     if (ops := _xformers_ops()) is not None:
         order = starts.diff().argsort(descending=True).int()

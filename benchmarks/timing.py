@@ -2,8 +2,10 @@
 
 import functools
 import statistics
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -38,24 +40,40 @@ def jax_wall_seconds(call: Call, calls: int) -> float:
 
 
 @functools.cache
-def _delay() -> Call:
+def gpu_delay() -> Call:
     """About 5 ms of a GPU's time. Zeros draw little power, so they do not slow its clock."""
     zeros = jax.device_put(np.zeros((5120, 5120), np.float32))
-    return functools.partial(jax.jit(lambda x: jax.lax.dot(x, x, precision="highest")), zeros)
+    square = jax.jit(
+        lambda x: jax.lax.dot(x, x, precision="highest"),
+        compiler_options={"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False},
+    )
+    return functools.partial(square, zeros)
 
 
-def jax_device_seconds(call: Call, calls: int) -> float:
-    """The GPU is kept busy while the calls are queued, so that their dispatch does not count."""
-    delay = _delay()()
-    for _ in range(calls):
-        result = call()
-    if delay.is_ready():  # It was too short, and then the start is not known.
-        jax.block_until_ready(result)
-        return jax_wall_seconds(call, calls)
-    delay.block_until_ready()
-    began = time.perf_counter()
-    jax.block_until_ready(result)
-    return time.perf_counter() - began
+def jax_device_milliseconds(calls: Sequence[Call], repeats: int, rounds: int) -> list[float]:
+    """Each call's median time on the GPU, the gaps between its kernels included.
+
+    Every round is queued between two delays, so that dispatch does not count, and the profiler
+    tells how far apart those ran.
+    """
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=options):
+            for call in calls:
+                for _ in range(rounds):
+                    gpu_delay()()
+                    for _ in range(repeats):
+                        call()
+                gpu_delay()().block_until_ready()
+        profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
+    device = profile.find_plane_with_name("/device:GPU:0")
+    streams = (line for line in device.lines if line.name.startswith("Stream"))
+    events = sorted((x.start_ns, x.duration_ns, x.name) for line in streams for x in line.events)
+    delay = next(name for _, duration, name in events if duration > 1e6)
+    spans = np.array([x[:2] for x in events if x[2] == delay]).reshape(len(calls), rounds + 1, 2)
+    gaps = spans[:, 1:, 0] - spans[:, :-1].sum(axis=-1)
+    return list(np.median(gaps, axis=1) / repeats / 1e6)
 
 
 def torch_device_seconds(call: Call, calls: int) -> float:
@@ -63,7 +81,7 @@ def torch_device_seconds(call: Call, calls: int) -> float:
     import torch
 
     events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
-    torch.cuda._sleep(1_000_000 * calls)
+    torch.cuda._sleep(3_000_000 * calls)
     events[0].record()
     for _ in range(calls):
         call()

@@ -5,7 +5,11 @@ from dataclasses import dataclass, field
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 # The suite's time goes to compiling small programs, on one process for each core.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_gpu_autotune_level=0")
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 "
+    "--xla_llvm_disable_expensive_passes=true --xla_gpu_autotune_level=0",
+)
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import jax
@@ -53,6 +57,16 @@ def activate(name, monkeypatch):
 def backend(request, monkeypatch):
     """Every set of kernels that this machine can run."""
     yield from activate(request.param, monkeypatch)
+
+
+def pytest_collection_modifyitems(items):
+    """Plain XLA has one path for all dtypes and sizes, and is slow to compile."""
+
+    def is_left_out(item):
+        parameters = getattr(getattr(item, "callspec", None), "params", {})
+        return parameters.get("backend") == "xla" and item.get_closest_marker("kernels_only")
+
+    items[:] = [item for item in items if not is_left_out(item)]
 
 
 DEFAULT_KERNELS = [next(iter(BACKENDS)), *(["cuda_native"] if HAS_GPU else [])]

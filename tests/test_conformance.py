@@ -35,16 +35,20 @@ class Case:
 
 
 CASES = {}
+IN_PLAIN_XLA = set()
 
 
 def case(dtypes, **variants):
     """Registers a builder of cases, for each dtype and each value of its one parameter."""
 
     def register(build):
-        for value in next(iter(variants.values()), [None]):
+        parameter, values = next(iter(variants.items()), (None, [None]))
+        for value in values:
             name = build.__name__ + (f"-{value}".replace(" ", "") if variants else "")
             for dtype in dtypes:
                 CASES[f"{name}-{dtype}"] = dtype, build, (value,) if variants else ()
+            if value == values[0] or parameter not in ("head_size", "sizes"):
+                IN_PLAIN_XLA.add(f"{name}-{dtypes[len(IN_PLAIN_XLA) % len(dtypes)]}")
         return build
 
     return register
@@ -182,7 +186,12 @@ def prepared(name):
     return inputs, found.pattern, options, plain_results(inputs, found.pattern, **options), exact
 
 
-@pytest.fixture(scope="module", params=CASES)
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(x, marks=() if x in IN_PLAIN_XLA else pytest.mark.kernels_only) for x in CASES
+    ],
+)
 def name(request):
     """Module scope runs a case on all backends in a row, so that it is prepared once."""
     return request.param

@@ -121,7 +121,7 @@ def test_no_entries(shape):
 
 
 def test_every_class_and_engine_gives_the_same_pairs_the_same_result(lowering):
-    lists = np.random.default_rng(0).random((120, 250)).argsort(axis=-1)[:, :100]
+    lists = np.random.default_rng(0).random((120, 250)).argsort(axis=-1)[:, :150]
     kept, inputs = count_listed(lists, 250) > 0, make_inputs("float32", 120, 250, D=16)
     csr = CSRPattern.from_dense(kept)
     block = BlockPattern.from_dense(kept)
@@ -154,19 +154,6 @@ def test_new_graphs_compile_once_and_stack(lowering):
     assert len(traces) == 1
     stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *graphs)
     np.testing.assert_allclose(jax.vmap(gradient)(stacked), one_by_one, atol=1e-12)
-
-
-@pytest.mark.parametrize("bound", [3000, 2**31])
-def test_garbage_indices_stay_inside_their_buffers(backend, bound):
-    rng = np.random.default_rng(0)
-    inputs = make_inputs("bfloat16", 2000, N=1, D=8)
-    garbage = (rng.integers(-bound, bound, size, np.int32) for size in (2001, 2500))
-    pattern = jax.jit(lambda *x: CSRPattern(*x, (2000, 2000)))(*garbage)
-    out, _, *gradients = results_of(backend.attention, inputs, pattern)
-    assert all(np.isfinite(x.astype(np.float32)).all() for x in (out, *gradients))
-    # Nor may leaves that bypass the constructor.
-    damaged = jax.tree.map(lambda x: rng.integers(-bound, bound, x.shape, np.int32), pattern)
-    results_of(backend.attention, inputs, damaged)
 
 
 def test_patterns_are_immutable():

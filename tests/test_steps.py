@@ -44,10 +44,14 @@ PATTERNS = {
     "listed blocks": lambda: BlockPattern.from_indices(lists(3, 4, 2), (32, 64), SHAPE),
 }
 # Every pattern, and every size of team, with each dtype.
-CASES = [
-    *((name, dtype, 24) for name in PATTERNS for dtype in ("bfloat16", "float32")),
-    *((name, dtype, 70) for name in ("coo", "masked blocks of 16") for dtype in DTYPES),
-    *(("csr", dtype, width) for dtype in ("float16", "float32") for width in (3, 60, 128, 300)),
+CASES = [(name, "float32", 24) for name in PATTERNS] + [("coo", "float16", 5)]
+CASES += [
+    pytest.param(*case, marks=pytest.mark.kernels_only)
+    for case in (
+        *((name, "bfloat16", 24) for name in PATTERNS),
+        *((name, dtype, 70) for name in ("coo", "masked blocks of 16") for dtype in DTYPES),
+        *(("csr", dtype, width) for dtype in ("float16", "float32") for width in (3, 60, 128, 300)),
+    )
 ]
 
 
@@ -123,7 +127,7 @@ def test_each_step_against_dense(backend, name, dtype, width):
 
 def same_pairs():
     """As each class of pattern, on each engine."""
-    chosen = np.random.default_rng(0).random((120, 120)).argsort(axis=-1)[:, :30]
+    chosen = np.random.default_rng(0).random((120, 120)).argsort(axis=-1)[:, :60]
     chosen[5] = -1
     kept = count_listed(chosen, 120) > 0
     rows, columns = np.nonzero(kept.T)[::-1]
@@ -260,20 +264,6 @@ def test_nothing_kept(batch, T, S, n):
     out, pull_back = jax.vjp(lambda *x: in_three_steps(*x, pattern), q, k, v)
     assert out.shape == q.shape
     assert not any(x.any() for x in (out, *pull_back(q)))
-
-
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize("name", ["dynamic coo", "hubs", "masked blocks of 16"])
-def test_garbage_leaves_stay_inside_their_buffers(kernels, name, dtype):
-    """For the sanitizers. Here it shows that a damaged pattern harms no later call."""
-    pattern, rng = jax.device_get(PATTERNS[name]()), np.random.default_rng(0)
-    inputs = make_inputs(dtype, *pattern.shape, D=8)[:3]
-    gradients = jax.jit(grad(squared(in_three_steps)))
-    before = gradients(*inputs, pattern)
-    for bound in (100, 2**31):
-        damage = lambda x: rng.integers(-bound, bound, x.shape).astype(x.dtype)  # noqa: B023, E731
-        jax.block_until_ready(gradients(*inputs, jax.tree.map(damage, pattern)))
-    jax.tree.map(np.testing.assert_array_equal, gradients(*inputs, pattern), before)
 
 
 PAIR = TopKPattern(np.zeros((2, 3, 1), int), 4)

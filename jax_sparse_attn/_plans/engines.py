@@ -23,8 +23,8 @@ from .tile_blocks import touched_blocks
 from .tiles import TilePlan, plan_tiles, reshape_leading
 
 # Where forward with backward costs the same on both engines, from `benchmarks.engines`.
-_EVEN_FILL_GPU_16_BITS = {32: 0.05, 64: 0.035, 128: 0.018, 256: 0.018}  # by head size
-_EVEN_FILL_GPU_WIDE = 0.175
+_EVEN_FILL_GPU_16_BITS = {32: 0.034, 64: 0.023, 128: 0.018, 256: 0.024}  # by head size
+_EVEN_FILL_GPU_WIDE = 0.28
 _EVEN_FILL_CPU = 0.09
 
 # The CPU's tile kernels skip each part of this many queries by keys that keeps nothing.
@@ -49,11 +49,9 @@ class Fill(NamedTuple):
         return self.of_tiles >= even
 
     def places_for_tiles(self) -> dict[str, bool]:
-        sizes = [n for n in _EVEN_FILL_GPU_16_BITS if self.suits_tiles("cuda", np.float16, n)]
-        every_size = len(sizes) == len(_EVEN_FILL_GPU_16_BITS)
-        heads = "" if every_size or not sizes else f" from head size {sizes[0] // 2 + 1}"
+        sizes = [self.suits_tiles("cuda", np.float16, size) for size in _EVEN_FILL_GPU_16_BITS]
         return {
-            f"a GPU in 16 bits{heads}": bool(sizes),
+            "a GPU in 16 bits" + ("" if all(sizes) else " at some head sizes"): any(sizes),
             "a CPU": self.suits_tiles("cpu", np.float32, 1),
             "a GPU in 32 or 64 bits": self.suits_tiles("cuda", np.float32, 1),
         }

@@ -1,0 +1,53 @@
+"""No index can make a kernel leave its buffers. These are the tests to run under a sanitizer."""
+
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+from oracle import make_inputs
+from test_steps import PATTERNS, in_three_steps
+
+import jax_sparse_attn as jsa
+
+
+@partial(jax.jit, static_argnums=0)
+def every_kernel(backend, pattern, q, k, v, d_out):
+    def with_gradients(attention):
+        out, pull_back = jax.vjp(partial(attention, pattern=pattern, backend=backend), q, k, v)
+        return [out, *pull_back(d_out)]
+
+    return with_gradients(jsa.attention) + with_gradients(in_three_steps)
+
+
+def test_garbage_in_traced_indptr_and_indices_is_padding(lowering):
+    rng, inputs = np.random.default_rng(0), make_inputs("float32", 2000, N=1, D=8)[:4]
+    build = jax.jit(lambda *x: jsa.CSRPattern(*x, (2000, 2000)))
+    for bound, is_sorted in [(3000, False), (3000, True), (2**31, False), (2**31, True)]:
+        indptr, indices = (rng.integers(-bound, bound, size, np.int32) for size in (2001, 2500))
+        pattern = build(np.sort(indptr) if is_sorted else indptr, indices)
+        results = jax.device_get(every_kernel(lowering.keyword, pattern, *inputs))
+        np.testing.assert_allclose(results[:4], results[4:], rtol=1e-4, atol=1e-4, equal_nan=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("dynamic hubs", "bfloat16"),
+        ("coo", "float32"),
+        ("masked blocks of 16", "bfloat16"),
+        ("long lines of blocks", "float32"),
+    ],
+)
+def test_leaves_that_bypass_the_constructor(kernels, name, dtype):
+    """Results are then arbitrary, but a later call is unharmed."""
+    pattern, rng = jax.device_get(PATTERNS[name]()), np.random.default_rng(0)
+    inputs = make_inputs(dtype, *pattern.shape, D=8)[:4]
+    before = jax.device_get(every_kernel(None, pattern, *inputs))
+    for low, high in [(-3, 100), (-100, 20000), (-(2**31), 2**31)]:
+        leaves, tree = jax.tree.flatten(pattern)
+        damaged = tree.unflatten(rng.integers(low, high, x.shape).astype(x.dtype) for x in leaves)
+        jax.block_until_ready(every_kernel(None, damaged, *inputs))
+    # All but the fused gradient of the queries repeat bit for bit.
+    after = jax.device_get(every_kernel(None, pattern, *inputs))
+    jax.tree.map(np.testing.assert_array_equal, after[:1] + after[2:], before[:1] + before[2:])
