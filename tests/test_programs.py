@@ -76,7 +76,9 @@ def test_the_sparse_benchmark_checks_its_results(suite, case, monkeypatch):
             sparse.check(entry._replace(expected=[1.02 * x for x in entry.expected]))
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/attention.md", "docs/patterns.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{x}.md" for x in ("attention", "patterns", "steps", "porting"))]
+)
 def test_the_manuals_code_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks

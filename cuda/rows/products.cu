@@ -71,6 +71,18 @@ class Sddmm {
   typename Team::Round rows_ = {};
 };
 
+// Has L2 fetch the next few rounds' values too.
+template <typename T>
+JSA_DEVICE T load_streaming(const T* source) {
+  if constexpr (std::is_same_v<T, float>) {
+    float value;
+    asm volatile("ld.global.nc.L2::256B.f32 %0, [%1];" : "=f"(value) : "l"(source));
+    return value;
+  } else {
+    return __ldg(source);
+  }
+}
+
 // Each slab of columns is a head. A narrow slab lets more of the gathered rows stay in L1.
 template <typename Team_, int kThreads_>
 class Spmm {
@@ -107,12 +119,18 @@ class Spmm {
 
   JSA_DEVICE Item look_up(Pair pair) const {
     // Not conditional on the token, which is still on its way.
-    return {pair.token, pair.place < 0 ? T(0) : __ldg(values_ + pair.place)};
+    return {pair.token, pair.place < 0 ? T(0) : load_streaming(values_ + pair.place)};
   }
 
   JSA_DEVICE void gather(Item item) { others_.gather(rows_, item.token); }
   JSA_DEVICE void absorb(Item item) {
-    Team::add(sums_, item.token < 0 ? 0 : Real(item.value), rows_);
+    const Real weight = item.token < 0 ? 0 : Real(item.value);
+    Team::add(sums_, weight, rows_);
+    if (kHeld == Team::kRound ||
+        !__any_sync(kAllLanes, item.token >= 0 && Team::own_pair() >= kHeld))
+      return;
+    others_.gather(rows_, item.token, kHeld);
+    Team::add(sums_, weight, rows_, kHeld);
   }
   JSA_DEVICE void finish_sums() {}
   JSA_DEVICE void save(Real* piece) const { Team::save(piece, sums_, Team::kColumns); }
@@ -124,13 +142,16 @@ class Spmm {
   }
 
  private:
+  // L1's bandwidth is the bound, and look-ups use it too: wide teams make one for two gathers.
+  static constexpr int kHeld = Team::kSize > Team::kPerVector ? Team::kRound / 2 : Team::kRound;
+
   JSA_DEVICE int first_column() const { return line_.head * Team::kColumns; }
 
   const Params& p_;
   const Line line_;
   const typename Team::Head others_;
   const T* const values_;
-  typename Team::Round rows_ = {};
+  typename Team::Row rows_[kHeld] = {};
   typename Team::Sums sums_ = {};
 };
 
@@ -168,10 +189,10 @@ cudaError_t spmm(const StepParams& p, const Launch& launch, const Scratch& scrat
       if (p.lists.block_shift() == 0) {
         if (vectors <= 4) return run_pass<Spmm<Team<T, 4, 1, 4, false>, 256>>(p, launch, scratch);
         if (vectors <= 8) return run_pass<Spmm<Team<T, 8, 1, 8, false>, 256>>(p, launch, scratch);
-        return run_pass<Spmm<Team<T, 8, 2, 4, false>, 1024>>(p, launch, scratch);
+        return run_pass<Spmm<Team<T, 8, 2, 8, false>, 1024>>(p, launch, scratch);
       }
     }
-    return run_pass<Spmm<Team<T, 8, 2, 4, true>, 256>>(p, launch, scratch);
+    return run_pass<Spmm<Team<T, 8, 2, 8, true>, 256>>(p, launch, scratch);
   });
 }
 

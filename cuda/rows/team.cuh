@@ -86,9 +86,10 @@ struct Team {
 
     // A missing pair keeps the row that it had: clearing it would cost as much as the load. So
     // start from zeros, and give it a weight of zero.
-    JSA_DEVICE void gather(Round& rows, int own_token) const {
+    template <int kCount>
+    JSA_DEVICE void gather(Row (&rows)[kCount], int own_token, int first_pair = 0) const {
       JSA_UNROLL
-      for (int pair = 0; pair < kRound; ++pair) load(rows[pair], of_pair(pair, own_token));
+      for (int i = 0; i < kCount; ++i) load(rows[i], of_pair(first_pair + i, own_token));
     }
 
    private:
@@ -123,10 +124,12 @@ struct Team {
   }
 
   // Adds the round's rows, each times the weight that its pair's lanes give.
-  JSA_DEVICE static void add(Sums& sums, Real own_weight, const Round& rows) {
+  template <int kCount>
+  JSA_DEVICE static void add(Sums& sums, Real own_weight, const Row (&rows)[kCount],
+                             int first_pair = 0) {
     JSA_UNROLL
-    for (int pair = 0; pair < kRound; ++pair) {
-      const Real weight = of_pair(pair, own_weight);
+    for (int pair = 0; pair < kCount; ++pair) {
+      const Real weight = of_pair(first_pair + pair, own_weight);
       JSA_UNROLL
       for (int i = 0; i < kSize; ++i) sums[i] += weight * rows[pair][i];
     }
