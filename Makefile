@@ -34,6 +34,7 @@ format: $(VENV)/linters
 benchmark-gpu: $(INSTALLED)
 	$(BIN)/python -m benchmarks.block $(ARGS)
 	$(BIN)/python -m benchmarks.sparse $(ARGS)
+	$(BIN)/python -m benchmarks.keywords $(ARGS)
 
 benchmark-cpu: $(INSTALLED)
 	$(BIN)/python -m benchmarks.cpu

@@ -3,16 +3,19 @@
 
 #include <type_traits>
 
+#include "common/tile_walk.h"
 #include "common/xla_buffers.h"
 
 namespace jsa {
 
 struct AttentionAttributes {
-  double scale;
-  bool is_causal;
-  bool allow_tf32;
-  int32_t block_queries, block_keys;
-  int32_t query_pieces, key_pieces;  // see cuda/launch.h
+  double scale, softcap, dropout_rate;
+  bool is_causal, has_key_mask, allow_tf32, reproducible;
+  int32_t plan_rows, block_queries, block_keys;  // of the pattern
+  int32_t query_pieces, key_pieces, parts;       // see cuda/launch.h and params.h
+  ffi::Span<const int32_t> shifts;               // by query and by key, for each bit matrix
+  // The optional operands and results, which come last: names, each followed by a space.
+  std::string_view operands, results;
   std::string_view kernels;
 };
 
@@ -26,9 +29,13 @@ class AttentionCall : public CallBuffers {
   ffi::Error decode(Params& p) {
     constexpr bool kBackward = std::is_base_of_v<Gradients, Params>;
     constexpr bool kByRows = std::is_base_of_v<RowParams, Params>;
-    constexpr size_t kListArrays = kByRows ? kRowListArrays : 4, kFirstList = 4;
+    constexpr size_t kListArrays = kByRows ? kRowListArrays : 4, kFirstList = 3;
     constexpr size_t kOperands = kFirstList + (kBackward ? 2 * kListArrays + 4 : kListArrays);
-    if (!read_problem(p, kOperands, /*num_results=*/kBackward ? 3 + kByRows : 2)) return error();
+    first_optional_operand_ = kOperands;
+    first_optional_result_ = kBackward ? 3 + kByRows : 2;
+    if (!read_problem(p)) return error();
+    read_cuts(p, kBackward && !kByRows);
+    read_scores(p, kByRows);
     read_lists(p.by_query, kFirstList, p, Axis::kQuery);
     if constexpr (kBackward) {
       read_lists(p.by_key, kFirstList + kListArrays, p, Axis::kKey);
@@ -60,11 +67,26 @@ class AttentionCall : public CallBuffers {
     require(heads > 0 && heads % p.key.heads == 0 && p.query.heads % heads == 0, "d_key's heads");
     g.d_key = full_result(1, key_like, data_type_);
     g.d_value = full_result(2, value_like, data_type_);
+
+    const auto sums = [&](std::string_view name) {
+      const int index = find(attributes_.results, name);
+      return index < 0 ? Table{} : table(result(first_optional_result_ + index), lse_type(), p);
+    };
+    g.d_bias = sums("d_bias");
+    g.d_sparse_bias = sums("d_sparse_bias");
+    g.d_slopes = sums("d_slopes");
+    require(!g.d_sparse_bias ||
+                (p.scores.sparse_bias && g.d_sparse_bias.columns == p.scores.sparse_bias.columns),
+            "the sparse bias's gradient");
   }
 
   // Decodes what both passes share, and the shapes that out and lse must have.
-  bool read_problem(Problem& p, size_t num_operands, size_t num_results) {
-    p.batch = begin(num_operands, num_results);
+  bool read_problem(Problem& p) {
+    const auto count = [](std::string_view names) {
+      return std::count(names.begin(), names.end(), ' ');
+    };
+    p.batch = begin(first_optional_operand_ + count(attributes_.operands),
+                    first_optional_result_ + count(attributes_.results));
     if (failed()) return false;
     data_type_ = operand(0).element_type();
     p.dtype = dtype(data_type_);
@@ -84,21 +106,106 @@ class AttentionCall : public CallBuffers {
     p.out.width = p.value.width;
     p.lse.width = 1;
 
-    p.cuts = cuts(operand(3), p.key.tokens);
     p.scale = attributes_.scale;
     p.allow_tf32 = attributes_.allow_tf32;
+    p.reproducible = attributes_.reproducible;
+    p.parts = attributes_.parts;
+    require(p.parts > 0 && p.parts <= 1024 && !(p.parts & (p.parts - 1)), "the number of parts");
     return !failed();
   }
 
   ffi::DataType lse_type() const { return data_type_ == ffi::F64 ? ffi::F64 : ffi::F32; }
 
-  Cuts cuts(const ffi::AnyBuffer& key_bits, int keys) {
-    Cuts cuts{attributes_.is_causal, nullptr, {}};
-    if (key_bits.element_count() == 0) return cuts;
-    cuts.key_bits_batch = broadcast(key_bits);
-    cuts.key_bits = words<uint32_t>(key_bits, cuts.key_bits_batch.count,
-                                    int64_t{ceil_div(keys, kTile)} * kWordsPerRow);
-    return cuts;
+  static int find(std::string_view names, std::string_view name) {
+    for (int index = 0; !names.empty(); ++index, names.remove_prefix(names.find(' ') + 1)) {
+      if (names.find(' ') == names.npos) break;
+      if (names.substr(0, names.find(' ')) == name) return index;
+    }
+    return -1;
+  }
+
+  Table table(const ffi::AnyBuffer& buffer, ffi::DataType type, const Problem& p) {
+    Table t{};
+    read_leading_axes(t, buffer, p.query.heads);
+    t.data = buffer.untyped_data(), t.rows = size(buffer, 1), t.columns = size(buffer, 2);
+    require(buffer.element_type() == type && t.size() > 0, "an optional operand's dtype or size");
+    return t;
+  }
+
+  // Empty if the call has none. It must have at least so many rows and columns.
+  Table optional(std::string_view name, ffi::DataType type, const Problem& p, int rows = 1,
+                 int columns = 1) {
+    const int index = find(attributes_.operands, name);
+    if (index < 0) return {};
+    const Table t = table(operand(first_optional_operand_ + index), type, p);
+    require(t.rows >= rows && t.columns >= columns, "an optional operand's shape");
+    return t;
+  }
+
+  // One word for each token, padded to whole tiles.
+  Table by_token(std::string_view name, const Problem& p, const Tensor& of, int rows = 1) {
+    const Table t = optional(name, ffi::S32, p, rows, ceil_div(of.tokens, kTile) * kTile);
+    require(t.columns % kTile == 0, "an array by token");
+    return t;
+  }
+
+  void read_cuts(Problem& p, bool by_key_too) {
+    Cuts& cuts = p.cuts;
+    cuts.is_causal = attributes_.is_causal;
+    cuts.has_key_mask = attributes_.has_key_mask;
+    cuts.ranges = by_token("ranges", p, p.query, 2);
+    cuts.query_ids = by_token("query_ids", p, p.query);
+    cuts.key_ids = by_token("key_ids", p, p.key);
+    cuts.num_matrices = attributes_.shifts.size() / 2;
+    if (!require(!cuts.query_ids == !cuts.key_ids && cuts.num_matrices <= Cuts::kMaxMatrices,
+                 "the cuts"))
+      return;
+    read_side(cuts.by_query, Axis::kQuery, p);
+    if (by_key_too) read_side(cuts.by_key, Axis::kKey, p);
+    cuts.quarter_bits = static_cast<uint32_t*>(
+        optional("quarters", ffi::U32, p, kWhole, kTile * kWordsPerRow).data);
+    require(!cuts.has_key_mask ||
+                cuts.by_query.matrices[0].columns >= ceil_div(p.key.tokens, kTile) * kWordsPerRow,
+            "the key mask");
+  }
+
+  void read_side(Cuts::Side& side, Axis own, const Problem& p) {
+    const bool by_key = own == Axis::kKey;
+    const std::string suffix = by_key ? "_by_key" : "";
+    for (int i = 0; i < p.cuts.num_matrices; ++i) {
+      const int row_shift = attributes_.shifts[2 * i + by_key],
+                column_shift = attributes_.shifts[2 * i + !by_key];
+      side.matrices[i] = {optional("matrix" + std::to_string(i) + suffix, ffi::U32, p),
+                          row_shift & 31, column_shift & 31};
+      require(bool{side.matrices[i]}, "a missing bit matrix");
+    }
+    const int lines = ceil_div((by_key ? p.key : p.query).tokens, kTile);
+    const int tiles = ceil_div((by_key ? p.query : p.key).tokens, kTile);
+    side.codes = optional("codes" + suffix, ffi::U8, p, lines, tiles);
+    require(side.codes.columns % 8 == 0, "the tile codes");
+  }
+
+  void read_scores(Problem& p, bool by_rows) {
+    Scores& s = p.scores;
+    s.scale = optional("scale", lse_type(), p);
+    s.offsets = optional("offsets", ffi::S32, p);
+    s.slopes = optional("slopes", lse_type(), p);
+    s.sinks = optional("sinks", lse_type(), p);
+    s.bias = optional("bfloat16_bias", ffi::BF16, p);
+    s.bias_is_bfloat16 = bool{s.bias};
+    if (!s.bias) s.bias = optional("bias", lse_type(), p);
+    s.sparse_bias = optional("sparse_bias", lse_type(), p);
+    s.entries = optional("entries", ffi::S32, p);
+    require(by_rows || !s.sparse_bias == !s.entries, "the sparse bias");
+    s.query_shift = shift(attributes_.block_queries), s.key_shift = shift(attributes_.block_keys);
+    s.softcap = attributes_.softcap;
+
+    s.query_draws = by_token("query_draws", p, p.query);
+    s.key_draws = by_token("key_draws", p, p.key);
+    const double rate = attributes_.dropout_rate;
+    require(!s.query_draws == !s.key_draws && rate >= 0 && rate < 1, "the dropout");
+    s.threshold = failed() ? 0 : static_cast<uint32_t>(rate * 0x1p32);
+    s.boost = 1 / (1 - rate);
   }
 
   void read_lists(TileLists& l, size_t first, const Problem& p, Axis own) {
@@ -114,23 +221,26 @@ class AttentionCall : public CallBuffers {
   }
 
   void read_lists(RowLists& l, size_t first, const Problem& p, Axis own) {
-    const Geometry geometry{p.query.tokens, p.key.tokens, attributes_.block_queries,
+    const Geometry geometry{attributes_.plan_rows, p.key.tokens, attributes_.block_queries,
                             attributes_.block_keys};
+    require(p.scores.offsets || geometry.queries == p.query.tokens, "the pattern's rows");
     l = row_lists(first, own, geometry, p.query.heads);
   }
 
   AttentionAttributes attributes_;
+  size_t first_optional_operand_ = 0, first_optional_result_ = 0;
   ffi::DataType data_type_{};
 };
 
 }  // namespace jsa
 
-XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jsa::AttentionAttributes,
-                                      ::xla::ffi::StructMember<double>("scale"),
-                                      ::xla::ffi::StructMember<bool>("is_causal"),
-                                      ::xla::ffi::StructMember<bool>("allow_tf32"),
-                                      ::xla::ffi::StructMember<int32_t>("block_queries"),
-                                      ::xla::ffi::StructMember<int32_t>("block_keys"),
-                                      ::xla::ffi::StructMember<int32_t>("query_pieces"),
-                                      ::xla::ffi::StructMember<int32_t>("key_pieces"),
-                                      ::xla::ffi::StructMember<std::string_view>("kernels"));
+XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(
+    jsa::AttentionAttributes, JSA_MEMBER(AttentionAttributes, scale),
+    JSA_MEMBER(AttentionAttributes, softcap), JSA_MEMBER(AttentionAttributes, dropout_rate),
+    JSA_MEMBER(AttentionAttributes, is_causal), JSA_MEMBER(AttentionAttributes, has_key_mask),
+    JSA_MEMBER(AttentionAttributes, allow_tf32), JSA_MEMBER(AttentionAttributes, reproducible),
+    JSA_MEMBER(AttentionAttributes, plan_rows), JSA_MEMBER(AttentionAttributes, block_queries),
+    JSA_MEMBER(AttentionAttributes, block_keys), JSA_MEMBER(AttentionAttributes, query_pieces),
+    JSA_MEMBER(AttentionAttributes, key_pieces), JSA_MEMBER(AttentionAttributes, parts),
+    JSA_MEMBER(AttentionAttributes, shifts), JSA_MEMBER(AttentionAttributes, operands),
+    JSA_MEMBER(AttentionAttributes, results), JSA_MEMBER(AttentionAttributes, kernels));

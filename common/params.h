@@ -10,6 +10,13 @@
 #define JSA_INLINE inline __attribute__((always_inline))
 #endif
 
+// Keeps a short loop rolled, where its code would be repeated many times over.
+#ifdef __CUDA_ARCH__
+#define JSA_LOOP _Pragma("unroll 1")
+#else
+#define JSA_LOOP
+#endif
+
 namespace jsa {
 
 constexpr int kTile = 128;
@@ -77,9 +84,7 @@ struct Broadcast {
   JSA_INLINE int operator()(int batch) const {
     if (identity) return batch;
     int index = 0;
-#ifdef __CUDA_ARCH__
-#pragma unroll 1
-#endif
+    JSA_LOOP
     for (int i = num_spans - 1; i >= 0; --i) {
       index = index * spans[i].size.value() + batch / spans[i].stride % spans[i].size;
     }
@@ -149,11 +154,73 @@ struct RowLists : Matrices {
   JSA_INLINE int padded_tokens() const { return num_lines << own_shift; }
 };
 
-// Keywords that drop pairs from the plan at run time. TileWalk and PairCuts apply them.
+// An optional operand, row-major [batch, heads, rows, columns].
+struct Table : Matrices {
+  void* data;
+  int rows, columns;
+
+  JSA_INLINE explicit operator bool() const { return data; }
+
+  template <typename T>
+  JSA_INLINE T* of(int batch_index, int query_head = 0) const {
+    return static_cast<T*>(data) + matrix(batch_index, query_head) * rows * columns;
+  }
+
+  // For a table of one number for each pair, in which an axis of size 1 broadcasts.
+  JSA_INLINE int64_t index(int query, int key) const {
+    return int64_t{lesser(query, rows - 1)} * columns + lesser(key, columns - 1);
+  }
+
+  int64_t size() const { return int64_t{batch.count} * heads * rows * columns; }
+};
+
+// One bit for each block of 2^row_shift owned by 2^column_shift streamed tokens, 32 to a column.
+struct BitMatrix : Table {
+  int row_shift, column_shift;
+};
+
+// Keywords that drop pairs from the plan at run time; see cuts.h. Arrays by token are padded to
+// whole tiles.
 struct Cuts {
+  static constexpr int kMaxMatrices = 4;
+
+  struct Side {
+    BitMatrix matrices[kMaxMatrices];
+    Table codes;  // a TileCode for each line and tile
+  };
+
   bool is_causal;
-  const uint32_t* key_bits;  // [batch, key tiles, kWordsPerRow], or null
-  Broadcast key_bits_batch;
+  bool has_key_mask;  // as the first matrix: what the keys that it drops hold must reach nothing
+  int num_matrices;
+  Table ranges;  // two rows: each query's first key, and the one after its last
+  Table query_ids, key_ids;
+  Side by_query, by_key;
+  const uint32_t* quarter_bits;  // the bit masks of the tile codes below kWhole
+
+  JSA_INLINE const Side& side(Axis own) const { return own == Axis::kQuery ? by_query : by_key; }
+  JSA_INLINE bool any_arrays() const { return num_matrices || ranges || query_ids; }
+};
+
+// Keywords that change scores or weights; see scores.h. Floats are float32, or float64 for float64.
+struct Scores {
+  Table scale;    // in place of Problem::scale
+  Table offsets;  // the first query's position
+  Table slopes, sinks, bias, sparse_bias;
+  bool bias_is_bfloat16;
+  double softcap;  // or 0
+
+  // For tiles: each block's entry in the value layout, or -1.
+  Table entries;
+  int query_shift, key_shift;
+
+  // A weight survives dropout if its two draws' product, in 32 bits, is at least the threshold.
+  Table query_draws, key_draws;
+  uint32_t threshold;
+  double boost;  // 1 / (1 - rate)
+
+  JSA_INLINE bool any_biases() const { return bias || sparse_bias; }
+  JSA_INLINE bool changes_logits() const { return softcap != 0 || slopes || any_biases(); }
+  JSA_INLINE bool any_options() const { return scale || query_draws || changes_logits(); }
 };
 
 // What every kernel is told, whichever engine it belongs to.
@@ -163,14 +230,21 @@ struct Problem {
   Tensor query, key, value, out, lse;
   Divisor group;  // the query heads that share a key head
   Cuts cuts;
+  Scores scores;
   double scale;  // positive
-  bool allow_tf32;
+  bool allow_tf32, reproducible;
+  // A power of two. The last batch axis has this size, and each part takes a share of the tiles.
+  int parts;
 
   JSA_INLINE int key_head(int query_head) const { return query_head / group; }
 };
 
 struct Gradients {
   Tensor d_out, d_lse, d_query, d_key, d_value;
+  // Sums, for those that are wanted. The slopes' is for each query.
+  Table d_bias, d_sparse_bias, d_slopes;
+
+  JSA_INLINE bool any_of_scores() const { return d_bias || d_sparse_bias || d_slopes; }
 };
 
 struct AttentionParams : Problem {

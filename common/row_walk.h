@@ -31,7 +31,9 @@ class RowWalk {
 
   JSA_INLINE int offset(int line) const { return within(offsets_[line], lists_.num_entries); }
 
+  // None for a negative token.
   JSA_INLINE PairRange pairs(int token) const {
+    if (kBlocks && token < 0) return {0, 0};
     const int line = token >> own_shift(), begin = offset(line);
     return {begin << other_shift(), greater(offset(line + 1), begin) << other_shift()};
   }
@@ -125,28 +127,6 @@ class RowWalk {
   const RowLists& lists_;
   int64_t matrix_;
   const int32_t *offsets_, *indices_;
-};
-
-// The keywords that drop pairs, for one example.
-class PairCuts {
- public:
-  JSA_INLINE PairCuts(const Problem& p, int batch) : p_(p), batch_(batch) {}
-
-  // `other` if the pair is kept, else -1.
-  template <Axis kOwn>
-  JSA_INLINE int apply(int own, int other) const {
-    if (other < 0 || !(p_.cuts.is_causal || p_.cuts.key_bits)) return other;
-    const int query = kOwn == Axis::kQuery ? own : other, key = kOwn == Axis::kQuery ? other : own;
-    if (p_.cuts.is_causal && key > query) return -1;
-    if (!p_.cuts.key_bits) return other;
-    const int64_t words = int64_t{ceil_div(p_.key.tokens, kTile)} * kWordsPerRow;
-    const uint32_t word = p_.cuts.key_bits[p_.cuts.key_bits_batch(batch_) * words + key / 32];
-    return word >> key % 32 & 1 ? other : -1;
-  }
-
- private:
-  const Problem& p_;
-  int batch_;
 };
 
 }  // namespace jsa

@@ -58,8 +58,7 @@ class StepCall : public CallBuffers {
 }  // namespace jsa
 
 XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(
-    jsa::StepAttributes, ::xla::ffi::StructMember<double>("scale"),
-    ::xla::ffi::StructMember<bool>("by_key"), ::xla::ffi::StructMember<int32_t>("queries"),
-    ::xla::ffi::StructMember<int32_t>("keys"), ::xla::ffi::StructMember<int32_t>("block_queries"),
-    ::xla::ffi::StructMember<int32_t>("block_keys"), ::xla::ffi::StructMember<int32_t>("pieces"),
-    ::xla::ffi::StructMember<std::string_view>("kernels"));
+    jsa::StepAttributes, JSA_MEMBER(StepAttributes, scale), JSA_MEMBER(StepAttributes, by_key),
+    JSA_MEMBER(StepAttributes, queries), JSA_MEMBER(StepAttributes, keys),
+    JSA_MEMBER(StepAttributes, block_queries), JSA_MEMBER(StepAttributes, block_keys),
+    JSA_MEMBER(StepAttributes, pieces), JSA_MEMBER(StepAttributes, kernels));

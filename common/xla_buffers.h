@@ -19,6 +19,8 @@ namespace ffi = xla::ffi;
     if (ffi::Error error = (call); error.failure()) return error; \
   } while (false)
 
+#define JSA_MEMBER(Struct, name) ::xla::ffi::StructMember<decltype(jsa::Struct::name)>(#name)
+
 // The matrix that lists describe, and the pairs in each of their entries.
 struct Geometry {
   int32_t queries, keys, block_queries, block_keys;
@@ -58,6 +60,11 @@ class CallBuffers {
   }
 
   bool failed() const { return !problem_.empty(); }
+
+  int shift(int side) {
+    const bool valid = side > 0 && side <= 512 && !(side & (side - 1));
+    return require(valid, "the block size") ? __builtin_ctz(side) : 0;
+  }
 
   DType dtype(ffi::DataType type) {
     if (type == ffi::BF16) return DType::kBFloat16;
@@ -175,11 +182,6 @@ class CallBuffers {
 
   int length(int tokens) {
     return require(tokens > 0 && tokens <= kLongest, "a length") ? tokens : 1;
-  }
-
-  int shift(int side) {
-    const bool valid = side > 0 && side <= 512 && !(side & (side - 1));
-    return require(valid, "the block size") ? __builtin_ctz(side) : 0;
   }
 
   ffi::RemainingArgs operands_;

@@ -5,6 +5,7 @@
 // each line of tiles is a task, by key and again by query, which takes seven.
 #pragma once
 
+#include "cpu/options.h"
 #include "cpu/packing.h"
 
 namespace jsa::cpu::JSA_ISA {
@@ -49,6 +50,7 @@ class Backward {
         streamed_values_(arena, p.value.width),
         weights_(arena.take<Real>(kTile * kWidth)),
         d_scores_(arena.take<Real>(kTile * kWidth)),
+        cap_slopes_(p.scores.softcap == 0 ? nullptr : arena.take<Real>(kTile * kWidth)),
         num_rows_(whole_heads ? int64_t{group_} * p.query.tokens : kTile),
         lse_(arena.take<Real>(num_rows_)),
         delta_(arena.take<Real>(num_rows_)),
@@ -66,7 +68,7 @@ class Backward {
       own_keys({batch, line * kTile, key_head});
 
     const Real* sums = d_query_;
-    const Real scale = p_.scale;
+    const Real scale = scale_of<Real>(p_, batch);
     for (int head = first_head; head < first_head + group_; ++head) {
       for (int token = 0; token < tokens; ++token, sums += pitch_) {
         T* __restrict row = p_.d_query.result_row<T>(batch, token, head);
@@ -106,11 +108,12 @@ class Backward {
         if (!d_query_) read_totals(queries, count, 0);
         const int64_t first_total =
             d_query_ ? int64_t{member} * p_.query.tokens + queries.token : 0;
-        add_tile<Axis::kKey>(mask, keys.rows_in(p_.key), count, first_total);
+        add_tile<Axis::kKey>(mask, {keys.batch, head, keys.token, queries.token},
+                             keys.rows_in(p_.key), count, first_total);
       }
     }
-    gradient_.store(p_.d_key, keys, [&](int) { return p_.scale; });
-    d_value_.store(p_.d_value, keys, [](int) { return 1; });
+    gradient_.store(p_.d_key, keys, [&](int) { return scale_of<Real>(p_, keys.batch); });
+    d_value_.store(p_.d_value, keys, [&](int) { return p_.scores.boost; });
   }
 
   void own_queries(TileOrigin queries) {
@@ -127,27 +130,39 @@ class Backward {
       const TileOrigin keys{queries.batch, tile * kTile, p_.key_head(queries.head)};
       streamed_.load(p_.key, keys);
       streamed_values_.load(p_.value, keys);
-      add_tile<Axis::kQuery>(mask, count, keys.rows_in(p_.key), 0);
+      add_tile<Axis::kQuery>(mask, {queries.batch, queries.head, queries.token, keys.token}, count,
+                             keys.rows_in(p_.key), 0);
     }
-    gradient_.store(p_.d_query, queries, [&](int) { return p_.scale; });
+    gradient_.store(p_.d_query, queries, [&](int) { return scale_of<Real>(p_, queries.batch); });
   }
 
   // `first_total` is the index in lse_ and delta_ of the tile's first query.
   template <Axis kOwn>
-  void add_tile(const TileMask& mask, int own_rows, int streamed_rows, int64_t first_total) {
+  void add_tile(const TileMask& mask, Origin tile, int own_rows, int streamed_rows,
+                int64_t first_total) {
     const int width = p_.query.width, value_width = p_.value.width;
     for (int row = 0; row < own_rows; row += kWidth) {
-      const auto kept = PanelMask<Real>::template of<kOwn>(mask, row);
+      const Origin at{tile.batch, tile.head, tile.own + row, tile.streamed};
+      const auto kept = PanelMask<Real>::template of<kOwn>(p_.cuts, mask, at);
       kept.for_each_span(streamed_rows, [&](int first, int count) {
         multiply<Into::kOverwrite>(weights_, streamed_.rows(first), own_.panel(row), count, width);
+        const PanelOptions<Real, kOwn> options(p_, {at.batch, at.head, at.own, at.streamed + first},
+                                               count);
+        options.to_logits(weights_, cap_slopes_);
         kept.drop_others(weights_, first, count);
         multiply<Into::kOverwrite>(d_scores_, streamed_values_.rows(first), own_values_.panel(row),
                                    count, value_width);
         const int64_t first_query = first_total + (kOwn == Axis::kKey ? first : row);
-        pull_back_softmax<kOwn>(first_query, count);
+        options.drop_out(d_scores_, p_.scores.boost);
+        pull_back_softmax<kOwn>(first_query, count, options.unit(p_, at.batch));
+        // One task then has all of a query's pairs, whichever way the work is cut.
+        if (kOwn == Axis::kQuery || d_query_) options.add_gradients(p_, d_scores_);
+        for (int i = 0; cap_slopes_ && i < count * kWidth; i += kLanes<Real>)
+          vector_at(d_scores_ + i) *= vector_at(cap_slopes_ + i);
         multiply<Into::kAdd>(gradient_.panel(row), streamed_.transposed(first), d_scores_, width,
                              count);
         if (kOwn == Axis::kQuery) return;
+        options.drop_out(weights_);
         multiply<Into::kAdd>(d_value_.panel(row), streamed_values_.transposed(first), weights_,
                              value_width, count);
         for (int column = 0; d_query_ && column < width; column += kWidth) {
@@ -161,8 +176,7 @@ class Backward {
 
   // Turns scores into weights, and the weights' gradient into the scores', before the scale.
   template <Axis kOwn>
-  void pull_back_softmax(int64_t first_query, int count) {
-    const Real scale = p_.scale;
+  void pull_back_softmax(int64_t first_query, int count, Real scale) {
     const Real *lse = lse_ + first_query, *delta = delta_ + first_query;
     Real *weights = weights_, *d_scores = d_scores_;
     for (int token = 0; token < count; ++token, weights += kWidth, d_scores += kWidth) {
@@ -217,7 +231,7 @@ class Backward {
   // By key: key and value, then query and d_out. By query: the other way round.
   PanelTile<T> own_, own_values_, gradient_, d_value_;
   RowTile<T> streamed_, streamed_values_;
-  Real *weights_, *d_scores_;
+  Real *weights_, *d_scores_, *cap_slopes_;
   const int64_t num_rows_;
   Real *lse_, *delta_;
   Real *key_columns_, *d_query_;  // null unless the task is a whole head

@@ -1,6 +1,7 @@
 // The forward pass: a task is one tile of queries of one head.
 #pragma once
 
+#include "cpu/options.h"
 #include "cpu/packing.h"
 
 namespace jsa::cpu::JSA_ISA {
@@ -8,6 +9,7 @@ namespace jsa::cpu::JSA_ISA {
 template <typename T>
 class Forward {
   using Real = typename T::Real;
+  using Options = PanelOptions<Real, Axis::kQuery>;
   static constexpr int kWidth = kPanel<Real>;
 
  public:
@@ -38,6 +40,7 @@ class Forward {
     const int line = line_by_rank(p_.by_query, batch, head, task % lines);
     const TileOrigin origin{batch, line * kTile, head};
     const int queries = origin.rows_in(p_.query);
+    const Real unit = Options::unit(p_, batch);
     query_.load(p_.query, origin);
     out_.clear();
     for (int row = 0; row < kTile; ++row) maximum_[row] = Simd<Real>::kLowest, sum_[row] = 0;
@@ -48,29 +51,33 @@ class Forward {
       const TileOrigin keys{batch, tile * kTile, p_.key_head(head)};
       key_.load(p_.key, keys);
       value_.load(p_.value, keys);
+      if (mask.by_pair) value_.clear_excluded(key_mask_bits(p_.cuts, batch), keys.token);
       for (int row = 0; row < queries; row += kWidth) {
-        const auto kept = PanelMask<Real>::template of<Axis::kQuery>(mask, row);
+        const Origin at{batch, head, origin.token + row, keys.token};
+        const auto kept = PanelMask<Real>::template of<Axis::kQuery>(p_.cuts, mask, at);
         kept.for_each_span(keys.rows_in(p_.key), [&](int first, int count) {
           multiply<Into::kOverwrite>(scores_, key_.rows(first), query_.panel(row), count,
                                      p_.key.width);
+          const Options options(p_, {batch, head, at.own, at.streamed + first}, count);
+          options.to_logits(scores_);
           kept.drop_others(scores_, first, count);
-          absorb(row, count);
+          absorb(row, count, unit * Real(kLog2E));
+          options.drop_out(scores_);
           multiply<Into::kAdd>(out_.panel(row), value_.transposed(first), scores_, p_.value.width,
                                count);
         });
       }
     }
 
-    out_.store(p_.out, origin, [&](int row) { return sum_[row] == 0 ? 0 : 1 / sum_[row]; });
-    for (int row = 0; row < queries; ++row) {
-      *p_.lse.result_row<Real>(batch, origin.token + row, head) =
-          sum_[row] == 0 ? -kInfinity : maximum_[row] * p_.scale + __builtin_log(sum_[row]);
-    }
+    out_.store(p_.out, origin, [&](int row) {
+      const RowResult<Real> result(p_, batch, head, maximum_[row] * unit, sum_[row]);
+      *p_.lse.result_row<Real>(batch, origin.token + row, head) = result.lse;
+      return result.factor;
+    });
   }
 
   // Turns the scores of a panel into weights, and rescales what came before them.
-  void absorb(int first_row, int count) {
-    const Real scale_log2 = p_.scale * kLog2E;
+  void absorb(int first_row, int count, Real scale_log2) {
     Vector<Real> top[kPanelVectors], correction[kPanelVectors], sum[kPanelVectors] = {};
     const auto each_vector = [](Real* row, auto visit) {
       JSA_UNROLL

@@ -53,14 +53,15 @@ class Gather {
   int token(int e) const { return tokens_[e]; }
   int64_t place(int e) const { return places_[e]; }
 
-  // Collects the pairs of `line` that `take(pair)` accepts, and calls `visit` on each batch.
+  // Collects the pairs of `line` that `take(pair)` accepts, and may renumber, and calls `visit` on
+  // each batch.
   template <typename Take, typename Visit>
   void for_each_batch(const RowWalk<>& walk, int line, Take take, Visit visit) {
     const PairRange range = walk.pairs(line);
     for (int number = range.begin; number < range.end;) {
       int count = 0;
       for (; count < kBatch && number < range.end; ++number) {
-        const RowWalk<>::Pair pair = walk.pair(line, number);
+        RowWalk<>::Pair pair = walk.pair(line, number);
         if (take(pair)) tokens_[count] = pair.token, places_[count++] = pair.place;
       }
       if ((count_ = count)) visit();

@@ -2,6 +2,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstdlib>
+#include <cstring>
 #include <memory>
 #include <mutex>
 
@@ -87,6 +88,11 @@ ffi::Error attend(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remain
   cpu::Kernels kernels{};
   JSA_RETURN_IF_FAILED(AttentionCall(operands, results, attributes).decode(p));
   JSA_RETURN_IF_FAILED(find_kernels(attributes.kernels, kernels));
+  if constexpr (std::is_base_of_v<Gradients, Params>) {
+    for (const Table& sums : {p.d_bias, p.d_sparse_bias, p.d_slopes}) {
+      if (sums) std::memset(sums.data, 0, sums.size() * greater(element_bytes(p.dtype), 4));
+    }
+  }
   if constexpr (std::is_same_v<Params, BackwardParams>) {
     if (p.d_key.heads != p.key.heads) {
       return ffi::Error::InvalidArgument("jax_sparse_attn: d_key must have the heads of key");

@@ -51,6 +51,14 @@ class RowTile {
     }
   }
 
+  // A weight of zero does not stop a NaN inside a product.
+  void clear_excluded(const uint32_t* key_mask, int first_key) {
+    for (int row = 0; key_mask && row < kTile; ++row) {
+      if (is_excluded(key_mask, first_key + row))
+        std::memset(data_ + row * pitch_, 0, pitch_ * sizeof(Real));
+    }
+  }
+
   Strided<const Real> rows(int first) const { return {data_ + first * pitch_, pitch_, 1}; }
   Strided<const Real> transposed(int first) const { return {data_ + first * pitch_, 1, pitch_}; }
 

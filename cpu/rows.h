@@ -2,6 +2,7 @@
 // The backward pass runs by query and then by key, so that no two tasks add to the same gradient.
 #pragma once
 
+#include "common/pair_rules.h"
 #include "cpu/gather.h"
 
 namespace jsa::cpu::JSA_ISA {
@@ -18,6 +19,16 @@ class RowEngine {
     static int heads(const Problem& p) { return (kOwn == Axis::kQuery ? p.query : p.key).heads; }
   };
 
+  // One token under one query head, and its current batch of pairs.
+  template <Axis kOwn>
+  struct Line {
+    TileOrigin origin;
+    PairRules<Real, kOwn> rules;
+    typename PairRules<Real, kOwn>::Pair pairs[Rows::kBatch];
+
+    Line(const Problem& p, TileOrigin at) : origin(at), rules(p, at.batch, at.head, at.token) {}
+  };
+
  public:
   static Tasks<RowParams> forward(const RowParams& p) {
     return line_tasks<RowEngine, RowParams, Lines<Axis::kQuery>, &RowEngine::attend>(p);
@@ -31,8 +42,7 @@ class RowEngine {
   }
 
   RowEngine(const Problem& p, Arena& arena)
-      : scale_(p.scale),
-        own_(arena.take<Real>(p.key.width)),
+      : own_(arena.take<Real>(p.key.width)),
         own_values_(arena.take<Real>(p.value.width)),
         sums_(arena.take<Real>(p.key.width)),
         value_sums_(arena.take<Real>(p.value.width)),
@@ -45,22 +55,30 @@ class RowEngine {
     Rows::load(own_, p.query, query);
     std::memset(value_sums_, 0, values.width * sizeof(Real));
     Real maximum = Simd<Real>::kLowest, total = 0;
-    for_each_batch<Axis::kQuery>(p, p.by_query, query, keys, values, [&] {
+    Line<Axis::kQuery> line(p, query);
+    const Real unit = line.rules.unit(p);
+    for_each_batch(p, p.by_query, line, keys, values, [&] {
       rows_.dot(weights_, own_, keys);
       const Real before = maximum;
-      for (int e = 0; e < rows_.count(); ++e) maximum = greater(maximum, weights_[e]);
-      for (int e = 0; e < rows_.count(); ++e) weights_[e] = (weights_[e] - maximum) * scale_;
+      for (int e = 0; e < rows_.count(); ++e) {
+        weights_[e] = line.rules.logit(p, line.pairs[e], weights_[e]).value;
+        maximum = greater(maximum, weights_[e]);
+      }
+      for (int e = 0; e < rows_.count(); ++e) weights_[e] = (weights_[e] - maximum) * unit;
       rows_.exponentiate(weights_);
       const Real correction =
-          power_of_two<Real>(splat((before - maximum) * scale_ * Real(kLog2E)))[0];
+          power_of_two<Real>(splat((before - maximum) * unit * Real(kLog2E)))[0];
       Real sum = 0;
-      for (int e = 0; e < rows_.count(); ++e) sum += weights_[e];
+      for (int e = 0; e < rows_.count(); ++e) {
+        sum += weights_[e];
+        if (!line.pairs[e].survives) weights_[e] = 0;
+      }
       total = total * correction + sum;
       rows_.add_weighted(value_sums_, weights_, values, correction);
     });
-    Rows::store(p.out, query, value_sums_, total == 0 ? 0 : 1 / total);
-    *p.lse.result_row<Real>(query.batch, query.token, query.head) =
-        total == 0 ? -kInfinity : maximum * p.scale + __builtin_log(total);
+    const RowResult<Real> result(p, query.batch, query.head, maximum * unit, total);
+    Rows::store(p.out, query, value_sums_, result.factor);
+    *p.lse.result_row<Real>(query.batch, query.token, query.head) = result.lse;
   }
 
   void query_gradient(const RowBackwardParams& p, TileOrigin query) {
@@ -75,11 +93,12 @@ class RowEngine {
     totals[0] = lse, totals[1] = delta;
 
     std::memset(sums_, 0, keys.width * sizeof(Real));
-    for_each_batch<Axis::kQuery>(p, p.by_query, query, keys, values, [&] {
-      pull_back_softmax(keys, values, [&](int) { return lse; }, [&](int) { return delta; });
+    Line<Axis::kQuery> line(p, query);
+    for_each_batch(p, p.by_query, line, keys, values, [&] {
+      pull_back_softmax(p, line, keys, values);
       rows_.add_weighted(sums_, d_scores_, keys);
     });
-    Rows::store(p.d_query, query, sums_, scale_);
+    Rows::store(p.d_query, query, sums_, line.rules.scale(p));
   }
 
   void key_gradients(const RowBackwardParams& p, TileOrigin key) {
@@ -90,45 +109,64 @@ class RowEngine {
     const int group = p.query.heads / p.key.heads;
     for (int head = key.head * group; head < (key.head + 1) * group; ++head) {
       const Head queries(p.query, key.batch, head), d_out(p.d_out, key.batch, head);
-      const auto of_query = [&](int which) {
-        return [start = p.totals.row<Real>(key.batch, 0, head) + which,
-                stride = p.totals.token_stride()](int query) { return start[query * stride]; };
-      };
-      for_each_batch<Axis::kKey>(p, p.by_key, {key.batch, key.token, head}, queries, d_out, [&] {
-        pull_back_softmax(queries, d_out, of_query(0), of_query(1));
+      Line<Axis::kKey> line(p, {key.batch, key.token, head});
+      for_each_batch(p, p.by_key, line, queries, d_out, [&] {
+        pull_back_softmax(p, line, queries, d_out);
         rows_.add_weighted(sums_, d_scores_, queries);
         rows_.add_weighted(value_sums_, weights_, d_out);
       });
     }
-    Rows::store(p.d_key, key, sums_, scale_);
+    Rows::store(p.d_key, key, sums_, scale_of<Real>(p, key.batch));
     Rows::store(p.d_value, key, value_sums_, 1);
   }
 
-  // `line` has the query head. The rows of `a` and `b` are asked for ahead of `visit`.
+  // The rows of `a` and `b` are asked for ahead of `visit`.
   template <Axis kOwn, typename Visit>
-  void for_each_batch(const Problem& p, const RowLists& lists, TileOrigin line, const Head& a,
+  void for_each_batch(const Problem& p, const RowLists& lists, Line<kOwn>& line, const Head& a,
                       const Head& b, Visit visit) {
-    const PairCuts cuts(p, line.batch);
-    const auto take = [&](RowWalk<>::Pair pair) {
-      if (cuts.apply<kOwn>(line.token, pair.token) < 0) return false;
+    const auto [batch, token, head] = line.origin;
+    int count = 0;
+    const auto take = [&](RowWalk<>::Pair& pair) {
+      line.pairs[count] = line.rules.look_up(p, pair.token, pair.place);
+      if ((pair.token = line.pairs[count].token) < 0) return false;
       a.prefetch(pair.token), b.prefetch(pair.token);
-      return true;
+      return ++count, true;
     };
-    rows_.for_each_batch({lists, lists.matrix(line.batch, line.head)}, line.token, take, visit);
+    const int row =
+        kOwn == Axis::kQuery ? pattern_row(lists, query_offset(p, batch), token) : token;
+    rows_.for_each_batch({lists, lists.matrix(batch, head)}, row, take,
+                         [&] { visit(), count = 0; });
   }
 
-  template <typename Lse, typename Delta>
-  void pull_back_softmax(const Head& of_scores, const Head& of_d_weights, Lse lse, Delta delta) {
+  // Leaves the weights, after dropout, and the products' gradient, before the scale.
+  template <Axis kOwn>
+  void pull_back_softmax(const RowBackwardParams& p, const Line<kOwn>& line, const Head& of_scores,
+                         const Head& of_d_weights) {
+    const Real* const all_totals =
+        p.totals.result_row<Real>(line.origin.batch, 0, line.origin.head);
+    const auto totals = [&](int e) {
+      return all_totals +
+             (kOwn == Axis::kKey ? rows_.token(e) : line.origin.token) * p.totals.token_stride();
+    };
     rows_.dot(weights_, own_, of_scores);
     rows_.dot(d_scores_, own_values_, of_d_weights);
-    for (int e = 0; e < rows_.count(); ++e)
-      weights_[e] = weights_[e] * scale_ - lse(rows_.token(e));
+    Real cap_slopes[Rows::kBatch], d_slope = 0;
+    for (int e = 0; e < rows_.count(); ++e) {
+      const auto logit = line.rules.logit(p, line.pairs[e], weights_[e]);
+      weights_[e] = logit.value * line.rules.unit(p) - totals(e)[0];
+      cap_slopes[e] = logit.slope;
+    }
     rows_.exponentiate(weights_);
-    for (int e = 0; e < rows_.count(); ++e)
-      d_scores_[e] = weights_[e] * (d_scores_[e] - delta(rows_.token(e)));
+    for (int e = 0; e < rows_.count(); ++e) {
+      const Real dropout = line.rules.dropout(p, line.pairs[e]);
+      const Real d_logit = weights_[e] * (d_scores_[e] * dropout - totals(e)[1]);
+      if (kOwn == Axis::kQuery) d_slope += line.rules.add_gradients(p, p, line.pairs[e], d_logit);
+      d_scores_[e] = d_logit * cap_slopes[e];
+      weights_[e] *= dropout;
+    }
+    if (kOwn == Axis::kQuery) line.rules.add_slope_gradient(p, p, d_slope);
   }
 
-  const Real scale_;
   // By query: its query and d_out. By key: its key and value.
   Real *own_, *own_values_, *sums_, *value_sums_;
   Rows rows_;

@@ -85,9 +85,9 @@ struct ExpSeries {
   }
 };
 
-// 2^x, for x below the overflow threshold. Gives exactly 0 for -inf, and keeps NaN.
+// 2^x as power * (1 + rest), for x between the underflow and overflow thresholds.
 template <typename Real>
-JSA_INLINE Vector<Real> power_of_two(Vector<Real> x) {
+JSA_INLINE void split_power(Vector<Real> x, Vector<Real>& power, Vector<Real>& rest) {
   using S = Simd<Real>;
   using Integers = typename S::Integers;
   static constexpr ExpSeries<Real> kSeries;
@@ -96,12 +96,30 @@ JSA_INLINE Vector<Real> power_of_two(Vector<Real> x) {
 
   const Vector<Real> shifted = x + kRounder;
   const Vector<Real> fraction = x - (shifted - kRounder);
-  Vector<Real> sum = splat(kSeries.term[S::kExpTerms]);
+  rest = splat(kSeries.term[S::kExpTerms]);
   JSA_UNROLL
-  for (int n = S::kExpTerms - 1; n >= 0; --n) sum = sum * fraction + kSeries.term[n];
-  const auto power = (Vector<Real>)((Integers)shifted << S::kMantissaBits);
+  for (int n = S::kExpTerms - 1; n >= 1; --n) rest = rest * fraction + kSeries.term[n];
+  rest *= fraction;
+  power = (Vector<Real>)((Integers)shifted << S::kMantissaBits);
+}
+
+// 2^x, for x below the overflow threshold. Gives exactly 0 for -inf, and keeps NaN.
+template <typename Real>
+JSA_INLINE Vector<Real> power_of_two(Vector<Real> x) {
+  Vector<Real> power, rest;
+  split_power<Real>(x, power, rest);
   // Cut off well above the denormals, which would slow the products that follow.
-  return x < Real(26 - S::kExponentBias) ? Vector<Real>{} : sum * power;
+  return x < Real(26 - Simd<Real>::kExponentBias) ? Vector<Real>{} : power * rest + power;
+}
+
+// Through e^2x - 1, which keeps its relative accuracy near zero.
+template <typename Real>
+JSA_INLINE Vector<Real> hyperbolic_tangent(Vector<Real> x) {
+  x = x > 20 ? splat<Real>(20) : x < -20 ? splat<Real>(-20) : x;
+  Vector<Real> power, rest;
+  split_power<Real>(x * Real(2 * kLog2E), power, rest);
+  const Vector<Real> growth = power * rest + (power - 1);
+  return growth / (growth + 2);
 }
 
 }  // namespace jsa::cpu::JSA_ISA

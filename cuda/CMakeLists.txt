@@ -15,7 +15,7 @@ function(add_kernels name architectures)
 endfunction()
 
 if("90a" IN_LIST jsa_cuda_archs)
-  add_kernels(jsa_hopper 90a-real hopper/forward.cu hopper/backward.cu)
+  add_kernels(jsa_hopper 90a-real hopper/forward.cu hopper/backward.cu hopper/query_gradient.cu)
   target_compile_definitions(_cuda PRIVATE JSA_HAS_HOPPER_KERNELS)
 endif()
 

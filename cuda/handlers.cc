@@ -41,9 +41,12 @@ ffi::Error describe_device(cuda::Launch& launch) {
 }
 
 // Null if the build lacks them.
-Kernels tile_kernels(const AttentionParams& p, int major, std::string_view choice) {
+Kernels tile_kernels(const AttentionParams& p, int major, std::string_view choice,
+                     bool score_gradients) {
   if (!cuda::tensor_core_head_size(p)) return {cuda::general::forward, cuda::general::backward};
-  if (major != 9 || choice == "mma") return {cuda::mma::forward, cuda::mma::backward};
+  if (major != 9 || choice == "mma" || p.scores.any_biases() || score_gradients) {
+    return {cuda::mma::forward, cuda::mma::backward};
+  }
 #ifdef JSA_HAS_HOPPER_KERNELS
   return {cuda::hopper::forward, cuda::hopper::backward};
 #else
@@ -72,7 +75,8 @@ cudaError_t run_on_tiles(const Params& p, cuda::Launch launch, const CallBuffers
   if (call.workspace().size_bytes() < needed) return cudaErrorInvalidValue;
   launch.workspace = {reinterpret_cast<int*>(start), arrays, arrays + bytes,
                       reinterpret_cast<float*>(arrays + 2 * bytes)};
-  const Kernels kernels = tile_kernels(p, launch.major, attributes.kernels);
+  const Kernels kernels =
+      tile_kernels(p, launch.major, attributes.kernels, !attributes.results.empty());
   if (!kernels.forward) return cudaErrorNoKernelImageForDevice;
   if constexpr (kBackward) {
     return kernels.backward(p, launch);
@@ -101,6 +105,12 @@ ffi::Error attend(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Remaini
   JSA_RETURN_IF_FAILED(call.decode(p));
   JSA_RETURN_IF_FAILED(check_padding(p.query.width, p.value.width));
   JSA_RETURN_IF_FAILED(describe_device(launch));
+  if constexpr (std::is_base_of_v<Gradients, Params>) {
+    for (const Table& sums : {p.d_bias, p.d_sparse_bias, p.d_slopes}) {
+      const size_t bytes = sums.size() * greater(element_bytes(p.dtype), 4);
+      if (sums) JSA_RETURN_IF_FAILED(to_error(cudaMemsetAsync(sums.data, 0, bytes, stream)));
+    }
+  }
   return to_error(kRun(p, launch, call, attributes));
 }
 

@@ -18,6 +18,10 @@ struct Workspace {
   float* d_query;  // Hopper's running sums: blocks of 16 queries, in accumulator order
 };
 
+// What a tile kernel is compiled for. Each takes the cuts and sinks. kOptions adds a traced scale,
+// softcap, ALiBi and dropout, and kEverything the biases and the gradients of biases and slopes.
+enum class Variant { kPlain, kOptions, kEverything };
+
 struct Launch {
   cudaStream_t stream;
   int multiprocessors;
@@ -50,6 +54,8 @@ cudaError_t prepare_backward(const BackwardParams& p, const Launch& launch, int 
 namespace hopper {
 cudaError_t forward(const AttentionParams& p, const Launch& launch);
 cudaError_t backward(const BackwardParams& p, const Launch& launch);
+// Part of `backward`.
+cudaError_t query_gradient(const BackwardParams& p, const Launch& launch);
 }  // namespace hopper
 
 namespace mma {

@@ -1,10 +1,12 @@
 """Sparse attention for JAX that costs what its kept pairs cost."""
 
-from . import compat, masks, reference
+from . import compat, flax, masks, reference
 from ._attention import attention
+from ._merge import merge
 from ._patterns.block import BlockPattern
 from ._patterns.csr import CSRPattern
 from ._patterns.top_k import TopKPattern
+from ._primitives.attention import checkpoint_policy
 from ._steps import sddmm, softmax, spmm
 
 __version__ = "0.1.0"
@@ -14,8 +16,11 @@ __all__ = [
     "CSRPattern",
     "TopKPattern",
     "attention",
+    "checkpoint_policy",
     "compat",
+    "flax",
     "masks",
+    "merge",
     "reference",
     "sddmm",
     "softmax",

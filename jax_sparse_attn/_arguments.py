@@ -8,9 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import Precision
 
-from ._inputs import concrete_array, matrix_shape
+from ._backends.operands import accumulator_dtype
+from ._inputs import checked_array, matrix_shape
+from ._keywords import Keywords, Sizes, check_keywords, python_number
 from ._patterns.pattern import Pattern
-from .masks import Mask, full
+from .masks import Mask
 
 MAX_HEAD_SIZE = 576
 DTYPES = ("bfloat16", "float16", "float32", "float64")
@@ -20,46 +22,72 @@ class Arguments(NamedTuple):
     query: jax.Array
     key: jax.Array
     value: jax.Array
-    pattern: Mask | Pattern
-    scale: float
+    pattern: Mask | Pattern | None
+    keywords: Keywords
+    scale: float  # unless it is among the keywords
     is_causal: bool
-    key_mask: jax.Array | None  # bool, with as many batch axes as `key`
+    softcap: float  # or 0
+    dropout_rate: float
+    broadcast_dropout: bool
     return_lse: bool
     precision: Precision
+    reproducible: bool
     backend: str | None
 
 
-def check_arguments(
-    query: Any,
-    key: Any,
-    value: Any,
-    pattern: Any,
-    *,
-    scale: Any,
-    is_causal: Any,
-    key_mask: Any,
-    return_lse: Any,
-    precision: Any,
-    backend: Any,
-) -> Arguments:
-    query, key, value = (
-        checked_array("query", query),
-        checked_array("key", key),
-        checked_array("value", value),
-    )
+def check_arguments(query: Any, key: Any, value: Any, pattern: Any, **given: Any) -> Arguments:
+    """`given` has every keyword of `attention`."""
+    query, key = checked_array("query", query), checked_array("key", key)
+    value = checked_array("value", value)
     _check_dtypes(query, key, value)
     _check_shapes(query.shape, key.shape, value.shape)
+    _check_pattern(pattern, query.shape, key.shape, given["query_offset"] is not None)
+    scale, given["scale"] = _scale(given["scale"], query)
+    softcap = 0.0 if given["softcap"] is None else python_number("softcap", given["softcap"])
+    if given["softcap"] is not None and softcap <= 0:
+        raise ValueError(f"softcap must be positive, or None for no cap, got {softcap}")
+    rate, given["dropout_rng"] = _dropout(given["dropout_rate"], given["dropout_rng"])
+    layout = pattern._value_layout if isinstance(pattern, Pattern) else None
+    flags = ("is_causal", "broadcast_dropout", "return_lse", "reproducible")
     return Arguments(
         query,
         key,
         value,
-        _pattern(pattern, query.shape, key.shape),
-        checked_scale(scale, query.shape[-1]),
-        checked_flag("is_causal", is_causal),
-        None if key_mask is None else _key_mask(key_mask, key.shape),
-        checked_flag("return_lse", return_lse),
-        checked_precision(precision),
-        checked_backend(backend),
+        pattern,
+        check_keywords(Sizes.of(query, key), query.dtype, layout, given),
+        scale=scale,
+        softcap=softcap,
+        dropout_rate=rate,
+        precision=checked_precision(given["precision"]),
+        backend=checked_backend(given["backend"]),
+        **{name: checked_flag(name, given[name]) for name in flags},
+    )
+
+
+def _scale(scale: Any, query: jax.Array) -> tuple[float, jax.Array | None]:
+    """As a Python number, or as a table if it is a JAX array."""
+    if scale is None:
+        return 1 / math.sqrt(query.shape[-1]), None
+    if not isinstance(scale, jax.Array):
+        return python_number("scale", scale), None
+    if scale.ndim or jnp.iscomplexobj(scale):
+        raise ValueError(f"scale must be one real number, got {jax.typeof(scale)}")
+    return 1.0, scale.astype(accumulator_dtype(query.dtype)).reshape((1,) * query.ndim)
+
+
+def _dropout(rate: Any, rng: Any) -> tuple[float, Any]:
+    share = python_number("dropout_rate", rate)
+    if not 0 <= share < 1:
+        raise ValueError(f"dropout_rate must be at least 0 and below 1, got {share}")
+    if share == 0:
+        return share, None
+    try:
+        if jax.random.key_data(rng).ndim == 1:
+            return share, rng
+    except TypeError:
+        pass
+    raise TypeError(
+        f"a dropout_rate of {share} needs dropout_rng, one key from jax.random.key, got {rng!r}"
     )
 
 
@@ -67,15 +95,6 @@ def checked_backend(backend: Any) -> str | None:
     if backend not in (None, "xla"):
         raise ValueError(f'backend must be None (the compiled kernels) or "xla", got {backend!r}')
     return backend and str(backend)
-
-
-def checked_array(name: str, value: Any) -> jax.Array:
-    if isinstance(value, jax.Array):
-        return value
-    try:
-        return jnp.asarray(value)
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"{name} must be an array, got {type(value).__name__}: {error}") from None
 
 
 def _check_dtypes(query: jax.Array, key: jax.Array, value: jax.Array) -> None:
@@ -109,21 +128,23 @@ def _check_shapes(query: tuple[int, ...], key: tuple[int, ...], value: tuple[int
     )
 
 
-def _pattern(pattern: Any, query: tuple[int, ...], key: tuple[int, ...]) -> Mask | Pattern:
+def _check_pattern(
+    pattern: Any, query: tuple[int, ...], key: tuple[int, ...], shifted: bool
+) -> None:
     shape = matrix_shape((query[-3], key[-3]))
     if pattern is None:
-        return full()
+        return
     if isinstance(pattern, Mask):
-        pattern._check_shape(shape)
+        pattern._check_shape((shape[1], shape[1]) if shifted else shape)
         _check_leading_axes(pattern._batch_shape, query, key)
-        return pattern
+        return
     if not isinstance(pattern, Pattern):
         raise TypeError(
             f"pattern must be a Mask, a pattern or None, got {type(pattern).__name__}. Wrap "
             "an array in BlockPattern.from_dense, a sparse matrix in CSRPattern.from_sparse and a "
             "rule in masks.from_function, and call the functions of masks, as in masks.causal()"
         )
-    if pattern.shape != shape:
+    if pattern.shape[1] != shape[1] or (pattern.shape[0] != shape[0] and not shifted):
         raise ValueError(
             f"pattern has shape {pattern.shape}, but query and key have lengths {shape}: "
             f"make it with shape={shape}"
@@ -136,7 +157,6 @@ def _pattern(pattern: Any, query: tuple[int, ...], key: tuple[int, ...]) -> Mask
             "chosen[:, None] for one list per example, or chosen[None] for one per head"
         )
     _check_leading_axes(pattern.batch_shape, query, key)
-    return pattern
 
 
 def _check_leading_axes(
@@ -152,36 +172,12 @@ def _check_leading_axes(
         )
 
 
-def checked_scale(scale: Any, head_size: int) -> float:
-    if scale is None:
-        return 1 / math.sqrt(head_size)
-    if isinstance(scale, jax.core.Tracer):
-        raise TypeError("scale is traced; pass a Python number, or multiply query by it")
-    number = concrete_array("scale", scale)
-    if number.ndim or np.iscomplexobj(number) or not np.isfinite(number):
-        raise ValueError(f"scale must be one finite real number, got {scale!r}")
-    return float(number)
-
-
 def checked_flag(name: str, value: Any) -> bool:
     if not isinstance(value, (bool, np.bool_, int)):
         raise TypeError(
             f"{name} must be a Python bool (under jit, make it static), got {type(value).__name__}"
         )
     return bool(value)
-
-
-def _key_mask(key_mask: Any, key: tuple[int, ...]) -> jax.Array:
-    # Compared on the host first: without x64, JAX would wrap an int64 such as 2**32 to zero.
-    kept = checked_array(
-        "key_mask", key_mask != 0 if isinstance(key_mask, np.ndarray) else key_mask
-    )
-    expected = key[:-2]
-    shape = (1,) * (len(expected) - kept.ndim) + kept.shape
-    fits = all(size in (1, whole) for size, whole in zip(shape, expected, strict=False))
-    if kept.shape[-1:] != expected[-1:] or len(shape) != len(expected) or not fits:
-        raise ValueError(f"key_mask must have shape [batch, S] = {expected}, got {kept.shape}")
-    return kept.astype(bool).reshape(shape)
 
 
 def checked_precision(precision: Any) -> Precision:

@@ -12,13 +12,13 @@ from jax.typing import ArrayLike
 
 from ._arguments import (
     DTYPES,
-    checked_array,
     checked_backend,
     checked_flag,
     checked_precision,
-    checked_scale,
 )
 from ._backends.operands import Options, accumulator_dtype
+from ._inputs import checked_array
+from ._keywords import python_number
 from ._patterns.pattern import Pattern
 from ._plans.rows import RowPlan
 from ._plans.tiles import reshape_leading
@@ -81,7 +81,7 @@ def softmax(
         factor = jnp.where(jnp.isfinite(wide), scale.astype(wide.dtype), 1)
         scaled = jnp.where(dropped, -jnp.inf, wide * factor)
         return softmax(scaled, pattern, backend=backend).astype(stored.dtype)
-    options = Options(scale=checked_scale(scale, 1), backend=checked_backend(backend))
+    options = Options(scale=python_number("scale", scale), backend=checked_backend(backend))
     return _run(steps.softmax, options, layout, pattern._stored, stored, ())
 
 

@@ -1,14 +1,20 @@
 """Dense `jax.numpy` versions of the library's operations, to check results against."""
 
+import math
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
 from ._arguments import Arguments, check_arguments
-from ._backends.operands import accumulator_dtype
+from ._backends.operands import accumulator_dtype, survives
+from ._dropout import draws
+from ._inputs import Shape
+from ._keywords import Sizes
 from ._patterns.pattern import Pattern
 from .masks import Mask
 
@@ -21,69 +27,124 @@ def attention(
     value: ArrayLike,
     pattern: Mask | Pattern | None = None,
     *,
-    scale: float | None = None,
+    scale: ArrayLike | None = None,
     is_causal: bool = False,
+    query_offset: ArrayLike | None = None,
+    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    key_range: tuple[ArrayLike, ArrayLike] | None = None,
     key_mask: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    sparse_bias: ArrayLike | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    softcap: float | None = None,
+    sinks: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_rng: jax.Array | None = None,
+    broadcast_dropout: bool = False,
     return_lse: bool = False,
     precision: PrecisionLike = None,
+    reproducible: bool = False,
     backend: str | None = None,
 ) -> Any:
     """`jax_sparse_attn.attention`, with the same shapes, through a dense `[..., N, T, S]` softmax.
 
     As in `jax.nn.dot_product_attention`, scores and softmax are float32 or wider, and the weights
-    are rounded to the inputs' dtype before they meet the values. `backend` has no effect.
+    are rounded to the inputs' dtype before they meet the values. `reproducible` and `backend`
+    have no effect.
     """
-    checked = check_arguments(
-        query,
-        key,
-        value,
-        pattern,
-        scale=scale,
-        is_causal=is_causal,
-        key_mask=key_mask,
-        return_lse=return_lse,
-        precision=precision,
-        backend=backend,
-    )
-    q, k, v = checked.query, checked.key, checked.value
-    if checked.key_mask is not None:
-        k, v = (jnp.where(checked.key_mask[..., None, None], x, 0) for x in (k, v))
+    checked = check_arguments(**locals())
+    q, k, v, given = checked.query, checked.key, checked.value, checked.keywords
+    sizes, wide = Sizes.of(q, k), accumulator_dtype(q.dtype)
+    if given.key_mask is not None:
+        k, v = (jnp.where(given.key_mask[..., 0, 0, :, None, None], x, 0) for x in (k, v))
     k, v = (jnp.repeat(x, q.shape[-2] // x.shape[-2], axis=-2) for x in (k, v))
 
     def product(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
-        wide = accumulator_dtype(q.dtype)
         return jnp.einsum(spec, a, b, precision=checked.precision, preferred_element_type=wide)
 
-    scores = product("...tnd,...snd->...nts", q, k) * checked.scale
-    counts = _count_pairs(checked, scores.shape)
-    kept = counts > 0
-    any_kept = kept.any(axis=-1, keepdims=True)
-    scores = jnp.where(kept, scores, -jnp.inf)
-    maximum = scores.max(axis=-1, keepdims=True, initial=-jnp.inf)
-    shift = jax.lax.stop_gradient(jnp.where(any_kept, maximum, 0))
-    exponentials = jnp.exp(scores - shift) * counts.astype(scores.dtype)
-    total = jnp.where(any_kept, exponentials.sum(axis=-1, keepdims=True), 1)
+    i, j = (
+        jax.lax.broadcasted_iota(np.int32, (1,) * (q.ndim - 2) + shape, q.ndim - 2 + axis)
+        for axis, shape in enumerate([(sizes.queries, 1), (1, sizes.keys)])
+    )
+    i = i if given.offsets is None else i + given.offsets
+    scores = product("...tnd,...snd->...nts", q, k)
+    scores *= checked.scale if given.scale is None else given.scale
+    if checked.softcap:
+        scores = checked.softcap * jnp.tanh(scores / checked.softcap)
+    if given.bias is not None:
+        scores += given.bias.astype(wide)
+    if given.slopes is not None:
+        scores -= given.slopes * abs(i - j).astype(wide)
+    if checked.pattern is not None:
+        scores += _pattern_logits(checked, sizes, i)
+    for condition in _conditions(checked, i, j):
+        scores = jnp.where(condition, scores, -jnp.inf)
 
-    weights = (exponentials / total).astype(q.dtype)
-    out = product("...nts,...snd->...tnd", weights, v).astype(q.dtype)
-    lse = jnp.where(any_kept, shift + jnp.log(total), -jnp.inf)
-    return (out, jnp.swapaxes(lse[..., 0], -1, -2)) if checked.return_lse else out
+    sink = -jnp.inf if given.sinks is None else given.sinks
+    maximum = jnp.maximum(scores.max(axis=-1, keepdims=True, initial=-jnp.inf), sink)
+    is_empty = jnp.isneginf(maximum)
+    shift = jax.lax.stop_gradient(jnp.where(is_empty, 0, maximum))
+    exponentials = jnp.exp(scores - shift)
+    total = jnp.where(is_empty, 1, exponentials.sum(axis=-1, keepdims=True) + jnp.exp(sink - shift))
+    weights = exponentials / total
+    if rate := checked.dropout_rate:
+        by_query, by_key = draws(given.dropout_rng, sizes, given.offsets, checked.broadcast_dropout)
+        weights = jnp.where(survives(by_query.mT, by_key, rate), weights / (1 - rate), 0)
+
+    out = product("...nts,...snd->...tnd", weights.astype(q.dtype), v).astype(q.dtype)
+    lse = jnp.where(is_empty, -jnp.inf, shift + jnp.log(total))
+    return (out, lse[..., 0].mT) if checked.return_lse else out
 
 
-def _count_pairs(checked: Arguments, shape: tuple[int, ...]) -> jax.Array:
-    """How often each pair is kept."""
-    pattern, (heads, queries, keys) = checked.pattern, shape[-3:]
-    if isinstance(pattern, Mask):
-        counts = jnp.asarray(pattern.to_dense((queries, keys)))
-    else:
-        counts = pattern.to_dense(jnp.ones_like(pattern.coords()[0]))
-    # XLA would spend far longer folding a constant mask than running it.
-    counts = jax.lax.optimization_barrier(counts).astype(jnp.int32)
-    if counts.ndim > 2 and 1 < counts.shape[-3] < heads:
-        counts = jnp.repeat(counts, heads // counts.shape[-3], axis=-3)
-    counts = jnp.broadcast_to(counts, shape)
+def _conditions(checked: Arguments, i: jax.Array, j: jax.Array) -> list[jax.Array]:
+    given = checked.keywords
+    conditions = [x for x in (given.key_mask, given.mask) if x is not None]
     if checked.is_causal:
-        counts = jnp.tril(counts)
-    if checked.key_mask is not None:
-        counts = jnp.where(checked.key_mask[..., None, None, :], counts, 0)
-    return counts
+        conditions.append(j <= i)
+    if given.query_ids is not None:
+        conditions.append(given.query_ids.mT == given.key_ids)
+    if given.starts is not None:
+        conditions += [given.starts.mT <= j, j < given.stops.mT]
+    return conditions
+
+
+def _pattern_logits(checked: Arguments, sizes: Sizes, positions: jax.Array) -> jax.Array:
+    """What the pattern adds to each pair: the log of its entries' summed `exp(sparse_bias)`."""
+    pattern, given, wide = checked.pattern, checked.keywords, accumulator_dtype(checked.query.dtype)
+
+    def by_query_head(x: jax.Array, trailing: int) -> jax.Array:
+        x = jax.lax.expand_dims(x, range(len(sizes.batch) + 1 + trailing - x.ndim))
+        heads = x.shape[len(sizes.batch)]
+        return x.repeat(sizes.heads // heads, len(sizes.batch)) if heads > 1 else x
+
+    if isinstance(pattern, Mask):
+        rows = sizes.queries if given.offsets is None else sizes.keys
+        # XLA would spend far longer folding a constant mask than running it.
+        kept = jax.lax.optimization_barrier(jnp.asarray(pattern.to_dense((rows, sizes.keys))))
+        logits = by_query_head(jnp.where(kept, 0, -jnp.inf).astype(wide), 2)
+    else:
+        assert pattern is not None
+        leading = (1,) * (len(sizes.batch) + 1 - len(pattern.batch_shape)) + pattern.batch_shape
+        entries = (x.reshape(*leading, math.prod(pattern._value_layout)) for x in pattern.coords())
+        rows_of, columns_of = (by_query_head(x, 1) for x in entries)
+        biases = 0.0 if given.sparse_bias is None else given.sparse_bias[..., 0, :]
+        values = jnp.where(rows_of >= 0, biases, -jnp.inf).astype(wide)
+        each = jnp.vectorize(partial(_log_sums, pattern.shape), signature="(e),(e),(e)->(t,s)")
+        logits = each(*jnp.broadcast_arrays(rows_of, columns_of, values))
+    if given.offsets is None:
+        return logits
+    padded = jnp.pad(
+        logits, [(0, 0)] * (logits.ndim - 2) + [(0, 1), (0, 0)], constant_values=-jnp.inf
+    )
+    return jnp.take_along_axis(padded, positions.clip(-1, logits.shape[-2]), axis=-2)
+
+
+def _log_sums(shape: Shape, rows: jax.Array, columns: jax.Array, values: jax.Array) -> jax.Array:
+    """A spare last row and column take the padding."""
+    lowest = jnp.full((shape[0] + 1, shape[1] + 1), -jnp.inf, values.dtype)
+    top = jax.lax.optimization_barrier(lowest).at[rows, columns].max(jax.lax.stop_gradient(values))
+    absent = jnp.isneginf(top)
+    top = jnp.where(absent, 0, top)
+    sums = jnp.zeros_like(top).at[rows, columns].add(jnp.exp(values - top[rows, columns]))
+    return jnp.where(absent, -jnp.inf, top + jnp.log(jnp.where(absent, 1, sums)))[:-1, :-1]

@@ -139,10 +139,10 @@ BAD_CALLS = [
         r"dense must have shape \[..., 16, 16\]",
     ),
     (lambda: from_layout(3).to_dense(zeros(2, 4, 8, 8)), ValueError, "values must have shape"),
-    (lambda: jax.jit(lambda x: BlockPattern.from_layout(x, 8))(EYE), TypeError, "layout is traced"),
+    (lambda: jax.jit(BlockPattern.from_dense)(EYE), TypeError, "array is traced"),
     (lambda: jax.jit(masks.segments)(jnp.zeros(4, int)), TypeError, "ids is traced"),
     (lambda: jax.jit(masks.window)(3), TypeError, "left is traced"),
-    (lambda: jax.jit(jsa.attention)(X, X, X, scale=2.0), TypeError, "scale is traced"),
+    (lambda: jax.jit(jsa.attention)(X, X, X, softcap=2.0), TypeError, "softcap is traced"),
     (lambda: jax.jit(jsa.attention)(X, X, X, is_causal=True), TypeError, "make it static"),
     (
         lambda: jax.jit(lambda n: jsa.attention(X, X, X, masks.from_function(lambda i, j: j < n)))(

@@ -4,13 +4,16 @@ import re
 from functools import partial
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from oracle import normal
 
 import jax_sparse_attn as jsa
 from benchmarks import block, block_cases, contestants, sparse, sparse_cases, sparse_contestants
+from examples import gpt2, train_block_selection
 from examples import train_graph_attention as graph_example
 from examples import train_language_model as example
 from jax_sparse_attn import masks
@@ -38,6 +41,29 @@ def test_the_graph_example_learns_from_neighbours():
     losses = list(graph_example.train(points, graph, 60))
     # A node that saw only its own reading could not do better than 0.9.
     assert np.mean(losses[-10:]) < 0.5
+
+
+def test_the_block_selection_example_learns():
+    accuracies = [accuracy for _, accuracy in train_block_selection.train(160)]
+    # With its blocks chosen at random, no model could do better than 0.18.
+    assert np.mean(accuracies[-10:]) > 0.5
+
+
+def test_pretrained_gpt2_gives_dense_attentions_logits_and_decodes_them():
+    """Downloads the weights, 350 MB, the first time."""
+    pretrained = gpt2.load("distilbert/distilgpt2")
+    prompt = pretrained.tokenizer.encode("It was the best of times, it was the worst of times,").ids
+    with jax.default_matmul_precision("highest"), jax.numpy_rank_promotion("allow"):
+        model = gpt2.build(pretrained, jsa.flax.attention_fn(masks.causal()))
+        tokens = jnp.array(prompt + gpt2.generate(model, prompt, 5))
+        logits = gpt2.logits_of(model, tokens)
+        dense_model = gpt2.build(pretrained, nnx.dot_product_attention)
+        dense = gpt2.logits_of(dense_model, tokens, nnx.make_causal_mask(tokens[None]))
+        assert gpt2.perplexity(logits, tokens) < 30
+    np.testing.assert_allclose(logits, dense, atol=1e-3)
+    np.testing.assert_array_equal(
+        dense.argmax(axis=-1)[len(prompt) - 1 : -1], tokens[len(prompt) :]
+    )
 
 
 @pytest.mark.parametrize("name", ["window", "documents", "bigbird", "fixed", "strided", "image"])
@@ -77,9 +103,11 @@ def test_the_sparse_benchmark_checks_its_results(suite, case, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", *(f"docs/{x}.md" for x in ("attention", "patterns", "steps", "porting"))]
+    "page",
+    ["README.md", *(f"docs/{x}.md" for x in ("attention", "patterns", "flax", "steps", "porting"))],
 )
 def test_the_manuals_code_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
-    exec("\n".join(blocks), {})
+    with jax.numpy_rank_promotion("allow"):
+        exec("\n".join(blocks), {})

@@ -6,12 +6,10 @@
 
 #include <type_traits>
 
+#include "cuda/device/fragment.cuh"
 #include "cuda/launch.h"
 
 namespace jsa::cuda {
-
-template <typename T>
-using RealOf = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
 // Calls `body(T{})`.
 template <typename Body>
@@ -21,23 +19,30 @@ cudaError_t with_dtype(DType dtype, Body body) {
   return dtype == DType::kFloat32 ? body(float{}) : body(double{});
 }
 
-// Calls `body(Config<T, head size>{})`, for a call that the tensor-core kernels can take.
-template <template <typename, int> class Config, typename Body>
+// Calls `body(Config<T, head size, kVariant>{})`, for a call that the tensor-core kernels can take.
+template <template <typename, int, Variant> class Config, Variant kVariant, typename Body>
 cudaError_t with_config(const AttentionParams& p, Body body) {
   const auto with_head_size = [&](auto element) {
     using T = decltype(element);
     switch (tensor_core_head_size(p)) {
       case 32:
-        return body(Config<T, 32>{});
+        return body(Config<T, 32, kVariant>{});
       case 64:
-        return body(Config<T, 64>{});
+        return body(Config<T, 64, kVariant>{});
       case 128:
-        return body(Config<T, 128>{});
+        return body(Config<T, 128, kVariant>{});
       default:
-        return body(Config<T, 256>{});
+        return body(Config<T, 256, kVariant>{});
     }
   };
   return p.dtype == DType::kFloat16 ? with_head_size(__half{}) : with_head_size(__nv_bfloat16{});
+}
+
+// The same with the plain variant where that will do, and else with kOther.
+template <template <typename, int, Variant> class Config, Variant kOther, typename Body>
+cudaError_t with_variant(const AttentionParams& p, Body body) {
+  return p.scores.any_options() ? with_config<Config, kOther>(p, body)
+                                : with_config<Config, Variant::kPlain>(p, body);
 }
 
 template <typename... Parameters, typename... Arguments>

@@ -9,7 +9,7 @@
 #include <cmath>
 #include <type_traits>
 
-#include "common/tile_walk.h"
+#include "common/params.h"
 
 #define JSA_DEVICE __device__ __forceinline__
 #define JSA_UNROLL _Pragma("unroll")
@@ -17,6 +17,9 @@
 namespace jsa::cuda {
 
 constexpr unsigned kAllLanes = ~0u;
+
+template <typename T>
+using RealOf = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
 // Moves in one access, or in as few of 16 bytes as it takes.
 template <typename Element, int kCount>
@@ -74,64 +77,6 @@ JSA_DEVICE void pack(uint32_t (&packed)[kSize / 2], const float (&fragment)[kSiz
   for (int i = 0; i < kSize / 2; ++i)
     packed[i] = pack_pair<T>(fragment[2 * i], fragment[2 * i + 1]);
 }
-
-// One bit for each of a thread's entries in a fragment of kColumns scores.
-template <int kColumns>
-class KeptEntries {
- public:
-  // `own_start` and `stream_start` are the fragment's first token on each axis.
-  template <Axis kOwn>
-  JSA_DEVICE void load(const TileMask& mask, int own_start, int stream_start) {
-    take([&](int half) {
-      return mask.words<kOwn, kColumns / 32>(own_start % kTile + fragment_row(half),
-                                             first_word(stream_start));
-    });
-  }
-
-  // The same for a tile that only the plan cuts, in a third of the instructions.
-  JSA_DEVICE void load_plan_bits(const uint32_t* bits, int own_start, int stream_start) {
-    bits += (own_start % kTile + fragment_row(0)) * kWordsPerRow + first_word(stream_start);
-    take([&](int half) {
-      return *reinterpret_cast<const Words<kColumns / 32>*>(bits + half * 8 * kWordsPerRow);
-    });
-  }
-
-  JSA_DEVICE bool any_in_warp() const { return __any_sync(kAllLanes, bits_[0] | bits_[1]); }
-
-  template <typename Real>
-  JSA_DEVICE void drop_others(Real (&scores)[kColumns / 2]) const {
-    // In the order of the bits, so that one instruction makes several of them predicates.
-    JSA_UNROLL
-    for (int n = 0; n < 64; ++n) {
-      const int half = n / 32, bit = n % 32;
-      const int i = bit % 8 / 2 * 16 + bit / 8 * 4 + half * 2 + bit % 2;
-      if (i < kColumns / 2 && !(bits_[half] & 1u << bit)) scores[i] = -INFINITY;
-    }
-  }
-
- private:
-  JSA_DEVICE static int first_word(int stream_start) {
-    return kColumns == kTile ? 0 : stream_start % kTile / 32;
-  }
-
-  // A lane has two bits of each byte of its rows.
-  template <typename RowWords>
-  JSA_DEVICE void take(RowWords row_words) {
-    const int shift = lane() % 4 * 2;
-    JSA_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const Words<kColumns / 32> row = row_words(half);
-      bits_[half] = 0;
-      JSA_UNROLL
-      for (int w = 0; w < kColumns / 32; ++w) {
-        bits_[half] |= __funnelshift_r(row.word[w], row.word[w], shift - 2 * w) & 0x03030303u
-                                                                                      << 2 * w;
-      }
-    }
-  }
-
-  uint32_t bits_[2] = {~0u, ~0u};
-};
 
 // Writes four 8x8 matrices: `packed`'s 16 rows by 16 columns. `address(row, piece)` gives the
 // shared address of each row's two 16-byte pieces.

@@ -41,6 +41,12 @@ struct RowTotals {
 template <typename Real>
 class OnlineSoftmax {
  public:
+  // A sink is the first logit of each row.
+  JSA_DEVICE explicit OnlineSoftmax(Real sink = -INFINITY) {
+    shift_[0] = shift_[1] = fmax(sink * Real(kLog2E), kLowest<Real>);
+    sum_[0] = sum_[1] = sink == -INFINITY ? 0 : 0.25;
+  }
+
   // Calls `emit(i, weight i, weight i + 1)` for each even i, and again if it has to start over.
   // If it returns true, what was accumulated from earlier weights must be multiplied by
   // `correction`. `is_first` only saves a try that is sure to fail.
@@ -72,7 +78,8 @@ class OnlineSoftmax {
     return moves;
   }
 
-  JSA_DEVICE RowTotals<Real> totals() const {
+  // `boost` goes into the inverses.
+  JSA_DEVICE RowTotals<Real> totals(Real boost) const {
     RowTotals<Real> totals;
     JSA_UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -80,10 +87,10 @@ class OnlineSoftmax {
       sum += __shfl_xor_sync(kAllLanes, sum, 2);
       if constexpr (std::is_same_v<Real, float>) {
         // The exact forms are subroutine calls, which would stall products that are in flight.
-        totals.inverse[half] = sum == 0 ? 0 : __fdividef(1, sum);
+        totals.inverse[half] = sum == 0 ? 0 : __fdividef(boost, sum);
         totals.lse[half] = (shift_[half] + __log2f(sum)) * Real(kLn2);
       } else {
-        totals.inverse[half] = sum == 0 ? 0 : 1 / sum;
+        totals.inverse[half] = sum == 0 ? 0 : boost / sum;
         totals.lse[half] = (shift_[half] + log2(sum)) * kLn2;
       }
     }
@@ -111,8 +118,8 @@ class OnlineSoftmax {
   // Of one thread's weights in one row and step. Each of them then fits in float16.
   static constexpr Real kLargestSum = 4096;
 
-  Real shift_[2] = {kLowest<Real>, kLowest<Real>};
-  Real sum_[2] = {0, 0};  // of this thread's columns only
+  Real shift_[2];
+  Real sum_[2];  // of this thread's quarter of the columns
 };
 
 // One of the workspace's per-query arrays, for each entry of a fragment. Queries are its rows when

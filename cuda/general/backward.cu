@@ -1,6 +1,6 @@
 // The backward pass for float32, float64 and heads above 256.
 #include "cuda/device/backward_side.cuh"
-#include "cuda/device/softmax.cuh"
+#include "cuda/device/options.cuh"
 #include "cuda/general/products.cuh"
 
 namespace jsa::cuda::general {
@@ -12,19 +12,19 @@ __global__ void __launch_bounds__(kThreads)
                     const Workspace workspace) {
   using Real = typename P::Real;
   using Side = BackwardSide<kOwn>;
-  using Values = QueryValues<kOwn, Real, P::kChunk / 2>;
   __shared__ P products;
   const WorkItem item = schedule.item(p, Side::lists(p), blockIdx.x);
   const int own_start = item.own_start + 16 * warp(), first_column = blockIdx.y * P::kResultColumns;
-  const Real scale = p.scale, scale_log2 = p.scale * kLog2E;
+  const Real scale = scale_of<Real>(p, item.batch), boost = p.scores.boost;
   const Factors owned = Side::owned(p, item.first_head);
   const auto own_rows = [&](const Tensor& t) { return Rows{t, item.batch, own_start, owned.head}; };
 
   typename P::Result gradient = {}, d_value = {};
   StepWalk<kOwn, P::kChunk> walk(p, Side::lists(p), item);
   for (Step step; walk.next(step);) {
+    const Origin at{item.batch, step.head, own_start, step.start};
     KeptEntries<P::kChunk> kept;
-    if (step.mask.partial()) kept.template load<kOwn>(step.mask, own_start, step.start);
+    if (step.mask.partial()) kept.template load<kOwn>(p.cuts, step.mask, at);
     const bool active = kept.any_in_warp();
     if (!__syncthreads_or(active)) continue;
 
@@ -34,11 +34,14 @@ __global__ void __launch_bounds__(kThreads)
     const int64_t row = Side::first_row(p, item.batch, own_start, step);
     typename P::Fragment weights, d_scores;
     products.a_bt(weights, own_rows(owned.of_scores), of_scores, active);
-    if (step.mask.partial()) kept.drop_others(weights);
-    recompute_weights(weights, scale_log2, Values(static_cast<Real*>(workspace.shift) + row));
-    if (Side::kOwnsKeys) products.add_a_b(d_value, weights, of_d_weights, first_column, active);
     products.a_bt(d_scores, own_rows(owned.of_d_weights), of_d_weights, active);
-    pull_back_softmax(d_scores, weights, Values(static_cast<Real*>(workspace.delta) + row));
+    const StepOptions<typename P::T, Variant::kEverything, kOwn, P::kChunk> options(
+        p, HeadScores<Real>::of(p, at.batch, at.head), at);
+    options.cap(weights);
+    options.pull_back(p, weights, d_scores, kept, step.mask.partial(),
+                      static_cast<Real*>(workspace.shift) + row,
+                      static_cast<Real*>(workspace.delta) + row);
+    if (Side::kOwnsKeys) products.add_a_b(d_value, weights, of_d_weights, first_column, active);
     products.add_a_b(gradient, d_scores, of_scores, first_column, active);
   }
 
@@ -46,7 +49,7 @@ __global__ void __launch_bounds__(kThreads)
   P::store(gradient, {scale, scale}, {Side::gradient(p), item.batch, own_start, head},
            first_column);
   if (Side::kOwnsKeys)
-    P::store(d_value, {1, 1}, {p.d_value, item.batch, own_start, head}, first_column);
+    P::store(d_value, {boost, boost}, {p.d_value, item.batch, own_start, head}, first_column);
 }
 
 template <typename P, Axis kOwn>

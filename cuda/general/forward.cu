@@ -1,5 +1,5 @@
 // The forward pass for float32, float64 and heads above 256.
-#include "cuda/device/softmax.cuh"
+#include "cuda/device/options.cuh"
 #include "cuda/device/work.cuh"
 #include "cuda/general/products.cuh"
 
@@ -14,32 +14,39 @@ __global__ void __launch_bounds__(kThreads)
   const WorkItem item = schedule.item(p, p.by_query, blockIdx.x);
   const int head = item.first_head, key_head = p.key_head(head);
   const int own_start = item.own_start + 16 * warp(), first_column = blockIdx.y * P::kResultColumns;
-  const Real scale_log2 = p.scale * kLog2E;
+  const auto head_scores = HeadScores<Real>::of(p, item.batch, head);
 
-  OnlineSoftmax<Real> softmax;
+  OnlineSoftmax<Real> softmax(sink_of<Real>(p, item.batch, head));
   typename P::Result out = {};
   StepWalk<Axis::kQuery, P::kChunk> walk(p, p.by_query, item);
   for (Step step; walk.next(step);) {
+    const Origin at{item.batch, head, own_start, step.start};
     KeptEntries<P::kChunk> kept;
-    if (step.mask.partial()) kept.template load<Axis::kQuery>(step.mask, own_start, step.start);
+    if (step.mask.partial()) kept.template load<Axis::kQuery>(p.cuts, step.mask, at);
     const bool active = kept.any_in_warp();
     if (!__syncthreads_or(active)) continue;
 
     typename P::Fragment scores, weights;
     products.a_bt(scores, {p.query, item.batch, own_start, head},
                   {p.key, item.batch, step.start, key_head}, active);
+    const StepOptions<typename P::T, Variant::kEverything, Axis::kQuery, P::kChunk> options(
+        p, head_scores, at);
+    options.cap(scores);
+    const Real to_exponent = options.add_terms(scores);
     if (step.mask.partial()) kept.drop_others(scores);
     Real correction[2];
     const auto emit = [&](int i, Real a, Real b) { weights[i] = a, weights[i + 1] = b; };
-    if (softmax.absorb(scores, scale_log2, /*is_first=*/false, correction, emit)) {
+    if (softmax.absorb(scores, to_exponent, options.maximum_keeps_moving(), correction, emit)) {
       JSA_UNROLL
       for (int chunk = 0; chunk < P::kResultChunks; ++chunk) scale_rows(out[chunk], correction);
     }
-    products.add_a_b(out, weights, {p.value, item.batch, step.start, key_head}, first_column,
-                     active);
+    options.drop_out(weights);
+    products.add_a_b(out, weights,
+                     {p.value, item.batch, step.start, key_head, key_mask_bits(p.cuts, item.batch)},
+                     first_column, active);
   }
 
-  const RowTotals<Real> totals = softmax.totals();
+  const RowTotals<Real> totals = softmax.totals(p.scores.boost);
   P::store(out, totals.inverse, {p.out, item.batch, own_start, head}, first_column);
   if (first_column == 0) totals.store_lse(p.lse, item.batch, own_start, head);
 }

@@ -3,6 +3,7 @@
 // results take more blocks, each of which forms the scores again.
 #pragma once
 
+#include "common/cuts.h"
 #include "cuda/device/dispatch.cuh"
 #include "cuda/device/fragment.cuh"
 
@@ -16,6 +17,7 @@ constexpr int kOwnRows = 16 * kWarps;
 struct Rows {
   const Tensor& tensor;
   int batch, first_token, head;
+  const uint32_t* key_mask = nullptr;  // the rows that it excludes read as zeros
 };
 
 // kTf32 rounds the factors to 10 bits for the tensor cores; otherwise all is done in Real.
@@ -109,7 +111,8 @@ class Products {
     for (int down = 0; down < kRows; down += kCopiers / kPerRow) {
       Vector<Real, 4> wide = {};
       if (source.first_token + own_row + down < tensor.tokens &&
-          first_column + column < tensor.width) {
+          first_column + column < tensor.width &&
+          !is_excluded(source.key_mask, source.first_token + own_row + down)) {
         const auto stored =
             *reinterpret_cast<const Vector<T, 4>*>(own_start + down * tensor.token_stride());
         JSA_UNROLL

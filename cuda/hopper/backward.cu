@@ -6,7 +6,7 @@
 // That share needs the scores' gradient of both warpgroups. It is computed one step late, so that
 // neither waits for the other, and one's exponentials overlap the other's products.
 #include "cuda/device/dispatch.cuh"
-#include "cuda/device/softmax.cuh"
+#include "cuda/device/options.cuh"
 #include "cuda/hopper/roles.cuh"
 #include "cuda/hopper/tma.cuh"
 #include "cuda/hopper/wgmma.cuh"
@@ -17,10 +17,11 @@ namespace {
 // With any fewer, ptxas runs the products one by one. The walker spills, but it has time to spare.
 constexpr int kMathRegisters = 240;
 
-template <typename T_, int kHeadSize_>
+template <typename T_, int kHeadSize_, Variant kVariant_>
 struct Config {
   using T = T_;
   static constexpr int kHeadSize = kHeadSize_;
+  static constexpr Variant kVariant = kVariant_;
   // The warpgroups take 64 keys each. Where the gradients of those would not fit in registers,
   // they take half the columns of the same 64 keys.
   static constexpr bool kShareKeys = kHeadSize > 128;
@@ -57,10 +58,6 @@ struct Storage {
     d_scores_written.init(kMathWarps);
     steps.init(/*loaders=*/2);
   }
-};
-
-struct TensorMaps {
-  CUtensorMap query, key, value, d_out;
 };
 
 // The running sums of 16 queries, from a multiple of 8 columns on: a float4 for each lane.
@@ -158,28 +155,39 @@ class Math {
   JSA_DEVICE void step() {
     const int stage = query_place_.stage(), first_key = own_row() / 64 * 64;
     const PostedStep& step = shared_.steps[step_place_];
+    const Origin at{step.batch, step.head, step.own_start + own_row(), step.start};
+    KeptEntries<C::kStepQueries> kept;
+    // Ahead of the products, while their registers are still free.
+    load_kept<Axis::kKey>(kept, p_, step, flags_ & kCut, at, nullptr);
+    const StepOptions<T, C::kVariant, Axis::kKey, C::kStepQueries> options(p_, step.scores, at);
+
     float weights[kScores], d_scores[kScores];
     shared_.query_ring.wait(query_place_);
     start_a_bt<T>(weights, shared_.key[key_place_.stage()], first_key, shared_.query[stage]);
     const Values shift(shared_.shift[stage]);
     start_a_bt<T>(d_scores, shared_.value[key_place_.stage()], first_key, shared_.d_out[stage]);
-
-    KeptEntries<C::kStepQueries> kept;
-    if (flags_ & kCut) {
-      kept.template load<Axis::kKey>(step.mask, step.own_start + own_row(), step.start);
-    } else if (flags_ & kPartial) {
+    if ((flags_ & (kPartial | kCut)) == kPartial) {
       const uint32_t* const bits = step.mask.plan_bits;
       __builtin_assume(__isGlobal(bits));
-      kept.load_plan_bits(bits, step.own_start + own_row(), step.start);
+      kept.load_plan_bits(bits, own_row() + step.own_start, step.start);
     }
     wait_for_products<1>();
     settle(weights);
-    if (flags_ & kPartial) kept.drop_others(weights);
-    recompute_weights(weights, scale_log2_, shift);
+    if constexpr (C::kVariant == Variant::kPlain) {
+      if (flags_ & kPartial) kept.drop_others(weights);
+      recompute_weights(weights, scale_log2_, shift);
+    } else {
+      options.cap(weights);
+    }
     if (kAfterAnother) wait_for_d_scores();
     wait_for_products<0>();
     settle(d_scores);
-    pull_back_softmax(d_scores, weights, Values(shared_.delta[stage]));
+    if constexpr (C::kVariant == Variant::kPlain) {
+      pull_back_softmax(d_scores, weights, Values(shared_.delta[stage]));
+    } else {
+      options.pull_back(p_, weights, d_scores, kept, flags_ & kPartial, shared_.shift[stage],
+                        shared_.delta[stage]);
+    }
     uint32_t packed_weights[kScores / 2], packed_d_scores[kScores / 2];
     pack<T>(packed_d_scores, d_scores);
     pack<T>(packed_weights, weights);
@@ -259,6 +267,7 @@ class Math {
       }
       after_fence([&] {
         if (column + C::kStagedColumns == kPieceColumns) also();
+        if (p_.reproducible) return;  // query_gradient.cu does it again, in a fixed order.
         add_in_background(sums_ + 16 * (piece + column), staging, sizeof(shared_.staging[0]));
       });
     }
@@ -273,10 +282,10 @@ class Math {
   }
 
   JSA_DEVICE void store(TileOrigin origin) {
-    const float scale = p_.scale;
+    const float scale = scale_of<float>(p_, origin.batch), boost = p_.scores.boost;
     char* const staging = shared_.staging[warp_];
     wait_for_background_reads();
-    store_fragment<T>(d_value_, {1, 1}, staging, p_.d_value, origin.batch, origin.token,
+    store_fragment<T>(d_value_, {boost, boost}, staging, p_.d_value, origin.batch, origin.token,
                       origin.head, own_column());
     store_fragment<T>(d_key_, {scale, scale}, staging, p_.d_key, origin.batch, origin.token,
                       origin.head, own_column());
@@ -319,8 +328,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     give_up_registers<kMathRegisters>();
     if (lane() != 0) return;
     if (role == 0) {
-      shared.steps.template post_all<Axis::kKey, C::kStepQueries>(p, p.by_key, schedule,
-                                                                  workspace.counter);
+      shared.steps.template post_all<C::kVariant, Axis::kKey, C::kStepQueries>(
+          p, p.by_key, schedule, workspace.counter);
     } else if (role == 1) {
       load_keys(p, maps, shared);
     } else if (role == 2) {
@@ -350,7 +359,7 @@ __global__ void __launch_bounds__(32 * kRoundingWarps)
     const float4 entries = __ldcs(reinterpret_cast<const float4*>(sums) + 32 * j + lane());
     memcpy(d_query + 4 * j, &entries, sizeof(entries));
   }
-  const float scale = p.scale;
+  const float scale = scale_of<float>(p, batch);
   store_fragment<typename C::T>(d_query, {scale, scale}, staging[warp()], p.d_query, batch, query,
                                 head);
 }
@@ -358,15 +367,13 @@ __global__ void __launch_bounds__(32 * kRoundingWarps)
 template <typename C>
 cudaError_t launch_backward(const BackwardParams& p, const Launch& launch) {
   TensorMaps maps;
-  JSA_RETURN_IF_ERROR(describe_tensor<typename C::QueryTile>(maps.query, p.query));
-  JSA_RETURN_IF_ERROR(describe_tensor<typename C::QueryTile>(maps.d_out, p.d_out));
-  JSA_RETURN_IF_ERROR(describe_tensor<typename C::KeyTile>(maps.key, p.key));
-  JSA_RETURN_IF_ERROR(describe_tensor<typename C::KeyTile>(maps.value, p.value));
-  JSA_RETURN_IF_ERROR(prepare_backward(p, launch, C::kHeadSize));
+  JSA_RETURN_IF_ERROR(describe_tensors<C>(maps, p, &p.d_out));
+  JSA_RETURN_IF_ERROR(prepare_backward(p, launch, p.reproducible ? 0 : C::kHeadSize));
   const auto schedule = Schedule::make<Axis::kKey>(p, launch, p.d_key.heads, C::kOwnKeys);
   JSA_RETURN_IF_ERROR(
       start_kernel(backward_kernel<C>, lesser(schedule.num_items, launch.multiprocessors), kThreads,
                    sizeof(Storage<C>), launch, p, maps, schedule, launch.workspace));
+  if (p.reproducible) return query_gradient(p, launch);
   const unsigned blocks = workspace_row(p, p.batch, 0, 0) / (16 * kRoundingWarps);
   return start_kernel(round_sums_kernel<C>, blocks, 32 * kRoundingWarps, 0, launch, p,
                       launch.workspace);
@@ -375,7 +382,7 @@ cudaError_t launch_backward(const BackwardParams& p, const Launch& launch) {
 }  // namespace
 
 cudaError_t backward(const BackwardParams& p, const Launch& launch) {
-  return with_config<Config>(
+  return with_variant<Config, Variant::kOptions>(
       p, [&](auto config) { return launch_backward<decltype(config)>(p, launch); });
 }
 

@@ -5,7 +5,7 @@
 // warpgroups take turns to start products. Steps flow on from one work item to the next, so
 // writing a result out hides in the same way, and short lists cost no more per tile than long.
 #include "cuda/device/dispatch.cuh"
-#include "cuda/device/softmax.cuh"
+#include "cuda/device/options.cuh"
 #include "cuda/hopper/roles.cuh"
 #include "cuda/hopper/tma.cuh"
 #include "cuda/hopper/wgmma.cuh"
@@ -15,10 +15,11 @@ namespace {
 
 constexpr int kMathRegisters = 232;
 
-template <typename T_, int kHeadSize_>
+template <typename T_, int kHeadSize_, Variant kVariant_>
 struct Config {
   using T = T_;
   static constexpr int kHeadSize = kHeadSize_;
+  static constexpr Variant kVariant = kVariant_;
   static constexpr int kStepKeys = kHeadSize <= 128 ? 128 : 64;
   static constexpr int kQueryStages = kHeadSize <= 128 ? 2 : 1;
   static constexpr int kStages = kHeadSize <= 64 ? 4 : 2;
@@ -44,19 +45,6 @@ struct Storage {
   }
 };
 
-struct TensorMaps {
-  CUtensorMap query, key, value;
-};
-
-template <typename Tile, int kStages>
-JSA_DEVICE void load_next(Tile (&tiles)[kStages], Ring<kStages>& ring, Cursor<kStages>& place,
-                          const CUtensorMap& map, TileOrigin origin) {
-  Barrier& loaded = ring.acquire(place);
-  loaded.arrive_expecting(sizeof(Tile));
-  load_tile(tiles[place.stage()], map, origin, loaded);
-  place.advance();
-}
-
 template <typename C>
 JSA_DEVICE void load_queries(const AttentionParams& p, const TensorMaps& maps, Storage<C>& shared) {
   Cursor<C::kQueryStages> place;
@@ -68,23 +56,17 @@ JSA_DEVICE void load_queries(const AttentionParams& p, const TensorMaps& maps, S
   });
 }
 
-template <typename Tile, int kStages>
-JSA_DEVICE void load_by_key(const AttentionParams& p, const Tensor& tensor, const CUtensorMap& map,
-                            StepQueue& steps, Tile (&tiles)[kStages], Ring<kStages>& ring) {
-  Cursor<kStages> place;
-  steps.for_each([&](const PostedStep& step) {
-    load_next(tiles, ring, place, map,
-              {tensor.batch(step.batch), step.start, p.key_head(step.head)});
-  });
-}
-
 template <typename C>
 class Math {
   using T = typename C::T;
 
  public:
   JSA_DEVICE Math(const AttentionParams& p, Storage<C>& shared, int math_warp)
-      : p_(p), shared_(shared), warp_(math_warp), scale_log2_(p.scale * kLog2E) {}
+      : p_(p),
+        shared_(shared),
+        warp_(math_warp),
+        scale_log2_(p.scale * kLog2E),
+        boost_(C::kVariant == Variant::kPlain ? 1 : p.scores.boost) {}
 
   JSA_DEVICE void run() {
     if (group() == 1) pass_turn();
@@ -93,12 +75,13 @@ class Math {
     uint32_t flags = step<Kind::kOpening>(shared_.steps.wait(step_place_));
     while (!(flags & kEnd)) {
       while (flags == 0) flags = step<Kind::kPlain>(0);
-      while (flags == kPartial) flags = step<Kind::kPlain>(kPartial);
+      while (C::kVariant == Variant::kPlain && flags == kPartial)
+        flags = step<Kind::kPlain>(kPartial);
       if (flags && !(flags & kEnd)) flags = step<Kind::kAny>(flags);
     }
     start_values();
     finish_values();
-    store(softmax_.totals(), origin_);
+    store(softmax_.totals(boost_), origin_);
   }
 
  private:
@@ -122,18 +105,16 @@ class Math {
     pass_turn();
 
     const PostedStep& step = shared_.steps[step_place_];
+    const Origin at{step.batch, step.head, step.own_start + 16 * warp_, step.start};
     KeptEntries<C::kStepKeys> kept;
-    if (flags & kCut) {
-      kept.template load<Axis::kQuery>(step.mask, 16 * warp_, step.start);
-    } else if (flags & kPartial) {
-      kept.load_plan_bits(shared_.bits[step_place_.stage()], 16 * warp_, step.start);
-    }
+    load_kept<Axis::kQuery>(kept, p_, step, flags, at, shared_.bits[step_place_.stage()]);
+    const StepOptions<T, C::kVariant, Axis::kQuery, C::kStepKeys> options(p_, step.scores, at);
     const TileOrigin finished_origin = origin_;
     RowTotals<float> finished;
     if (flags & kFirst) {
-      finished = softmax_.totals();
-      softmax_ = {};
-      origin_ = {step.batch, step.own_start + 16 * warp_, step.head};
+      finished = softmax_.totals(boost_);
+      softmax_ = OnlineSoftmax<float>(step.sink);
+      origin_ = {at.batch, at.own, at.head};
     }
     shared_.steps.pop(step_place_);
     const uint32_t next_flags = shared_.steps.wait(step_place_);
@@ -142,12 +123,16 @@ class Math {
     settle(scores);
     shared_.key_ring.release(key_place_);
     if (flags & kLast) shared_.query_ring.release(query_place_);
+    options.cap(scores);
+    const float to_exponent =
+        C::kVariant == Variant::kPlain ? scale_log2_ : options.add_terms(scores);
     if (flags & kPartial) kept.drop_others(scores);
     float correction[2];
     uint32_t weights[C::kStepKeys / 4];
-    const bool rescale =
-        softmax_.absorb(scores, scale_log2_, flags & kFirst, correction,
-                        [&](int i, float a, float b) { weights[i / 2] = pack_pair<T>(a, b); });
+    const bool rescale = softmax_.absorb(
+        scores, to_exponent, (flags & kFirst) || options.maximum_keeps_moving(), correction,
+        [&](int i, float a, float b) { weights[i / 2] = pack_pair<T>(a, b); });
+    options.drop_out(weights);
     settle(weights);
 
     if (kAfterAnother) finish_values();
@@ -162,7 +147,24 @@ class Math {
     } else if (kAfterAnother && rescale) {
       scale_rows(out_, correction);
     }
+    if ((flags & kCut) && p_.cuts.has_key_mask) clear_excluded_values(at);
     return next_flags;
+  }
+
+  // A weight of zero does not stop a NaN inside a product. Each warpgroup clears all such rows.
+  JSA_DEVICE void clear_excluded_values(Origin at) {
+    using Tile = typename C::KeyTile;
+    shared_.value_ring.wait(value_place_);
+    const int row = warp_ % 4 * 32 + lane();
+    if (row < Tile::kRows && is_excluded(key_mask_bits(p_.cuts, at.batch), at.streamed + row)) {
+      JSA_LOOP
+      for (int column = 0; column < Tile::kColumns; column += 8) {
+        *reinterpret_cast<uint4*>(shared_.value[value_place_.stage()].bytes +
+                                  Tile::offset(row, column)) = {};
+      }
+    }
+    fence_async_proxy();
+    sync_named<kMathThreads / 2>(3 + group());
   }
 
   JSA_DEVICE void start_values() {
@@ -190,7 +192,7 @@ class Math {
   const AttentionParams& p_;
   Storage<C>& shared_;
   const int warp_;
-  const float scale_log2_;
+  const float scale_log2_, boost_;
 
   StepQueue::Place step_place_;
   Cursor<C::kQueryStages> query_place_;
@@ -212,8 +214,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     give_up_registers<kMathRegisters>();
     if (lane() != 0) return;
     if (role == 0) {
-      shared.steps.template post_all<Axis::kQuery, C::kStepKeys>(p, p.by_query, schedule, counter,
-                                                                 shared.bits);
+      shared.steps.template post_all<C::kVariant, Axis::kQuery, C::kStepKeys>(
+          p, p.by_query, schedule, counter, shared.bits);
     } else if (role == 1) {
       load_queries(p, maps, shared);
     } else if (role == 2) {
@@ -230,9 +232,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 template <typename C>
 cudaError_t launch_forward(const AttentionParams& p, const Launch& launch) {
   TensorMaps maps;
-  JSA_RETURN_IF_ERROR(describe_tensor<typename C::QueryTile>(maps.query, p.query));
-  JSA_RETURN_IF_ERROR(describe_tensor<typename C::KeyTile>(maps.key, p.key));
-  JSA_RETURN_IF_ERROR(describe_tensor<typename C::KeyTile>(maps.value, p.value));
+  JSA_RETURN_IF_ERROR(describe_tensors<C>(maps, p));
   JSA_RETURN_IF_ERROR(cudaMemsetAsync(launch.workspace.counter, 0, sizeof(int), launch.stream));
   const auto schedule = Schedule::make<Axis::kQuery>(p, launch, p.query.heads, kTile);
   return start_kernel(forward_kernel<C>, lesser(schedule.num_items, launch.multiprocessors),
@@ -243,7 +243,7 @@ cudaError_t launch_forward(const AttentionParams& p, const Launch& launch) {
 }  // namespace
 
 cudaError_t forward(const AttentionParams& p, const Launch& launch) {
-  return with_config<Config>(
+  return with_variant<Config, Variant::kOptions>(
       p, [&](auto config) { return launch_forward<decltype(config)>(p, launch); });
 }
 

@@ -4,6 +4,7 @@
 // knows about plans, and it runs ahead of the rest.
 #pragma once
 
+#include "cuda/device/kept.cuh"
 #include "cuda/device/work.cuh"
 #include "cuda/hopper/tma.cuh"
 
@@ -38,9 +39,22 @@ enum StepFlag : uint32_t {
 struct PostedStep : Step {
   int batch, own_start;
   uint32_t flags;
+  float sink;
+  HeadScores<float> scores;  // not in the plain variant
 };
 
-static __device__ const Words<kWordsPerRow> kNoKeys = {};
+static __device__ const Words<kWordsPerRow> kNoPairs[kTile] = {};
+
+// `plan_bits` is where the step's own can be read.
+template <Axis kOwn, int kColumns>
+JSA_DEVICE void load_kept(KeptEntries<kColumns>& kept, const Problem& p, const PostedStep& step,
+                          uint32_t flags, Origin at, const uint32_t* plan_bits) {
+  if (flags & kCut) {
+    kept.template load<kOwn>(p.cuts, step.mask, at);
+  } else if (flags & kPartial) {
+    kept.load_plan_bits(plan_bits, at.own, at.streamed);
+  }
+}
 
 class StepQueue {
  public:
@@ -65,7 +79,7 @@ class StepQueue {
 
   // The walker's whole job. Blocks draw their items from a counter that starts at zero. With
   // `staged_bits`, each step's bit mask comes with it, at its place there.
-  template <Axis kOwn, int kStepRows>
+  template <Variant kVariant, Axis kOwn, int kStepRows>
   JSA_DEVICE void post_all(const AttentionParams& p, const TileLists& lists,
                            const Schedule& schedule, int* counter,
                            TileBits* staged_bits = nullptr) {
@@ -78,7 +92,7 @@ class StepQueue {
       uint32_t flags = kFirst;
       if (!walk.next(step)) {
         const int past_end = kOwn == Axis::kQuery ? p.key.tokens : p.query.tokens;
-        step = {{nullptr, kNoKeys.word, false}, item.first_head, ceil_div(past_end, kTile) * kTile};
+        step = {{kNoPairs->word, false, false}, item.first_head, ceil_div(past_end, kTile) * kTile};
         flags |= kNothing | kLast;
       }
       for (;; flags = 0) {
@@ -87,6 +101,13 @@ class StepQueue {
         static_cast<Step&>(slot) = step;
         slot.batch = item.batch;
         slot.own_start = item.own_start;
+        if (kOwn == Axis::kQuery && (flags & kFirst))
+          slot.sink = sink_of<float>(p, item.batch, step.head);
+        if (kVariant != Variant::kPlain) {
+          slot.scores = HeadScores<float>::of(p, item.batch, step.head);
+          // There are no draws past the last token. Any others will do.
+          if (flags & kNothing) slot.scores.key_draws -= step.start;
+        }
         if (step.mask.partial()) flags |= kPartial;
         if (step.mask.cut()) flags |= kCut;
         if (!(flags & kNothing) && !walk.next(step)) flags |= kLast;
@@ -122,6 +143,25 @@ class StepQueue {
   Ring<kDepth> ring_;
   PostedStep steps_[kDepth];
 };
+
+template <typename Tile, int kStages>
+JSA_DEVICE void load_next(Tile (&tiles)[kStages], Ring<kStages>& ring, Cursor<kStages>& place,
+                          const CUtensorMap& map, TileOrigin origin) {
+  Barrier& loaded = ring.acquire(place);
+  loaded.arrive_expecting(sizeof(Tile));
+  load_tile(tiles[place.stage()], map, origin, loaded);
+  place.advance();
+}
+
+template <typename Tile, int kStages>
+JSA_DEVICE void load_by_key(const AttentionParams& p, const Tensor& tensor, const CUtensorMap& map,
+                            StepQueue& steps, Tile (&tiles)[kStages], Ring<kStages>& ring) {
+  Cursor<kStages> place;
+  steps.for_each([&](const PostedStep& step) {
+    load_next(tiles, ring, place, map,
+              {tensor.batch(step.batch), step.start, p.key_head(step.head)});
+  });
+}
 
 // The block's shared memory, with its barriers initialised by `Storage::init`.
 template <typename Storage>

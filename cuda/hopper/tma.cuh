@@ -4,6 +4,7 @@
 #include <cuda.h>
 #include <cudaTypedefs.h>
 
+#include "cuda/device/dispatch.cuh"
 #include "cuda/hopper/pipeline.cuh"
 #include "cuda/launch.h"
 
@@ -31,6 +32,18 @@ cudaError_t describe_tensor(CUtensorMap& map, const Tensor& tensor) {
              Tile::kRowBytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+struct TensorMaps {
+  CUtensorMap query, key, value, d_out;
+};
+
+template <typename Config>
+cudaError_t describe_tensors(TensorMaps& maps, const Problem& p, const Tensor* d_out = nullptr) {
+  JSA_RETURN_IF_ERROR(describe_tensor<typename Config::QueryTile>(maps.query, p.query));
+  JSA_RETURN_IF_ERROR(describe_tensor<typename Config::KeyTile>(maps.key, p.key));
+  JSA_RETURN_IF_ERROR(describe_tensor<typename Config::KeyTile>(maps.value, p.value));
+  return d_out ? describe_tensor<typename Config::QueryTile>(maps.d_out, *d_out) : cudaSuccess;
 }
 
 struct TileOrigin {

@@ -1,7 +1,7 @@
 // The backward pass on mma.sync, for compute capability 8.0 and for chips newer than Hopper.
 #include "cuda/device/backward_side.cuh"
 #include "cuda/device/dispatch.cuh"
-#include "cuda/device/softmax.cuh"
+#include "cuda/device/options.cuh"
 #include "cuda/mma/tile.cuh"
 
 namespace jsa::cuda::mma {
@@ -9,11 +9,12 @@ namespace {
 
 constexpr int kOwnRows = 16 * kWarps;
 
-template <typename T_, int kHeadSize_>
+template <typename T_, int kHeadSize_, Variant kVariant_>
 struct Config {
   using T = T_;
   static constexpr int kHeadSize = kHeadSize_;
-  static constexpr int kStepRows = kHeadSize <= 64 ? 64 : 32;
+  static constexpr Variant kVariant = kVariant_;
+  static constexpr int kStepRows = kHeadSize <= 64 && kVariant == Variant::kPlain ? 64 : 32;
   static constexpr int kStages = kHeadSize <= 128 ? 2 : 1;
 
   // Two gradients of 256 columns do not fit in registers: each half gets its own block.
@@ -42,13 +43,11 @@ __global__ void __launch_bounds__(kThreads)
                     const Workspace workspace) {
   using T = typename C::T;
   using Side = BackwardSide<kOwn>;
-  using Values = QueryValues<kOwn, float, C::kStepRows / 2>;
   constexpr int kColumns = C::template kColumns<kOwn>;
   auto& shared = shared_storage<typename C::Storage>();
   const WorkItem item = schedule.item(p, Side::lists(p), blockIdx.x);
   const int own_row = 16 * warp(), own_start = item.own_start + own_row;
   const int first_column = kColumns < C::kHeadSize ? kColumns * blockIdx.y : 0;
-  const float scale = p.scale, scale_log2 = p.scale * kLog2E;
   shared.owned.start_load(Side::owned(p, item.first_head), item.batch, item.own_start);
 
   float gradient[1][kColumns / 2] = {}, d_value[1][kColumns / 2] = {};
@@ -56,35 +55,40 @@ __global__ void __launch_bounds__(kThreads)
     shared.streamed[stage].start_load(Side::streamed(p, step.head), item.batch, step.start);
   };
   const auto compute = [&](const Step& step, int stage) {
+    const Origin at{item.batch, step.head, own_start, step.start};
     KeptEntries<C::kStepRows> kept;
     if (step.mask.partial()) {
-      kept.template load<kOwn>(step.mask, own_start, step.start);
+      kept.template load<kOwn>(p.cuts, step.mask, at);
       if (!kept.any_in_warp()) return;
     }
+    const StepOptions<T, C::kVariant, kOwn, C::kStepRows> options(
+        p, HeadScores<float>::of(p, at.batch, at.head), at);
     const auto& streamed = shared.streamed[stage];
     const int64_t row = Side::first_row(p, item.batch, own_start, step);
     float weights[1][C::kStepRows / 2], d_scores[1][C::kStepRows / 2];
     a_bt<T>(weights, shared.owned.of_scores, own_row, streamed.of_scores);
-    if (step.mask.partial()) kept.drop_others(weights[0]);
-    recompute_weights(weights[0], scale_log2, Values(static_cast<float*>(workspace.shift) + row));
+    a_bt<T>(d_scores, shared.owned.of_d_weights, own_row, streamed.of_d_weights);
+    options.cap(weights[0]);
+    options.pull_back(p, weights[0], d_scores[0], kept, step.mask.partial(),
+                      static_cast<float*>(workspace.shift) + row,
+                      static_cast<float*>(workspace.delta) + row);
     uint32_t packed[1][C::kStepRows / 4];
     if (Side::kOwnsKeys) {
       pack<T>(packed[0], weights[0]);
       add_a_b<T>(d_value, packed, streamed.of_d_weights, first_column);
     }
-    a_bt<T>(d_scores, shared.owned.of_d_weights, own_row, streamed.of_d_weights);
-    pull_back_softmax(d_scores[0], weights[0], Values(static_cast<float*>(workspace.delta) + row));
     pack<T>(packed[0], d_scores[0]);
     add_a_b<T>(gradient, packed, streamed.of_scores, first_column);
   };
   stream_steps<C::kStages>(StepWalk<kOwn, C::kStepRows>(p, Side::lists(p), item), load, compute);
 
+  const float scale = scale_of<float>(p, item.batch), boost = p.scores.boost;
   const int head = item.first_head / item.num_heads;
   store_fragment<T>(gradient[0], {scale, scale}, staging(shared), Side::gradient(p), item.batch,
                     own_start, head, first_column);
   if (Side::kOwnsKeys) {
-    store_fragment<T>(d_value[0], {1, 1}, staging(shared), p.d_value, item.batch, own_start, head,
-                      first_column);
+    store_fragment<T>(d_value[0], {boost, boost}, staging(shared), p.d_value, item.batch, own_start,
+                      head, first_column);
   }
 }
 
@@ -100,7 +104,7 @@ cudaError_t launch_side(const BackwardParams& p, const Launch& launch) {
 
 cudaError_t backward(const BackwardParams& p, const Launch& launch) {
   JSA_RETURN_IF_ERROR(prepare_backward(p, launch, /*sum_columns=*/0));
-  return with_config<Config>(p, [&](auto config) {
+  return with_variant<Config, Variant::kEverything>(p, [&](auto config) {
     using C = decltype(config);
     JSA_RETURN_IF_ERROR((launch_side<C, Axis::kQuery>(p, launch)));
     return launch_side<C, Axis::kKey>(p, launch);

@@ -1,17 +1,18 @@
 // The forward pass on mma.sync, for compute capability 8.0 and for chips newer than Hopper.
 #include "cuda/device/dispatch.cuh"
-#include "cuda/device/softmax.cuh"
+#include "cuda/device/options.cuh"
 #include "cuda/mma/tile.cuh"
 
 namespace jsa::cuda::mma {
 namespace {
 
-template <typename T_, int kHeadSize_>
+template <typename T_, int kHeadSize_, Variant kVariant_>
 struct Config {
   using T = T_;
   static constexpr int kHeadSize = kHeadSize_;
+  static constexpr Variant kVariant = kVariant_;
   // Two fragments a warp halve the shared-memory reads of keys and values, where registers allow.
-  static constexpr int kFragments = kHeadSize <= 128 ? 2 : 1;
+  static constexpr int kFragments = kHeadSize <= 128 && kVariant == Variant::kPlain ? 2 : 1;
   static constexpr int kOwnQueries = 16 * kFragments * kWarps;
   static constexpr int kStepKeys = kHeadSize <= 64 ? 64 : 32;
   static constexpr int kStages = 2;
@@ -30,23 +31,27 @@ __global__ void __launch_bounds__(kThreads)
   const WorkItem item = schedule.item(p, p.by_query, blockIdx.x);
   const int head = item.first_head, key_head = p.key_head(head);
   const int own_row = 16 * C::kFragments * warp();
-  const float scale_log2 = p.scale * kLog2E;
+  const auto head_scores = HeadScores<float>::of(p, item.batch, head);
   shared.query.start_load(p.query, item.batch, item.own_start, head);
 
   OnlineSoftmax<float> softmax[C::kFragments];
+  for (auto& each : softmax) each = OnlineSoftmax<float>(sink_of<float>(p, item.batch, head));
   float out[C::kFragments][C::kHeadSize / 2] = {};
   const auto load = [&](const Step& step, int stage) {
     shared.key[stage].start_load(p.key, item.batch, step.start, key_head);
-    shared.value[stage].start_load(p.value, item.batch, step.start, key_head);
+    shared.value[stage].start_load(p.value, item.batch, step.start, key_head,
+                                   step.mask.by_pair ? key_mask_bits(p.cuts, item.batch) : nullptr);
   };
   const auto compute = [&](const Step& step, int stage) {
+    const auto origin = [&](int f) {
+      return Origin{item.batch, head, item.own_start + own_row + 16 * f, step.start};
+    };
     KeptEntries<C::kStepKeys> kept[C::kFragments];
     if (step.mask.partial()) {
       bool any_kept = false;
       JSA_UNROLL
       for (int f = 0; f < C::kFragments; ++f) {
-        kept[f].template load<Axis::kQuery>(step.mask, item.own_start + own_row + 16 * f,
-                                            step.start);
+        kept[f].template load<Axis::kQuery>(p.cuts, step.mask, origin(f));
         any_kept |= kept[f].any_in_warp();
       }
       if (!any_kept) return;
@@ -56,12 +61,18 @@ __global__ void __launch_bounds__(kThreads)
     a_bt<T>(scores, shared.query, own_row, shared.key[stage]);
     JSA_UNROLL
     for (int f = 0; f < C::kFragments; ++f) {
+      const StepOptions<T, C::kVariant, Axis::kQuery, C::kStepKeys> options(p, head_scores,
+                                                                            origin(f));
+      options.cap(scores[f]);
+      const float to_exponent = options.add_terms(scores[f]);
       if (step.mask.partial()) kept[f].drop_others(scores[f]);
       float correction[2];
       const auto emit = [&](int i, float a, float b) { weights[f][i / 2] = pack_pair<T>(a, b); };
-      if (softmax[f].absorb(scores[f], scale_log2, /*is_first=*/false, correction, emit)) {
+      if (softmax[f].absorb(scores[f], to_exponent, options.maximum_keeps_moving(), correction,
+                            emit)) {
         scale_rows(out[f], correction);
       }
+      options.drop_out(weights[f]);
     }
     add_a_b<T>(out, weights, shared.value[stage]);
   };
@@ -71,7 +82,7 @@ __global__ void __launch_bounds__(kThreads)
   JSA_UNROLL
   for (int f = 0; f < C::kFragments; ++f) {
     const int query = item.own_start + own_row + 16 * f;
-    const RowTotals<float> totals = softmax[f].totals();
+    const RowTotals<float> totals = softmax[f].totals(p.scores.boost);
     store_fragment<T>(out[f], totals.inverse, staging(shared), p.out, item.batch, query, head);
     totals.store_lse(p.lse, item.batch, query, head);
   }
@@ -80,7 +91,7 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 cudaError_t forward(const AttentionParams& p, const Launch& launch) {
-  return with_config<Config>(p, [&](auto config) {
+  return with_variant<Config, Variant::kEverything>(p, [&](auto config) {
     using C = decltype(config);
     const auto schedule = Schedule::make<Axis::kQuery>(p, launch, p.query.heads, C::kOwnQueries);
     return start_kernel(forward_kernel<C>, schedule.num_items, kThreads,

@@ -1,6 +1,7 @@
 // Tiles in shared memory, filled by cp.async and multiplied by mma.sync.
 #pragma once
 
+#include "common/cuts.h"
 #include "cuda/device/mma.cuh"
 #include "cuda/device/work.cuh"
 
@@ -24,14 +25,18 @@ struct alignas(128) SharedTile {
     return shared_address(bytes) + (row * kPieces + (piece ^ twist)) * 16;
   }
 
-  // Starts to copy rows of one head. What lies past the tensor's length or width becomes zero.
-  JSA_DEVICE void start_load(const Tensor& tensor, int batch, int first_token, int head) {
+  // Starts to copy rows of one head. What lies past the tensor's length or width becomes zero,
+  // as does what `key_mask` excludes.
+  JSA_DEVICE void start_load(const Tensor& tensor, int batch, int first_token, int head,
+                             const uint32_t* key_mask = nullptr) {
     const int own_row = threadIdx.x / kPieces, piece = threadIdx.x % kPieces;
     const uint16_t* own_start =
         tensor.row<uint16_t>(batch, first_token + own_row, head) + 8 * piece;
     JSA_UNROLL
     for (int down = 0; down < kRows; down += kThreads / kPieces) {
-      const bool inside = first_token + own_row + down < tensor.tokens && 8 * piece < tensor.width;
+      const int token = first_token + own_row + down;
+      const bool inside =
+          token < tensor.tokens && 8 * piece < tensor.width && !is_excluded(key_mask, token);
       const void* source = inside ? own_start + down * tensor.token_stride() : tensor.data;
       asm volatile(
           "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address(own_row + down, piece)),

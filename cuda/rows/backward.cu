@@ -14,11 +14,17 @@ class Backward {
   using T = typename Team::T;
   using Real = typename Team::Real;
   using Pair = typename Team::Pair;
+  using Rules = PairRules<Real, kOwn, !Team::kIsPlain>;
+  using Item = typename Rules::Pair;
   using Head = typename Team::Head;
   static constexpr int kThreads = 128, kRegisters = Team::kRound > 1 ? 128 : 255;
   static constexpr bool kHasGroups = kOwnsKey;
 
   static int saved_width(const Params& p) { return p.key.width + (kOwnsKey ? p.value.width : 0); }
+  JSA_DEVICE static int offset(const Params& p, int batch) {
+    return Team::kIsPlain || kOwnsKey ? 0 : query_offset(p, batch);
+  }
+
   JSA_INLINE static const RowLists& lists(const Params& p) {
     return kOwnsKey ? p.by_key : p.by_query;
   }
@@ -44,28 +50,33 @@ class Backward {
     first_head_ = Head(kOwnsKey ? p_.query : p_.key, line_.batch, head);
     second_head_ = Head(kOwnsKey ? p_.d_out : p_.value, line_.batch, head);
     all_totals_ = totals_of(query_head);
+    rules_ = Rules(p_, line_.batch, query_head, line_.token);
   }
 
-  JSA_DEVICE int look_up(Pair pair) const {
-    return PairCuts(p_, line_.batch).apply<kOwn>(line_.token, pair.token);
+  JSA_DEVICE Item look_up(Pair pair) const { return rules_.look_up(p_, pair.token, pair.place); }
+
+  JSA_DEVICE void gather(const Item& item) {
+    first_head_.gather(first_, item.token);
+    second_head_.gather(second_, item.token);
+    if (kOwnsKey && item.token >= 0) totals_ = all_totals_[int64_t{item.token} * p_.query.heads];
   }
 
-  JSA_DEVICE void gather(int token) {
-    first_head_.gather(first_, token);
-    second_head_.gather(second_, token);
-    if (kOwnsKey && token >= 0) totals_ = all_totals_[int64_t{token} * p_.query.heads];
-  }
-
-  JSA_DEVICE void absorb(int token) {
-    const Real score = Team::dots(of_scores_, first_),
-               d_weight = Team::dots(of_d_weights_, second_);
+  JSA_DEVICE void absorb(const Item& item) {
+    const auto logit = rules_.logit(p_, item, Team::dots(of_scores_, first_));
+    const Real d_weight = Team::dots(of_d_weights_, second_), dropout = Rules::dropout(p_, item);
     const auto [lse, delta] = totals_.value;
-    const Real weight = power_of_two(fma(score, Real(p_.scale), -lse) * Real(kLog2E));
-    Team::add(gradient_, token < 0 ? 0 : weight * (d_weight - delta), first_);
-    if (kOwnsKey) Team::add(d_value_, token < 0 ? 0 : weight, second_);
+    const Real weight = power_of_two(fma(logit.value, rules_.unit(p_), -lse) * Real(kLog2E));
+    const Real d_logit = weight * (d_weight * dropout - delta);
+    if (!kOwnsKey && Team::leads_pair()) d_slope_ += rules_.add_gradients(p_, p_, item, d_logit);
+    Team::add(gradient_, item.token < 0 ? 0 : d_logit * logit.slope, first_);
+    if (kOwnsKey) Team::add(d_value_, item.token < 0 ? 0 : weight * dropout, second_);
   }
 
-  JSA_DEVICE void finish_sums() {}
+  JSA_DEVICE void finish_sums() {
+    if (kOwnsKey || Team::kIsPlain) return;
+    d_slope_ = Team::over_pairs(d_slope_, [](Real a, Real b) { return a + b; });
+    if (Team::member() == 0) rules_.add_slope_gradient(p_, p_, d_slope_);
+  }
 
   JSA_DEVICE void save(Real* piece) const {
     Team::save(piece, gradient_, p_.key.width);
@@ -80,7 +91,8 @@ class Backward {
   JSA_DEVICE void store() const {
     const auto [batch, token, head] = line_;
     const Tensor& gradient = kOwnsKey ? p_.d_key : p_.d_query;
-    Team::store(gradient.result_row<T>(batch, token, head), gradient.width, gradient_, p_.scale);
+    Team::store(gradient.result_row<T>(batch, token, head), gradient.width, gradient_,
+                rules_.scale(p_));
     if (kOwnsKey) {
       Team::store(p_.d_value.result_row<T>(batch, token, head), p_.d_value.width, d_value_, 1);
     } else if (Team::member() == 0) {
@@ -101,7 +113,9 @@ class Backward {
   Head first_head_, second_head_;
   const Totals* all_totals_;
   typename Team::Round first_ = {}, second_ = {};
+  Rules rules_;
   Totals totals_ = {};
+  Real d_slope_ = 0;
   typename Team::Sums gradient_ = {}, d_value_ = {};
 };
 

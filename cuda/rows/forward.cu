@@ -12,6 +12,8 @@ class Forward {
   using T = typename Team::T;
   using Real = typename Team::Real;
   using Pair = typename Team::Pair;
+  using Rules = PairRules<Real, Axis::kQuery, !Team::kIsPlain>;
+  using Item = typename Rules::Pair;
   using Head = typename Team::Head;
   static constexpr int kThreads = 128, kRegisters = Team::kIsPlain     ? 80
                                                     : Team::kRound > 1 ? 128
@@ -19,6 +21,9 @@ class Forward {
   static constexpr bool kHasGroups = false;
 
   static int saved_width(const Params& p) { return p.value.width + 2; }
+  JSA_DEVICE static int offset(const Params& p, int batch) {
+    return Team::kIsPlain ? 0 : query_offset(p, batch);
+  }
   JSA_INLINE static const RowLists& lists(const Params& p) { return p.by_query; }
 
   static Grid grid(const Params& p) {
@@ -28,7 +33,8 @@ class Forward {
   JSA_DEVICE Forward(const Params& p, Line line)
       : p_(p),
         line_(line),
-        scale_log2_(p.scale * kLog2E),
+        rules_(p, line.batch, line.head, line.token),
+        scale_log2_(rules_.unit(p) * Real(kLog2E)),
         query_(Head(p.query, line.batch, line.head)[line.token]) {}
 
   JSA_DEVICE void begin_head(int head) {
@@ -36,17 +42,16 @@ class Forward {
     values_ = Head(p_.value, line_.batch, p_.key_head(head));
   }
 
-  JSA_DEVICE int look_up(Pair pair) const {
-    return PairCuts(p_, line_.batch).apply<Axis::kQuery>(line_.token, pair.token);
+  JSA_DEVICE Item look_up(Pair pair) const { return rules_.look_up(p_, pair.token, pair.place); }
+
+  JSA_DEVICE void gather(const Item& item) {
+    keys_.gather(key_, item.token);
+    values_.gather(value_, item.token);
   }
 
-  JSA_DEVICE void gather(int token) {
-    keys_.gather(key_, token);
-    values_.gather(value_, token);
-  }
-
-  JSA_DEVICE void absorb(int token) {
-    const Real product = Team::dots(query_, key_), score = token < 0 ? -INFINITY : product;
+  JSA_DEVICE void absorb(const Item& item) {
+    const Real logit = rules_.logit(p_, item, Team::dots(query_, key_)).value;
+    const Real score = item.token < 0 ? -INFINITY : logit;
     // Any shift near the maximum will do, so most rounds leave it alone.
     if (__any_sync(kAllLanes, (score - shift_) * scale_log2_ > kHeadroom)) {
       const Real top = Team::over_pairs(score, [](Real a, Real b) { return fmax(a, b); });
@@ -54,7 +59,7 @@ class Forward {
     }
     const Real weight = weight_of(score);
     total_ += weight;
-    Team::add(out_, weight, value_);
+    Team::add(out_, item.survives ? weight : 0, value_);
   }
 
   JSA_DEVICE void finish_sums() {
@@ -75,12 +80,9 @@ class Forward {
 
   JSA_DEVICE void store() const {
     const auto [batch, token, head] = line_;
-    Team::store(p_.out.result_row<T>(batch, token, head), p_.out.width, out_,
-                total_ == 0 ? 0 : 1 / total_);
-    if (Team::member() == 0) {
-      *p_.lse.result_row<Real>(batch, token, head) =
-          total_ == 0 ? -INFINITY : shift_ * Real(p_.scale) + log(total_);
-    }
+    const RowResult<Real> result(p_, batch, head, shift_ * rules_.unit(p_), total_);
+    Team::store(p_.out.result_row<T>(batch, token, head), p_.out.width, out_, result.factor);
+    if (Team::member() == 0) *p_.lse.result_row<Real>(batch, token, head) = result.lse;
   }
 
  private:
@@ -100,6 +102,7 @@ class Forward {
 
   const Params& p_;
   const Line line_;
+  const Rules rules_;
   const Real scale_log2_;
   const typename Team::Row query_;
   Head keys_, values_;

@@ -4,8 +4,8 @@
 // of the piece length. An earlier launch gives each further piece its own team, which finds its
 // line by bisection, and the line's team adds what those saved. That needs nothing from the plan.
 //
-// A Pass has Params, Team, kThreads, kRegisters, kHasGroups, lists(p), grid(p), saved_width(p) and
-// a constructor for a Line, and then:
+// A Pass has Params, Team, kThreads, kRegisters, kHasGroups, lists(p), grid(p), saved_width(p),
+// offset(p, batch) and a constructor for a Line, and then:
 //   begin_head(head)       before each list
 //   look_up(pair) -> Item  once for each pair, in its own lanes
 //   gather(item)           starts the loads of a round
@@ -71,7 +71,7 @@ JSA_DEVICE void absorb_pairs(Pass& pass, const typename Team::Walk& walk, int to
   }
 }
 
-// Piece n of a head, and a token of the line that it starts in. Not every piece is needed.
+// Piece n of a head, and a row of the pattern in the line that it starts in.
 template <typename Walk>
 JSA_DEVICE Line find_piece(const RowLists& lists, const Grid& grid, const Pieces& pieces, int team,
                            int& piece) {
@@ -81,9 +81,7 @@ JSA_DEVICE Line find_piece(const RowLists& lists, const Grid& grid, const Pieces
   const int entry =
       lesser<int64_t>(int64_t{piece + 1} * pieces.length >> lists.other_shift, INT32_MAX);
   const int line = Walk(lists, lists.matrix(batch, head)).line_of(entry);
-  // Past the last token, a team repeats that one's work.
-  return {batch, lesser(line << shift | (team & ((1 << shift) - 1)), grid.tokens.value() - 1),
-          head};
+  return {batch, line << shift | (team & ((1 << shift) - 1)), head};
 }
 
 template <typename Pass, typename Team = typename Pass::Team>
@@ -104,20 +102,25 @@ __global__ void __launch_bounds__(Pass::kThreads, 65536 / Pass::kThreads / Pass:
     line.head /= grid.group;
     const Walk walk(lists, lists.matrix(line.batch, first_head));
     const PairRange later = later_pieces(walk.pairs(line.token), pieces);
-    needed &= later.begin <= piece && piece < later.end;
+    const int64_t token = int64_t{line.token} - Pass::offset(p, line.batch);
+    needed &=
+        later.begin <= piece && piece < later.end && token >= 0 && token < grid.tokens.value();
+    line.token = needed ? token : 0;
   }
   if (!__any_sync(kAllLanes, needed)) return;
+  const int row =
+      Team::kIsPlain ? line.token : pattern_row(lists, Pass::offset(p, line.batch), line.token);
 
   const auto saved = [&](int head, int number) {
-    return saved_piece<typename Team::Real>(grid, pieces, lists.own_shift,
-                                            {line.batch, line.token, head}, number);
+    return saved_piece<typename Team::Real>(grid, pieces, lists.own_shift, {line.batch, row, head},
+                                            number);
   };
   Pass pass(p, line);
   const int members = Pass::kHasGroups && !of_pieces ? grid.group : 1;
   for (int member = 0; member < members; ++member) {
     const int head = first_head + member;
     const Walk walk(lists, lists.matrix(line.batch, head));
-    PairRange pairs = walk.pairs(line.token), later = later_pieces(pairs, pieces);
+    PairRange pairs = walk.pairs(row), later = later_pieces(pairs, pieces);
     if (!needed) {
       pairs = {0, 0};
     } else if (of_pieces) {
@@ -127,10 +130,10 @@ __global__ void __launch_bounds__(Pass::kThreads, 65536 / Pass::kThreads / Pass:
       pairs.end = (later.begin + 1) * pieces.length;
     }
     pass.begin_head(head);
-    absorb_pairs(pass, walk, line.token, pairs);
+    absorb_pairs(pass, walk, row, pairs);
     pass.finish_sums();
     if (of_pieces || !pieces.count || !pieces.width) continue;
-    later = later_pieces(walk.pairs(line.token), pieces);  // again, to spare the loop's registers
+    later = later_pieces(walk.pairs(row), pieces);  // again, to spare the loop's registers
     _Pragma("unroll 4")
     for (int number = later.begin; number < later.end; ++number)
       pass.add_saved(saved(head, number));

@@ -18,6 +18,7 @@ class Sddmm {
   static constexpr bool kHasGroups = false;
 
   static int saved_width(const Params&) { return 0; }
+  JSA_DEVICE static int offset(const Params&, int) { return 0; }
   JSA_INLINE static const RowLists& lists(const Params& p) { return p.lists; }
 
   static Grid grid(const Params& p) {
@@ -102,6 +103,7 @@ class Spmm {
     T value;
   };
 
+  JSA_DEVICE static int offset(const Params&, int) { return 0; }
   JSA_INLINE static const RowLists& lists(const Params& p) { return p.lists; }
 
   static Grid grid(const Params& p) {

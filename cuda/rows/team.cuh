@@ -3,14 +3,15 @@
 // score, is done for a whole round at once, each pair in its own lanes.
 #pragma once
 
-#include "common/row_walk.h"
+#include "common/pair_rules.h"
 #include "cuda/device/dispatch.cuh"
 #include "cuda/device/softmax.cuh"
 
 namespace jsa::cuda::rows {
 
-// Every lane of a warp must call the functions that shuffle together. kBlocks is RowWalk's.
-template <typename T_, int kLanes_, int kVectors, int kRound_, bool kBlocks>
+// Every lane of a warp must call the functions that shuffle together. Only kGeneral takes blocks
+// and keywords.
+template <typename T_, int kLanes_, int kVectors, int kRound_, bool kGeneral>
 struct Team {
   using T = T_;
   using Real = RealOf<T>;
@@ -20,9 +21,9 @@ struct Team {
   static constexpr int kColumns = kLanes * kSize;
   static constexpr int kLanesPerPair = kLanes / kRound;
 
-  static constexpr bool kIsPlain = !kBlocks;
+  static constexpr bool kIsPlain = !kGeneral;
 
-  using Walk = RowWalk<kBlocks>;
+  using Walk = RowWalk<kGeneral>;
   using Pair = typename Walk::Pair;
   using Sums = Real[kSize];
 
@@ -196,8 +197,8 @@ struct Team {
   }
 };
 
-// Calls `body` with the smallest Team that holds an attention call's rows. Blocks and float64 get
-// fewer sizes, which keeps the build short.
+// Calls `body` with the smallest Team that holds an attention call's rows. Blocks, keywords and
+// float64 get fewer sizes, which keeps the build short.
 template <typename Body>
 cudaError_t with_team(const RowParams& p, Body body) {
   return with_dtype(p.dtype, [&](auto element) {
@@ -205,7 +206,8 @@ cudaError_t with_team(const RowParams& p, Body body) {
     constexpr int kMostVectors = ceil_div<int>(576 * sizeof(T), 16 * 32);
     const int vectors = greater(p.key.width, p.value.width) * sizeof(T) / 16;
     if constexpr (sizeof(T) < 8) {
-      if (p.by_query.block_shift() == 0) {
+      const bool has_keywords = p.cuts.any_arrays() || p.scores.any_options() || p.scores.offsets;
+      if (p.by_query.block_shift() == 0 && !has_keywords) {
         if (vectors <= 4) return body(Team<T, 4, 1, 4, false>{});
         if (vectors <= 8) return body(Team<T, 8, 1, 4, false>{});
         if (vectors <= 16) return body(Team<T, 16, 1, 4, false>{});

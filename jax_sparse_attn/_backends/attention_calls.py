@@ -4,41 +4,66 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from .._plans.rows import RowPlan
-from .._plans.tiles import WORDS_PER_ROW
 from ..masks._boxes import TILE
 from .call_operands import broadcast_together, count_pieces, pad_rows, row_operands, scratch
+from .kernel_problem import KernelProblem
 from .operands import (
     Inputs,
     Options,
     Outputs,
     Structure,
+    accumulator_dtype,
     batch_shape,
-    chosen_plan,
     gradient_types,
     output_types,
+    runs_on_tiles,
     sum_head_groups,
+    sum_to_type,
+    without_excluded_keys,
 )
+from .parts import by_head, merge_parts
 
 _TENSOR_CORE_HEAD_SIZES = (32, 64, 128, 256)
 # Room for the counter from which thread blocks draw work, keeping what follows aligned.
 _COUNTER_WORDS = 64
 # About two work items for each multiprocessor of a large GPU.
 _ENOUGH_WORK_ITEMS = 256
+_FEWEST_TILES_IN_A_PART = 4
 
 
 def forward(platform: str, options: Options, inputs: Inputs, structure: Structure) -> Outputs:
-    if platform == "cpu":
-        return Outputs(
-            *_Call(platform, options, inputs, structure)(*output_types(inputs, structure))
-        )
-    padded = Inputs(*map(pad_rows, inputs))
-    call = _Call(platform, options, padded, structure)
-    workspace = call.piece_scratch() if isinstance(call.plan, RowPlan) else _workspace(0)
-    out, lse, _ = call(*output_types(padded, structure), workspace)
-    return Outputs(out[..., : inputs.value.shape[-1]], lse)
+    *_, queries, heads, _ = inputs.query.shape
+    key_heads, on_tiles = inputs.key.shape[-2], runs_on_tiles(platform, inputs, structure)
+    group = heads // key_heads
+    packs = on_tiles and group > 1 and queries * group <= TILE
+    packs &= inputs.slopes is None and inputs.sparse_bias is None
+    items = math.prod(batch_shape(inputs, structure)) * (key_heads if packs else heads)
+    parts = (
+        _count_parts(items * -(-queries // TILE), inputs) if on_tiles and platform == "cuda" else 1
+    )
+
+    late_sinks = inputs.sinks if packs or parts > 1 else None
+    padded = _padded(platform, inputs if late_sinks is None else inputs._replace(sinks=None))
+    problem = KernelProblem.of(platform, options, padded, structure, by_row=packs)
+    call = _Call(platform, problem.with_heads_as_rows() if packs else problem, parts=parts)
+    results: tuple[Any, ...] = call.output_types
+    if platform == "cuda":
+        results += (_workspace(0) if on_tiles else call.piece_scratch(),)
+    out, lse = call(*results)[:2]
+
+    if packs:
+        out, lse = (_heads_from_rows(x, group) for x in (out, lse[..., None]))
+        lse = lse[..., 0]
+    out = out[..., : inputs.value.shape[-1]]
+    if parts == 1 and late_sinks is None:
+        return Outputs(out, lse)
+    axis = inputs.query.ndim - 3
+    outs, lses = (x[None] if parts == 1 else jnp.moveaxis(x, axis, 0) for x in (out, lse))
+    return merge_parts(outs, lses, None if late_sinks is None else by_head(late_sinks))
 
 
 def backward(
@@ -49,33 +74,79 @@ def backward(
     outputs: Outputs,
     d_outputs: Outputs,
 ) -> Inputs:
+    """All but the sinks' gradient."""
+    on_tiles, wanted = (
+        runs_on_tiles(platform, inputs, structure),
+        gradient_types(options, inputs, structure, outputs, d_outputs),
+    )
+    padded = _padded(platform, without_excluded_keys(inputs, structure) if on_tiles else inputs)
     pad = pad_rows if platform == "cuda" else lambda x: x
-    padded = Inputs(*map(pad, inputs))
     more = pad(outputs.out), outputs.lse, pad(d_outputs.out), d_outputs.lse
-    call = _Call(platform, options, padded, structure, *more)
-    gradients = gradient_types(padded, structure, more)
-    results: tuple[Any, ...] = gradients
-    if isinstance(call.plan, RowPlan):
-        results += (_totals_type(padded, structure, more),)
-        results += (call.piece_scratch(),) if platform == "cuda" else ()
+    call = _Call(platform, KernelProblem.of(platform, options, padded, structure), *more)
+
+    lse = call.output_types.lse
+    results: tuple[Any, ...] = gradient_types(options, padded, structure, more)[:3]
+    last: tuple[Any, ...] = ()
+    if not on_tiles:
+        # The pass by query leaves two numbers a query for the pass by key.
+        results += (jax.ShapeDtypeStruct((*lse.shape, 2), lse.dtype),)
+        last = (call.piece_scratch(),) if platform == "cuda" else ()
     elif platform == "cuda":
-        results = _cuda_tile_results(gradients)
+        results, last = _cuda_tile_results(*results)
+    sums = _sum_types(options, inputs, wanted, lse.shape[:-2])
+    arrays = call(*results, *sums.values(), *last, optional_results=[f"d_{name}" for name in sums])
+
+    query, key, value = (
+        sum_head_groups(gradient[..., : like.shape[-1]], like)
+        for gradient, like in zip(arrays, inputs[:3], strict=False)
+    )
+    others = zip(sums, arrays[len(results) :], strict=False)
     return Inputs(
-        *(
-            sum_head_groups(gradient[..., : like.shape[-1]], like)
-            for gradient, like in zip(call(*results), inputs, strict=False)
-        )
+        query, key, value, **{name: sum_to_type(x, getattr(wanted, name)) for name, x in others}
     )
 
 
-def _totals_type(inputs: Inputs, *others: Any) -> jax.ShapeDtypeStruct:
-    """Scratch in which the pass by query leaves two numbers a query for the pass by key."""
-    lse = output_types(inputs, *others).lse
-    return jax.ShapeDtypeStruct((*lse.shape, 2), lse.dtype)
+def _padded(platform: str, inputs: Inputs) -> Inputs:
+    return Inputs._make((*map(pad_rows, inputs[:3]), *inputs[3:])) if platform == "cuda" else inputs
 
 
-def _cuda_tile_results(gradients: Inputs) -> tuple[Any, ...]:
-    query, key, value = gradients
+def _count_parts(work_items: int, inputs: Inputs) -> int:
+    """Into how many interleaved parts the keys go, where the queries alone would not fill a GPU."""
+    most = min(
+        2 * _ENOUGH_WORK_ITEMS // work_items,
+        inputs.key.shape[-3] // TILE // _FEWEST_TILES_IN_A_PART,
+    )
+    return 1 if most < 4 else 1 << most.bit_length() - 1
+
+
+def _heads_from_rows(x: jax.Array, group: int) -> jax.Array:
+    *batch, rows, key_heads, width = x.shape
+    grouped = x.reshape(*batch, rows // group, group, key_heads, width).swapaxes(-2, -3)
+    return grouped.reshape(*batch, rows // group, key_heads * group, width)
+
+
+def _sum_types(
+    options: Options, inputs: Inputs, wanted: Inputs, batch: tuple[int, ...]
+) -> dict[str, jax.ShapeDtypeStruct]:
+    """Where kernels add up the gradients of the scores' terms, with atomics.
+
+    For reproducible results every pair gets a place of its own, and XLA adds those up.
+    """
+    queries, heads = inputs.query.shape[-3:-1]
+    shapes = {}
+    for name, whole in (
+        ("bias", (queries, inputs.key.shape[-3])),
+        ("sparse_bias", np.shape(inputs.sparse_bias)[-2:]),
+        ("slopes", (queries, 1)),
+    ):
+        if (like := getattr(wanted, name)) is not None:
+            apart = options.reproducible or name == "slopes"
+            shapes[name] = (*batch, heads, *whole) if apart else like.shape
+    dtype = accumulator_dtype(inputs.query.dtype)
+    return {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in shapes.items()}
+
+
+def _cuda_tile_results(query: Any, key: Any, value: Any) -> tuple[tuple[Any, ...], tuple[Any]]:
     *batch, length, heads, width = query.shape
     key_length, key_heads = key.shape[-3:-1]
 
@@ -96,7 +167,7 @@ def _cuda_tile_results(gradients: Inputs) -> tuple[Any, ...]:
         widest = max(width, value.shape[-1])
         words += next((size for size in _TENSOR_CORE_HEAD_SIZES if size >= widest), 0)
     rows = math.prod(batch) * heads * -(-length // TILE) * TILE
-    return query, key, value, _workspace(rows * words)
+    return (query, key, value), (_workspace(rows * words),)
 
 
 def _workspace(words: int) -> jax.ShapeDtypeStruct:
@@ -104,48 +175,73 @@ def _workspace(words: int) -> jax.ShapeDtypeStruct:
 
 
 class _Call:
-    def __init__(
-        self, platform: str, options: Options, inputs: Inputs, structure: Structure, *more: Any
-    ) -> None:
-        self.plan = chosen_plan(platform, inputs, structure)
-        self._platform, self._options = platform, options
-        self._inputs, self._key_bits, self._more = inputs, structure.key_bits, more
-        self._heads = math.prod(batch_shape(inputs, structure, more)) * inputs.query.shape[-2]
-        self._block, self._pieces = (1, 1), (0, 0)
-        if isinstance(self.plan, RowPlan):
-            self._block, self._pieces = self.plan.block, count_pieces(self.plan, self._heads)
+    """`more` makes it a backward call. With `parts`, the results have that as a last batch axis."""
+
+    def __init__(self, platform: str, problem: KernelProblem, *more: Any, parts: int = 1) -> None:
+        self._platform, self._problem, self._more, self._parts = platform, problem, more, parts
+        self._rank = problem.inputs.query.ndim - 3
+        self.output_types = output_types(problem.options, problem.inputs, problem.structure, more)
+        *batch, _, heads = self.output_types.lse.shape
+        if parts > 1:
+            shapes = ((*batch, parts, *x.shape[self._rank :]) for x in self.output_types)
+            self.output_types = Outputs(
+                *(x.update(shape=s) for x, s in zip(self.output_types, shapes, strict=True))
+            )
+        self._heads, self._pieces = math.prod(batch) * heads, (0, 0)
+        if isinstance(problem.plan, RowPlan):
+            self._pieces = count_pieces(problem.plan, self._heads)
+            if problem.options.reproducible and problem.inputs.slopes is not None:
+                self._pieces = 0, self._pieces[1]  # Pieces would add to one slope in any order.
 
     def piece_scratch(self) -> jax.ShapeDtypeStruct:
         """Room for the partial sums of long lines."""
-        sides = [count * side for count, side in zip(self._pieces, self._block, strict=True)]
-        width = self._inputs.key.shape[-1] + self._inputs.value.shape[-1]
+        inputs, plan = self._problem.inputs, self._problem.plan
+        assert isinstance(plan, RowPlan)
+        sides = [count * side for count, side in zip(self._pieces, plan.block, strict=True)]
+        width = inputs.key.shape[-1] + inputs.value.shape[-1]
         pieces = max(sides) if self._more else sides[0]
-        return scratch(self._heads * pieces * width, self._inputs.query.dtype)
+        return scratch(self._heads * pieces * width, inputs.query.dtype)
 
-    def __call__(self, *results: jax.ShapeDtypeStruct) -> Any:
-        rank, kernels = self._inputs.query.ndim - 3, self._options.kernels(self._platform)
-        no_key_bits = np.zeros((1,) * rank + (0, WORDS_PER_ROW), np.uint32)
+    def __call__(self, *results: Any, optional_results: Any = ()) -> Any:
+        problem, options, plan = self._problem, self._problem.options, self._problem.plan
+        kernels, tables = options.kernels(self._platform), problem.tables(bool(self._more))
         lists = []
         for by_key in (False, True) if self._more else (False,):
-            if isinstance(self.plan, RowPlan):
-                lists += row_operands(self._platform, self.plan, by_key)
+            if isinstance(plan, RowPlan):
+                lists += row_operands(self._platform, plan, by_key)
             else:
-                tiles = self.plan.by_key if by_key else self.plan.by_query
-                lists += broadcast_together(tiles, rank + 1)
-        engine = "row" if isinstance(self.plan, RowPlan) else "tile"
+                lists += broadcast_together(
+                    plan.by_key if by_key else plan.by_query, self._rank + 1
+                )
+        operands = [*problem.inputs[:3], *lists, *self._more, *tables.values()]
+        if self._parts > 1:
+            operands = [jax.lax.expand_dims(x, [self._rank]) for x in operands]
+
+        stored = problem.structure.plan.rows
+        sizes = {
+            "plan_rows": stored.shape[0] if stored else 0,
+            "block_queries": stored.block[0] if stored else 1,
+            "block_keys": stored.block[1] if stored else 1,
+            "query_pieces": self._pieces[0],
+            "key_pieces": self._pieces[1],
+            "parts": self._parts,
+        }
+        shifts = [side.bit_length() - 1 for matrix in problem.matrices for side in matrix.block]
+        engine = "row" if isinstance(plan, RowPlan) else "tile"
         direction = "backward" if self._more else "forward"
         # Exported programs hold these names: a change to the operands takes a new version.
         return jax.ffi.ffi_call(f"jsa_{engine}_{direction}_v1", results)(
-            *self._inputs,
-            no_key_bits if self._key_bits is None else self._key_bits,
-            *lists,
-            *self._more,
-            scale=np.float64(self._options.scale),
-            is_causal=self._options.is_causal,
-            allow_tf32=self._options.precision != jax.lax.Precision.HIGHEST,
-            block_queries=np.int32(self._block[0]),
-            block_keys=np.int32(self._block[1]),
-            query_pieces=np.int32(self._pieces[0]),
-            key_pieces=np.int32(self._pieces[1]),
+            *operands,
+            scale=np.float64(options.scale),
+            softcap=np.float64(options.softcap),
+            dropout_rate=np.float64(options.dropout_rate),
+            is_causal=options.is_causal,
+            has_key_mask=problem.structure.cuts.key_mask is not None,
+            allow_tf32=options.precision != jax.lax.Precision.HIGHEST,
+            reproducible=options.reproducible,
+            **{name: np.int32(size) for name, size in sizes.items()},
+            shifts=np.array(shifts, np.int32),
+            operands="".join(f"{name} " for name in tables),
+            results="".join(f"{name} " for name in optional_results),
             kernels=kernels,
         )

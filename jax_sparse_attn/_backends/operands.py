@@ -2,17 +2,17 @@
 
 Every array has the same number of leading batch axes, and an axis of size 1 broadcasts. Results
 have the full batch shape. The plan has one more leading axis, for heads: of size 1, K or N.
+Keywords are tables `[..., heads, rows, columns]`, and None where they were not given.
 """
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from .._plans.engines import Plan
-from .._plans.rows import RowPlan
-from .._plans.tiles import TilePlan
 from . import extensions
 
 
@@ -22,6 +22,10 @@ class Inputs(NamedTuple):
     query: Any  # [..., T, N, D]
     key: Any  # [..., S, K, D]
     value: Any  # [..., S, K, Dv]
+    bias: Any = None  # [..., N, T, S]
+    sparse_bias: Any = None  # [..., N, 1, stored pairs]
+    slopes: Any = None  # [..., N, 1, 1]
+    sinks: Any = None  # [..., N, 1, 1]
 
 
 class Outputs(NamedTuple):
@@ -29,17 +33,47 @@ class Outputs(NamedTuple):
     lse: Any  # [..., T, N]
 
 
-class Structure(NamedTuple):
-    """Which pairs are kept."""
+class Cuts(NamedTuple):
+    """What drops pairs from the plan at run time."""
 
-    plan: Plan
-    key_bits: Any  # None, or `key_mask` as uint32 [..., key tiles, WORDS_PER_ROW]
+    key_mask: Any  # bool [..., 1, 1, S]
+    mask: Any  # bool [..., N, T, S]
+    ranges: Any  # int32 [..., 1, 2, T]: each query's first key, and the one after its last
+    query_ids: Any  # int32 [..., 1, 1, T]
+    key_ids: Any  # int32 [..., 1, 1, S]
+
+    def within(self, starts: jax.Array, stops: jax.Array) -> "Cuts":
+        if self.ranges is not None:
+            starts = jnp.maximum(starts, self.ranges[..., :1, :])
+            stops = jnp.minimum(stops, self.ranges[..., 1:, :])
+        return self._replace(ranges=jnp.concatenate(jnp.broadcast_arrays(starts, stops), axis=-2))
+
+    def up_to(self, positions: jax.Array) -> "Cuts":
+        return self.within(jnp.zeros_like(positions), positions + 1)
+
+
+class Structure(NamedTuple):
+    """All that is not differentiated."""
+
+    plan: Any  # a Plan
+    cuts: Cuts
+    offsets: Any  # int32 [..., 1, 1, 1]: the first query's position
+    scale: Any  # [..., 1, 1, 1], positive, in place of the option
+    query_draws: Any  # int32 [..., N, 1, T], for dropout
+    key_draws: Any  # int32 [..., 1, 1, S]
 
 
 @dataclass(frozen=True)
 class Options:
     scale: float = 1.0  # in attention, positive: kernels take a row's maximum before scaling
-    is_causal: bool = False
+    is_causal: bool = False  # never with offsets
+    pattern_has_rows: bool = True  # False for no pattern, which an offset does not move in
+    softcap: float = 0.0
+    dropout_rate: float = 0.0
+    reproducible: bool = False
+    # For the backward pass: the last axes of the gradients of both biases, the slopes and the
+    # sinks, or None. They are summed to that as they are made, and not stored for each example.
+    wanted: tuple[tuple[int, ...] | None, ...] = (None,) * 4
     precision: jax.lax.Precision = jax.lax.Precision.HIGHEST
     backend: str | None = None
     cpu_kernels: str = field(default_factory=extensions.chosen_cpu_kernels)
@@ -52,9 +86,28 @@ class Options:
         return self.cuda_kernels if platform == "cuda" else self.cpu_kernels
 
 
-def chosen_plan(platform: str | None, inputs: Inputs, structure: Structure) -> TilePlan | RowPlan:
-    head_size = max(inputs.query.shape[-1], inputs.value.shape[-1])
-    return structure.plan.choose(platform, inputs.query.dtype, head_size)
+def runs_on_tiles(platform: str | None, inputs: Inputs, structure: Structure) -> bool:
+    """A platform of None is plain XLA."""
+    plan: Plan = structure.plan
+    if platform is None and (plan.rows_cut_tiles or inputs.sparse_bias is not None):
+        return False
+    *_, queries, heads, width = inputs.query.shape
+    head_size = max(width, inputs.value.shape[-1])
+    rows = queries * heads // inputs.key.shape[-2]
+    return plan.prefers_tiles(platform, inputs.query.dtype, head_size, rows)
+
+
+def without_excluded_keys(inputs: Inputs, structure: Structure) -> Inputs:
+    """A weight of zero does not stop a NaN inside a matrix product."""
+    if structure.cuts.key_mask is None:
+        return inputs
+    kept = structure.cuts.key_mask[..., 0, 0, :, None, None]
+    key, value = jax.tree.map(lambda x: jnp.where(kept, x, 0), (inputs.key, inputs.value))
+    return inputs._replace(key=key, value=value)
+
+
+def survives(query_draws: jax.Array, key_draws: jax.Array, rate: float) -> jax.Array:
+    return (query_draws * key_draws).astype(np.uint32) >= np.uint32(rate * 2**32)
 
 
 def accumulator_dtype(dtype: Any) -> np.dtype[Any]:
@@ -66,7 +119,7 @@ def batch_shape(inputs: Inputs, *others: Any) -> tuple[int, ...]:
     return np.broadcast_shapes(*(x.shape[:rank] for x in jax.tree.leaves((inputs, others))))
 
 
-def output_types(inputs: Inputs, *others: Any) -> Outputs:
+def output_types(_: Options, inputs: Inputs, *others: Any) -> Outputs:
     query, value = inputs.query, inputs.value
     rows = batch_shape(inputs, *others) + query.shape[-3:-1]
     return Outputs(
@@ -75,9 +128,23 @@ def output_types(inputs: Inputs, *others: Any) -> Outputs:
     )
 
 
-def gradient_types(inputs: Inputs, *others: Any) -> Inputs:
+def gradient_types(options: Options, inputs: Inputs, *others: Any) -> Inputs:
     batch = batch_shape(inputs, *others)
-    return Inputs(*(jax.ShapeDtypeStruct(batch + x.shape[-3:], x.dtype) for x in inputs))
+    trailing = [x.shape[-3:] for x in inputs[:3]] + list(options.wanted)
+    return Inputs(
+        *(
+            None
+            if last is None
+            else jax.ShapeDtypeStruct(batch[: x.ndim - len(last)] + last, x.dtype)
+            for x, last in zip(inputs, trailing, strict=True)
+        )
+    )
+
+
+def sum_to_type(x: jax.Array, like: Any) -> jax.Array:
+    """Adds up the axes that `like` broadcasts along."""
+    axes = tuple(axis for axis, size in enumerate(like.shape) if size != x.shape[axis])
+    return (x.sum(axis=axes, keepdims=True) if axes else x).astype(like.dtype)
 
 
 def sum_head_groups(gradient: jax.Array, like: jax.Array) -> jax.Array:

@@ -17,7 +17,7 @@ _SLAB_BYTES = 256
 def sddmm(platform: str, options: Options, plan: RowPlan, operands: Operands) -> Result:
     if platform == "cuda":
         operands = Operands(*map(pad_rows, operands))
-    return _call("sddmm", platform, options, plan, operands, values_type(plan, operands))
+    return _call("sddmm", platform, options, plan, operands, values_type(options, plan, operands))
 
 
 def spmm(
@@ -25,18 +25,20 @@ def spmm(
 ) -> Result:
     padded = Operands(operands.first, pad_rows(operands.second)) if platform == "cuda" else operands
     result = _call(
-        "spmm", platform, options, plan, padded, dense_type(by_key, plan, padded), by_key
+        "spmm", platform, options, plan, padded, dense_type(by_key, options, plan, padded), by_key
     )
     return Result(result.array[..., : operands.second.shape[-1]])
 
 
 def softmax(platform: str, options: Options, plan: RowPlan, operands: Operands) -> Result:
     twice = Operands(operands.first, operands.first)
-    return _call("softmax", platform, options, plan, twice, values_type(plan, twice))
+    return _call("softmax", platform, options, plan, twice, values_type(options, plan, twice))
 
 
 def softmax_tangent(platform: str, options: Options, plan: RowPlan, operands: Operands) -> Result:
-    return _call("softmax_tangent", platform, options, plan, operands, values_type(plan, operands))
+    return _call(
+        "softmax_tangent", platform, options, plan, operands, values_type(options, plan, operands)
+    )
 
 
 def _call(

@@ -28,9 +28,9 @@ def _result(plan: RowPlan, operands: Operands, *trailing: int) -> Result:
     return Result(jax.ShapeDtypeStruct(batch + trailing, operands.first.dtype))
 
 
-def values_type(plan: RowPlan, operands: Operands) -> Result:
+def values_type(_: Any, plan: RowPlan, operands: Operands) -> Result:
     return _result(plan, operands, plan.num_entries, math.prod(plan.block))
 
 
-def dense_type(by_key: bool, plan: RowPlan, operands: Operands) -> Result:
+def dense_type(by_key: bool, _: Any, plan: RowPlan, operands: Operands) -> Result:
     return _result(plan, operands, plan.shape[by_key], operands.second.shape[-1])

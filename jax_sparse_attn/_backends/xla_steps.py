@@ -6,36 +6,37 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from .._inputs import block_grid
 from .._plans.rows import RowPlan
 from .operands import Options, accumulator_dtype
 from .step_operands import Operands, Result, dense_type, values_type
-from .xla_walks import Tiles, Walk, broadcasting_vmap, to_tiles
+from .xla_walks import Tiles, Walk, broadcasting_vmap
 
 Array = jax.Array
 
 
 def sddmm(options: Options, plan: RowPlan, operands: Operands) -> Result:
     def one_matrix(walk: Walk, a: Array, b: Array) -> Array:
-        a, b = to_tiles(a, plan.block[0]), to_tiles(b, plan.block[1])
         zeros = jnp.zeros_like(a, shape=(plan.num_entries, *plan.block))
         return walk.fold(lambda values, tiles: tiles.put(values, tiles.pair_products(a, b)), zeros)
 
-    return _for_each_matrix(one_matrix, options, plan, operands, values_type(plan, operands))
+    return _for_each_matrix(
+        one_matrix, options, plan, operands, values_type(options, plan, operands)
+    )
 
 
 def spmm(by_key: bool, options: Options, plan: RowPlan, operands: Operands) -> Result:
     def one_matrix(walk: Walk, values: Array, b: Array) -> Array:
-        values, b = _as_blocks(plan, values), to_tiles(b, plan.block[not by_key])
+        values = _as_blocks(plan, values)
 
         def accumulate(sums: Array, tiles: Tiles) -> Array:
             add = tiles.add_to_columns if by_key else tiles.add_to_rows
             return add(sums, tiles.at_places(values), b)
 
-        sums = walk.fold(accumulate, _zero_lines(plan, b, by_key, b.shape[-1]))
-        return sums.reshape(-1, b.shape[-1])[: plan.shape[by_key]]
+        return walk.fold(accumulate, _zero_lines(plan, b, by_key, b.shape[-1]))
 
-    return _for_each_matrix(one_matrix, options, plan, operands, dense_type(by_key, plan, operands))
+    return _for_each_matrix(
+        one_matrix, options, plan, operands, dense_type(by_key, options, plan, operands)
+    )
 
 
 def softmax(options: Options, plan: RowPlan, operands: Operands) -> Result:
@@ -70,7 +71,9 @@ def softmax(options: Options, plan: RowPlan, operands: Operands) -> Result:
             jnp.zeros_like(values),
         )
 
-    return _for_each_matrix(one_matrix, options, plan, operands, values_type(plan, operands))
+    return _for_each_matrix(
+        one_matrix, options, plan, operands, values_type(options, plan, operands)
+    )
 
 
 def softmax_tangent(options: Options, plan: RowPlan, operands: Operands) -> Result:
@@ -89,16 +92,17 @@ def softmax_tangent(options: Options, plan: RowPlan, operands: Operands) -> Resu
 
         return walk.fold(write, jnp.zeros_like(terms))
 
-    return _for_each_matrix(one_matrix, options, plan, operands, values_type(plan, operands))
+    return _for_each_matrix(
+        one_matrix, options, plan, operands, values_type(options, plan, operands)
+    )
 
 
 def _as_blocks(plan: RowPlan, values: Array) -> Array:
-    return values.astype(accumulator_dtype(values.dtype)).reshape(-1, *plan.block)
+    return values.reshape(-1, *plan.block)
 
 
 def _zero_lines(plan: RowPlan, like: Array, by_key: bool = False, width: int = 1) -> Array:
-    lines = block_grid(plan.shape, plan.block)[by_key]
-    return jnp.zeros_like(like, shape=(lines, plan.block[by_key], width))
+    return jnp.zeros_like(like, shape=(plan.shape[by_key], width))
 
 
 def _for_each_matrix(
@@ -111,7 +115,8 @@ def _for_each_matrix(
     batch = like.array.shape[:-2]
 
     def run(plan: RowPlan, operands: Operands) -> Array:
-        return one_matrix(Walk(options, plan, None, math.prod(batch)), *operands)
+        wide = jax.tree.map(lambda x: x.astype(accumulator_dtype(x.dtype)), operands)
+        return one_matrix(Walk(options, plan, plan.shape, math.prod(batch)), *wide)
 
     # The barrier keeps XLA from spending minutes folding the index arithmetic of a constant plan.
     result = broadcasting_vmap(run, batch, jax.lax.optimization_barrier(plan), operands)

@@ -1,22 +1,33 @@
 """Block-sparse patterns."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
 from .. import masks
-from .._inputs import Shape, block_grid, block_shape, flag_matrices, integer_array, matrix_shape
+from .._inputs import Shape, block_grid, block_shape, flag_matrices, matrix_shape
 from .._numpy import Ints, group_equal, stack_padded
 from .._plans.cover import FULL
-from .._plans.engines import plan_beside
-from .._plans.rows import BlockBits, evenly_spaced, from_row_major, plan_rows
+from .._plans.engines import Plan, estimated_fill, plan_beside
+from .._plans.rows import (
+    BlockBits,
+    array_module,
+    dynamic_rows,
+    evenly_spaced,
+    from_row_major,
+    plan_rows,
+)
 from .._plans.tile_blocks import block_bits, touched_blocks
 from .._plans.tiles import TilePlan, plan_tiles
 from ..masks import Mask
-from ..masks._mask import stack
+from ..masks._mask import broadcast_matrices, stack
 from ..masks._tables import Blocks, Dense
-from .indices import in_range
+from .indices import in_range, index_array, is_traced
 from .pattern import Pattern, checked_mask
 
 
@@ -26,6 +37,9 @@ class BlockPattern(Pattern):
     Make one with `from_layout`, `from_mask`, `from_dense` or `from_indices`. It is a pytree that
     carries its plan, for any dtype, head size and platform. `block_size` is an int or `(bq, bk)`,
     each a power of two from 8 to 512; `bq` may also be 1.
+
+    `from_layout` and `from_indices` also take traced arrays, or `dynamic=True`. The leaves then
+    depend on shapes alone, so that patterns can be stacked and new contents never recompile.
 
     The value layout is `[..., blocks, bq, bk]`, row-major by (query block, key block) except from
     `from_indices`. Matrices with fewer blocks than others of their batch are padded at the end.
@@ -43,13 +57,19 @@ class BlockPattern(Pattern):
         *,
         mask: Mask | None = None,
         shape: Shape | None = None,
+        dynamic: bool = False,
     ) -> "BlockPattern":
         """The blocks where `layout` `[..., Qb, Kb]` is nonzero.
 
         `mask` cuts the pairs inside them; a block that it empties is still stored. `shape` is
         `(T, S)`, by default `(Qb * bq, Kb * bk)`, and may end inside the last blocks.
+
+        With a traced layout, or `dynamic=True`, the value layout has all `Qb * Kb` blocks.
         """
-        kept, size = flag_matrices("layout", layout), block_shape(block_size)
+        size = block_shape(block_size)
+        if dynamic or is_traced(layout):
+            return _from_dynamic_layout(layout, size, mask, shape)
+        kept = flag_matrices("layout", layout)
         whole = kept.shape[-2] * size[0], kept.shape[-1] * size[1]
         rule = masks.blocks(kept, size)
         if mask is not None:
@@ -73,15 +93,23 @@ class BlockPattern(Pattern):
         return _build(rule, matrix_shape(kept.shape[-2:]), size)
 
     @staticmethod
-    def from_indices(indices: ArrayLike, block_size: int | Shape, shape: Shape) -> "BlockPattern":
+    def from_indices(
+        indices: ArrayLike, block_size: int | Shape, shape: Shape, *, dynamic: bool = False
+    ) -> "BlockPattern":
         """The key blocks that each query block lists in `indices` `[..., Qb, n]`, in any order.
 
         -1 is padding, and so is a block that its list has already named. The value layout has
-        `Qb * n` blocks in the order given.
+        `Qb * n` blocks in the order given. Any other index out of range raises if it is
+        concrete, and is padding if it is traced.
         """
         size, shape = block_shape(block_size), matrix_shape(shape)
         grid = block_grid(shape, size)
         lists = _without_repeats(_checked_indices(indices, grid))
+        if dynamic or is_traced(lists):
+            stored = dynamic_rows(evenly_spaced(lists), shape, size, lists.shape[-1])
+            fill = estimated_fill(min(lists.shape[-1] / max(grid[1], 1), 1), size)
+            plan = Plan(None, stored, fill, rows_cut_tiles=True)
+            return object.__new__(BlockPattern)._store(stored, plan, list_length=lists.shape[-1])
         batch_shape = lists.shape[:-2]
         matrices = (lists[index] for index in np.ndindex(batch_shape))
         rule = stack(
@@ -121,6 +149,38 @@ def _build(
     return object.__new__(BlockPattern)._store(stored, plan)
 
 
+def _from_dynamic_layout(
+    layout: Any, block_size: Shape, mask: Mask | None, shape: Shape | None
+) -> BlockPattern:
+    kept = (
+        jnp.asarray(layout).astype(bool) if is_traced(layout) else flag_matrices("layout", layout)
+    )
+    if kept.ndim < 2:
+        raise ValueError(f"layout must have shape [..., rows, columns], got {kept.shape}")
+    grid = kept.shape[-2:]
+    shape = matrix_shape(
+        (grid[0] * block_size[0], grid[1] * block_size[1]) if shape is None else shape
+    )
+    if block_grid(shape, block_size) != grid:
+        raise ValueError(
+            f"shape {shape} takes a layout of {block_grid(shape, block_size)} blocks of "
+            f"{block_size}, got {grid}"
+        )
+    xp, tiles, bits = array_module(kept), None, None
+    if mask is not None:
+        leading = np.broadcast_shapes(kept.shape[:-2], checked_mask(mask)._batch_shape)
+        kept = xp.broadcast_to(kept, leading + grid)
+        tiles = plan_tiles(stack(broadcast_matrices(mask, leading), leading), shape)
+        every_block = [np.indices(grid).reshape(2, -1).T] * math.prod(leading)
+        bits = _stacked_bits(tiles, every_block, shape, block_size)
+    columns = xp.broadcast_to(xp.arange(grid[1], dtype=np.int32), kept.shape)
+    lists = evenly_spaced(xp.where(kept, columns, np.int32(-1)))
+    stored = replace(dynamic_rows(lists, shape, block_size, grid[1]), bits=bits)
+    # Rows would step over every block that is not there.
+    plan = Plan(tiles, stored, estimated_fill(1, block_size), rows_cut_tiles=True)
+    return object.__new__(BlockPattern)._store(stored, plan)
+
+
 def _stacked_bits(
     tiles: TilePlan, blocks: Sequence[Ints], shape: Shape, block_size: Shape
 ) -> BlockBits | None:
@@ -134,19 +194,21 @@ def _stacked_bits(
     )
 
 
-def _checked_indices(indices: ArrayLike, grid: Shape) -> Ints:
-    lists = integer_array("indices", indices)
-    if lists.ndim < 2 or lists.shape[-2] != grid[0]:
+def _checked_indices(indices: ArrayLike, grid: Shape) -> Any:
+    lists = index_array("indices", indices, (str(grid[0]), "n"))
+    if lists.shape[-2] != grid[0]:
         raise ValueError(
             f"indices must have shape [..., {grid[0]}, n], one list for each query block of this "
             f"shape and block_size, got {lists.shape}"
         )
-    checked: Ints = in_range("indices", lists, grid[1], "key blocks")
-    return checked
+    return in_range("indices", lists, grid[1], "key blocks")
 
 
-def _without_repeats(lists: Ints) -> Ints:
+def _without_repeats(lists: Any) -> Any:
     """-1 in place of what a list has already named."""
+    if is_traced(lists):
+        same = lists[..., :, None] == lists[..., None, :]
+        return jnp.where(jnp.tril(same, -1).any(axis=-1), -1, lists)
     which_list = np.arange(lists.size) // max(lists.shape[-1], 1)
     first_mentions, _ = group_equal(which_list, lists.ravel())
     distinct = np.full(lists.shape, -1, lists.dtype)

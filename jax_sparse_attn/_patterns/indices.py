@@ -44,11 +44,11 @@ def in_range(name: str, indices: Any, count: int, what: str) -> Any:
     return indices.astype(np.int32)
 
 
-def saturate(values: jax.Array) -> jax.Array:
+def saturate(values: Any) -> Any:
     """To int32, without wrapping a large value back into range."""
     held, wanted = np.iinfo(values.dtype), np.iinfo(np.int32)
     bounds = np.array([max(held.min, wanted.min), min(held.max, wanted.max)], values.dtype)
-    return jnp.clip(values, *bounds).astype(np.int32)
+    return values.clip(*bounds).astype(np.int32)
 
 
 def first_true(flags: np.ndarray) -> tuple[int, ...] | None:

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import jax
@@ -25,6 +25,7 @@ class Contents:
     tiles: TilePlan | None
     rows: RowPlan | None  # a plan by rows, if it is not `stored`
     fill: Fill | None = field(metadata={"static": True})
+    rows_cut_tiles: bool = field(metadata={"static": True})
     # n, if the pattern was made from lists of n indices.
     list_length: int | None = field(metadata={"static": True})
 
@@ -50,7 +51,7 @@ class Pattern(ABC):
     ) -> Self:
         plan = plan or Plan(None, stored)
         rows = None if plan.rows is stored else plan.rows
-        contents = Contents(stored, plan.tiles, rows, plan.fill, list_length)
+        contents = Contents(stored, plan.tiles, rows, plan.fill, plan.rows_cut_tiles, list_length)
         # NumPy leaves move now, so that passing a pattern into jit copies nothing.
         with jax.ensure_compile_time_eval():
             vars(self)["_contents"] = jax.tree.map(
@@ -69,7 +70,18 @@ class Pattern(ABC):
     def _plan(self) -> Plan:
         tiles, fill = self._contents.tiles, self._contents.fill
         only_tiles = tiles is not None and fill is None
-        return Plan(tiles, None if only_tiles else self._contents.rows or self._stored, fill)
+        rows = None if only_tiles else self._contents.rows or self._stored
+        return Plan(tiles, rows, fill, self._contents.rows_cut_tiles)
+
+    @property
+    def _plan_with_places(self) -> Plan:
+        """One in which a pair's place in the value layout can be found.
+
+        Tiles find it in a table of all blocks, which would be too large for small ones.
+        """
+        if math.prod(self._stored.block) < 64:
+            return Plan(None, self._stored)
+        return replace(self._plan, rows=self._stored)
 
     @property
     @abstractmethod

@@ -40,6 +40,7 @@ class Fill(NamedTuple):
 
     of_tiles: float
     of_cells: float
+    of_keys: float = 0.0  # `of_tiles`, without the rows that a matrix lower than a tile lacks
 
     def suits_tiles(self, platform: str | None, dtype: Any, head_size: int) -> bool:
         if platform != "cuda":
@@ -60,11 +61,13 @@ class Fill(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Plan:
-    """At least one of the two, with the same leading axes. With both, there is a fill."""
+    """At least one of the two, with the same leading axes. With no fill, tiles come first."""
 
     tiles: TilePlan | None
     rows: RowPlan | None
     fill: Fill | None = field(default=None, metadata={"static": True})
+    # For a dynamic block pattern: the tiles, or all if there are none, are cut to the rows' blocks.
+    rows_cut_tiles: bool = field(default=False, metadata={"static": True})
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -75,12 +78,15 @@ class Plan:
     def reshape(self, batch_shape: tuple[int, ...]) -> "Plan":
         return reshape_leading(self, len(self.batch_shape), batch_shape)
 
-    def choose(self, platform: str | None, dtype: Any, head_size: int) -> TilePlan | RowPlan:
-        """A platform of None is plain XLA."""
-        on_rows = self.fill is not None and not self.fill.suits_tiles(platform, dtype, head_size)
-        chosen = self.rows if on_rows else self.tiles or self.rows
-        assert chosen is not None
-        return chosen
+    def prefers_tiles(self, platform: str | None, dtype: Any, head_size: int, rows: int) -> bool:
+        """A platform of None is plain XLA. `rows` is the queries times the heads of a group."""
+        if self.fill is None:
+            return self.tiles is not None
+        # Decoding is bound by memory, and tiles load a key once for its whole group.
+        decodes = platform == "cuda" and np.dtype(dtype).itemsize == 2 and rows <= TILE
+        return (decodes and self.fill.of_keys >= 0.5) or self.fill.suits_tiles(
+            platform, dtype, head_size
+        )
 
     def describe(self) -> str:
         if self.fill is None:
@@ -94,10 +100,22 @@ def cached_plan(mask: Mask, shape: Shape) -> Plan:
     return plan_beside(plan_tiles(mask, shape), shape)
 
 
+@functools.lru_cache(maxsize=32)
+def cached_tiles(mask: Mask, shape: Shape) -> Plan:
+    return Plan(plan_tiles(mask, shape), None)
+
+
+def estimated_fill(share: float, block: Shape) -> Fill:
+    """For blocks that are not known yet, and keep this share of all pairs."""
+    of_tiles = max(share, min(block[0], TILE) * min(block[1], TILE) / TILE**2)
+    return Fill(of_tiles, max(share, min(block[0] / _CPU_CELL[0], 1)))
+
+
 def plan_beside(tiles: TilePlan, shape: Shape, rows: RowPlan | None = None) -> Plan:
     """Keeps what some device would use. Without `rows`, lists the pairs if there are few enough."""
-    pairs, fill = _measure(tiles)
-    places = fill.places_for_tiles().values()
+    pairs, fill = _measure(tiles, shape)
+    places = list(fill.places_for_tiles().values())
+    places[0] |= fill.of_keys >= 0.5
     limit = _MOST_PAIRS_LISTED_IN_CASE if any(places) else _MOST_PAIRS_LISTED
     if all(places) or (rows is None and pairs > limit):
         return Plan(tiles, None)
@@ -124,7 +142,7 @@ def plan_entries(rows: RowPlan) -> Plan:
     return plan_beside(plan_tiles(rule, rows.shape), rows.shape, rows)
 
 
-def _measure(plan: TilePlan) -> tuple[int, Fill]:
+def _measure(plan: TilePlan, shape: Shape) -> tuple[int, Fill]:
     """The number of kept pairs, and their fill."""
     runs, bits = plan.by_query.runs, plan.by_query.bits
     counts, slots = runs[..., 1].astype(np.int64), runs[..., 2]
@@ -138,7 +156,8 @@ def _measure(plan: TilePlan) -> tuple[int, Fill]:
     bands = bits.reshape(*bits.shape[:-2], TILE // height, height, bits.shape[-1])
     cells = np.count_nonzero(np.bitwise_or.reduce(bands, axis=-2).view(np.uint8), axis=(-2, -1))
     touched = int(counts.sum()) * TILE**2, total(cells, TILE**2 // cell_pairs) * cell_pairs
-    return pairs, Fill(*(pairs / size if size else 1.0 for size in touched))
+    of_tiles, of_cells = (pairs / size if size else 1.0 for size in touched)
+    return pairs, Fill(of_tiles, of_cells, of_tiles * TILE / min(max(shape[0], 1), TILE))
 
 
 def _count_distinct(rows: Any, columns: Any) -> int:

@@ -36,6 +36,8 @@ class TilePlan:
     by_key: TileLists
     # The most tiles in any one matrix: plain XLA needs a static bound.
     max_tiles: int = field(metadata={"static": True})
+    # At least the most runs of any line by query.
+    max_runs: int = field(metadata={"static": True})
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -64,7 +66,8 @@ def plan_tiles(mask: Mask, shape: Shape) -> TilePlan:
         *(distinct[matrix] for matrix in planned),
     )
     max_tiles = int(by_query.runs[..., 1].sum(axis=-1).max(initial=0))
-    return TilePlan(by_query, by_key, max_tiles)
+    max_runs = 1 << (int(np.diff(by_query.offsets).max(initial=1)) - 1).bit_length()
+    return TilePlan(by_query, by_key, max_tiles, max_runs)
 
 
 def _both_lists(found: Cover) -> tuple[TileLists, TileLists]:

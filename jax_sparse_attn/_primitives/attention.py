@@ -4,23 +4,30 @@
 runs one forward and one backward kernel, and keeps only the inputs, the output and the lse.
 """
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 from .._backends import attention_calls, xla
-from .._backends.operands import Inputs, Options, Outputs, gradient_types, output_types
-from .tree_primitive import Rule, TreePrimitive, any_empty, filled
+from .._backends.operands import Inputs, Options, Outputs, gradient_types, output_types, sum_to_type
+from .._backends.parts import sink_weights
+from .tree_primitive import Rule, TreePrimitive, any_empty, filled, is_sought
 
-forward = TreePrimitive("sparse_attention", output_types, Outputs)
-tangent = TreePrimitive("sparse_attention_tangent", output_types, Outputs)
-backward = TreePrimitive("sparse_attention_backward", gradient_types, Inputs)
+_CHECKPOINT_NAME = "jax_sparse_attn.attention"
+checkpoint_policy = jax.checkpoint_policies.save_only_these_names(_CHECKPOINT_NAME)
+
+forward = TreePrimitive("sparse_attention", output_types)
+tangent = TreePrimitive("sparse_attention_tangent", output_types)
+backward = TreePrimitive("sparse_attention_backward", gradient_types)
 
 
 def _forward_jvp(options: Options, primals: Any, tangents: Any) -> tuple[Outputs, Outputs]:
-    outputs = forward(options, *primals)
+    # Named here, since only inside the rule are they the very residuals that are saved.
+    outputs = Outputs(*(checkpoint_name(x, _CHECKPOINT_NAME) for x in forward(options, *primals)))
     d_inputs = tangents[0]
     if not jax.tree.leaves(d_inputs):
         return outputs, Outputs(None, None)
@@ -44,7 +51,7 @@ def _linear_map_jvp(
     def as_function_of_point(*moved: jax.Array) -> Any:
         replaced = dict(zip(moving, moved, strict=True))
         x = [replaced.get(index, fixed) for index, fixed in enumerate(point)]
-        return formula(options, Inputs(*x[:3]), structure, Outputs(*x[3:]), linear)
+        return formula(options, Inputs(*x[:-2]), structure, Outputs(*x[-2:]), linear)
 
     if moving:
         at, along = [point[i] for i in moving], [direction[i] for i in moving]
@@ -54,47 +61,56 @@ def _linear_map_jvp(
     return results, terms[0] if len(terms) == 1 else jax.tree.map(jnp.add, *terms)
 
 
-def _empty_forward(inputs: Inputs, *rest: Any) -> Outputs | None:
+def _empty_forward(options: Options, inputs: Inputs, *rest: Any) -> Outputs | None:
     if not any_empty(inputs, rest):
         return None
-    out, lse = output_types(inputs, *rest)
+    out, lse = output_types(options, inputs, *rest)
     return Outputs(filled(inputs.query, out), filled(inputs.query, lse, -jnp.inf))
 
 
-def _zeros_if_empty(types: Rule, inputs: Inputs, *rest: Any) -> Any:
+def _zeros_if_empty(types: Rule, options: Options, inputs: Inputs, *rest: Any) -> Any:
     if not any_empty(inputs, rest):
         return None
-    return jax.tree.map(partial(filled, inputs.query), types(inputs, *rest))
+    return jax.tree.map(partial(filled, inputs.query), types(options, inputs, *rest))
 
 
-def _with_zero_cotangents(rule: Rule, *operands: Any) -> Any:
-    *others, outputs, d_outputs = operands
-    pairs = zip(outputs, d_outputs, strict=True)
-    return rule(
-        *others, outputs, Outputs(*(jnp.zeros_like(x) if dx is None else dx for x, dx in pairs))
-    )
+def _whole_backward(rule: Rule, *operands: Any) -> Inputs:
+    """`rule`, extended to cotangents that are None, and to the sinks' gradient."""
+    options, inputs, structure, outputs, given = operands[-5:]
+    pairs = zip(outputs, given, strict=True)
+    d_outputs = Outputs(*(jnp.zeros_like(x) if dx is None else dx for x, dx in pairs))
+    gradients: Inputs = rule(*operands[:-1], d_outputs)
+    types = gradient_types(options, inputs, structure, outputs, given)
+    if types.sinks is None:
+        return gradients
+    out, d_out = (x.out.astype(outputs.lse.dtype) for x in (outputs, d_outputs))
+    terms = sink_weights(inputs.sinks, outputs.lse) * (d_outputs.lse - (out * d_out).sum(axis=-1))
+    table = jnp.broadcast_to(terms, types.query.shape[:-1]).mT[..., None]
+    return gradients._replace(sinks=sum_to_type(table, types.sinks))
 
 
-def _define_linear_map(
-    primitive: TreePrimitive, types: Rule, plain: Rule, kernel: Rule, transposed: TreePrimitive
-) -> None:
+def _define_linear_map(primitive: TreePrimitive, types: Rule, plain: Rule, kernel: Rule) -> None:
     when_empty = partial(_zeros_if_empty, types)
     primitive.define_backends(plain, kernel, when_empty)
     primitive.define_jvp(
-        partial(
-            _linear_map_jvp, primitive, lambda options, *x: when_empty(*x) or plain(options, *x)
-        )
+        partial(_linear_map_jvp, primitive, lambda *x: when_empty(*x) or plain(*x))
     )
-    primitive.define_transpose(lambda *x: transposed(*x[:-2], x[-1]))
+
+
+def _tangent_transpose(options: Options, *trees: Any) -> Any:
+    *point, d_inputs, d_outputs = trees
+    wanted = tuple(x.shape if is_sought(x) else None for x in d_inputs[3:])
+    return backward(replace(options, wanted=wanted), *point, d_outputs)
 
 
 forward.define_jvp(_forward_jvp)
 forward.define_backends(xla.forward, attention_calls.forward, _empty_forward)
-_define_linear_map(tangent, output_types, xla.tangent, lambda _, *x: xla.tangent(*x), backward)
+_define_linear_map(tangent, output_types, xla.tangent, lambda _, *x: xla.tangent(*x))
 _define_linear_map(
     backward,
     gradient_types,
-    partial(_with_zero_cotangents, xla.backward),
-    partial(_with_zero_cotangents, attention_calls.backward),
-    tangent,
+    partial(_whole_backward, xla.backward),
+    partial(_whole_backward, attention_calls.backward),
 )
+tangent.define_transpose(_tangent_transpose)
+backward.define_transpose(lambda *x: tangent(*x[:-2], x[-1]))

@@ -14,16 +14,16 @@ from .._backends import step_calls, xla_steps
 from .._backends.operands import Options
 from .._backends.step_operands import Operands, Result, dense_type, values_type
 from .._plans.rows import RowPlan
-from .tree_primitive import Rule, TreePrimitive, any_empty, filled
+from .tree_primitive import Rule, TreePrimitive, any_empty, filled, is_sought
 
 
 def _define(name: str, types: Rule, plain: Rule, kernel: Rule) -> TreePrimitive:
-    def when_empty(plan: RowPlan, operands: Operands) -> Result | None:
+    def when_empty(options: Options, plan: RowPlan, operands: Operands) -> Result | None:
         if 0 not in plan.shape and not any_empty(plan, operands):
             return None
-        return Result(filled(operands.first, types(plan, operands).array))
+        return Result(filled(operands.first, types(options, plan, operands).array))
 
-    primitive = TreePrimitive(f"sparse_{name}", types, Result)
+    primitive = TreePrimitive(f"sparse_{name}", types)
     primitive.define_backends(plain, kernel, when_empty)
     return primitive
 
@@ -59,7 +59,7 @@ def _bilinear_jvp(primitive: TreePrimitive, options: Options, primals: Any, tang
 
 
 def _sddmm_transpose(options: Options, plan: RowPlan, known: Operands, d: Result) -> Operands:
-    if known.first is None:
+    if is_sought(known.first):
         return Operands(apply(spmm, options, plan, d.array, known.second), None)
     return Operands(None, apply(spmm_transposed, options, plan, d.array, known.first))
 
@@ -67,7 +67,7 @@ def _sddmm_transpose(options: Options, plan: RowPlan, known: Operands, d: Result
 def _spmm_transpose(
     by_key: bool, options: Options, plan: RowPlan, known: Operands, d: Result
 ) -> Operands:
-    if known.first is None:
+    if is_sought(known.first):
         factors = (known.second, d.array) if by_key else (d.array, known.second)
         return Operands(apply(sddmm, options, plan, *factors), None)
     other = spmm if by_key else spmm_transposed

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
+from .._backends.operands import sum_to_type
+
 Rule = Callable[..., Any]
 
 
@@ -19,8 +21,8 @@ class TreePrimitive:
     only adds an axis, and copies nothing that it does not map.
     """
 
-    def __init__(self, name: str, result_types: Rule, result_class: type) -> None:
-        self._result_types, self._result_class = result_types, result_class
+    def __init__(self, name: str, result_types: Rule) -> None:
+        self._result_types = result_types
         self._primitive = Primitive(name)
         self._primitive.multiple_results = True
         self._primitive.def_impl(partial(xla.apply_primitive, self._primitive))
@@ -30,11 +32,11 @@ class TreePrimitive:
     def __call__(self, options: Any, *trees: Any) -> Any:
         leaves, tree = jax.tree.flatten(trees)
         results = self._primitive.bind(*_vary_together(leaves), options=options, tree=tree)
-        return self._result_class(*results)
+        return self._as_results(results, options, trees)
 
     def _define_lowering(self, rule: Rule, platform: str | None) -> None:
         def flat_rule(*leaves: Any, options: Any, tree: Any) -> Any:
-            return list(rule(options, *tree.unflatten(leaves)))
+            return jax.tree.leaves(rule(options, *tree.unflatten(leaves)))
 
         lowering = mlir.lower_fun(flat_rule, multiple_results=True)
         mlir.register_lowering(self._primitive, lowering, platform=platform)
@@ -43,7 +45,7 @@ class TreePrimitive:
         """`kernel` takes the platform first. `when_empty` gives trivial results, or None."""
 
         def rule(platform: str | None, options: Any, *trees: Any) -> Any:
-            if (results := when_empty(*trees)) is not None:
+            if (results := when_empty(options, *trees)) is not None:
                 return results
             if platform is None or options.backend == "xla":
                 return plain(options, *trees)
@@ -58,9 +60,9 @@ class TreePrimitive:
         def flat_rule(primals: Any, tangents: Any, *, options: Any, tree: Any) -> Any:
             tangents = tree.unflatten(_zeros_as_none(tangents))
             results, d_results = rule(options, tree.unflatten(primals), tangents)
-            return list(results), [
-                ad.Zero(jax.typeof(x).to_tangent_aval()) if dx is None else dx
-                for x, dx in zip(results, d_results, strict=True)
+            pairs = [pair for pair in zip(results, d_results, strict=True) if pair[0] is not None]
+            return [x for x, _ in pairs], [
+                ad.Zero(jax.typeof(x).to_tangent_aval()) if dx is None else dx for x, dx in pairs
             ]
 
         ad.primitive_jvps[self._primitive] = flat_rule
@@ -68,25 +70,30 @@ class TreePrimitive:
     def define_transpose(self, rule: Rule) -> None:
         """For a primitive that is linear in its last tree.
 
-        `rule(options, *trees, cotangents)` returns full-batch cotangents for that tree. It sees
-        None in place of the operands that it is to find.
+        `rule(options, *trees, cotangents)` returns cotangents for that tree, which may have the
+        whole batch. In place of the operands that it is to find, it sees their ShapeDtypeStructs.
         """
 
         def flat_rule(cotangents: Any, *leaves: Any, options: Any, tree: Any) -> Any:
             if all(type(x) is ad.Zero for x in cotangents):
                 return [None] * len(leaves)
-            *fixed, linear = tree.unflatten(leaves)
-            known = type(linear)(*(None if ad.is_undefined_primal(x) else x for x in linear))
-            results = rule(options, *fixed, known, self._result_class(*_zeros_as_none(cotangents)))
+            *fixed, linear = trees = tree.unflatten(
+                jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) if ad.is_undefined_primal(x) else x
+                for x in leaves
+            )
+            results = rule(
+                options, *trees, self._as_results(_zeros_as_none(cotangents), options, trees)
+            )
             return [None] * len(jax.tree.leaves(fixed)) + [
-                _sum_to_shape(result, operand.aval.shape)
-                if ad.is_undefined_primal(operand)
-                else None
+                sum_to_type(result, operand) if is_sought(operand) else None
                 for operand, result in zip(linear, results, strict=True)
                 if operand is not None
             ]
 
         ad.primitive_transposes[self._primitive] = flat_rule
+
+    def _as_results(self, leaves: Any, options: Any, trees: Any) -> Any:
+        return jax.tree.unflatten(jax.tree.structure(self._result_types(options, *trees)), leaves)
 
     def _abstract_eval(self, *avals: Any, options: Any, tree: Any) -> list[Any]:
         first = avals[0]
@@ -95,7 +102,7 @@ class TreePrimitive:
             jax.core.ShapedArray(
                 x.shape, x.dtype, sharding=replicated, manual_axis_type=first.manual_axis_type
             )
-            for x in self._result_types(*tree.unflatten(avals))
+            for x in jax.tree.leaves(self._result_types(options, *tree.unflatten(avals)))
         ]
 
     def _batch(self, leaves: Any, axes: Any, **params: Any) -> tuple[Any, list[int]]:
@@ -105,6 +112,11 @@ class TreePrimitive:
         ]
         results = self._primitive.bind(*leaves, **params)
         return results, [0] * len(results)
+
+
+def is_sought(operand: Any) -> bool:
+    """In a transpose rule."""
+    return isinstance(operand, jax.ShapeDtypeStruct)
 
 
 def any_empty(*trees: Any) -> bool:
@@ -121,11 +133,6 @@ def _zeros_as_none(values: Sequence[Any]) -> list[Any]:
         None if type(x) is ad.Zero or jax.typeof(x).dtype == jax.dtypes.float0 else x
         for x in values
     ]
-
-
-def _sum_to_shape(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    axes = tuple(axis for axis, size in enumerate(shape) if size != x.shape[axis])
-    return x.sum(axis=axes, keepdims=True) if axes else x
 
 
 def _vary_together(leaves: list[Any]) -> list[Any]:

@@ -47,10 +47,12 @@ def attention(
             f"got {pattern.batch_shape}"
         )
     pattern = pattern.reshape(() if matrices == 1 else q.shape[:2])
-    if attn_mask is not None:
-        pattern = _cut(pattern, attn_mask)
+    if attn_mask is not None and np.shape(attn_mask) != pattern.shape:
+        raise ValueError(f"attn_mask must be [L, L] = {pattern.shape}, got {np.shape(attn_mask)}")
     q, k, v = (jnp.swapaxes(x, 1, 2) for x in (q, k, v))
-    out = jsa.attention(q, k, v, pattern, key_mask=key_padding_mask, precision="highest")
+    out = jsa.attention(
+        q, k, v, pattern, key_mask=key_padding_mask, mask=attn_mask, precision="highest"
+    )
     return jnp.swapaxes(out, 1, 2)
 
 
@@ -75,12 +77,3 @@ def sparse_attention(
     shape = np.shape(query)[2], np.shape(key)[2]
     pattern = jsa.CSRPattern(sparse_csr_offset, sparse_csr_columns, shape, dynamic=True)
     return attention(query, key, value, pattern, key_padding_mask, attn_mask)
-
-
-def _cut(pattern: "jsa.CSRPattern", attn_mask: ArrayLike) -> "jsa.CSRPattern":
-    if np.shape(attn_mask) != pattern.shape:
-        raise ValueError(f"attn_mask must be [L, L] = {pattern.shape}, got {np.shape(attn_mask)}")
-    kept = (attn_mask if isinstance(attn_mask, jax.Array) else np.asarray(attn_mask)) != 0
-    in_row_order = jsa.CSRPattern(pattern.indptr, pattern.indices, pattern.shape, dynamic=True)
-    indices = jnp.where(in_row_order.take(kept), pattern.indices, -1)
-    return jsa.CSRPattern(pattern.indptr, indices, pattern.shape, dynamic=True)

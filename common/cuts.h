@@ -1,0 +1,123 @@
+// Applies the keywords that drop pairs: to a token's row of a tile, or to one pair.
+#pragma once
+
+#include "common/tile_walk.h"
+
+namespace jsa {
+
+template <int kCount>
+struct alignas(4 * kCount) Words {
+  uint32_t word[kCount];
+};
+
+// A block of scores: its example, its query head, and its first token on each axis.
+struct Origin {
+  int batch, head, own, streamed;
+};
+
+JSA_INLINE uint32_t low_bits(int count) {
+  return count >= 32 ? ~0u : (1u << greater(count, 0)) - 1;
+}
+
+class BitRow {
+ public:
+  JSA_INLINE BitRow(const BitMatrix& matrix, int batch, int head, int own)
+      : words_(matrix.of<uint32_t>(batch, head) + matrix.index(own >> matrix.row_shift, 0)),
+        last_(matrix.columns - 1),
+        shift_(matrix.column_shift) {}
+
+  // The bit of the block that holds `streamed`, and those after it.
+  JSA_INLINE uint32_t from(int streamed) const {
+    const int block = streamed >> shift_;
+    return words_[lesser(block / 32, last_)] >> block % 32;
+  }
+
+  // A bit for each of the 32 tokens from `streamed` on. No block is 2 or 4 tokens wide.
+  JSA_INLINE uint32_t word(int streamed) const {
+    const uint32_t bits = from(streamed);
+    if (shift_ == 0) return bits;
+    if (shift_ == 3) return ((bits & 15) * 0x204081 & 0x01010101) * 0xFF;
+    if (shift_ == 4) return ((bits & 3) * 0x8001 & 0x00010001) * 0xFFFF;
+    return 0u - (bits & 1);
+  }
+
+ private:
+  const uint32_t* words_;
+  int last_, shift_;
+};
+
+// One bit for each streamed token from `at.streamed` on: its pair with `at.own` is kept, unless
+// a comparison below drops it.
+template <Axis kOwn, int kCount>
+JSA_INLINE Words<kCount> kept_words(const Cuts& cuts, const TileMask& mask, Origin at) {
+  Words<kCount> kept;
+  const auto narrow = [&](auto word_from) {
+    for (int i = 0; i < kCount; ++i) kept.word[i] &= word_from(at.streamed + 32 * i);
+  };
+  for (int i = 0; i < kCount; ++i) kept.word[i] = ~0u;
+  if (mask.plan_bits) {
+    const int first = at.own % kTile * kWordsPerRow + (kCount == 4 ? 0 : at.streamed % kTile / 32);
+    kept = *reinterpret_cast<const Words<kCount>*>(mask.plan_bits + first);
+  }
+  if (mask.diagonal) {
+    narrow([&](int first) {
+      return kOwn == Axis::kQuery ? low_bits(at.own - first + 1) : ~low_bits(at.own - first);
+    });
+  }
+  if (!mask.by_pair) return kept;
+  JSA_LOOP
+  for (int m = 0; m < cuts.num_matrices; ++m) {
+    const BitRow row(cuts.side(kOwn).matrices[m], at.batch, at.head, at.own);
+    narrow([&](int first) { return row.word(first); });
+  }
+  if (kOwn == Axis::kQuery && cuts.ranges) {
+    const int32_t* const range = cuts.ranges.of<int32_t>(at.batch) + at.own;
+    const int start = greater(range[0], 0), stop = greater(range[cuts.ranges.columns], 0);
+    narrow([&](int first) { return low_bits(stop - first) & ~low_bits(start - first); });
+  }
+  return kept;
+}
+
+// The cuts that compare a number of each owned token with one of each streamed token. For each,
+// calls `visit(own_number(token), streamed_numbers, keeps(own, streamed))`.
+template <Axis kOwn, typename Visit>
+JSA_INLINE void for_each_comparison(const Cuts& cuts, int batch, Visit visit) {
+  if (cuts.query_ids) {
+    const int32_t* const own =
+        (kOwn == Axis::kQuery ? cuts.query_ids : cuts.key_ids).of<int32_t>(batch);
+    visit([own](int token) { return own[token]; },
+          (kOwn == Axis::kQuery ? cuts.key_ids : cuts.query_ids).of<int32_t>(batch),
+          [](int a, int b) { return a == b; });
+  }
+  if (kOwn == Axis::kKey && cuts.ranges) {
+    const int32_t* const starts = cuts.ranges.of<int32_t>(batch);
+    const auto itself = [](int key) { return key; };
+    visit(itself, starts, [](int key, int start) { return start <= key; });
+    visit(itself, starts + cuts.ranges.columns, [](int key, int stop) { return key < stop; });
+  }
+}
+
+// The words of `key_mask`, or null.
+JSA_INLINE const uint32_t* key_mask_bits(const Cuts& cuts, int batch) {
+  return cuts.has_key_mask ? cuts.by_query.matrices[0].of<uint32_t>(batch) : nullptr;
+}
+
+JSA_INLINE bool is_excluded(const uint32_t* key_mask, int key) {
+  return key_mask && !(key_mask[key / 32] >> key % 32 & 1);
+}
+
+JSA_INLINE bool keeps_pair(const Cuts& cuts, int batch, int head, int query, int key) {
+  if (cuts.is_causal && key > query) return false;
+  JSA_LOOP
+  for (int m = 0; m < cuts.num_matrices; ++m) {
+    if (!(BitRow(cuts.by_query.matrices[m], batch, head, query).from(key) & 1)) return false;
+  }
+  if (cuts.ranges) {
+    const int32_t* const range = cuts.ranges.of<int32_t>(batch) + query;
+    if (key < range[0] || key >= range[cuts.ranges.columns]) return false;
+  }
+  return !cuts.query_ids ||
+         cuts.query_ids.of<int32_t>(batch)[query] == cuts.key_ids.of<int32_t>(batch)[key];
+}
+
+}  // namespace jsa

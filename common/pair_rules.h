@@ -1,0 +1,105 @@
+// Every keyword of attention, one pair at a time, for the row engine.
+#pragma once
+
+#include "common/cuts.h"
+#include "common/row_walk.h"
+#include "common/scores.h"
+
+namespace jsa {
+
+// One token's pairs under one query head. Without kKeywords, the call has none but is_causal.
+template <typename Real, Axis kOwn, bool kKeywords = true>
+class PairRules {
+  static constexpr bool kOwnsQuery = kOwn == Axis::kQuery;
+
+ public:
+  struct Pair {
+    int token;  // on the other axis; -1 if the pair is not kept
+    int64_t place;
+    Real addend;
+    bool survives;
+  };
+
+  struct Logit {
+    Real value, slope;  // the slope of the cap
+  };
+
+  PairRules() = default;
+  JSA_INLINE PairRules(const Problem& p, int batch, int head, int own)
+      : batch_(batch), head_(head), own_(own) {
+    if (kKeywords) scores_ = HeadScores<Real>::of(p, batch, head);
+  }
+
+  // `listed` is what the plan gives: a key, or a query's position.
+  JSA_INLINE Pair look_up(const Problem& p, int listed, int64_t place) const {
+    Pair pair{listed, place, 0, true};
+    if (kKeywords && !kOwnsQuery && listed >= 0) {
+      const int64_t token = int64_t{listed} - scores_.offset;
+      pair.token = token >= 0 && token < p.query.tokens ? token : -1;
+    }
+    const int query = query_of(pair), key = key_of(pair);
+    if (p.cuts.is_causal && key > query) pair.token = -1;
+    if (!kKeywords || pair.token < 0) return pair;
+    if (p.cuts.any_arrays() && !keeps_pair(p.cuts, batch_, head_, query, key))
+      return {-1, 0, 0, true};
+    if (p.scores.slopes) pair.addend = -scores_.slope * scores_.distance(query, key);
+    if (p.scores.any_biases()) pair.addend += Biases<Real>(p, batch_, head_).at(query, key, place);
+    if (pair.addend == -INFINITY) pair.token = -1;
+    if (scores_.query_draws) {
+      pair.survives = survives(p.scores, scores_.query_draws[query], scores_.key_draws[key]);
+    }
+    return pair;
+  }
+
+  JSA_INLINE Real scale(const Problem& p) const {
+    return kKeywords ? scores_.scale : Real(p.scale);
+  }
+
+  // What a Logit's value must be multiplied by. Scaling only differences rounds less.
+  JSA_INLINE Real unit(const Problem& p) const { return changes(p) ? 1 : scale(p); }
+
+  JSA_INLINE Logit logit(const Problem& p, const Pair& pair, Real product) const {
+    if (!changes(p)) return {product, 1};
+    const Real cap = p.scores.softcap;
+    if (cap == 0) return {product * scores_.scale + pair.addend, 1};
+    const Real capped = tanh(product * scores_.scale / cap);
+    return {cap * capped + pair.addend, 1 - capped * capped};
+  }
+
+  // What dropout multiplies the pair's weight by.
+  JSA_INLINE static Real dropout(const Problem& p, const Pair& pair) {
+    return !kKeywords ? 1 : pair.survives ? Real(p.scores.boost) : 0;
+  }
+
+  // Returns the pair's share of the slope's gradient.
+  JSA_INLINE Real add_gradients(const Problem& p, const Gradients& g, const Pair& pair,
+                                Real d_logit) const {
+    if (!kKeywords || !g.any_of_scores() || pair.token < 0) return 0;
+    Biases<Real>(p, batch_, head_)
+        .add_gradient(g, query_of(pair), key_of(pair), pair.place, d_logit);
+    return -d_logit * scores_.distance(query_of(pair), key_of(pair));
+  }
+
+  JSA_INLINE void add_slope_gradient(const Problem& p, const Gradients& g, Real sum) const {
+    if (kKeywords && g.d_slopes) Biases<Real>(p, batch_, head_).add_slope_gradient(g, own_, sum);
+  }
+
+ private:
+  JSA_INLINE static bool changes(const Problem& p) {
+    return kKeywords && p.scores.changes_logits();
+  }
+
+  JSA_INLINE int query_of(const Pair& pair) const { return kOwnsQuery ? own_ : pair.token; }
+  JSA_INLINE int key_of(const Pair& pair) const { return kOwnsQuery ? pair.token : own_; }
+
+  int batch_, head_, own_;
+  HeadScores<Real> scores_;
+};
+
+// A query's row in the pattern, or -1 if it has none.
+JSA_INLINE int pattern_row(const RowLists& by_query, int offset, int query) {
+  const int64_t position = int64_t{offset} + query;
+  return position >= 0 && position < by_query.padded_tokens() ? position : -1;
+}
+
+}  // namespace jsa

@@ -1,0 +1,137 @@
+// Reads the keywords that change scores and weights, for one example and query head.
+#pragma once
+
+#include <cmath>
+#include <cstring>
+
+#include "common/params.h"
+
+namespace jsa {
+
+JSA_INLINE int query_offset(const Problem& p, int batch) {
+  // Bounded, so that no position or distance overflows.
+  constexpr int kFarthest = 1 << 30;
+  const Table& offsets = p.scores.offsets;
+  return offsets ? lesser(greater(*offsets.of<int32_t>(batch), -kFarthest), kFarthest) : 0;
+}
+
+template <typename Real>
+JSA_INLINE Real scale_of(const Problem& p, int batch) {
+  return p.scores.scale ? *p.scores.scale.of<Real>(batch) : static_cast<Real>(p.scale);
+}
+
+template <typename Real>
+JSA_INLINE Real sink_of(const Problem& p, int batch, int head) {
+  return p.scores.sinks ? *p.scores.sinks.of<Real>(batch, head) : -INFINITY;
+}
+
+template <typename Real>
+struct HeadScores {
+  Real scale, slope;
+  int offset;
+  const int32_t *query_draws, *key_draws;  // null without dropout
+
+  JSA_INLINE static HeadScores of(const Problem& p, int batch, int head) {
+    const Scores& s = p.scores;
+    return {scale_of<Real>(p, batch), s.slopes ? *s.slopes.of<Real>(batch, head) : 0,
+            query_offset(p, batch),
+            s.query_draws ? s.query_draws.of<int32_t>(batch, head) : nullptr,
+            s.key_draws ? s.key_draws.of<int32_t>(batch) : nullptr};
+  }
+
+  JSA_INLINE Real distance(int query, int key) const {
+    const int64_t difference = int64_t{offset} + query - key;
+    return static_cast<Real>(difference < 0 ? -difference : difference);
+  }
+};
+
+JSA_INLINE bool survives(const Scores& s, uint32_t one_draw, uint32_t other_draw) {
+  return one_draw * other_draw >= s.threshold;
+}
+
+// The dense and the sparse bias. Indices are clamped, so dropped pairs may be asked about too.
+template <typename Real>
+class Biases {
+ public:
+  JSA_INLINE Biases(const Problem& p, int batch, int head)
+      : s_(p.scores), batch_(batch), head_(head), offset_(query_offset(p, batch)) {}
+
+  // A tile's pair in the value layout.
+  JSA_INLINE int64_t place(int query, int key) const {
+    if (!s_.entries) return 0;
+    const int position = lesser<int64_t>(greater<int64_t>(int64_t{offset_} + query, 0), INT32_MAX);
+    const int64_t block = s_.entries.index(position >> s_.query_shift, key >> s_.key_shift);
+    const int64_t entry = greater(s_.entries.template of<int32_t>(batch_, head_)[block], 0);
+    return (entry << s_.query_shift | (position & ((1 << s_.query_shift) - 1))) << s_.key_shift |
+           (key & ((1 << s_.key_shift) - 1));
+  }
+
+  JSA_INLINE Real at(int query, int key, int64_t place) const {
+    Real sum = 0;
+    if (s_.bias_is_bfloat16) {
+      const uint32_t bits = uint32_t{element<uint16_t>(s_.bias, query, key)} << 16;
+      float wide;
+      memcpy(&wide, &bits, sizeof(wide));
+      sum = wide;
+    } else if (s_.bias) {
+      sum = element<Real>(s_.bias, query, key);
+    }
+    return s_.sparse_bias ? sum + stored(s_.sparse_bias, place) : sum;
+  }
+
+  JSA_INLINE void add_gradient(const Gradients& g, int query, int key, int64_t place,
+                               Real d_score) const {
+    if (d_score == 0) return;
+    if (g.d_bias) add_atomically(element<Real>(g.d_bias, query, key), d_score);
+    if (g.d_sparse_bias) add_atomically(stored(g.d_sparse_bias, place), d_score);
+  }
+
+  JSA_INLINE void add_slope_gradient(const Gradients& g, int query, Real sum) const {
+    if (g.d_slopes && sum != 0) add_atomically(element<Real>(g.d_slopes, query, 0), sum);
+  }
+
+ private:
+  template <typename T>
+  JSA_INLINE T& element(const Table& t, int query, int key) const {
+    return t.of<T>(batch_, head_)[t.index(query, key)];
+  }
+
+  JSA_INLINE Real& stored(const Table& t, int64_t place) const {
+    return t.of<Real>(batch_, head_)[lesser<int64_t>(place, t.columns - 1)];
+  }
+
+  JSA_INLINE static void add_atomically(Real& target, Real value) {
+#ifdef __CUDA_ARCH__
+    atomicAdd(&target, value);
+#else
+    Real before, after;
+    __atomic_load(&target, &before, __ATOMIC_RELAXED);
+    do {
+      after = before + value;
+    } while (!__atomic_compare_exchange(&target, &before, &after, true, __ATOMIC_RELAXED,
+                                        __ATOMIC_RELAXED));
+#endif
+  }
+
+  const Scores& s_;
+  int batch_, head_, offset_;
+};
+
+// The end of a softmax, from its largest logit and the sum of its weights relative to that.
+template <typename Real>
+struct RowResult {
+  Real factor, lse;  // the factor is for the weighted values
+
+  JSA_INLINE RowResult(const Problem& p, int batch, int head, Real top, Real total)
+      : factor(total == 0 ? 0 : static_cast<Real>(p.scores.boost) / total),
+        lse(total == 0 ? -INFINITY : top + Real(log(total))) {
+    const Real sink = sink_of<Real>(p, batch, head);
+    if (sink == -INFINITY) return;
+    const Real larger = greater(lse, sink), own = exp(lse - larger),
+               both = own + exp(sink - larger);
+    factor *= own / both;
+    lse = larger + log(both);
+  }
+};
+
+}  // namespace jsa

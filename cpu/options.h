@@ -1,0 +1,101 @@
+// The score keywords on one panel's scores, [streamed token, lane]. Each is a pass of its own.
+#pragma once
+
+#include "common/scores.h"
+#include "cpu/panel.h"
+
+namespace jsa::cpu::JSA_ISA {
+
+template <typename Real, Axis kOwn>
+class PanelOptions {
+  static constexpr int kWidth = kPanel<Real>;
+  static constexpr bool kOwnsQueries = kOwn == Axis::kQuery;
+
+ public:
+  // For `count` streamed tokens from `at.streamed` on.
+  PanelOptions(const Problem& p, Origin at, int count)
+      : p_(p), at_(at), count_(count), head_(HeadScores<Real>::of(p, at.batch, at.head)) {}
+
+  // What the results of `to_logits` must be multiplied by.
+  static Real unit(const Problem& p, int batch) {
+    return p.scores.changes_logits() ? 1 : scale_of<Real>(p, batch);
+  }
+
+  // With a cap, also leaves its slopes, if there is a place for them.
+  void to_logits(Real* scores, Real* cap_slopes = nullptr) const {
+    if (!p_.scores.changes_logits()) return;
+    const Real cap = p_.scores.softcap, factor = cap == 0 ? head_.scale : head_.scale / cap;
+    for (int i = 0; i < count_ * kWidth; i += kLanes<Real>) {
+      Vector<Real>& score = vector_at(scores + i);
+      score *= factor;
+      if (cap == 0) continue;
+      score = hyperbolic_tangent<Real>(score);
+      if (cap_slopes) vector_at(cap_slopes + i) = 1 - score * score;
+      score *= cap;
+    }
+    if (p_.scores.slopes) {
+      for_each_distance([&](int i, Real distance) { scores[i] -= head_.slope * distance; });
+    }
+    if (!p_.scores.any_biases()) return;
+    const Biases<Real> biases(p_, at_.batch, at_.head);
+    for_each_pair([&](int i, int query, int key) {
+      scores[i] += biases.at(query, key, biases.place(query, key));
+    });
+  }
+
+  // Clears what dropout drops, and multiplies the rest.
+  void drop_out(Real* __restrict entries, Real factor = 1) const {
+    if (!head_.query_draws) return;
+    for_each_pair([&](int i, int query, int key) {
+      const bool kept = survives(p_.scores, head_.query_draws[query], head_.key_draws[key]);
+      entries[i] *= kept ? factor : 0;
+    });
+  }
+
+  void add_gradients(const Gradients& g, const Real* d_logits) const {
+    const Biases<Real> biases(p_, at_.batch, at_.head);
+    if (g.d_bias || g.d_sparse_bias) {
+      for_each_pair([&](int i, int query, int key) {
+        biases.add_gradient(g, query, key, biases.place(query, key), d_logits[i]);
+      });
+    }
+    if (!g.d_slopes) return;
+    Real sums[kTile] = {};
+    for_each_distance([&](int i, Real distance) {
+      sums[kOwnsQueries ? i % kWidth : i / kWidth] -= d_logits[i] * distance;
+    });
+    for (int i = 0; i < (kOwnsQueries ? kWidth : count_); ++i) {
+      biases.add_slope_gradient(g, (kOwnsQueries ? at_.own : at_.streamed) + i, sums[i]);
+    }
+  }
+
+ private:
+  template <typename Visit>
+  JSA_INLINE void for_each_pair(Visit visit) const {
+    const Origin at = at_;
+    for (int row = 0, count = count_; row < count; ++row) {
+      for (int lane = 0; lane < kWidth; ++lane) {
+        const int own = at.own + lane, streamed = at.streamed + row;
+        visit(row * kWidth + lane, kOwnsQueries ? own : streamed, kOwnsQueries ? streamed : own);
+      }
+    }
+  }
+
+  template <typename Visit>
+  JSA_INLINE void for_each_distance(Visit visit) const {
+    const int first_query = kOwnsQueries ? at_.own : at_.streamed,
+              first_key = kOwnsQueries ? at_.streamed : at_.own;
+    const Real first = int64_t{head_.offset} + first_query - first_key;
+    for_each_pair([&](int i, int query, int key) {
+      const Real difference = first + Real((query - first_query) - (key - first_key));
+      visit(i, difference < 0 ? -difference : difference);
+    });
+  }
+
+  const Problem& p_;
+  const Origin at_;
+  const int count_;
+  const HeadScores<Real> head_;
+};
+
+}  // namespace jsa::cpu::JSA_ISA

@@ -1,0 +1,101 @@
+// Which of a fragment's entries are kept, by a tile's mask or by dropout.
+#pragma once
+
+#include "common/cuts.h"
+#include "common/scores.h"
+#include "cuda/device/fragment.cuh"
+
+namespace jsa::cuda {
+
+// One bit for each of a thread's entries in a fragment of kColumns scores.
+template <int kColumns>
+class KeptEntries {
+ public:
+  template <Axis kOwn>
+  JSA_DEVICE void load(const Cuts& cuts, const TileMask& mask, Origin at) {
+    take([&](int half) {
+      return kept_words<kOwn, kColumns / 32>(
+          cuts, mask, {at.batch, at.head, at.own + fragment_row(half), at.streamed});
+    });
+    if (!mask.by_pair) return;
+    for_each_comparison<kOwn>(cuts, at.batch,
+                              [&](auto own_number, const int32_t* streamed, auto keeps) {
+                                compare(at, own_number, streamed, keeps);
+                              });
+  }
+
+  // The same for a tile that only the plan cuts, in a third of the instructions.
+  JSA_DEVICE void load_plan_bits(const uint32_t* bits, int own_start, int stream_start) {
+    bits += (own_start % kTile + fragment_row(0)) * kWordsPerRow;
+    bits += kColumns == kTile ? 0 : stream_start % kTile / 32;
+    take([&](int half) {
+      return *reinterpret_cast<const Words<kColumns / 32>*>(bits + half * 8 * kWordsPerRow);
+    });
+  }
+
+  JSA_DEVICE void load_survivors(const Scores& s, const int32_t* own_draws,
+                                 const int32_t* streamed_draws, Origin at) {
+    compare(
+        at, [&](int token) { return __ldg(own_draws + token); }, streamed_draws,
+        [&](int a, int b) { return survives(s, a, b); });
+  }
+
+  JSA_DEVICE bool any_in_warp() const { return __any_sync(kAllLanes, bits_[0] | bits_[1]); }
+
+  template <typename Real>
+  JSA_DEVICE void drop_others(Real (&entries)[kColumns / 2], float stand_in = -INFINITY) const {
+    for_each_other([&](int i) { entries[i] = stand_in; });
+  }
+
+  JSA_DEVICE void clear_others(uint32_t (&packed)[kColumns / 4]) const {
+    for_each_other([&](int i) { packed[i / 2] &= i % 2 ? 0x0000FFFF : 0xFFFF0000; });
+  }
+
+ private:
+  // In the order of the bits, so that one instruction makes several of them predicates.
+  template <typename Visit>
+  JSA_DEVICE void for_each_other(Visit visit) const {
+    JSA_UNROLL
+    for (int n = 0; n < 64; ++n) {
+      const int half = n / 32, bit = n % 32;
+      const int i = bit % 8 / 2 * 16 + bit / 8 * 4 + half * 2 + bit % 2;
+      if (i < kColumns / 2 && !(bits_[half] & 1u << bit)) visit(i);
+    }
+  }
+
+  // A lane has two bits of each byte of its rows.
+  template <typename RowWords>
+  JSA_DEVICE void take(RowWords row_words) {
+    const int shift = lane() % 4 * 2;
+    JSA_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const Words<kColumns / 32> row = row_words(half);
+      bits_[half] = 0;
+      JSA_UNROLL
+      for (int w = 0; w < kColumns / 32; ++w) {
+        bits_[half] |= __funnelshift_r(row.word[w], row.word[w], shift - 2 * w) & 0x03030303u
+                                                                                      << 2 * w;
+      }
+    }
+  }
+
+  template <typename OwnNumber, typename Keeps>
+  JSA_DEVICE void compare(Origin at, OwnNumber own_number, const int32_t* streamed, Keeps keeps) {
+    const int own[] = {own_number(at.own + fragment_row(0)), own_number(at.own + fragment_row(1))};
+    const int2* const pairs = reinterpret_cast<const int2*>(streamed + at.streamed) + lane() % 4;
+    JSA_UNROLL
+    for (int j = 0; j < kColumns / 8; ++j) {
+      const int2 pair = __ldg(pairs + 4 * j);
+      const uint32_t bit = 1u << (j % 4 * 8 + j / 4 * 2);
+      JSA_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        if (!keeps(own[half], pair.x)) bits_[half] &= ~bit;
+        if (!keeps(own[half], pair.y)) bits_[half] &= ~(2 * bit);
+      }
+    }
+  }
+
+  uint32_t bits_[2] = {~0u, ~0u};
+};
+
+}  // namespace jsa::cuda

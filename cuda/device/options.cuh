@@ -1,0 +1,165 @@
+// The score keywords on one step's fragment, between its first product and its softmax.
+#pragma once
+
+#include "cuda/device/kept.cuh"
+#include "cuda/device/softmax.cuh"
+#include "cuda/launch.h"
+
+namespace jsa::cuda {
+
+// T is the inputs' type. Each keyword is a pass of its own, behind a branch that a warp takes as
+// one.
+template <typename T, Variant kVariant, Axis kOwn, int kColumns>
+class StepOptions {
+  using Real = RealOf<T>;
+  using Fragment = Real[kColumns / 2];
+  using Values = QueryValues<kOwn, Real, kColumns / 2>;
+  static constexpr bool kAny = kVariant != Variant::kPlain,
+                        kBiases = kVariant == Variant::kEverything;
+  static constexpr bool kOwnsQueries = kOwn == Axis::kQuery;
+
+ public:
+  JSA_DEVICE StepOptions(const Problem& p, const HeadScores<Real>& head, Origin at)
+      : p_(p), at_(at), scale_(kAny ? head.scale : Real(p.scale)), slope_(head.slope) {
+    const int64_t difference =
+        int64_t{at.own} - at.streamed + (kOwnsQueries ? head.offset : -head.offset);
+    first_difference_ = Real(difference + fragment_row(0) - fragment_column(0));
+    if (drops()) {
+      survivors_.load_survivors(p.scores, kOwnsQueries ? head.query_draws : head.key_draws,
+                                kOwnsQueries ? head.key_draws : head.query_draws, at);
+    }
+  }
+
+  // ALiBi raises the maximum at nearly every step.
+  JSA_DEVICE bool maximum_keeps_moving() const { return kAny && p_.scores.slopes; }
+
+  // Leaves the tanh, without the cap's factor.
+  JSA_DEVICE void cap(Fragment& scores) const {
+    if (!caps()) return;
+    const Real factor = divide(scale_, Real(p_.scores.softcap));
+    JSA_UNROLL
+    for (int i = 0; i < kColumns / 2; ++i) scores[i] = hyperbolic_tangent(scores[i] * factor);
+  }
+
+  // After `cap`. Returns what turns the scores into exponents of 2.
+  JSA_DEVICE Real add_terms(Fragment& scores) const {
+    const Real unit = caps() ? Real(p_.scores.softcap) : scale_;
+    if (kAny && p_.scores.slopes) {
+      const Real slope = divide(slope_, unit);
+      JSA_UNROLL
+      for (int i = 0; i < kColumns / 2; ++i) scores[i] -= slope * distance(i);
+    }
+    if (!kBiases || !p_.scores.any_biases()) return unit * Real(kLog2E);
+    // Exponents in full: beside a bias like -1e9, a later product's rounding would overflow.
+    const Biases<Real> biases(p_, at_.batch, at_.head);
+    for_each_pair([&](int i, int query, int key) {
+      const Real logit = fma(scores[i], unit, biases.at(query, key, biases.place(query, key)));
+      scores[i] = logit * Real(kLog2E);
+    });
+    return 1;
+  }
+
+  JSA_DEVICE void drop_out(Fragment& weights) const {
+    if (drops()) survivors_.drop_others(weights, 0);
+  }
+
+  JSA_DEVICE void drop_out(uint32_t (&packed)[kColumns / 4]) const {
+    if (drops()) survivors_.clear_others(packed);
+  }
+
+  // After `cap`. Turns scores into weights, less those dropped out, and the gradient of those into
+  // that of the products, before the scale.
+  JSA_DEVICE void pull_back(const Gradients& g, Fragment& scores, Fragment& gradient,
+                            const KeptEntries<kColumns>& kept, bool partial, const Real* shift,
+                            const Real* delta) const {
+    constexpr bool kSums = kBiases && kOwnsQueries;
+    drop_out(gradient);
+    const Real boost = kAny ? Real(p_.scores.boost) : 1;
+    const Values deltas(delta);
+    JSA_UNROLL
+    for (int i = 0; i < kColumns / 2; ++i) gradient[i] = fma(gradient[i], boost, -deltas[i]);
+
+    // The cap's slope goes in last only where the logits' own gradient is needed: that takes
+    // registers.
+    Fragment cap_slope;
+    if (caps()) {
+      JSA_UNROLL
+      for (int i = 0; i < kColumns / 2; ++i) {
+        cap_slope[i] = fma(-scores[i], scores[i], Real(1));
+        if (!kSums) gradient[i] *= cap_slope[i];
+      }
+    }
+    const Real to_exponent = add_terms(scores);
+    if (partial) kept.drop_others(scores);
+    recompute_weights(scores, to_exponent, Values(shift));
+    if (kBiases && p_.scores.any_biases()) {
+      // Where a whole row has a huge bias, the lse's rounding could give any weight.
+      JSA_UNROLL
+      for (int i = 0; i < kColumns / 2; ++i) scores[i] = scores[i] > 2 ? 2 : scores[i];
+    }
+    JSA_UNROLL
+    for (int i = 0; i < kColumns / 2; ++i) gradient[i] *= scores[i];
+    if (kSums && g.any_of_scores()) add_gradients(g, gradient);
+    if (kSums && caps()) {
+      JSA_UNROLL
+      for (int i = 0; i < kColumns / 2; ++i) gradient[i] *= cap_slope[i];
+    }
+    if (!kOwnsQueries) drop_out(scores);
+  }
+
+ private:
+  JSA_DEVICE bool caps() const { return kAny && p_.scores.softcap != 0; }
+  JSA_DEVICE bool drops() const { return kAny && p_.scores.query_draws; }
+
+  JSA_DEVICE Real distance(int i) const {
+    return fabs(first_difference_ + Real(8 * half_of(i) - i / 4 * 8 - i % 2));
+  }
+
+  // In 16 bits, the hardware's forms: the exact ones are subroutines.
+  JSA_DEVICE static Real divide(Real a, Real b) {
+    return sizeof(T) == 2 ? __fdividef(a, b) : a / b;
+  }
+
+  JSA_DEVICE static Real hyperbolic_tangent(Real x) {
+    if constexpr (sizeof(T) == 2) {
+      asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+      return x;
+    } else {
+      return tanh(x);
+    }
+  }
+
+  template <typename Visit>
+  JSA_DEVICE void for_each_pair(Visit visit) const {
+    const int own = at_.own + fragment_row(0), streamed = at_.streamed + fragment_column(0);
+    JSA_UNROLL
+    for (int i = 0; i < kColumns / 2; ++i) {
+      const int row = own + 8 * half_of(i), column = streamed + i / 4 * 8 + i % 2;
+      visit(i, kOwnsQueries ? row : column, kOwnsQueries ? column : row);
+    }
+  }
+
+  JSA_DEVICE void add_gradients(const Gradients& g, const Fragment& d_logits) const {
+    if (blockIdx.y != 0) return;  // The others repeat these scores for further columns of a result.
+    const Biases<Real> biases(p_, at_.batch, at_.head);
+    Real d_slope[2] = {};
+    for_each_pair([&](int i, int query, int key) {
+      biases.add_gradient(g, query, key, biases.place(query, key), d_logits[i]);
+      d_slope[half_of(i)] -= d_logits[i] * distance(i);
+    });
+    JSA_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      Real sum = d_slope[half] + __shfl_xor_sync(kAllLanes, d_slope[half], 1);
+      sum += __shfl_xor_sync(kAllLanes, sum, 2);
+      if (lane() % 4 == 0) biases.add_slope_gradient(g, at_.own + fragment_row(half), sum);
+    }
+  }
+
+  const Problem& p_;
+  const Origin at_;
+  const Real scale_, slope_;
+  Real first_difference_;  // of positions, at the thread's first entry
+  KeptEntries<kColumns> survivors_;
+};
+
+}  // namespace jsa::cuda

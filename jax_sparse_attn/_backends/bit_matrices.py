@@ -1,0 +1,126 @@
+"""Kept blocks as packed bits, made on the device. `common/cuts.h` reads them."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._inputs import Shape, block_grid
+from .._plans.cover import FULL
+from .._plans.rows import RowPlan, entry_lines, for_each_matrix, unpack_words
+from .._plans.tiles import WORDS_PER_ROW, TileLists, TilePlan
+from ..masks._boxes import TILE
+from .xla_walks import broadcasting_vmap
+
+# The side of a block that spans a whole axis.
+WHOLE = 2**31
+
+
+class BitMatrix(NamedTuple):
+    words: jax.Array  # uint32 [..., heads, rows, a multiple of WORDS_PER_ROW]
+    block: Shape
+    columns: int
+
+    @staticmethod
+    def of(flags: jax.Array, block: Shape = (1, 1)) -> "BitMatrix":
+        *leading, columns = flags.shape
+        padded = pad_to(flags, TILE).reshape(*leading, -1, 32).astype(np.uint32)
+        places = jax.lax.broadcasted_iota(np.uint32, padded.shape, padded.ndim - 1)
+        return BitMatrix((padded << places).sum(axis=-1, dtype=np.uint32), block, columns)
+
+    @staticmethod
+    def broadcasting(flags: jax.Array) -> "BitMatrix":
+        """From one flag for each pair, where an axis of size 1 stands for all."""
+        height, width = (WHOLE if size == 1 else 1 for size in flags.shape[-2:])
+        return BitMatrix.of(flags, (height, width))
+
+    def flags(self) -> jax.Array:
+        return unpack_words(self.words)[..., : self.columns]
+
+    def transposed(self) -> "BitMatrix":
+        return BitMatrix.of(self.flags().mT, (self.block[1], self.block[0]))
+
+    def by_tile(self, grid: Shape) -> tuple[jax.Array, jax.Array]:
+        """Whether each tile keeps any pair, and all of them."""
+        some = every = self.words if self.block[1] == 1 else self.flags()
+        per_tile = WORDS_PER_ROW
+        if self.block[1] == 1:
+            some, every = some != 0, ~every == 0
+        else:
+            per_tile = TILE // self.block[1]
+
+        def reduce(flags: jax.Array, join: Any) -> jax.Array:
+            for axis, count, side in ((-1, per_tile, 1), (-2, TILE // self.block[0], 0)):
+                if count:
+                    lines = pad_to(jnp.moveaxis(flags, axis, -1), count, mode="edge")
+                    lines = join(lines.reshape(*lines.shape[:-1], -1, count), axis=-1)
+                    flags = jnp.moveaxis(lines, -1, axis)
+                elif self.block[side] != WHOLE:
+                    flags = spread(flags, axis, self.block[side] // TILE, grid[side])
+            return flags
+
+        return reduce(some, jnp.any), reduce(every, jnp.all)
+
+
+def pad_to(x: jax.Array, multiple: int, mode: str = "constant") -> jax.Array:
+    """Along the last axis."""
+    padding = -x.shape[-1] % multiple
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, padding)], mode) if padding else x
+
+
+def spread(x: jax.Array, axis: int, times: int, size: int) -> jax.Array:
+    """Each entry `times` times, cut or padded with the last to `size`."""
+    repeated = jnp.moveaxis(jnp.repeat(x, times, axis), axis, -1)[..., :size]
+    return jnp.moveaxis(pad_to(repeated, size, "edge"), -1, axis)
+
+
+def stored_blocks(plan: RowPlan, numbered: bool) -> jax.Array:
+    """`[..., Qb, Kb]`: whether each block is stored, or its entry and else -1."""
+    grid = block_grid(plan.shape, plan.block)
+    lists = plan.by_query._replace(places=None)
+    leading = np.broadcast_shapes(*(x.shape[:-1] for x in lists[:2]))
+    offsets, indices = (jnp.broadcast_to(x, leading + x.shape[-1:]) for x in lists[:2])
+
+    def one_matrix(offsets: jax.Array, indices: jax.Array) -> jax.Array:
+        numbers = jnp.arange(len(indices), dtype=np.int32)
+        if plan.by_key is None:  # A dynamic block pattern's lists are equally long.
+            lines = numbers // (len(indices) // grid[0])
+        else:
+            lines = entry_lines(lists._replace(offsets=offsets, indices=indices))
+        empty = jnp.full(grid, -1, np.int32) if numbered else jnp.zeros(grid, bool)
+        places = empty.at[lines, jnp.where(indices < 0, grid[1], indices)]
+        return places.set(numbers if numbered else True, mode="drop")
+
+    table: jax.Array = for_each_matrix(one_matrix, offsets, indices)
+    return table
+
+
+def rows_at(flags: jax.Array, positions: jax.Array, height: int, length: int) -> jax.Array:
+    """The rows `[..., T, columns]` of the blocks that hold `positions` `[..., T, 1]`."""
+    rows = jnp.take_along_axis(flags, positions // height, axis=-2, mode="clip")
+    return rows & (positions >= 0) & (positions < length)
+
+
+def plan_rows_at(plan: TilePlan, positions: jax.Array, keys: int) -> BitMatrix:
+    """The pairs that a plan keeps in the rows `positions` `[..., 1, T, 1]`."""
+    tiles = np.arange(-(-keys // TILE), dtype=np.int32)[None]
+
+    def one_matrix(lists: TileLists, positions: jax.Array) -> jax.Array:
+        line = jnp.clip(positions // TILE, 0, len(lists.order) - 1)
+        run, end = lists.offsets[line] + jnp.zeros_like(tiles), lists.offsets[line + 1]
+        inside = (run < end) & (positions // TILE == line)
+        for power in reversed(range((plan.max_runs - 1).bit_length())):
+            later = run + 2**power
+            run = jnp.where((later < end) & (lists.runs[later, 0] <= tiles), later, run)
+        first, count, slot = (lists.runs[run, column] for column in range(3))
+        inside &= (first <= tiles) & (tiles < first + count)
+        words = jnp.where(
+            (slot == FULL)[..., None], ~np.uint32(0), lists.bits[slot, positions % TILE]
+        )
+        return jnp.where(inside[..., None], words, 0).reshape(len(positions), -1)
+
+    operands = jax.lax.optimization_barrier(plan.by_query), positions
+    rank = positions.ndim - 2
+    leading = np.broadcast_shapes(*(x.shape[:rank] for x in jax.tree.leaves(operands)))
+    return BitMatrix(broadcasting_vmap(one_matrix, leading, *operands), (1, 1), keys)
