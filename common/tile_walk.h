@@ -24,7 +24,8 @@ JSA_INLINE int line_by_rank(const TileLists& lists, int batch, int query_head, i
   return lesser(greater(line, 0), lists.num_lines - 1);
 }
 
-// The tiles of one line, in rising order, less those that the cuts empty.
+// The tiles of one line, less those that the cuts empty. They rise, except under ALiBi by query:
+// a softmax that meets the nearest keys first need not move its shift again.
 template <Axis kOwn>
 class TileWalk {
  public:
@@ -36,6 +37,7 @@ class TileWalk {
     const int first_run = lesser(greater(offsets[0], 0), lists.num_runs);
     run_ = lists.runs + matrix * lists.num_runs + first_run;
     runs_left_ = lesser(greater(offsets[1], 0), lists.num_runs) - first_run;
+    if (falls()) run_ += runs_left_ - 1;
     bits_ = lists.bits + matrix * lists.num_slots * kTile * kWordsPerRow;
     if (const Table& codes = p.cuts.side(kOwn).codes) {
       codes_ = codes.of<uint8_t>(batch, query_head) + int64_t{line} * codes.columns;
@@ -47,12 +49,13 @@ class TileWalk {
     do {
       while (next_ >= end_) {
         if (runs_left_-- <= 0) return false;
-        start_run(*run_++);
+        start_run(*run_);
+        run_ += falls() ? -1 : 1;
       }
-      tile = next_;
+      tile = falls() ? mirror_ - next_ : next_;
       code = codes_ ? codes_[tile] : uint8_t{kWhole};
       next_ += p_->parts;
-      if (code == kDead && p_->parts == 1) skip_dead_tiles();
+      if (code == kDead && p_->parts < 8 && !falls()) skip_dead_tiles();
     } while (code == kDead);
 
     constexpr int kTileWords = kTile * kWordsPerRow;
@@ -67,6 +70,8 @@ class TileWalk {
   }
 
  private:
+  JSA_INLINE bool falls() const { return kOwn == Axis::kQuery && p_->scores.slopes; }
+
   JSA_INLINE void start_run(Run run) {
     const bool is_causal = p_->cuts.is_causal;
     int limit = ceil_div((kOwn == Axis::kQuery ? p_->key : p_->query).tokens, kTile);
@@ -75,14 +80,14 @@ class TileWalk {
     next_ = is_causal && kOwn == Axis::kKey ? greater(first, line_) : first;
     next_ += (part_ - next_) & (p_->parts - 1);
     end_ = first + lesser(greater(run.count, 0), limit - first);
+    mirror_ = first + end_ - 1;
     slot_ = lesser(run.slot, num_slots_ - 1);
   }
 
   // Rows of codes are padded to multiples of 8.
   JSA_INLINE void skip_dead_tiles() {
-    while (next_ % 8 == 0 && next_ < end_ && !*reinterpret_cast<const uint64_t*>(codes_ + next_)) {
-      next_ += 8;
-    }
+    const uint64_t* const eights = reinterpret_cast<const uint64_t*>(codes_);
+    while (next_ < end_ && !eights[next_ >> 3]) next_ = (next_ & ~7) + 8 + part_;
   }
 
   const AttentionParams* p_;
@@ -90,7 +95,7 @@ class TileWalk {
   const uint32_t* bits_;
   const uint8_t* codes_ = nullptr;
   int line_, num_slots_, part_, runs_left_;
-  int next_ = 0, end_ = 0, slot_ = 0;
+  int next_ = 0, end_ = 0, mirror_ = 0, slot_ = 0;
 };
 
 }  // namespace jsa

@@ -7,9 +7,36 @@
 
 namespace jsa::cuda {
 
-// T is the inputs' type. Each keyword is a pass of its own, behind a branch that a warp takes as
-// one.
-template <typename T, Variant kVariant, Axis kOwn, int kColumns>
+// A head's keywords as fragments need them, so that Hopper's walker can work them out.
+template <typename T>
+struct HeadFactors : HeadScores<RealOf<T>> {
+  using Real = RealOf<T>;
+  Real to_cap;      // from a product to the tanh's argument
+  Real unit;        // from a product, or its tanh, to a logit
+  Real unit_slope;  // in that unit
+
+  JSA_DEVICE static HeadFactors of(const Problem& p, int batch, int head) {
+    // In 16 bits, the hardware's division: the exact one is a subroutine.
+    const auto divide = [](Real a, Real b) -> Real {
+      return sizeof(T) == 2 ? __fdividef(a, b) : a / b;
+    };
+    const auto scores = HeadScores<Real>::of(p, batch, head);
+    const Real cap = p.scores.softcap, unit = cap == 0 ? scores.scale : cap;
+    return {scores, cap == 0 ? 0 : divide(scores.scale, cap), unit, divide(scores.slope, unit)};
+  }
+};
+
+// Where a call has one keyword alone, a loop can be compiled for it with no branches.
+enum class Only { kUnknown, kSoftcap, kSlopes, kDropout };
+
+JSA_DEVICE Only only_keyword(const Scores& s) {
+  const bool caps = s.softcap != 0, slopes = bool{s.slopes}, drops = bool{s.query_draws};
+  if (caps + slopes + drops != 1) return Only::kUnknown;
+  return caps ? Only::kSoftcap : slopes ? Only::kSlopes : Only::kDropout;
+}
+
+// T is the inputs' type. Each keyword is a pass of its own, behind a branch of the whole warp.
+template <typename T, Variant kVariant, Axis kOwn, int kColumns, Only kOnly = Only::kUnknown>
 class StepOptions {
   using Real = RealOf<T>;
   using Fragment = Real[kColumns / 2];
@@ -19,10 +46,16 @@ class StepOptions {
   static constexpr bool kOwnsQueries = kOwn == Axis::kQuery;
 
  public:
-  JSA_DEVICE StepOptions(const Problem& p, const HeadScores<Real>& head, Origin at)
-      : p_(p), at_(at), scale_(kAny ? head.scale : Real(p.scale)), slope_(head.slope) {
+  template <typename Factors>
+  JSA_DEVICE StepOptions(const Problem& p, const Factors& head, Origin at)
+      : p_(p),
+        at_(at),
+        to_cap_(head.to_cap),
+        unit_(kAny ? head.unit : Real(p.scale)),
+        unit_slope_(head.unit_slope) {
     const int64_t difference =
         int64_t{at.own} - at.streamed + (kOwnsQueries ? head.offset : -head.offset);
+    is_ahead_ = difference < kTile;
     first_difference_ = Real(difference + fragment_row(0) - fragment_column(0));
     if (drops()) {
       survivors_.load_survivors(p.scores, kOwnsQueries ? head.query_draws : head.key_draws,
@@ -30,30 +63,27 @@ class StepOptions {
     }
   }
 
-  // ALiBi raises the maximum at nearly every step.
-  JSA_DEVICE bool maximum_keeps_moving() const { return kAny && p_.scores.slopes; }
+  // Tiles fall under ALiBi, so the maximum rises until they have passed the queries.
+  JSA_DEVICE bool maximum_keeps_moving() const { return slopes() && is_ahead_; }
 
   // Leaves the tanh, without the cap's factor.
   JSA_DEVICE void cap(Fragment& scores) const {
     if (!caps()) return;
-    const Real factor = divide(scale_, Real(p_.scores.softcap));
     JSA_UNROLL
-    for (int i = 0; i < kColumns / 2; ++i) scores[i] = hyperbolic_tangent(scores[i] * factor);
+    for (int i = 0; i < kColumns / 2; ++i) scores[i] = hyperbolic_tangent(scores[i] * to_cap_);
   }
 
   // After `cap`. Returns what turns the scores into exponents of 2.
   JSA_DEVICE Real add_terms(Fragment& scores) const {
-    const Real unit = caps() ? Real(p_.scores.softcap) : scale_;
-    if (kAny && p_.scores.slopes) {
-      const Real slope = divide(slope_, unit);
+    if (slopes()) {
       JSA_UNROLL
-      for (int i = 0; i < kColumns / 2; ++i) scores[i] -= slope * distance(i);
+      for (int i = 0; i < kColumns / 2; ++i) scores[i] -= unit_slope_ * distance(i);
     }
-    if (!kBiases || !p_.scores.any_biases()) return unit * Real(kLog2E);
+    if (!kBiases || !p_.scores.any_biases()) return unit_ * Real(kLog2E);
     // Exponents in full: beside a bias like -1e9, a later product's rounding would overflow.
     const Biases<Real> biases(p_, at_.batch, at_.head);
     for_each_pair([&](int i, int query, int key) {
-      const Real logit = fma(scores[i], unit, biases.at(query, key, biases.place(query, key)));
+      const Real logit = fma(scores[i], unit_, biases.at(query, key, biases.place(query, key)));
       scores[i] = logit * Real(kLog2E);
     });
     return 1;
@@ -108,16 +138,15 @@ class StepOptions {
   }
 
  private:
-  JSA_DEVICE bool caps() const { return kAny && p_.scores.softcap != 0; }
-  JSA_DEVICE bool drops() const { return kAny && p_.scores.query_draws; }
+  JSA_DEVICE static bool has(Only keyword, bool is_given) {
+    return kAny && (kOnly == Only::kUnknown ? is_given : kOnly == keyword);
+  }
+  JSA_DEVICE bool caps() const { return has(Only::kSoftcap, to_cap_ != 0); }
+  JSA_DEVICE bool slopes() const { return has(Only::kSlopes, bool{p_.scores.slopes}); }
+  JSA_DEVICE bool drops() const { return has(Only::kDropout, bool{p_.scores.query_draws}); }
 
   JSA_DEVICE Real distance(int i) const {
     return fabs(first_difference_ + Real(8 * half_of(i) - i / 4 * 8 - i % 2));
-  }
-
-  // In 16 bits, the hardware's forms: the exact ones are subroutines.
-  JSA_DEVICE static Real divide(Real a, Real b) {
-    return sizeof(T) == 2 ? __fdividef(a, b) : a / b;
   }
 
   JSA_DEVICE static Real hyperbolic_tangent(Real x) {
@@ -157,7 +186,8 @@ class StepOptions {
 
   const Problem& p_;
   const Origin at_;
-  const Real scale_, slope_;
+  const Real to_cap_, unit_, unit_slope_;
+  bool is_ahead_;
   Real first_difference_;  // of positions, at the thread's first entry
   KeptEntries<kColumns> survivors_;
 };

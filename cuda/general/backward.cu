@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kThreads)
     products.a_bt(weights, own_rows(owned.of_scores), of_scores, active);
     products.a_bt(d_scores, own_rows(owned.of_d_weights), of_d_weights, active);
     const StepOptions<typename P::T, Variant::kEverything, kOwn, P::kChunk> options(
-        p, HeadScores<Real>::of(p, at.batch, at.head), at);
+        p, HeadFactors<typename P::T>::of(p, at.batch, at.head), at);
     options.cap(weights);
     options.pull_back(p, weights, d_scores, kept, step.mask.partial(),
                       static_cast<Real*>(workspace.shift) + row,

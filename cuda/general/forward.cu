@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(kThreads)
   const WorkItem item = schedule.item(p, p.by_query, blockIdx.x);
   const int head = item.first_head, key_head = p.key_head(head);
   const int own_start = item.own_start + 16 * warp(), first_column = blockIdx.y * P::kResultColumns;
-  const auto head_scores = HeadScores<Real>::of(p, item.batch, head);
+  const auto head_scores = HeadFactors<typename P::T>::of(p, item.batch, head);
 
   OnlineSoftmax<Real> softmax(sink_of<Real>(p, item.batch, head));
   typename P::Result out = {};

@@ -74,10 +74,17 @@ class Math {
     // Every block has at least one step.
     uint32_t flags = step<Kind::kOpening>(shared_.steps.wait(step_place_));
     while (!(flags & kEnd)) {
-      while (flags == 0) flags = step<Kind::kPlain>(0);
-      while (C::kVariant == Variant::kPlain && flags == kPartial)
-        flags = step<Kind::kPlain>(kPartial);
-      if (flags && !(flags & kEnd)) flags = step<Kind::kAny>(flags);
+      if constexpr (C::kVariant == Variant::kPlain) {
+        while (flags == 0) flags = step<Kind::kPlain>(0);
+        while (flags == kPartial) flags = step<Kind::kPlain>(kPartial);
+      } else {
+        const Only only = only_keyword(p_.scores);
+        while (only == Only::kSoftcap && flags == 0) flags = step<Kind::kPlain, Only::kSoftcap>(0);
+        while (only == Only::kSlopes && flags == 0) flags = step<Kind::kPlain, Only::kSlopes>(0);
+        while (only == Only::kDropout && flags == 0) flags = step<Kind::kPlain, Only::kDropout>(0);
+      }
+      if (!(flags & kEnd) && (flags || C::kVariant != Variant::kPlain))
+        flags = step<Kind::kAny>(flags);
     }
     start_values();
     finish_values();
@@ -86,12 +93,12 @@ class Math {
 
  private:
   // A scheduler has only two of these warps, so every test and branch shows in the step's time:
-  // steps with no flags, or only a bit mask, get copies of the code that have none. The block's
-  // opening step has no values before it.
+  // steps with no flags, only a bit mask or only one keyword get copies of the code that have none.
+  // The block's opening step has no values before it.
   enum class Kind { kOpening, kPlain, kAny };
 
   // Returns the next step's flags.
-  template <Kind kKind>
+  template <Kind kKind, Only kOnly = Only::kUnknown>
   JSA_DEVICE uint32_t step(uint32_t flags) {
     constexpr bool kAfterAnother = kKind != Kind::kOpening;
     if (flags & kFirst) shared_.query_ring.wait(query_place_);
@@ -108,7 +115,8 @@ class Math {
     const Origin at{step.batch, step.head, step.own_start + 16 * warp_, step.start};
     KeptEntries<C::kStepKeys> kept;
     load_kept<Axis::kQuery>(kept, p_, step, flags, at, shared_.bits[step_place_.stage()]);
-    const StepOptions<T, C::kVariant, Axis::kQuery, C::kStepKeys> options(p_, step.scores, at);
+    const StepOptions<T, C::kVariant, Axis::kQuery, C::kStepKeys, kOnly> options(p_, step.scores,
+                                                                                 at);
     const TileOrigin finished_origin = origin_;
     RowTotals<float> finished;
     if (flags & kFirst) {

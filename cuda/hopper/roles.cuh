@@ -4,7 +4,7 @@
 // knows about plans, and it runs ahead of the rest.
 #pragma once
 
-#include "cuda/device/kept.cuh"
+#include "cuda/device/options.cuh"
 #include "cuda/device/work.cuh"
 #include "cuda/hopper/tma.cuh"
 
@@ -40,7 +40,7 @@ struct PostedStep : Step {
   int batch, own_start;
   uint32_t flags;
   float sink;
-  HeadScores<float> scores;  // not in the plain variant
+  HeadFactors<__half> scores;  // the same for both 16-bit types; not in the plain variant
 };
 
 static __device__ const Words<kWordsPerRow> kNoPairs[kTile] = {};
@@ -104,7 +104,7 @@ class StepQueue {
         if (kOwn == Axis::kQuery && (flags & kFirst))
           slot.sink = sink_of<float>(p, item.batch, step.head);
         if (kVariant != Variant::kPlain) {
-          slot.scores = HeadScores<float>::of(p, item.batch, step.head);
+          slot.scores = HeadFactors<__half>::of(p, item.batch, step.head);
           // There are no draws past the last token. Any others will do.
           if (flags & kNothing) slot.scores.key_draws -= step.start;
         }

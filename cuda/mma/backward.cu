@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(kThreads)
       if (!kept.any_in_warp()) return;
     }
     const StepOptions<T, C::kVariant, kOwn, C::kStepRows> options(
-        p, HeadScores<float>::of(p, at.batch, at.head), at);
+        p, HeadFactors<T>::of(p, at.batch, at.head), at);
     const auto& streamed = shared.streamed[stage];
     const int64_t row = Side::first_row(p, item.batch, own_start, step);
     float weights[1][C::kStepRows / 2], d_scores[1][C::kStepRows / 2];

@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(kThreads)
   const WorkItem item = schedule.item(p, p.by_query, blockIdx.x);
   const int head = item.first_head, key_head = p.key_head(head);
   const int own_row = 16 * C::kFragments * warp();
-  const auto head_scores = HeadScores<float>::of(p, item.batch, head);
+  const auto head_scores = HeadFactors<T>::of(p, item.batch, head);
   shared.query.start_load(p.query, item.batch, item.own_start, head);
 
   OnlineSoftmax<float> softmax[C::kFragments];

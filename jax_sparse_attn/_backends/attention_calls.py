@@ -113,7 +113,7 @@ def _padded(platform: str, inputs: Inputs) -> Inputs:
 def _count_parts(work_items: int, inputs: Inputs) -> int:
     """Into how many interleaved parts the keys go, where the queries alone would not fill a GPU."""
     most = min(
-        2 * _ENOUGH_WORK_ITEMS // work_items,
+        _ENOUGH_WORK_ITEMS // work_items,
         inputs.key.shape[-3] // TILE // _FEWEST_TILES_IN_A_PART,
     )
     return 1 if most < 4 else 1 << most.bit_length() - 1

@@ -1,5 +1,6 @@
 """Kept blocks as packed bits, made on the device. `common/cuts.h` reads them."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -43,24 +44,29 @@ class BitMatrix(NamedTuple):
 
     def by_tile(self, grid: Shape) -> tuple[jax.Array, jax.Array]:
         """Whether each tile keeps any pair, and all of them."""
-        some = every = self.words if self.block[1] == 1 else self.flags()
-        per_tile = WORDS_PER_ROW
         if self.block[1] == 1:
-            some, every = some != 0, ~every == 0
+            words = [self.words[..., i::WORDS_PER_ROW] for i in range(WORDS_PER_ROW)]
+            some = functools.reduce(jnp.bitwise_or, words) != 0
+            every = ~functools.reduce(jnp.bitwise_and, words) == 0
         else:
-            per_tile = TILE // self.block[1]
+            some, every = (
+                _by_tile(self.flags(), -1, self.block[1], grid[1], join)
+                for join in (jnp.any, jnp.all)
+            )
+        return _by_tile(some, -2, self.block[0], grid[0], jnp.any), _by_tile(
+            every, -2, self.block[0], grid[0], jnp.all
+        )
 
-        def reduce(flags: jax.Array, join: Any) -> jax.Array:
-            for axis, count, side in ((-1, per_tile, 1), (-2, TILE // self.block[0], 0)):
-                if count:
-                    lines = pad_to(jnp.moveaxis(flags, axis, -1), count, mode="edge")
-                    lines = join(lines.reshape(*lines.shape[:-1], -1, count), axis=-1)
-                    flags = jnp.moveaxis(lines, -1, axis)
-                elif self.block[side] != WHOLE:
-                    flags = spread(flags, axis, self.block[side] // TILE, grid[side])
-            return flags
 
-        return reduce(some, jnp.any), reduce(every, jnp.all)
+def _by_tile(flags: jax.Array, axis: int, side: int, tiles: int, join: Any) -> jax.Array:
+    """From a flag for each block along `axis` to one for each tile."""
+    if flags.shape[axis] == 1:
+        return flags
+    if side >= TILE:
+        return spread(flags, axis, side // TILE, tiles)
+    per_tile = min(TILE // side, flags.shape[axis])
+    lines = pad_to(jnp.moveaxis(flags, axis, -1), per_tile, mode="edge")
+    return jnp.moveaxis(join(lines.reshape(*lines.shape[:-1], -1, per_tile), axis=-1), -1, axis)
 
 
 def pad_to(x: jax.Array, multiple: int, mode: str = "constant") -> jax.Array:
@@ -120,7 +126,7 @@ def plan_rows_at(plan: TilePlan, positions: jax.Array, keys: int) -> BitMatrix:
         )
         return jnp.where(inside[..., None], words, 0).reshape(len(positions), -1)
 
-    operands = jax.lax.optimization_barrier(plan.by_query), positions
+    operands = jax.tree.map(jnp.asarray, plan.by_query), positions
     rank = positions.ndim - 2
     leading = np.broadcast_shapes(*(x.shape[:rank] for x in jax.tree.leaves(operands)))
     return BitMatrix(broadcasting_vmap(one_matrix, leading, *operands), (1, 1), keys)
