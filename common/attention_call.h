@@ -182,7 +182,7 @@ class AttentionCall : public CallBuffers {
     const int lines = ceil_div((by_key ? p.key : p.query).tokens, kTile);
     const int tiles = ceil_div((by_key ? p.query : p.key).tokens, kTile);
     side.codes = optional("codes" + suffix, ffi::U8, p, lines, tiles);
-    require(side.codes.columns % 8 == 0, "the tile codes");
+    require(side.codes.columns % 32 == 0, "the tile codes");
   }
 
   void read_scores(Problem& p, bool by_rows) {

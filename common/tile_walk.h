@@ -55,7 +55,7 @@ class TileWalk {
       tile = falls() ? mirror_ - next_ : next_;
       code = codes_ ? codes_[tile] : uint8_t{kWhole};
       next_ += p_->parts;
-      if (code == kDead && p_->parts < 8 && !falls()) skip_dead_tiles();
+      if (code == kDead && p_->parts <= 8 && !falls()) skip_dead_tiles();
     } while (code == kDead);
 
     constexpr int kTileWords = kTile * kWordsPerRow;
@@ -84,10 +84,13 @@ class TileWalk {
     slot_ = lesser(run.slot, num_slots_ - 1);
   }
 
-  // Rows of codes are padded to multiples of 8.
+  // Rows of codes are padded to multiples of 32.
   JSA_INLINE void skip_dead_tiles() {
     const uint64_t* const eights = reinterpret_cast<const uint64_t*>(codes_);
-    while (next_ < end_ && !eights[next_ >> 3]) next_ = (next_ & ~7) + 8 + part_;
+    while (next_ < end_ && !eights[next_ >> 3]) {
+      const uint64_t* const four = eights + (next_ >> 5 << 2);
+      next_ = (next_ | (four[0] | four[1] | four[2] | four[3] ? 7 : 31)) + 1 + part_;
+    }
   }
 
   const AttentionParams* p_;

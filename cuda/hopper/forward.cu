@@ -241,8 +241,8 @@ template <typename C>
 cudaError_t launch_forward(const AttentionParams& p, const Launch& launch) {
   TensorMaps maps;
   JSA_RETURN_IF_ERROR(describe_tensors<C>(maps, p));
-  JSA_RETURN_IF_ERROR(cudaMemsetAsync(launch.workspace.counter, 0, sizeof(int), launch.stream));
   const auto schedule = Schedule::make<Axis::kQuery>(p, launch, p.query.heads, kTile);
+  JSA_RETURN_IF_ERROR(clear_counter_if_used(schedule, launch));
   return start_kernel(forward_kernel<C>, lesser(schedule.num_items, launch.multiprocessors),
                       kThreads, sizeof(Storage<C>), launch, p, maps, schedule,
                       launch.workspace.counter);

@@ -137,8 +137,8 @@ cudaError_t query_gradient(const BackwardParams& p, const Launch& launch) {
     using C = decltype(config);
     TensorMaps maps;
     JSA_RETURN_IF_ERROR(describe_tensors<C>(maps, p, &p.d_out));
-    JSA_RETURN_IF_ERROR(cudaMemsetAsync(launch.workspace.counter, 0, sizeof(int), launch.stream));
     const auto schedule = Schedule::make<Axis::kQuery>(p, launch, p.query.heads, kTile);
+    JSA_RETURN_IF_ERROR(clear_counter_if_used(schedule, launch));
     return start_kernel(query_gradient_kernel<C>,
                         lesser(schedule.num_items, launch.multiprocessors), kThreads,
                         sizeof(Storage<C>), launch, p, maps, schedule, launch.workspace);

@@ -85,7 +85,7 @@ class StepQueue {
                            TileBits* staged_bits = nullptr) {
     Place place;
     for (int index = blockIdx.x; index < schedule.num_items;
-         index = gridDim.x + atomicAdd(counter, 1)) {
+         index = gridDim.x + (gridDim.x < schedule.num_items ? atomicAdd(counter, 1) : 0)) {
       const WorkItem item = schedule.item(p, lists, index);
       StepWalk<kOwn, kStepRows> walk(p, lists, item);
       Step step;
@@ -161,6 +161,12 @@ JSA_DEVICE void load_by_key(const AttentionParams& p, const Tensor& tensor, cons
     load_next(tiles, ring, place, map,
               {tensor.batch(step.batch), step.start, p.key_head(step.head)});
   });
+}
+
+// Clearing the counter is a launch of its own, which a short call would notice.
+inline cudaError_t clear_counter_if_used(const Schedule& schedule, const Launch& launch) {
+  if (schedule.num_items <= launch.multiprocessors) return cudaSuccess;
+  return cudaMemsetAsync(launch.workspace.counter, 0, sizeof(int), launch.stream);
 }
 
 // The block's shared memory, with its barriers initialised by `Storage::init`.

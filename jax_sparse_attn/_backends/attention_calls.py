@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._plans.rows import RowPlan
+from .._plans.tiles import TilePlan
 from ..masks._boxes import TILE
 from .call_operands import broadcast_together, count_pieces, pad_rows, row_operands, scratch
 from .kernel_problem import KernelProblem
@@ -32,7 +33,8 @@ _TENSOR_CORE_HEAD_SIZES = (32, 64, 128, 256)
 _COUNTER_WORDS = 64
 # About two work items for each multiprocessor of a large GPU.
 _ENOUGH_WORK_ITEMS = 256
-_FEWEST_TILES_IN_A_PART = 4
+# In tiles.
+_SHORTEST_PART, _AMPLE_PART = 4, 32
 
 
 def forward(platform: str, options: Options, inputs: Inputs, structure: Structure) -> Outputs:
@@ -43,7 +45,9 @@ def forward(platform: str, options: Options, inputs: Inputs, structure: Structur
     packs &= inputs.slopes is None and inputs.sparse_bias is None
     items = math.prod(batch_shape(inputs, structure)) * (key_heads if packs else heads)
     parts = (
-        _count_parts(items * -(-queries // TILE), inputs) if on_tiles and platform == "cuda" else 1
+        _count_parts(items * -(-queries // TILE), inputs, structure.plan.tiles)
+        if on_tiles and platform == "cuda"
+        else 1
     )
 
     late_sinks = inputs.sinks if packs or parts > 1 else None
@@ -110,13 +114,19 @@ def _padded(platform: str, inputs: Inputs) -> Inputs:
     return Inputs._make((*map(pad_rows, inputs[:3]), *inputs[3:])) if platform == "cuda" else inputs
 
 
-def _count_parts(work_items: int, inputs: Inputs) -> int:
-    """Into how many interleaved parts the keys go, where the queries alone would not fill a GPU."""
-    most = min(
-        _ENOUGH_WORK_ITEMS // work_items,
-        inputs.key.shape[-3] // TILE // _FEWEST_TILES_IN_A_PART,
-    )
-    return 1 if most < 4 else 1 << most.bit_length() - 1
+def _count_parts(work_items: int, inputs: Inputs, plan: TilePlan | None) -> int:
+    """Into how many interleaved parts the keys go, where the queries alone would not fill a GPU.
+
+    One item for each multiprocessor is quickest for short lines. Long ones get more, which evens
+    out caches of different lengths.
+    """
+    tiles = -(-inputs.key.shape[-3] // TILE)
+    tiles = tiles if plan is None else min(tiles, plan.longest)
+    one_each = _ENOUGH_WORK_ITEMS // 2 // work_items
+    if one_each < 2:
+        return 1
+    most = min(max(one_each, min(4 * one_each, tiles // _AMPLE_PART)), tiles // _SHORTEST_PART)
+    return 1 << max(most, 1).bit_length() - 1
 
 
 def _heads_from_rows(x: jax.Array, group: int) -> jax.Array:

@@ -39,7 +39,7 @@ def tile_codes(
         _join, (x if x.shape[-3] == 1 else x.repeat(heads // x.shape[-3], axis=-3) for x in codes)
     )
     joined = jnp.broadcast_to(joined, joined.shape[:-2] + grid)
-    return pad_to(joined.mT if by_key else joined, 8)
+    return pad_to(joined.mT if by_key else joined, 32)
 
 
 def has_quarters(matrix: BitMatrix) -> bool:

@@ -36,8 +36,9 @@ class TilePlan:
     by_key: TileLists
     # The most tiles in any one matrix: plain XLA needs a static bound.
     max_tiles: int = field(metadata={"static": True})
-    # At least the most runs of any line by query.
+    # The most runs and tiles of any line by query, rounded to powers of two: up, and down.
     max_runs: int = field(metadata={"static": True})
+    longest: int = field(metadata={"static": True})
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -67,7 +68,10 @@ def plan_tiles(mask: Mask, shape: Shape) -> TilePlan:
     )
     max_tiles = int(by_query.runs[..., 1].sum(axis=-1).max(initial=0))
     max_runs = 1 << (int(np.diff(by_query.offsets).max(initial=1)) - 1).bit_length()
-    return TilePlan(by_query, by_key, max_tiles, max_runs)
+    ends = np.insert(by_query.runs[..., 1], 0, 0, axis=-1).cumsum(axis=-1)
+    lengths = np.diff(np.take_along_axis(ends, by_query.offsets, axis=-1))
+    longest = 1 << int(lengths.max(initial=1)).bit_length() - 1
+    return TilePlan(by_query, by_key, max_tiles, max_runs, longest)
 
 
 def _both_lists(found: Cover) -> tuple[TileLists, TileLists]:
