@@ -55,7 +55,7 @@ class TileWalk {
       tile = falls() ? mirror_ - next_ : next_;
       code = codes_ ? codes_[tile] : uint8_t{kWhole};
       next_ += p_->parts;
-      if (code == kDead && p_->parts <= 8 && !falls()) skip_dead_tiles();
+      if (codes_ && p_->parts <= 8 && !falls()) skip_dead_tiles();
     } while (code == kDead);
 
     constexpr int kTileWords = kTile * kWordsPerRow;
@@ -84,13 +84,27 @@ class TileWalk {
     slot_ = lesser(run.slot, num_slots_ - 1);
   }
 
-  // Rows of codes are padded to multiples of 32.
+  // On to the next tile that may be live. Rows of codes are padded to multiples of 32.
   JSA_INLINE void skip_dead_tiles() {
     const uint64_t* const eights = reinterpret_cast<const uint64_t*>(codes_);
-    while (next_ < end_ && !eights[next_ >> 3]) {
+    while (next_ < end_) {
+      const uint64_t eight = eights[next_ >> 3];
+      if (const uint64_t ahead = eight >> 8 * (next_ & 7)) {
+        next_ += trailing_zeros(ahead) >> 3;
+        break;
+      }
       const uint64_t* const four = eights + (next_ >> 5 << 2);
-      next_ = (next_ | (four[0] | four[1] | four[2] | four[3] ? 7 : 31)) + 1 + part_;
+      next_ = (next_ | (eight || (four[0] | four[1] | four[2] | four[3]) ? 7 : 31)) + 1;
     }
+    next_ += (part_ - next_) & (p_->parts - 1);
+  }
+
+  JSA_INLINE static int trailing_zeros(uint64_t bits) {
+#ifdef __CUDA_ARCH__
+    return __ffsll(bits) - 1;
+#else
+    return __builtin_ctzll(bits);
+#endif
   }
 
   const AttentionParams* p_;

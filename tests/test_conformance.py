@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from oracle import (
     DTYPES,
+    NAMES,
     assert_as_accurate,
     assert_conforms,
     coin_flips,
@@ -215,6 +216,16 @@ def test_scores_that_rise_along_the_row(backend, dtype):
         results_of(backend.attention, inputs, **options),
         plain_results(inputs, **options),
         exact_results(inputs, True),
+    )
+
+
+@pytest.mark.parametrize("dtype", TENSOR_CORE_AND_GENERAL)
+def test_few_queries_against_many_keys(kernels, dtype):
+    """With no gradient, a GPU splits the keys and merges the parts."""
+    inputs = make_inputs(dtype, 3, 9000, N=8, K=2)
+    results = jax.device_get(kernels.attention(*inputs[:3], return_lse=True, precision="highest"))
+    assert_as_accurate(
+        results, plain_results(inputs)[:2], exact_results(inputs, True)[:2], NAMES[:2]
     )
 
 

@@ -38,6 +38,10 @@ def pulled_back(attend, moving, fixed, cotangents):
     return {"out": out, "lse": lse, **pull_back(cotangents)[0]}
 
 
+def forward_only(attend, moving, fixed, _):
+    return dict(zip(("out", "lse"), attend(moving, fixed), strict=True))
+
+
 def twice(tree):
     return jax.tree.map(lambda x: jnp.stack([x, x]), tree)
 
@@ -69,7 +73,7 @@ def checkpointed_in_a_scan(attend, moving, fixed, cotangents):
     return pulled_back(scanned, moving, fixed, cotangents)
 
 
-TRANSFORMS = (pulled_back, vmapped, pulled_back, through_vmap, checkpointed_in_a_scan)
+TRANSFORMS = (pulled_back, vmapped, forward_only, through_vmap, checkpointed_in_a_scan)
 
 
 def assert_matches_numpy(attention, call, transform=pulled_back):
@@ -120,7 +124,9 @@ def test_each_keyword_alone(kernels, name):
 @pytest.mark.parametrize("kind", PATTERN_KINDS)
 def test_decoding(kernels, kind):
     names = ["query_offset", "key_mask", "sinks", "softcap"]
-    assert_matches_numpy(kernels.attention, random_call(3, "float16", kind, names, (2, 4200)))
+    assert_matches_numpy(
+        kernels.attention, random_call(3, "float16", kind, names, (2, 4200)), forward_only
+    )
 
 
 @pytest.mark.usefixtures("float64")

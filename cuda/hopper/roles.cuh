@@ -95,7 +95,7 @@ class StepQueue {
         step = {{kNoPairs->word, false, false}, item.first_head, ceil_div(past_end, kTile) * kTile};
         flags |= kNothing | kLast;
       }
-      for (;; flags = 0) {
+      for (const PostedStep* previous = nullptr;; flags = 0) {
         Barrier& posted = ring_.acquire(place);
         PostedStep& slot = steps_[place.stage()];
         static_cast<Step&>(slot) = step;
@@ -103,7 +103,9 @@ class StepQueue {
         slot.own_start = item.own_start;
         if (kOwn == Axis::kQuery && (flags & kFirst))
           slot.sink = sink_of<float>(p, item.batch, step.head);
-        if (kVariant != Variant::kPlain) {
+        if (kVariant != Variant::kPlain && !(flags & kFirst) && previous->head == step.head) {
+          slot.scores = previous->scores;
+        } else if (kVariant != Variant::kPlain) {
           slot.scores = HeadFactors<__half>::of(p, item.batch, step.head);
           // There are no draws past the last token. Any others will do.
           if (flags & kNothing) slot.scores.key_draws -= step.start;
@@ -119,6 +121,7 @@ class StepQueue {
           posted.arrive();
         }
         place.advance();
+        previous = &slot;
         if (flags & kLast) break;
       }
     }

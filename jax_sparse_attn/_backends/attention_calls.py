@@ -46,7 +46,7 @@ def forward(platform: str, options: Options, inputs: Inputs, structure: Structur
     items = math.prod(batch_shape(inputs, structure)) * (key_heads if packs else heads)
     parts = (
         _count_parts(items * -(-queries // TILE), inputs, structure.plan.tiles)
-        if on_tiles and platform == "cuda"
+        if on_tiles and platform == "cuda" and not options.is_differentiated
         else 1
     )
 

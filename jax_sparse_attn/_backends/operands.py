@@ -71,6 +71,8 @@ class Options:
     softcap: float = 0.0
     dropout_rate: float = 0.0
     reproducible: bool = False
+    # Derivatives magnify the output's error, so then the keys are not split and merged.
+    is_differentiated: bool = False
     # For the backward pass: the last axes of the gradients of both biases, the slopes and the
     # sinks, or None. They are summed to that as they are made, and not stored for each example.
     wanted: tuple[tuple[int, ...] | None, ...] = (None,) * 4

@@ -26,6 +26,7 @@ backward = TreePrimitive("sparse_attention_backward", gradient_types)
 
 
 def _forward_jvp(options: Options, primals: Any, tangents: Any) -> tuple[Outputs, Outputs]:
+    options = replace(options, is_differentiated=True)
     # Named here, since only inside the rule are they the very residuals that are saved.
     outputs = Outputs(*(checkpoint_name(x, _CHECKPOINT_NAME) for x in forward(options, *primals)))
     d_inputs = tangents[0]
