@@ -44,7 +44,7 @@ $(BIN)/python:
 
 $(INSTALLED): $(NATIVE) $(BUILD_FILES) | $(BIN)/python
 	rm -f $(VENV)/installed-*
-	$(BIN)/python -m pip install --quiet --editable '.[test]' \
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[test]' \
 	  $(if $(filter OFF,$(JSA_CUDA)),,$(CUDA_JAX))
 	touch $@
 

@@ -1,4 +1,5 @@
 import os
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 # Set before JAX starts: test processes share one GPU, and some tests need several CPU devices.
@@ -60,13 +61,27 @@ def backend(request, monkeypatch):
 
 
 def pytest_collection_modifyitems(items):
-    """Plain XLA has one path for all dtypes and sizes, and is slow to compile."""
+    """Keeps the suite short, unless JSA_TEST_ALL is set.
 
-    def is_left_out(item):
+    Plain XLA has one path for all dtypes and sizes, and is slow to compile. It and the baseline
+    CPU kernels, which share their source with the others, take every third case of a long list.
+    """
+
+    def backend_of(item):
         parameters = getattr(getattr(item, "callspec", None), "params", {})
-        return parameters.get("backend") == "xla" and item.get_closest_marker("kernels_only")
+        return parameters.get("backend", parameters.get("lowering"))
 
-    items[:] = [item for item in items if not is_left_out(item)]
+    if os.environ.get("JSA_TEST_ALL"):
+        return
+    sampled, left_out = defaultdict(list), set()
+    for item in items:
+        if backend_of(item) == "xla" and item.get_closest_marker("kernels_only"):
+            left_out.add(item)
+        elif backend_of(item) in {"xla", "cpu_baseline"} - {DEFAULT_KERNELS[0]}:
+            sampled[item.function, backend_of(item)].append(item)
+    for cases in sampled.values():
+        left_out.update(set(cases) - set(cases[::3]) if len(cases) > 5 else ())
+    items[:] = [item for item in items if item not in left_out]
 
 
 DEFAULT_KERNELS = [next(iter(BACKENDS)), *(["cuda_native"] if HAS_GPU else [])]

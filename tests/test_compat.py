@@ -1,6 +1,6 @@
 """The acceptance cases of the ported systems. The CPU runs the larger ones with a smaller batch."""
 
-from functools import partial
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -202,9 +202,14 @@ def test_blocksparse_masks_only_in_masked_softmax(kernels):
 
 @pytest.mark.parametrize("case", SDDMM_CASES, ids=str)
 def test_xformers_sddmm(kernels, case):
-    batch = case.batch if kernels.platform == "gpu" else 1
+    check_sddmm(kernels.platform, case if kernels.platform == "gpu" else case._replace(batch=1))
+
+
+@cache
+def check_sddmm(_platform, case):
+    """Cases that differ in their batch alone are one case on the CPU."""
     rows, columns, offsets = random_pairs(case)
-    a, b = normal(0, (2, batch, case.length, case.head_size))
+    a, b = normal(0, (2, case.batch, case.length, case.head_size))
 
     @jax.jit
     def run(a, b, offsets, columns):

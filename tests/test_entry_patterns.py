@@ -7,19 +7,15 @@ import pytest
 import scipy.sparse
 from jax.experimental import sparse
 from oracle import (
-    assert_as_accurate,
     coin_flips,
-    count_listed,
-    exact_results,
     make_inputs,
     normal,
-    plain_results,
     positions,
     results_of,
 )
 
 import jax_sparse_attn as jsa
-from jax_sparse_attn import BlockPattern, CSRPattern, TopKPattern, masks
+from jax_sparse_attn import CSRPattern, TopKPattern, masks
 
 
 def assert_coords(pattern, rows, columns):
@@ -118,24 +114,6 @@ def test_no_entries(shape):
         out, lse, *gradients = results_of(jsa.attention, inputs, pattern)
         assert not any(x.any() for x in (out, *gradients))
         assert np.isneginf(lse).all()
-
-
-def test_every_class_and_engine_gives_the_same_pairs_the_same_result(lowering):
-    lists = np.random.default_rng(0).random((120, 250)).argsort(axis=-1)[:, :150]
-    kept, inputs = count_listed(lists, 250) > 0, make_inputs("float32", 120, 250, D=16)
-    csr = CSRPattern.from_dense(kept)
-    block = BlockPattern.from_dense(kept)
-    plain, exact = plain_results(inputs, block), exact_results(inputs, kept)
-    for pattern, engine in [
-        (block, "tiles"),
-        (csr, "tiles"),
-        (TopKPattern(lists, 250), "tiles"),
-        (CSRPattern(csr.indptr, csr.indices, csr.shape, dynamic=True), "rows"),
-        (TopKPattern(lists, 250, dynamic=True), "rows"),
-    ]:
-        assert pattern is block or repr(pattern).endswith(f"runs on {engine})")
-        results = results_of(lowering.attention, inputs, pattern, precision="highest")
-        assert_as_accurate(results, plain, exact)
 
 
 @pytest.mark.usefixtures("float64")

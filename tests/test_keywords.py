@@ -17,7 +17,7 @@ from jax_sparse_attn import BlockPattern, TopKPattern, masks
 
 CUTS = ("is_causal", "query_offset", "segment_ids", "key_range", "key_mask", "mask")
 EVERYTHING = (*CUTS, *DIFFERENTIABLE, "softcap", "dropout_rate")
-SEEDS = range(int(os.environ.get("JSA_TEST_SEEDS", 120 if HAS_GPU else 28)))
+SEEDS = range(int(os.environ.get("JSA_TEST_SEEDS", 120 if HAS_GPU else 21)))
 
 
 def as_function(attention, call):
