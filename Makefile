@@ -31,10 +31,9 @@ format: $(VENV)/linters
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE)
 
+BENCHMARKS ?= block sparse keywords
 benchmark-gpu: $(INSTALLED)
-	$(BIN)/python -m benchmarks.block $(ARGS)
-	$(BIN)/python -m benchmarks.sparse $(ARGS)
-	$(BIN)/python -m benchmarks.keywords $(ARGS)
+	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name $(ARGS) || exit; done
 
 benchmark-cpu: $(INSTALLED)
 	$(BIN)/python -m benchmarks.cpu

@@ -79,10 +79,8 @@ def backward(
     d_outputs: Outputs,
 ) -> Inputs:
     """All but the sinks' gradient."""
-    on_tiles, wanted = (
-        runs_on_tiles(platform, inputs, structure),
-        gradient_types(options, inputs, structure, outputs, d_outputs),
-    )
+    on_tiles = runs_on_tiles(platform, inputs, structure)
+    wanted = gradient_types(options, inputs, structure, outputs, d_outputs)
     padded = _padded(platform, without_excluded_keys(inputs, structure) if on_tiles else inputs)
     pad = pad_rows if platform == "cuda" else lambda x: x
     more = pad(outputs.out), outputs.lse, pad(d_outputs.out), d_outputs.lse
