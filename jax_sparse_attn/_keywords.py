@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ._backends.operands import accumulator_dtype
-from ._inputs import checked_array, concrete_array, integer_array
-from ._patterns.indices import is_traced, saturate
+from ._inputs import checked_array, concrete_array
+from ._patterns.indices import integers, saturate
 
 # Offsets are bounded, so that no position or distance overflows.
 _FARTHEST = 2**30
@@ -118,12 +118,9 @@ def _nonzero(name: str, value: Any) -> jax.Array:
 
 
 def _integers(name: str, value: Any) -> Any:
-    if not isinstance(value, jax.Array) and not is_traced(value):
-        return integer_array(name, value)
-    array = jnp.asarray(value)
-    if not jnp.issubdtype(array.dtype, np.integer):
-        raise TypeError(f"{name} must hold integers, got dtype {array.dtype}")
-    return array
+    """An array on the device stays there: these keywords are not planned on the host."""
+    is_ready = isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, np.integer)
+    return value if is_ready else integers(name, value)
 
 
 def _positions(name: str, value: Any) -> jax.Array:

@@ -9,9 +9,10 @@ import numpy as np
 
 from .._inputs import Shape, block_grid
 from .._plans.cover import FULL
-from .._plans.rows import RowPlan, entry_lines, for_each_matrix, unpack_words
+from .._plans.rows import RowLists, RowPlan, entry_lines, for_each_matrix, unpack_words
 from .._plans.tiles import WORDS_PER_ROW, TileLists, TilePlan
 from ..masks._boxes import TILE
+from .call_operands import broadcast_together, pad_to
 from .xla_walks import broadcasting_vmap
 
 # The side of a block that spans a whole axis.
@@ -69,12 +70,6 @@ def _by_tile(flags: jax.Array, axis: int, side: int, tiles: int, join: Any) -> j
     return jnp.moveaxis(join(lines.reshape(*lines.shape[:-1], -1, per_tile), axis=-1), -1, axis)
 
 
-def pad_to(x: jax.Array, multiple: int, mode: str = "constant") -> jax.Array:
-    """Along the last axis."""
-    padding = -x.shape[-1] % multiple
-    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, padding)], mode) if padding else x
-
-
 def spread(x: jax.Array, axis: int, times: int, size: int) -> jax.Array:
     """Each entry `times` times, cut or padded with the last to `size`."""
     repeated = jnp.moveaxis(jnp.repeat(x, times, axis), axis, -1)[..., :size]
@@ -84,16 +79,14 @@ def spread(x: jax.Array, axis: int, times: int, size: int) -> jax.Array:
 def stored_blocks(plan: RowPlan, numbered: bool) -> jax.Array:
     """`[..., Qb, Kb]`: whether each block is stored, or its entry and else -1."""
     grid = block_grid(plan.shape, plan.block)
-    lists = plan.by_query._replace(places=None)
-    leading = np.broadcast_shapes(*(x.shape[:-1] for x in lists[:2]))
-    offsets, indices = (jnp.broadcast_to(x, leading + x.shape[-1:]) for x in lists[:2])
+    offsets, indices = broadcast_together(plan.by_query[:2], len(plan.batch_shape))
 
     def one_matrix(offsets: jax.Array, indices: jax.Array) -> jax.Array:
         numbers = jnp.arange(len(indices), dtype=np.int32)
         if plan.by_key is None:  # A dynamic block pattern's lists are equally long.
             lines = numbers // (len(indices) // grid[0])
         else:
-            lines = entry_lines(lists._replace(offsets=offsets, indices=indices))
+            lines = entry_lines(RowLists(offsets, indices))
         empty = jnp.full(grid, -1, np.int32) if numbered else jnp.zeros(grid, bool)
         places = empty.at[lines, jnp.where(indices < 0, grid[1], indices)]
         return places.set(numbers if numbered else True, mode="drop")

@@ -20,9 +20,14 @@ _SHORTEST_PIECE = 256
 _SORT_BYTES = 2**20
 
 
+def pad_to(x: jax.Array, multiple: int, mode: str = "constant") -> jax.Array:
+    """Along the last axis."""
+    padding = -x.shape[-1] % multiple
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, padding)], mode) if padding else x
+
+
 def pad_rows(x: jax.Array) -> jax.Array:
-    padding = -x.shape[-1] % _ROW_MULTIPLE
-    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, padding)]) if padding else x
+    return pad_to(x, _ROW_MULTIPLE)
 
 
 def scratch(count: int, dtype: Any) -> jax.ShapeDtypeStruct:

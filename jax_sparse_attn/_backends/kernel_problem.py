@@ -1,6 +1,5 @@
 """An attention call in the kernels' terms: one engine's plan, and keywords as named tables."""
 
-import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._inputs import Shape, block_grid
+from .._plans.engines import cached_tiles
 from .._plans.rows import RowPlan
-from .._plans.tiles import TilePlan, plan_tiles, reshape_leading
+from .._plans.tiles import TilePlan
 from ..masks import full
 from ..masks._boxes import TILE
-from .bit_matrices import WHOLE, BitMatrix, pad_to, plan_rows_at, rows_at, stored_blocks
+from .bit_matrices import WHOLE, BitMatrix, plan_rows_at, rows_at, stored_blocks
+from .call_operands import pad_to
 from .operands import Cuts, Inputs, Options, Structure, runs_on_tiles
 from .tile_codes import has_quarters, quarter_bits, tile_codes
 
@@ -159,6 +160,7 @@ def _lengths(inputs: Inputs) -> Shape:
     return inputs.query.shape[-3], inputs.key.shape[-3]
 
 
-@functools.lru_cache(maxsize=32)
 def _all_tiles(shape: Shape, rank: int) -> TilePlan:
-    return reshape_leading(plan_tiles(full(), shape), 0, (1,) * rank)
+    tiles = cached_tiles(full(), shape).reshape((1,) * rank).tiles
+    assert tiles is not None
+    return tiles

@@ -12,7 +12,8 @@ import numpy as np
 from .._inputs import Shape
 from .._plans.tiles import WORDS_PER_ROW
 from ..masks._boxes import TILE
-from .bit_matrices import BitMatrix, pad_to, spread
+from .bit_matrices import BitMatrix, spread
+from .call_operands import pad_to
 from .operands import Cuts
 
 _DEAD, _WHOLE, _CUT_BY_PAIR = np.uint8(0), np.uint8(15), np.uint8(16)

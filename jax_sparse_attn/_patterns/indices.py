@@ -19,11 +19,17 @@ def _is_list_of_numbers(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and isinstance(value[0], int)
 
 
-def index_array(name: str, value: Any, layout: tuple[str, ...]) -> Any:
-    """A NumPy array or a tracer, of integers, whose last axes are named by `layout`."""
+def integers(name: str, value: Any) -> Any:
+    """A NumPy array, or a tracer."""
     array = jnp.asarray(value) if is_traced(value) else integer_array(name, value)
     if not jnp.issubdtype(array.dtype, np.integer):
         raise TypeError(f"{name} must hold integers, got dtype {array.dtype}")
+    return array
+
+
+def index_array(name: str, value: Any, layout: tuple[str, ...]) -> Any:
+    """A NumPy array or a tracer, of integers, whose last axes are named by `layout`."""
+    array = integers(name, value)
     if array.ndim < len(layout):
         raise ValueError(f"{name} must have shape [..., {', '.join(layout)}], got {array.shape}")
     if np.prod(array.shape[-len(layout) :], dtype=np.int64) > MAX_LENGTH:
