@@ -13,7 +13,7 @@ struct Workspace {
   static constexpr int64_t kCounterBytes = 256;
 
   int* counter;    // work items handed out so far
-  void* shift;     // lse in base 2; +inf where there is no query, or it keeps no key
+  void* shift;     // lse as an exponent; +inf where there is no query, or it keeps no key
   void* delta;     // dot(d_out, out) - d_lse
   float* d_query;  // Hopper's running sums: blocks of 16 queries, in accumulator order
 };

@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kThreads)
   if (part == 0) {
     const int64_t row = first_row + query - first_query;
     const bool empty = lse == -INFINITY;
-    static_cast<Real*>(workspace.shift)[row] = empty ? INFINITY : lse * Real(kLog2E);
+    static_cast<Real*>(workspace.shift)[row] = empty ? INFINITY : lse * Base<T>::kPerLogit;
     static_cast<Real*>(workspace.delta)[row] = empty ? 0 : dot - d_lse;
   }
 }

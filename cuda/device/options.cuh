@@ -16,13 +16,9 @@ struct HeadFactors : HeadScores<RealOf<T>> {
   Real unit_slope;  // in that unit
 
   JSA_DEVICE static HeadFactors of(const Problem& p, int batch, int head) {
-    // In 16 bits, the hardware's division: the exact one is a subroutine.
-    const auto divide = [](Real a, Real b) -> Real {
-      return sizeof(T) == 2 ? __fdividef(a, b) : a / b;
-    };
     const auto scores = HeadScores<Real>::of(p, batch, head);
     const Real cap = p.scores.softcap, unit = cap == 0 ? scores.scale : cap;
-    return {scores, cap == 0 ? 0 : divide(scores.scale, cap), unit, divide(scores.slope, unit)};
+    return {scores, cap == 0 ? 0 : divide<T>(scores.scale, cap), unit, divide<T>(scores.slope, unit)};
   }
 };
 
@@ -73,18 +69,18 @@ class StepOptions {
     for (int i = 0; i < kColumns / 2; ++i) scores[i] = hyperbolic_tangent(scores[i] * to_cap_);
   }
 
-  // After `cap`. Returns what turns the scores into exponents of 2.
+  // After `cap`. Returns what turns the scores into exponents.
   JSA_DEVICE Real add_terms(Fragment& scores) const {
     if (slopes()) {
       JSA_UNROLL
       for (int i = 0; i < kColumns / 2; ++i) scores[i] -= unit_slope_ * distance(i);
     }
-    if (!kBiases || !p_.scores.any_biases()) return unit_ * Real(kLog2E);
+    if (!kBiases || !p_.scores.any_biases()) return unit_ * Base<T>::kPerLogit;
     // Exponents in full: beside a bias like -1e9, a later product's rounding would overflow.
     const Biases<Real> biases(p_, at_.batch, at_.head);
     for_each_pair([&](int i, int query, int key) {
       const Real logit = fma(scores[i], unit_, biases.at(query, key, biases.place(query, key)));
-      scores[i] = logit * Real(kLog2E);
+      scores[i] = logit * Base<T>::kPerLogit;
     });
     return 1;
   }
@@ -121,7 +117,7 @@ class StepOptions {
     }
     const Real to_exponent = add_terms(scores);
     if (partial) kept.drop_others(scores);
-    recompute_weights(scores, to_exponent, Values(shift));
+    recompute_weights<T>(scores, to_exponent, Values(shift));
     if (kBiases && p_.scores.any_biases()) {
       // Where a whole row has a huge bias, the lse's rounding could give any weight.
       JSA_UNROLL

@@ -1,4 +1,4 @@
-// The softmax and its derivative on fragments. Exponents are in base 2, as the hardware has them.
+// The softmax and its derivative on fragments.
 #pragma once
 
 #include <cfloat>
@@ -22,6 +22,27 @@ JSA_DEVICE float power_of_two(float x) {
   return x;
 }
 
+// In 16 bits, the hardware's: the exact one is a subroutine, which stalls products in flight.
+template <typename T>
+JSA_DEVICE RealOf<T> divide(RealOf<T> a, RealOf<T> b) {
+  return sizeof(T) == 2 ? __fdividef(a, b) : a / b;
+}
+
+// The base of the exponents, for inputs of type T. In 16 bits it is 2, as the hardware has it.
+// Wider types stay in base e: converting a large lse there and back would cost them two bits.
+template <typename T>
+struct Base {
+  using Real = RealOf<T>;
+  static constexpr bool kIsTwo = sizeof(T) == 2;
+  static constexpr Real kPerLogit = kIsTwo ? kLog2E : 1;
+
+  JSA_DEVICE static Real power(Real x) { return power_of_two(kIsTwo ? x : x * Real(kLog2E)); }
+
+  JSA_DEVICE static Real lse(Real shift, Real sum) {
+    return kIsTwo ? (shift + __log2f(sum)) * Real(kLn2) : shift + log(sum);
+  }
+};
+
 template <typename Real>
 struct RowTotals {
   Real inverse[2];  // 0 for a row with no kept key
@@ -35,15 +56,17 @@ struct RowTotals {
   }
 };
 
-// Weights are 2^(score - shift). Any shift gives the same softmax, so it need not be the row's
+// Weights are base^(score - shift). Any shift gives the same softmax, so it need not be the row's
 // maximum: a step first tries the shift that it has, and looks for the maximum only if the weights
 // come out too large. Most steps then take no maximum and rescale nothing.
-template <typename Real>
+template <typename T>
 class OnlineSoftmax {
+  using Real = RealOf<T>;
+
  public:
   // A sink is the first logit of each row.
   JSA_DEVICE explicit OnlineSoftmax(Real sink = -INFINITY) {
-    shift_[0] = shift_[1] = fmax(sink * Real(kLog2E), kLowest<Real>);
+    shift_[0] = shift_[1] = fmax(sink * Base<T>::kPerLogit, kLowest<Real>);
     sum_[0] = sum_[1] = sink == -INFINITY ? 0 : 0.25;
   }
 
@@ -51,15 +74,15 @@ class OnlineSoftmax {
   // If it returns true, what was accumulated from earlier weights must be multiplied by
   // `correction`. `is_first` only saves a try that is sure to fail.
   template <int kSize, typename Emit>
-  JSA_DEVICE bool absorb(const Real (&scores)[kSize], Real scale_log2, bool is_first,
+  JSA_DEVICE bool absorb(const Real (&scores)[kSize], Real to_exponent, bool is_first,
                          Real (&correction)[2], Emit emit) {
     Real sum[2];
     const auto weigh = [&] {
       JSA_UNROLL
       for (int i = 0; i < kSize; i += 2) {
         const int half = half_of(i);
-        const Real a = power_of_two(fma(scores[i], scale_log2, -shift_[half]));
-        const Real b = power_of_two(fma(scores[i + 1], scale_log2, -shift_[half]));
+        const Real a = Base<T>::power(fma(scores[i], to_exponent, -shift_[half]));
+        const Real b = Base<T>::power(fma(scores[i + 1], to_exponent, -shift_[half]));
         sum[half] = i < 4 ? a + b : sum[half] + (a + b);
         emit(i, a, b);
       }
@@ -70,7 +93,7 @@ class OnlineSoftmax {
       moves = __any_sync(kAllLanes, fmax(sum[0], sum[1]) > kLargestSum);
     }
     if (moves) {
-      move_to_maximum(scores, scale_log2, correction);
+      move_to_maximum(scores, to_exponent, correction);
       weigh();
     }
     sum_[0] += sum[0];
@@ -85,31 +108,25 @@ class OnlineSoftmax {
     for (int half = 0; half < 2; ++half) {
       Real sum = sum_[half] + __shfl_xor_sync(kAllLanes, sum_[half], 1);
       sum += __shfl_xor_sync(kAllLanes, sum, 2);
-      if constexpr (std::is_same_v<Real, float>) {
-        // The exact forms are subroutine calls, which would stall products that are in flight.
-        totals.inverse[half] = sum == 0 ? 0 : __fdividef(boost, sum);
-        totals.lse[half] = (shift_[half] + __log2f(sum)) * Real(kLn2);
-      } else {
-        totals.inverse[half] = sum == 0 ? 0 : boost / sum;
-        totals.lse[half] = (shift_[half] + log2(sum)) * kLn2;
-      }
+      totals.inverse[half] = sum == 0 ? 0 : divide<T>(boost, sum);
+      totals.lse[half] = Base<T>::lse(shift_[half], sum);
     }
     return totals;
   }
 
  private:
   template <int kSize>
-  JSA_DEVICE void move_to_maximum(const Real (&scores)[kSize], Real scale_log2,
+  JSA_DEVICE void move_to_maximum(const Real (&scores)[kSize], Real to_exponent,
                                   Real (&correction)[2]) {
     Real peak[4] = {scores[0], scores[1], scores[2], scores[3]};
     JSA_UNROLL
     for (int i = 4; i < kSize; ++i) peak[i % 4] = fmax(peak[i % 4], scores[i]);
     JSA_UNROLL
     for (int half = 0; half < 2; ++half) {
-      Real top = fmax(fmax(peak[2 * half], peak[2 * half + 1]) * scale_log2, shift_[half]);
+      Real top = fmax(fmax(peak[2 * half], peak[2 * half + 1]) * to_exponent, shift_[half]);
       top = fmax(top, __shfl_xor_sync(kAllLanes, top, 1));
       top = fmax(top, __shfl_xor_sync(kAllLanes, top, 2));
-      correction[half] = power_of_two(shift_[half] - top);
+      correction[half] = Base<T>::power(shift_[half] - top);
       shift_[half] = top;
       sum_[half] *= correction[half];
     }
@@ -150,11 +167,11 @@ class QueryValues {
   } pairs_[kSize / 4];
 };
 
-template <Axis kOwn, typename Real, int kSize>
-JSA_DEVICE void recompute_weights(Real (&scores)[kSize], Real scale_log2,
+template <typename T, Axis kOwn, typename Real, int kSize>
+JSA_DEVICE void recompute_weights(Real (&scores)[kSize], Real to_exponent,
                                   const QueryValues<kOwn, Real, kSize>& shift) {
   JSA_UNROLL
-  for (int i = 0; i < kSize; ++i) scores[i] = power_of_two(fma(scores[i], scale_log2, -shift[i]));
+  for (int i = 0; i < kSize; ++i) scores[i] = Base<T>::power(fma(scores[i], to_exponent, -shift[i]));
 }
 
 // Turns the weights' gradient into the scores', before the scale.

@@ -16,7 +16,7 @@ __global__ void __launch_bounds__(kThreads)
   const int own_start = item.own_start + 16 * warp(), first_column = blockIdx.y * P::kResultColumns;
   const auto head_scores = HeadFactors<typename P::T>::of(p, item.batch, head);
 
-  OnlineSoftmax<Real> softmax(sink_of<Real>(p, item.batch, head));
+  OnlineSoftmax<typename P::T> softmax(sink_of<Real>(p, item.batch, head));
   typename P::Result out = {};
   StepWalk<Axis::kQuery, P::kChunk> walk(p, p.by_query, item);
   for (Step step; walk.next(step);) {

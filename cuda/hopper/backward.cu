@@ -175,7 +175,7 @@ class Math {
     settle(weights);
     if constexpr (C::kVariant == Variant::kPlain) {
       if (flags_ & kPartial) kept.drop_others(weights);
-      recompute_weights(weights, scale_log2_, shift);
+      recompute_weights<T>(weights, scale_log2_, shift);
     } else {
       options.cap(weights);
     }

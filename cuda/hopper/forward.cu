@@ -121,7 +121,7 @@ class Math {
     RowTotals<float> finished;
     if (flags & kFirst) {
       finished = softmax_.totals(boost_);
-      softmax_ = OnlineSoftmax<float>(step.sink);
+      softmax_ = OnlineSoftmax<T>(step.sink);
       origin_ = {at.batch, at.own, at.head};
     }
     shared_.steps.pop(step_place_);
@@ -207,7 +207,7 @@ class Math {
   Cursor<C::kStages> key_place_, value_place_;
 
   TileOrigin origin_{};  // of this warp's queries
-  OnlineSoftmax<float> softmax_;
+  OnlineSoftmax<T> softmax_;
   uint32_t weights_[C::kStepKeys / 4];
   float out_[C::kHeadSize / 2];
 };

@@ -34,8 +34,8 @@ __global__ void __launch_bounds__(kThreads)
   const auto head_scores = HeadFactors<T>::of(p, item.batch, head);
   shared.query.start_load(p.query, item.batch, item.own_start, head);
 
-  OnlineSoftmax<float> softmax[C::kFragments];
-  for (auto& each : softmax) each = OnlineSoftmax<float>(sink_of<float>(p, item.batch, head));
+  OnlineSoftmax<T> softmax[C::kFragments];
+  for (auto& each : softmax) each = OnlineSoftmax<T>(sink_of<float>(p, item.batch, head));
   float out[C::kFragments][C::kHeadSize / 2] = {};
   const auto load = [&](const Step& step, int stage) {
     shared.key[stage].start_load(p.key, item.batch, step.start, key_head);
