@@ -16,14 +16,14 @@ struct AttentionAttributes {
   ffi::Span<const int32_t> shifts;               // by query and by key, for each bit matrix
   // The optional operands and results, which come last: names, each followed by a space.
   std::string_view operands, results;
-  std::string_view kernels;
+  std::string_view kernels, forms;
 };
 
 class AttentionCall : public CallBuffers {
  public:
   AttentionCall(ffi::RemainingArgs operands, ffi::RemainingRets results,
                 const AttentionAttributes& attributes)
-      : CallBuffers(operands, results), attributes_(attributes) {}
+      : CallBuffers(operands, results, attributes.forms), attributes_(attributes) {}
 
   template <typename Params>
   ffi::Error decode(Params& p) {
@@ -124,7 +124,7 @@ class AttentionCall : public CallBuffers {
     return -1;
   }
 
-  Table table(const ffi::AnyBuffer& buffer, ffi::DataType type, const Problem& p) {
+  Table table(const Buffer& buffer, ffi::DataType type, const Problem& p) {
     Table t{};
     read_leading_axes(t, buffer, p.query.heads);
     t.data = buffer.untyped_data(), t.rows = size(buffer, 1), t.columns = size(buffer, 2);
@@ -209,7 +209,7 @@ class AttentionCall : public CallBuffers {
   }
 
   void read_lists(TileLists& l, size_t first, const Problem& p, Axis own) {
-    const ffi::AnyBuffer runs = operand(first + 2), bits = operand(first + 3);
+    const Buffer runs = operand(first + 2), bits = operand(first + 3);
     const int64_t matrices = read_leading_axes(l, operand(first), p.query.heads);
     l.num_lines = ceil_div((own == Axis::kQuery ? p.query : p.key).tokens, kTile);
     l.num_runs = size(runs, 1);
@@ -243,4 +243,5 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(
     JSA_MEMBER(AttentionAttributes, block_keys), JSA_MEMBER(AttentionAttributes, query_pieces),
     JSA_MEMBER(AttentionAttributes, key_pieces), JSA_MEMBER(AttentionAttributes, parts),
     JSA_MEMBER(AttentionAttributes, shifts), JSA_MEMBER(AttentionAttributes, operands),
-    JSA_MEMBER(AttentionAttributes, results), JSA_MEMBER(AttentionAttributes, kernels));
+    JSA_MEMBER(AttentionAttributes, results), JSA_MEMBER(AttentionAttributes, kernels),
+    JSA_MEMBER(AttentionAttributes, forms));

@@ -73,7 +73,7 @@ class Divisor {
 struct Broadcast {
   static constexpr int kMaxSpans = 4;
 
-  // A span is a stretch of adjacent axes that the operand has in full; the innermost is first.
+  // A span is a stretch of adjacent axes that the operand has; the innermost is first.
   struct Span {
     Divisor stride, size;
   } spans[kMaxSpans];

@@ -10,7 +10,11 @@ struct StepAttributes {
   bool by_key;
   int32_t queries, keys, block_queries, block_keys;
   int32_t pieces;  // see cuda/launch.h
-  std::string_view kernels;
+  std::string_view kernels, forms;
+};
+
+struct TransposeAttributes {
+  std::string_view forms;
 };
 
 class StepCall : public CallBuffers {
@@ -61,4 +65,7 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(
     jsa::StepAttributes, JSA_MEMBER(StepAttributes, scale), JSA_MEMBER(StepAttributes, by_key),
     JSA_MEMBER(StepAttributes, queries), JSA_MEMBER(StepAttributes, keys),
     JSA_MEMBER(StepAttributes, block_queries), JSA_MEMBER(StepAttributes, block_keys),
-    JSA_MEMBER(StepAttributes, pieces), JSA_MEMBER(StepAttributes, kernels));
+    JSA_MEMBER(StepAttributes, pieces), JSA_MEMBER(StepAttributes, kernels),
+    JSA_MEMBER(StepAttributes, forms));
+XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jsa::TransposeAttributes,
+                                      JSA_MEMBER(TransposeAttributes, forms));

@@ -7,12 +7,10 @@
 #include <string>
 #include <string_view>
 
+#include "common/buffer.h"
 #include "common/params.h"
-#include "xla/ffi/api/ffi.h"
 
 namespace jsa {
-
-namespace ffi = xla::ffi;
 
 #define JSA_RETURN_IF_FAILED(call)                                \
   do {                                                            \
@@ -28,8 +26,9 @@ struct Geometry {
 
 class CallBuffers {
  public:
-  CallBuffers(ffi::RemainingArgs operands, ffi::RemainingRets results)
-      : operands_(operands), results_(results) {}
+  // `forms` is empty, or has a Form for each operand and then each result.
+  CallBuffers(ffi::RemainingArgs operands, ffi::RemainingRets results, std::string_view forms)
+      : operands_(operands), results_(results), forms_(forms) {}
 
   ffi::Error error() const {
     if (problem_.empty()) return ffi::Error::Success();
@@ -38,21 +37,22 @@ class CallBuffers {
   }
 
   // The last result; call after a successful decode.
-  ffi::AnyBuffer workspace() const { return result(results_.size() - 1); }
+  Buffer workspace() const { return result(results_.size() - 1); }
 
  protected:
-  using Dims = ffi::AnyBuffer::Dimensions;
   static constexpr size_t kRowListArrays = 5;
 
   // The first result has the whole batch, and then `trailing_rank` axes. Returns the batch size.
   int begin(size_t num_operands, size_t num_results, size_t trailing_rank = 3) {
+    const bool has_forms = forms_.size() == operands_.size() + results_.size();
     if (!require(operands_.size() == num_operands && results_.size() >= num_results &&
-                     result(0).dimensions().size() >= trailing_rank,
+                     (has_forms || forms_.empty()),
                  "the number of operands")) {
       return 0;
     }
-    full_shape_ = result(0).dimensions();
-    rank_ = full_shape_.size() - trailing_rank;
+    full_shape_ = (*results_.get<ffi::AnyBuffer>(0))->dimensions();
+    if (!require(full_shape_.size() >= trailing_rank + has_forms, "a result's rank")) return 0;
+    rank_ = full_shape_.size() - trailing_rank - has_forms;
     int64_t batch = 1;
     for (size_t axis = 0; axis < rank_; ++axis) batch *= full_shape_[axis];
     require(batch > 0 && batch <= INT_MAX, "the batch size");
@@ -74,45 +74,43 @@ class CallBuffers {
   }
 
   // The size of an axis after the batch axes; 1 past the last.
-  int size(const ffi::AnyBuffer& buffer, size_t axis) {
-    const Dims dims = buffer.dimensions();
-    const int64_t value = rank_ + axis < dims.size() ? dims[rank_ + axis] : 1;
+  int size(const Buffer& buffer, size_t axis) {
+    const int64_t value = rank_ + axis < buffer.dims.size() ? buffer.dims[rank_ + axis] : 1;
     require(value <= INT_MAX - kTile, "an axis longer than 2^31");
     return static_cast<int>(value);
   }
 
-  Broadcast broadcast(const ffi::AnyBuffer& buffer) {
-    const Dims dims = buffer.dimensions();
+  Broadcast broadcast(const Buffer& buffer) {
     Broadcast map{{}, /*num_spans=*/0, /*count=*/1, /*identity=*/true};
-    if (!require(dims.size() > rank_, "an operand's rank")) return map;
-    int divisor = 1;
+    if (!require(buffer.dims.size() > rank_, "an operand's rank")) return map;
+    int stride = 1;
     bool span_is_open = false;
-    for (size_t axis = rank_; axis-- > 0; divisor *= static_cast<int>(full_shape_[axis])) {
-      if (dims[axis] != full_shape_[axis]) {
-        require(dims[axis] == 1, "an operand's batch axes");
-        map.identity = span_is_open = false;
-      } else if (dims[axis] > 1) {
-        if (!span_is_open) {
-          if (!require(map.num_spans < Broadcast::kMaxSpans, "too many nested vmaps")) break;
-          map.spans[map.num_spans++] = {Divisor(divisor), Divisor(1)};
-          span_is_open = true;
-        }
-        Divisor& span_size = map.spans[map.num_spans - 1].size;
-        span_size = Divisor(span_size.value() * static_cast<int>(dims[axis]));
-        map.count *= static_cast<int>(dims[axis]);
+    for (size_t axis = rank_; axis-- > 0; stride *= static_cast<int>(full_shape_[axis])) {
+      const int64_t count = buffer.dims[axis];
+      if (!require(count > 0 && full_shape_[axis] % count == 0, "an operand's batch axes")) break;
+      const int sharers = full_shape_[axis] / count;
+      if (sharers > 1) map.identity = span_is_open = false;
+      if (count == 1) continue;
+      if (!span_is_open) {
+        if (!require(map.num_spans < Broadcast::kMaxSpans, "too many nested vmaps")) break;
+        map.spans[map.num_spans++] = {Divisor(stride * sharers), Divisor(1)};
+        span_is_open = true;
       }
+      Divisor& span_size = map.spans[map.num_spans - 1].size;
+      span_size = Divisor(span_size.value() * static_cast<int>(count));
+      map.count *= static_cast<int>(count);
     }
     return map;
   }
 
-  Tensor tensor(const ffi::AnyBuffer& buffer, ffi::DataType type) {
+  Tensor tensor(const Buffer& buffer, ffi::DataType type) {
     require(buffer.element_type() == type && buffer.element_count() > 0, "a dtype or empty array");
     require(int64_t{size(buffer, 1)} * size(buffer, 2) <= INT_MAX / 8, "a token of over 2 GiB");
     return {buffer.untyped_data(), broadcast(buffer), size(buffer, 0), size(buffer, 1),
             size(buffer, 2)};
   }
 
-  Tensor shaped_like(const ffi::AnyBuffer& buffer, const Tensor& like, ffi::DataType type) {
+  Tensor shaped_like(const Buffer& buffer, const Tensor& like, ffi::DataType type) {
     const Tensor t = tensor(buffer, type);
     require(t.tokens == like.tokens && t.heads == like.heads && t.width == like.width,
             "the shape of an output or gradient");
@@ -126,7 +124,7 @@ class CallBuffers {
   }
 
   // Returns the number of matrices.
-  int64_t read_leading_axes(Matrices& l, const ffi::AnyBuffer& buffer, int heads) {
+  int64_t read_leading_axes(Matrices& l, const Buffer& buffer, int heads) {
     l.batch = broadcast(buffer);
     l.heads = size(buffer, 0);
     if (require(l.heads > 0 && heads % l.heads == 0, "the plan's heads"))
@@ -164,13 +162,18 @@ class CallBuffers {
   }
 
   template <typename T>
-  T* words(const ffi::AnyBuffer& buffer, int64_t matrices, int64_t per_matrix) {
+  T* words(const Buffer& buffer, int64_t matrices, int64_t per_matrix) {
     require(buffer.size_bytes() == matrices * per_matrix * sizeof(T), "the size of a plan array");
     return static_cast<T*>(buffer.untyped_data());
   }
 
-  ffi::AnyBuffer operand(size_t index) const { return *operands_.get<ffi::AnyBuffer>(index); }
-  ffi::AnyBuffer result(size_t index) const { return **results_.get<ffi::AnyBuffer>(index); }
+  Buffer operand(size_t index) const {
+    return {*operands_.get<ffi::AnyBuffer>(index), form(index), rank_};
+  }
+
+  Buffer result(size_t index) const {
+    return {**results_.get<ffi::AnyBuffer>(index), form(operands_.size() + index), rank_};
+  }
 
   bool require(bool condition, std::string_view subject) {
     if (!condition && problem_.empty()) problem_ = subject;
@@ -180,13 +183,16 @@ class CallBuffers {
  private:
   static constexpr int kLongest = INT_MAX - 1023;
 
+  Form form(size_t index) const { return forms_.empty() ? Form::kPlain : Form{forms_[index]}; }
+
   int length(int tokens) {
     return require(tokens > 0 && tokens <= kLongest, "a length") ? tokens : 1;
   }
 
   ffi::RemainingArgs operands_;
   ffi::RemainingRets results_;
-  Dims full_shape_;
+  std::string_view forms_;
+  ffi::AnyBuffer::Dimensions full_shape_;
   size_t rank_ = 0;
   std::string_view problem_;
 };

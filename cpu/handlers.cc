@@ -113,15 +113,15 @@ ffi::Error step(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remainin
                 StepAttributes attributes) {
   StepParams p{};
   cpu::Kernels kernels{};
-  JSA_RETURN_IF_FAILED(StepCall(operands, results).decode(p, kKind, attributes));
+  JSA_RETURN_IF_FAILED(StepCall(operands, results, attributes.forms).decode(p, kKind, attributes));
   JSA_RETURN_IF_FAILED(find_kernels(attributes.kernels, kernels));
   return run(pool, p, kernels.step(p, kKind));
 }
 
 ffi::Error transpose(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                     ffi::Dictionary) {
+                     TransposeAttributes attributes) {
   TransposeParams p{};
-  JSA_RETURN_IF_FAILED(StepCall(operands, results).decode(p));
+  JSA_RETURN_IF_FAILED(StepCall(operands, results, attributes.forms).decode(p));
   return run(pool, p, cpu::transposition(p));
 }
 
@@ -144,7 +144,7 @@ Handlers handlers() {
           handler<step<StepKind::kSpmm>, StepAttributes>(),
           handler<step<StepKind::kSoftmax>, StepAttributes>(),
           handler<step<StepKind::kSoftmaxTangent>, StepAttributes>(),
-          handler<transpose, ffi::Dictionary>()};
+          handler<transpose, TransposeAttributes>()};
 }
 
 }  // namespace jsa

@@ -119,7 +119,7 @@ ffi::Error step(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Remaining
                 StepAttributes attributes) {
   StepParams p{};
   cuda::Launch launch{stream};
-  StepCall call(operands, results);
+  StepCall call(operands, results, attributes.forms);
   JSA_RETURN_IF_FAILED(call.decode(p, kKind, attributes));
   JSA_RETURN_IF_FAILED(describe_device(launch));
   if (kKind == StepKind::kSoftmax) return to_error(cuda::rows::softmax(p, launch));
@@ -135,9 +135,9 @@ ffi::Error step(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Remaining
 }
 
 ffi::Error transpose(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                     ffi::Dictionary) {
+                     TransposeAttributes attributes) {
   TransposeParams p{};
-  StepCall call(operands, results);
+  StepCall call(operands, results, attributes.forms);
   JSA_RETURN_IF_FAILED(call.decode(p));
   const cuda::rows::Scratch scratch = scratch_of(call, 0);
   return to_error(cuda::rows::transpose(p, {stream}, scratch.data, scratch.bytes));
@@ -166,7 +166,7 @@ Handlers handlers() {
           handler<step<StepKind::kSpmm>, StepAttributes>(),
           handler<step<StepKind::kSoftmax>, StepAttributes>(),
           handler<step<StepKind::kSoftmaxTangent>, StepAttributes>(),
-          handler<transpose, ffi::Dictionary>()};
+          handler<transpose, TransposeAttributes>()};
 }
 
 }  // namespace jsa

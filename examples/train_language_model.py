@@ -69,12 +69,21 @@ class LanguageModel(nn.Module):
             x += dense(width)(nn.gelu(dense(4 * width)(nn.RMSNorm(dtype=dtype)(x))))
         return dense(256)(nn.RMSNorm(dtype=dtype)(x)).astype(jnp.float32)
 
+    @nn.nowrap
+    def loss(self, params: Any, tokens: jax.Array) -> jax.Array:
+        logits = self.apply(params, tokens[:, :-1])
+        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+
+
+def passages_of(length: int) -> np.ndarray:
+    """Every stretch of the text, with one more byte to predict."""
+    text = np.frombuffer("\n".join(topics.values()).encode(), np.uint8).astype(np.int32)
+    return np.lib.stride_tricks.sliding_window_view(text, length + 1)
+
 
 def train(size: Size, attention: Attention, steps: int) -> Iterator[tuple[float, float]]:
     """Yields each step's loss and its time in seconds."""
-    text = np.frombuffer("\n".join(topics.values()).encode(), np.uint8)
-    passages = np.lib.stride_tricks.sliding_window_view(text, size.length + 1)
-    model = LanguageModel(size, attention)
+    model, passages = LanguageModel(size, attention), passages_of(size.length)
     optimizer = optax.adamw(
         optax.warmup_cosine_decay_schedule(0, 3e-3, steps // 10, steps), b2=0.95
     )
@@ -84,19 +93,15 @@ def train(size: Size, attention: Attention, steps: int) -> Iterator[tuple[float,
         params = model.init(jax.random.key(0), tokens[:, :-1])
         return params, optimizer.init(params)
 
-    def loss_of(params: Any, tokens: jax.Array) -> jax.Array:
-        logits = model.apply(params, tokens[:, :-1])
-        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
-
     @jax.jit
     def step(params: Any, state: Any, tokens: jax.Array) -> tuple[Any, Any, jax.Array]:
-        loss, gradients = jax.value_and_grad(loss_of)(params, tokens)
+        loss, gradients = jax.value_and_grad(model.loss)(params, tokens)
         updates, state = optimizer.update(gradients, state, params)
         return optax.apply_updates(params, updates), state, loss
 
-    params, state = initialise(passages[: size.batch].astype(np.int32))
+    params, state = initialise(passages[: size.batch])
     for starts in np.random.default_rng(0).integers(len(passages), size=(steps, size.batch)):
-        tokens = passages[starts].astype(np.int32)
+        tokens = passages[starts]
         began = time.perf_counter()
         params, state, loss = step(params, state, tokens)
         yield float(loss), time.perf_counter() - began

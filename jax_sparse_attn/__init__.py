@@ -2,11 +2,13 @@
 
 from . import compat, flax, masks, reference
 from ._attention import attention
+from ._backends.extensions import export_checks
 from ._merge import merge
 from ._patterns.block import BlockPattern
 from ._patterns.csr import CSRPattern
 from ._patterns.top_k import TopKPattern
 from ._primitives.attention import checkpoint_policy
+from ._sequence.attention import sequence_parallel_attention
 from ._steps import sddmm, softmax, spmm
 
 __version__ = "0.1.0"
@@ -18,11 +20,13 @@ __all__ = [
     "attention",
     "checkpoint_policy",
     "compat",
+    "export_checks",
     "flax",
     "masks",
     "merge",
     "reference",
     "sddmm",
+    "sequence_parallel_attention",
     "softmax",
     "spmm",
 ]

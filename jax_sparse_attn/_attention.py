@@ -1,7 +1,6 @@
 """The public attention function."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import jax
@@ -11,18 +10,16 @@ from jax.typing import ArrayLike
 
 from ._arguments import check_arguments
 from ._backends.kernel_problem import query_positions
-from ._backends.operands import Cuts, Inputs, Options, Outputs, Structure
+from ._backends.operands import Options, Outputs, leading_rank
 from ._backends.parts import by_head
-from ._dropout import draws
-from ._keywords import Keywords, Sizes
+from ._keywords import Sizes
 from ._patterns.pattern import Pattern
 from ._plans.engines import Plan, cached_plan, cached_tiles
 from ._primitives.attention import forward
+from ._primitives.explicit_mesh import split_over
 from ._primitives.tree_primitive import any_empty
-from .masks import Mask, causal, full
-
-# Kernels hold the scale in float32, and divide by it.
-_SMALLEST_SCALE = 2.0**-60
+from ._problem import Problem
+from .masks import Mask
 
 
 def attention(
@@ -93,69 +90,26 @@ def attention(
       `lse` is `[..., T, N]` in float32 (float64 for float64 inputs).
     """
     checked = check_arguments(**locals())
-    query, keywords, factor = checked.query, checked.keywords, checked.scale
-    # Kernels take a positive scale. Negating the query instead is exact.
-    if abs(factor) < _SMALLEST_SCALE:
-        query, factor = query * factor, 1.0
-    elif factor < 0:
-        query, factor = -query, -factor
-
-    source: Mask | Plan
-    if isinstance(pattern, Pattern):
-        source = pattern._plan if keywords.sparse_bias is None else pattern._plan_with_places
-    else:
-        source = full() if pattern is None else pattern
-    has_rows = pattern is not None or (checked.is_causal and keywords.offsets is None)
-    # A mask takes the cut into its plan, which then orders its rows by their true cost.
-    if in_plan := isinstance(source, Mask) and checked.is_causal and has_rows:
-        assert isinstance(source, Mask)
-        source &= causal()
-    options = Options(
-        scale=factor,
-        is_causal=checked.is_causal and not in_plan,
-        pattern_has_rows=has_rows,
-        softcap=checked.softcap,
-        dropout_rate=checked.dropout_rate,
-        reproducible=checked.reproducible,
-        precision=checked.precision,
-        backend=checked.backend,
-    )
-    arrays = query, checked.key, checked.value
-    out, lse = _sparse_attention(options, checked.broadcast_dropout, *arrays, source, keywords)
+    out, lse = _sparse_attention(Problem.of(checked))
     return (out, lse) if checked.return_lse else out
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _sparse_attention(
-    options: Options,
-    broadcast_dropout: bool,
-    query: jax.Array,
-    key: jax.Array,
-    value: jax.Array,
-    source: Mask | Plan,
-    keywords: Keywords,
-) -> Outputs:
-    sizes, offsets, scale = Sizes.of(query, key), keywords.offsets, None
-    if keywords.scale is not None:
-        query, scale = _take_out_scale(query, keywords.scale)
-    inputs = Inputs(
-        query, key, value, keywords.bias, keywords.sparse_bias, keywords.slopes, keywords.sinks
-    )
-
-    plan = source if isinstance(source, Plan) else _plan_mask(source, sizes, options, offsets)
-    plan = plan.reshape((1,) * (query.ndim - 2 - len(plan.batch_shape)) + plan.batch_shape)
-    cuts = Cuts(keywords.key_mask, keywords.mask, None, keywords.query_ids, keywords.key_ids)
-    if keywords.starts is not None:
-        starts = jnp.broadcast_to(keywords.starts, (*keywords.starts.shape[:-1], sizes.queries))
-        cuts = cuts.within(starts, keywords.stops)
-    dropout: Any = None, None
-    if options.dropout_rate:
-        dropout = draws(keywords.dropout_rng, sizes, offsets, broadcast_dropout)
-    structure = Structure(plan, cuts, offsets, scale, *dropout)
-    if options.is_causal and offsets is not None:
-        structure = structure._replace(cuts=cuts.up_to(query_positions(inputs, structure)))
-        options = replace(options, is_causal=False)
-
+@jax.jit
+def _sparse_attention(problem: Problem) -> Outputs:
+    for name in ("query", "key", "value"):
+        if names := split_over(getattr(problem, name), -3):
+            raise ValueError(
+                f"{name} has its tokens split over the Explicit mesh axes {names}: use "
+                "sequence_parallel_attention, or gather them with jax.reshard"
+            )
+    options, source = problem.options, problem.source
+    inputs, structure = problem.operands()
+    if isinstance(source, Mask):
+        source = _plan_mask(source, Sizes.of(*inputs[:2]), options, structure.offsets)
+    structure = structure._replace(plan=source.with_rank(leading_rank(inputs)))
+    if options.is_causal and structure.offsets is not None:
+        cuts = structure.cuts.up_to(query_positions(inputs, structure))
+        options, structure = replace(options, is_causal=False), structure._replace(cuts=cuts)
     outputs: Outputs = forward(options, inputs, structure)
     if inputs.sinks is not None and any_empty(inputs, structure):
         return outputs._replace(lse=jnp.broadcast_to(by_head(inputs.sinks), outputs.lse.shape))
@@ -168,15 +122,3 @@ def _plan_mask(mask: Mask, sizes: Sizes, options: Options, offsets: jax.Array | 
     if options.pattern_has_rows:
         return cached_plan(mask, (sizes.keys, sizes.keys))
     return cached_tiles(mask, (sizes.queries, sizes.keys))  # Rows would move with the offset.
-
-
-def _take_out_scale(query: jax.Array, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """A query and a positive constant with the same product.
-
-    The query's factor is exactly 1 or -1, so it rounds nothing, yet it carries every derivative.
-    """
-    fixed = jax.lax.stop_gradient(scale)
-    is_tiny = abs(fixed) < _SMALLEST_SCALE
-    size = jnp.where(is_tiny, 1, abs(fixed))
-    factor = jnp.where(is_tiny, fixed, jnp.sign(fixed)) + (scale - fixed) / size
-    return (query.astype(factor.dtype) * factor).astype(query.dtype), size

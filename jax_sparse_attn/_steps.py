@@ -129,17 +129,19 @@ def _run(
     values: jax.Array | None,
     dense: tuple[jax.Array, ...],
 ) -> jax.Array:
-    operands = list(dense)
+    # JAX 0.10 cannot type a reshape that both merges axes and adds one, or the reverse.
+    operands, pairs = list(dense), () if plan.block == (1, 1) else (math.prod(plan.block),)
     if values is not None:
-        flat = (*values.shape[: -len(layout)], plan.num_entries, math.prod(plan.block))
-        operands.insert(0, values.reshape(flat))
+        flat = values.reshape(*values.shape[: -len(layout)], plan.num_entries, *pairs)
+        operands.insert(0, flat if pairs else flat[..., None])
     leading = plan.batch_shape
     rank = max(len(leading), *(x.ndim - 2 for x in operands))
     plan = reshape_leading(plan, len(leading), (1,) * (rank - len(leading)) + leading)
     operands = [jax.lax.expand_dims(x, range(rank + 2 - x.ndim)) for x in operands]
     result = steps.apply(primitive, options, plan, *operands)
-    gives_dense = values is not None and dense
-    return result if gives_dense else result.reshape(result.shape[:-2] + layout)
+    if values is not None and dense:
+        return result
+    return (result if pairs else result[..., 0]).reshape(result.shape[:-2] + layout)
 
 
 def _checked_pattern(pattern: Any) -> Pattern:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 # Set before JAX starts: test processes share one GPU, and some tests need several CPU devices.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 # The suite's time goes to compiling small programs, on one process for each core.
 os.environ.setdefault(
     "XLA_FLAGS",

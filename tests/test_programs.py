@@ -13,7 +13,7 @@ from oracle import normal
 
 import jax_sparse_attn as jsa
 from benchmarks import block, block_cases, contestants, sparse, sparse_cases, sparse_contestants
-from examples import gpt2, train_block_selection
+from examples import gpt2, train_block_selection, train_data_parallel
 from examples import train_graph_attention as graph_example
 from examples import train_language_model as example
 from jax_sparse_attn import masks
@@ -33,6 +33,14 @@ def test_the_example_learns_as_it_does_with_dense_attention():
     sparse = losses(jsa.attention)
     assert sparse[-1] < 0.7 * sparse[0]
     np.testing.assert_allclose(sparse, losses(jsa.reference.attention), rtol=2e-3)
+
+
+def test_the_data_parallel_example_learns():
+    size = example.Size(
+        batch=1, length=160, window=32, width=64, layers=1, steps=30, dtype="float32"
+    )
+    losses = list(train_data_parallel.train(size, size.steps))
+    assert losses[-1] < 0.7 * losses[0]
 
 
 def test_the_graph_example_learns_from_neighbours():
@@ -104,7 +112,10 @@ def test_the_sparse_benchmark_checks_its_results(suite, case, monkeypatch):
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", *(f"docs/{x}.md" for x in ("attention", "patterns", "flax", "steps", "porting"))],
+    [
+        "README.md",
+        *(f"docs/{x}.md" for x in ("attention", "patterns", "flax", "steps", "porting", "scaling")),
+    ],
 )
 def test_the_manuals_code_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

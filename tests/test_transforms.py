@@ -238,19 +238,3 @@ def test_masks_pass_through_jit_and_patterns_are_made_inside_it(lowering):
     made = jax.jit(lambda q: lowering.attention(q, k, v, BlockPattern.from_mask(MASK, (T, S))))(q)
     np.testing.assert_allclose(passed, expected, atol=1e-12)
     np.testing.assert_allclose(made, expected, atol=1e-12)
-
-
-@pytest.mark.parametrize("keyword", [None, "xla"])
-def test_shard_map_sums_the_gradient_of_shared_keys(keyword):
-    mesh = jax.sharding.Mesh(jax.devices("cpu"), "heads")
-    by_head = jax.P(None, "heads")
-    sharded = jax.shard_map(
-        partial(jsa.attention, pattern=MASK, backend=keyword),
-        mesh=mesh,
-        in_specs=(by_head, jax.P(), jax.P()),
-        out_specs=by_head,
-    )
-    results = jax.jit(grad(squared(sharded)))(*inputs())
-    expected = grad(squared(partial(jsa.reference.attention, pattern=MASK)))(*inputs())
-    for result, truth in zip(results, expected, strict=True):
-        np.testing.assert_allclose(result, truth, atol=1e-10)

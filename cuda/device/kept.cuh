@@ -18,10 +18,22 @@ class KeptEntries {
           cuts, mask, {at.batch, at.head, at.own + fragment_row(half), at.streamed});
     });
     if (!mask.by_pair) return;
-    for_each_comparison<kOwn>(cuts, at.batch,
-                              [&](auto own_number, const int32_t* streamed, auto keeps) {
-                                compare(at, own_number, streamed, keeps);
-                              });
+    for_each_comparison<kOwn>(
+        cuts, at.batch, [&](auto own_number, const int32_t* streamed, auto keeps) {
+          // Most warps lie within one segment. Their rows are equal, and one vote makes a word.
+          const int own = own_number(at.own + lane() % 16);
+          if (__any_sync(kAllLanes, own != __shfl_sync(kAllLanes, own, 0))) {
+            return compare(at, own_number, streamed, keeps);
+          }
+          Words<kColumns / 32> row;
+          JSA_UNROLL
+          for (int w = 0; w < kColumns / 32; ++w) {
+            const int number = __ldg(streamed + at.streamed + 32 * w + lane());
+            row.word[w] = __ballot_sync(kAllLanes, keeps(own, number));
+          }
+          const uint32_t bits = own_bits(row);
+          bits_[0] &= bits, bits_[1] &= bits;
+        });
   }
 
   // The same for a tile that only the plan cuts, in a third of the instructions.
@@ -64,19 +76,20 @@ class KeptEntries {
   }
 
   // A lane has two bits of each byte of its rows.
+  JSA_DEVICE static uint32_t own_bits(const Words<kColumns / 32>& row) {
+    const int shift = lane() % 4 * 2;
+    uint32_t bits = 0;
+    JSA_UNROLL
+    for (int w = 0; w < kColumns / 32; ++w) {
+      bits |= __funnelshift_r(row.word[w], row.word[w], shift - 2 * w) & 0x03030303u << 2 * w;
+    }
+    return bits;
+  }
+
   template <typename RowWords>
   JSA_DEVICE void take(RowWords row_words) {
-    const int shift = lane() % 4 * 2;
     JSA_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const Words<kColumns / 32> row = row_words(half);
-      bits_[half] = 0;
-      JSA_UNROLL
-      for (int w = 0; w < kColumns / 32; ++w) {
-        bits_[half] |= __funnelshift_r(row.word[w], row.word[w], shift - 2 * w) & 0x03030303u
-                                                                                      << 2 * w;
-      }
-    }
+    for (int half = 0; half < 2; ++half) bits_[half] = own_bits(row_words(half));
   }
 
   template <typename OwnNumber, typename Keeps>

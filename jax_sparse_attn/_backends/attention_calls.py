@@ -10,7 +10,9 @@ import numpy as np
 from .._plans.rows import RowPlan
 from .._plans.tiles import TilePlan
 from ..masks._boxes import TILE
+from .buffers import ByToken, Grid, Scratch
 from .call_operands import broadcast_together, count_pieces, pad_rows, row_operands, scratch
+from .custom_call import custom_call
 from .kernel_problem import KernelProblem
 from .operands import (
     Inputs,
@@ -35,17 +37,21 @@ _COUNTER_WORDS = 64
 _ENOUGH_WORK_ITEMS = 256
 # In tiles.
 _SHORTEST_PART, _AMPLE_PART = 4, 32
+# With more keys for each query, copying them costs more than gathering the queries could.
+_MOST_KEYS_COPIED = 8
 
 
 def forward(platform: str, options: Options, inputs: Inputs, structure: Structure) -> Outputs:
     *_, queries, heads, _ = inputs.query.shape
     key_heads, on_tiles = inputs.key.shape[-2], runs_on_tiles(platform, inputs, structure)
-    group = heads // key_heads
-    packs = on_tiles and group > 1 and queries * group <= TILE
+    group, inputs = heads // key_heads, _with_keys_for_each_device(options.devices, inputs)
+    packs = on_tiles and group > 1 and queries * group <= TILE and inputs.key.shape[-2] == key_heads
     packs &= inputs.slopes is None and inputs.sparse_bias is None
     items = math.prod(batch_shape(inputs, structure)) * (key_heads if packs else heads)
     parts = (
-        _count_parts(items * -(-queries // TILE), inputs, structure.plan.tiles)
+        _count_parts(
+            -(-items // options.devices) * -(-queries // TILE), inputs, structure.plan.tiles
+        )
         if on_tiles and platform == "cuda" and not options.is_differentiated
         else 1
     )
@@ -54,10 +60,10 @@ def forward(platform: str, options: Options, inputs: Inputs, structure: Structur
     padded = _padded(platform, inputs if late_sinks is None else inputs._replace(sinks=None))
     problem = KernelProblem.of(platform, options, padded, structure, by_row=packs)
     call = _Call(platform, problem.with_heads_as_rows() if packs else problem, parts=parts)
-    results: tuple[Any, ...] = call.output_types
+    results: list[Any] = [*map(ByToken, call.output_types)]
     if platform == "cuda":
-        results += (_workspace(0) if on_tiles else call.piece_scratch(),)
-    out, lse = call(*results)[:2]
+        results.append(_workspace(0) if on_tiles else call.piece_scratch())
+    out, lse = call(*results)
 
     if packs:
         out, lse = (_heads_from_rows(x, group) for x in (out, lse[..., None]))
@@ -81,7 +87,8 @@ def backward(
     """All but the sinks' gradient."""
     on_tiles = runs_on_tiles(platform, inputs, structure)
     wanted = gradient_types(options, inputs, structure, outputs, d_outputs)
-    padded = _padded(platform, without_excluded_keys(inputs, structure) if on_tiles else inputs)
+    cleaned = without_excluded_keys(inputs, structure) if on_tiles else inputs
+    padded = _padded(platform, _with_keys_for_each_device(options.devices, cleaned))
     pad = pad_rows if platform == "cuda" else lambda x: x
     more = pad(outputs.out), outputs.lse, pad(d_outputs.out), d_outputs.lse
     call = _Call(platform, KernelProblem.of(platform, options, padded, structure), *more)
@@ -94,15 +101,16 @@ def backward(
         results += (jax.ShapeDtypeStruct((*lse.shape, 2), lse.dtype),)
         last = (call.piece_scratch(),) if platform == "cuda" else ()
     elif platform == "cuda":
-        results, last = _cuda_tile_results(*results)
+        results, last = _cuda_tile_results(options.devices, *results)
     sums = _sum_types(options, inputs, wanted, lse.shape[:-2])
-    arrays = call(*results, *sums.values(), *last, optional_results=[f"d_{name}" for name in sums])
+    names = [f"d_{name}" for name in sums]
+    arrays = call(*map(ByToken, results), *sums.values(), *last, optional_results=names)
 
     query, key, value = (
         sum_head_groups(gradient[..., : like.shape[-1]], like)
         for gradient, like in zip(arrays, inputs[:3], strict=False)
     )
-    others = zip(sums, arrays[len(results) :], strict=False)
+    others = zip(sums, arrays[len(results) :], strict=True)
     return Inputs(
         query, key, value, **{name: sum_to_type(x, getattr(wanted, name)) for name, x in others}
     )
@@ -110,6 +118,16 @@ def backward(
 
 def _padded(platform: str, inputs: Inputs) -> Inputs:
     return Inputs._make((*map(pad_rows, inputs[:3]), *inputs[3:])) if platform == "cuda" else inputs
+
+
+def _with_keys_for_each_device(devices: int, inputs: Inputs) -> Inputs:
+    """Repeats the key heads, in case XLA splits the query heads into more parts than those."""
+    (queries, heads), (keys, key_heads) = inputs.query.shape[-3:-1], inputs.key.shape[-3:-1]
+    times = math.lcm(key_heads, math.gcd(heads, devices)) // key_heads
+    if times == 1 or keys > _MOST_KEYS_COPIED * queries:
+        return inputs
+    key, value = (jnp.repeat(x, times, axis=-2) for x in (inputs.key, inputs.value))
+    return inputs._replace(key=key, value=value)
 
 
 def _count_parts(work_items: int, inputs: Inputs, plan: TilePlan | None) -> int:
@@ -154,14 +172,16 @@ def _sum_types(
     return {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in shapes.items()}
 
 
-def _cuda_tile_results(query: Any, key: Any, value: Any) -> tuple[tuple[Any, ...], tuple[Any]]:
+def _cuda_tile_results(
+    devices: int, query: Any, key: Any, value: Any
+) -> tuple[tuple[Any, ...], tuple[Any]]:
     *batch, length, heads, width = query.shape
     key_length, key_heads = key.shape[-3:-1]
 
     # A thread block adds up the query heads that share its keys. Where that leaves the GPU short
     # of work, the groups are cut into pieces, which are added up afterwards.
     group = heads // key_heads
-    work_items = math.prod(batch) * key_heads * -(-key_length // TILE)
+    work_items = -(-math.prod(batch) * key_heads // devices) * -(-key_length // TILE)
     divisors = [n for n in range(1, group + 1) if group % n == 0]
     pieces = next((n for n in divisors if n * work_items >= _ENOUGH_WORK_ITEMS), group)
     key, value = (
@@ -178,8 +198,8 @@ def _cuda_tile_results(query: Any, key: Any, value: Any) -> tuple[tuple[Any, ...
     return (query, key, value), (_workspace(rows * words),)
 
 
-def _workspace(words: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((_COUNTER_WORDS + words,), np.uint32)
+def _workspace(words: int) -> Scratch:
+    return Scratch(words, np.uint32, fixed=_COUNTER_WORDS)
 
 
 class _Call:
@@ -190,6 +210,8 @@ class _Call:
         self._rank = problem.inputs.query.ndim - 3
         self.output_types = output_types(problem.options, problem.inputs, problem.structure, more)
         *batch, _, heads = self.output_types.lse.shape
+        devices, key_heads = problem.options.devices, problem.inputs.key.shape[-2]
+        self._grid = Grid(devices, tuple(batch), key_heads, whole_axes=int(parts > 1))
         if parts > 1:
             shapes = ((*batch, parts, *x.shape[self._rank :]) for x in self.output_types)
             self.output_types = Outputs(
@@ -197,11 +219,11 @@ class _Call:
             )
         self._heads, self._pieces = math.prod(batch) * heads, (0, 0)
         if isinstance(problem.plan, RowPlan):
-            self._pieces = count_pieces(problem.plan, self._heads)
+            self._pieces = count_pieces(problem.plan, self._heads, devices)
             if problem.options.reproducible and problem.inputs.slopes is not None:
                 self._pieces = 0, self._pieces[1]  # Pieces would add to one slope in any order.
 
-    def piece_scratch(self) -> jax.ShapeDtypeStruct:
+    def piece_scratch(self) -> Scratch:
         """Room for the partial sums of long lines."""
         inputs, plan = self._problem.inputs, self._problem.plan
         assert isinstance(plan, RowPlan)
@@ -216,14 +238,15 @@ class _Call:
         lists = []
         for by_key in (False, True) if self._more else (False,):
             if isinstance(plan, RowPlan):
-                lists += row_operands(self._platform, plan, by_key)
+                lists += row_operands(self._platform, options.devices, plan, by_key)
             else:
                 lists += broadcast_together(
                     plan.by_key if by_key else plan.by_query, self._rank + 1
                 )
-        operands = [*problem.inputs[:3], *lists, *self._more, *tables.values()]
+        dense, more = map(ByToken, problem.inputs[:3]), map(ByToken, self._more)
+        operands = [*dense, *lists, *more, *tables.values()]
         if self._parts > 1:
-            operands = [jax.lax.expand_dims(x, [self._rank]) for x in operands]
+            operands = jax.tree.map(lambda x: jax.lax.expand_dims(x, [self._rank]), operands)
 
         stored = problem.structure.plan.rows
         sizes = {
@@ -237,9 +260,11 @@ class _Call:
         shifts = [side.bit_length() - 1 for matrix in problem.matrices for side in matrix.block]
         engine = "row" if isinstance(plan, RowPlan) else "tile"
         direction = "backward" if self._more else "forward"
-        # Exported programs hold these names: a change to the operands takes a new version.
-        return jax.ffi.ffi_call(f"jsa_{engine}_{direction}_v1", results)(
-            *operands,
+        return custom_call(
+            f"{engine}_{direction}",
+            self._grid,
+            operands,
+            results,
             scale=np.float64(options.scale),
             softcap=np.float64(options.softcap),
             dropout_rate=np.float64(options.dropout_rate),

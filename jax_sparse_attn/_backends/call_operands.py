@@ -9,6 +9,8 @@ import numpy as np
 
 from .._inputs import block_grid
 from .._plans.rows import RowLists, RowPlan
+from .buffers import Grid, Scratch
+from .custom_call import custom_call
 from .operands import accumulator_dtype
 
 # The GPU moves rows in 16-byte pieces.
@@ -30,16 +32,15 @@ def pad_rows(x: jax.Array) -> jax.Array:
     return pad_to(x, _ROW_MULTIPLE)
 
 
-def scratch(count: int, dtype: Any) -> jax.ShapeDtypeStruct:
+def scratch(count: int, dtype: Any) -> Scratch:
     """Room for `count` sums of `dtype`."""
-    return jax.ShapeDtypeStruct((max(count, 1),), accumulator_dtype(dtype))
+    return Scratch(count, accumulator_dtype(dtype))
 
 
-def count_pieces(plan: RowPlan, heads: int) -> tuple[int, int]:
+def count_pieces(plan: RowPlan, heads: int, devices: int) -> tuple[int, int]:
     """At how many points a GPU may cut each head's lists, by query and by key."""
-    length = max(
-        heads * plan.num_entries * math.prod(plan.block) // _ENOUGH_PIECES, _SHORTEST_PIECE
-    )
+    pairs = -(-heads // devices) * plan.num_entries * math.prod(plan.block)
+    length = max(pairs // _ENOUGH_PIECES, _SHORTEST_PIECE)
     by_query, by_key = (
         plan.num_entries * side // length if longest > 2 * length else 0
         for longest, side in zip(plan.longest, plan.block[::-1], strict=True)
@@ -61,17 +62,22 @@ def broadcast_together(arrays: Any, rank: int) -> list[jax.Array]:
     ]
 
 
-def row_operands(platform: str, plan: RowPlan, by_key: bool) -> list[jax.Array]:
+def row_operands(platform: str, devices: int, plan: RowPlan, by_key: bool) -> list[jax.Array]:
     """One direction of a plan, whose last leading axis is for heads."""
-    lists = (plan.by_key or _transpose(platform, plan)) if by_key else plan.by_query
+    lists = (plan.by_key or _transpose(platform, devices, plan)) if by_key else plan.by_query
     return broadcast_together((*lists, *(plan.bits or (None, None))), len(plan.batch_shape))
 
 
-def _transpose(platform: str, plan: RowPlan) -> RowLists:
+def _transpose(platform: str, devices: int, plan: RowPlan) -> RowLists:
     operands = broadcast_together((*plan.by_query, None, None), len(plan.batch_shape))
     entries = jax.ShapeDtypeStruct(operands[1].shape, np.int32)
     lines = block_grid(plan.shape, plan.block)[1]
-    results = [jax.ShapeDtypeStruct((*entries.shape[:-1], lines + 1), np.int32), entries, entries]
+    results: list[Any] = [
+        jax.ShapeDtypeStruct((*entries.shape[:-1], lines + 1), np.int32),
+        entries,
+        entries,
+    ]
     if platform == "cuda":
-        results.append(scratch((9 * entries.size + _SORT_BYTES) // 4, np.float32))
-    return RowLists(*jax.ffi.ffi_call("jsa_transpose_v1", results)(*operands)[:3])
+        results.append(Scratch(9 * entries.size // 4, np.uint32, fixed=_SORT_BYTES // 4))
+    grid = Grid(devices, entries.shape[:-2], entries.shape[-2])
+    return RowLists(*custom_call("transpose", grid, operands, results))

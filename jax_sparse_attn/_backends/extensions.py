@@ -22,6 +22,8 @@ def _load(name: str, platform: str) -> ModuleType | None:
     module = importlib.import_module(qualified)
     for target, handler in module.handlers().items():
         jax.ffi.register_ffi_target(target, handler, platform=platform)
+        if platform == "cpu":  # which registers it for every platform
+            jax.ffi.register_ffi_target_as_batch_partitionable(target)
     return module
 
 
@@ -53,6 +55,14 @@ def require_cuda_kernels() -> None:
         "`JSA_CUDA=ON pip install --force-reinstall --no-deps .` in its source folder, "
         'or pass backend="xla" for the much slower plain XLA path'
     )
+
+
+def export_checks() -> list[jax.export.DisabledSafetyCheck]:
+    """The `disabled_checks` with which `jax.export.export` accepts this library's kernels.
+
+    The process that runs the exported program must import jax_sparse_attn.
+    """
+    return [jax.export.DisabledSafetyCheck.custom_call(name) for name in cpu_module().handlers()]
 
 
 def chosen_cpu_kernels() -> str:

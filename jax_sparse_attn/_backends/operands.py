@@ -73,11 +73,12 @@ class Options:
     reproducible: bool = False
     # Derivatives magnify the output's error, so then the keys are not split and merged.
     is_differentiated: bool = False
-    # For the backward pass: the last axes of the gradients of both biases, the slopes and the
-    # sinks, or None. They are summed to that as they are made, and not stored for each example.
-    wanted: tuple[tuple[int, ...] | None, ...] = (None,) * 4
+    # For the backward pass: None for each of both biases, the slopes and the sinks, or whether
+    # its gradient is shared along each of the last leading axes. It is then summed as it is made.
+    wanted: tuple[tuple[bool, ...] | None, ...] = (None,) * 4
     precision: jax.lax.Precision = jax.lax.Precision.HIGHEST
     backend: str | None = None
+    devices: int = 1  # set by the lowering: how many XLA may split the call over
     cpu_kernels: str = field(default_factory=extensions.chosen_cpu_kernels)
     cuda_kernels: str = field(default_factory=extensions.chosen_cuda_kernels)
 
@@ -116,12 +117,17 @@ def accumulator_dtype(dtype: Any) -> np.dtype[Any]:
     return np.dtype(np.float64 if dtype == np.float64 else np.float32)
 
 
+def leading_rank(inputs: Inputs) -> int:
+    """The batch axes and the heads."""
+    return int(inputs.query.ndim) - 2
+
+
 def batch_shape(inputs: Inputs, *others: Any) -> tuple[int, ...]:
     rank = inputs.query.ndim - 3
     return np.broadcast_shapes(*(x.shape[:rank] for x in jax.tree.leaves((inputs, others))))
 
 
-def output_types(_: Options, inputs: Inputs, *others: Any) -> Outputs:
+def output_types(_: Options | None, inputs: Inputs, *others: Any) -> Outputs:
     query, value = inputs.query, inputs.value
     rows = batch_shape(inputs, *others) + query.shape[-3:-1]
     return Outputs(
@@ -132,15 +138,17 @@ def output_types(_: Options, inputs: Inputs, *others: Any) -> Outputs:
 
 def gradient_types(options: Options, inputs: Inputs, *others: Any) -> Inputs:
     batch = batch_shape(inputs, *others)
-    trailing = [x.shape[-3:] for x in inputs[:3]] + list(options.wanted)
-    return Inputs(
-        *(
-            None
-            if last is None
-            else jax.ShapeDtypeStruct(batch[: x.ndim - len(last)] + last, x.dtype)
-            for x, last in zip(inputs, trailing, strict=True)
-        )
-    )
+    leading = (*batch, inputs.query.shape[-2])
+
+    def table(x: Any, shared: tuple[bool, ...] | None) -> jax.ShapeDtypeStruct | None:
+        if shared is None:
+            return None
+        flags = (False,) * (len(leading) - len(shared)) + shared
+        sizes = (1 if flag else size for flag, size in zip(flags, leading, strict=True))
+        return jax.ShapeDtypeStruct((*sizes, *x.shape[-2:]), x.dtype)
+
+    dense = (jax.ShapeDtypeStruct(batch + x.shape[-3:], x.dtype) for x in inputs[:3])
+    return Inputs(*dense, *map(table, inputs[3:], options.wanted))
 
 
 def sum_to_type(x: jax.Array, like: Any) -> jax.Array:

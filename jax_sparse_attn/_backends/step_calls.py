@@ -1,12 +1,15 @@
 """The custom calls for the three steps. `common/step_call.h` decodes what is passed here."""
 
 import math
+from typing import Any
 
 import jax
 import numpy as np
 
 from .._plans.rows import RowPlan
+from .buffers import ByToken, Grid
 from .call_operands import count_pieces, pad_rows, row_operands, scratch
+from .custom_call import custom_call
 from .operands import Options
 from .step_operands import Operands, Result, dense_type, values_type
 
@@ -52,18 +55,21 @@ def _call(
 ) -> Result:
     *batch, length, width = result.array.shape
     dtype, kernels = result.array.dtype, options.kernels(platform)
-    results = [jax.ShapeDtypeStruct((*batch, length, 1, width), dtype)]
+    results: list[Any] = [ByToken(jax.ShapeDtypeStruct((*batch, length, 1, width), dtype))]
     slab = _SLAB_BYTES // dtype.itemsize
     heads = math.prod(batch) * (-(-width // slab) if name == "spmm" else 1)
-    pieces = count_pieces(plan, heads)[by_key]
+    pieces = count_pieces(plan, heads, options.devices)[by_key]
     if platform == "cuda" and name == "spmm":
         results.append(scratch(heads * pieces * plan.block[by_key] * slab, dtype))
 
     # Kernels share attention's layout, so every array gets an axis of one head.
     one_head = jax.tree.map(lambda x: jax.lax.expand_dims(x, [len(batch)]), plan)
-    array = jax.ffi.ffi_call(f"jsa_{name}_v1", results)(
-        *(x[..., None, :] for x in operands),
-        *row_operands(platform, one_head, by_key),
+    lists = row_operands(platform, options.devices, one_head, by_key)
+    (array,) = custom_call(
+        name,
+        Grid(options.devices, tuple(batch)),
+        [*(ByToken(x[..., None, :]) for x in operands), *lists],
+        results,
         scale=np.float64(options.scale),
         by_key=by_key,
         queries=np.int32(plan.shape[0]),
@@ -72,5 +78,5 @@ def _call(
         block_keys=np.int32(plan.block[1]),
         pieces=np.int32(pieces),
         kernels=kernels,
-    )[0]
+    )
     return Result(array[..., 0, :])

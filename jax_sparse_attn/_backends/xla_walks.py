@@ -11,7 +11,7 @@ import numpy as np
 
 from .._inputs import Shape
 from .._plans.cover import FULL
-from .._plans.rows import RowPlan, entry_lines, kept_in_blocks, unpack_words
+from .._plans.rows import RowPlan, count_up_to, entry_lines, kept_in_blocks, unpack_words
 from .._plans.tiles import TilePlan
 from ..masks._boxes import TILE
 from .operands import Options
@@ -171,9 +171,10 @@ class Walk:
             return jnp.pad(ends, (1, 0))[lists.offsets.at[line].get(mode="clip")]
 
         number = self._numbers(plan.max_tiles, -(-self._lengths[1] // TILE), first_of)
-        run = jnp.searchsorted(ends, number, side="right")
+        # Counted, as jnp.searchsorted fails in a shard_map that leaves mesh axes to XLA.
+        run = count_up_to(jnp.maximum(ends - number[0, 0], 0), number.size).reshape(number.shape)
         first, count, slot = jnp.moveaxis(lists.runs.at[run].get(mode="clip"), -1, 0)
-        line = jnp.searchsorted(lists.offsets, run, side="right") - 1
+        line = count_up_to(lists.offsets, len(ends) + 1)[run] - 1
         other = first + count - (ends.at[run].get(mode="clip") - number)
         return jnp.where(number < ends[-1], line, -1), other, slot
 

@@ -16,6 +16,7 @@ from .._plans.engines import Fill, Plan
 from .._plans.rows import RowPlan, entry_lines, kept_in_blocks
 from .._plans.tiles import TilePlan, reshape_leading
 from ..masks import Mask
+from .export import register_for_export
 
 
 @jax.tree_util.register_dataclass
@@ -28,6 +29,9 @@ class Contents:
     rows_cut_tiles: bool = field(metadata={"static": True})
     # n, if the pattern was made from lists of n indices.
     list_length: int | None = field(metadata={"static": True})
+
+
+register_for_export(Contents)
 
 
 class Pattern(ABC):
@@ -45,6 +49,7 @@ class Pattern(ABC):
             return pattern
 
         jax.tree_util.register_pytree_node(cls, lambda x: ((x._contents,), None), assemble)
+        register_for_export(cls)
 
     def _store(
         self, stored: RowPlan, plan: Plan | None = None, list_length: int | None = None

@@ -78,6 +78,9 @@ class Plan:
     def reshape(self, batch_shape: tuple[int, ...]) -> "Plan":
         return reshape_leading(self, len(self.batch_shape), batch_shape)
 
+    def with_rank(self, rank: int) -> "Plan":
+        return self.reshape((1,) * (rank - len(self.batch_shape)) + self.batch_shape)
+
     def prefers_tiles(self, platform: str | None, dtype: Any, head_size: int, rows: int) -> bool:
         """A platform of None is plain XLA. `rows` is the queries times the heads of a group."""
         if self.fill is None:

@@ -97,7 +97,7 @@ def for_each_matrix(function: Callable[..., Any], *arrays: Any) -> Any:
     return jax.tree.map(lambda *x: stack_padded(x, leading, 0), *examples)
 
 
-def _count_up_to(values: Any, size: int) -> Any:
+def count_up_to(values: Any, size: int) -> Any:
     """For each number below `size`, how many of the values, none negative, are at most that."""
     if isinstance(values, np.ndarray):
         return np.bincount(values, minlength=size)[:size].cumsum(dtype=np.int32)
@@ -109,7 +109,7 @@ def entry_lines(lists: RowLists) -> Any:
     xp = array_module(lists)
 
     def one_matrix(offsets: Any, indices: Any) -> Any:
-        line = _count_up_to(offsets, len(indices)) - 1
+        line = count_up_to(offsets, len(indices)) - 1
         return xp.where((line < len(offsets) - 1) & (indices >= 0), line, -1)
 
     return for_each_matrix(one_matrix, lists.offsets, lists.indices)
@@ -123,7 +123,7 @@ def compress(lines: Any, others: Any, num_lines: int) -> RowLists:
         kept = (lines >= 0) & (others >= 0)
         lines, others = xp.where(kept, lines, num_lines), xp.where(kept, others, -1)
         order = xp.argsort(lines, stable=True).astype(np.int32)
-        return RowLists(_count_up_to(lines + 1, num_lines + 1), others[order], order)
+        return RowLists(count_up_to(lines + 1, num_lines + 1), others[order], order)
 
     compressed: RowLists = for_each_matrix(one_matrix, lines, others)
     return compressed
@@ -142,7 +142,7 @@ def from_row_major(
 ) -> RowLists:
     """From each matrix's `[entries, 2]` lines and indices, in which the lines never fall."""
     matrices = matrices or [np.empty((0, 2), np.int32)]
-    offsets = [_count_up_to(matrix[:, 0] + 1, num_lines + 1) for matrix in matrices]
+    offsets = [count_up_to(matrix[:, 0] + 1, num_lines + 1) for matrix in matrices]
     indices = [matrix[:, 1].astype(np.int32) for matrix in matrices]
     return RowLists(stack_padded(offsets, batch_shape, 0), stack_padded(indices, batch_shape, -1))
 

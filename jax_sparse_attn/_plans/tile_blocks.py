@@ -12,7 +12,7 @@ from .tiles import TileLists
 
 def touched_blocks(lists: TileLists, shape: Shape, block_size: Shape) -> Ints:
     """`[n, 2]`: the row and column of each block that keeps a pair, in row-major order."""
-    line, first, count, slot = _runs(lists)
+    line, first, count, slot = runs_of(lists)
     run, tile = expand_ranges(first, count)
 
     # A cell is the part of a block that lies in one tile. FULL indexes the appended last entry.
@@ -58,7 +58,7 @@ def block_bits(lists: TileLists, blocks: Ints, shape: Shape, block_size: Shape) 
 
 def _tile_slots(lists: TileLists, blocks: Ints, block_size: Shape) -> Ints:
     """`[n, tiles down, tiles across]`: the plan's slot for each tile that a block overlaps."""
-    line, first, count, slot = _runs(lists)
+    line, first, count, slot = runs_of(lists)
     down, across = np.ogrid[0 : block_size[0] : TILE, 0 : block_size[1] : TILE]
     corners = blocks.astype(np.int64)[:, :, None, None]
     rows = (corners[:, 0] * block_size[0] + down) // TILE
@@ -71,7 +71,7 @@ def _tile_slots(lists: TileLists, blocks: Ints, block_size: Shape) -> Ints:
     return np.where(wanted < ends[run], np.concatenate([[EMPTY], slot])[run], EMPTY)
 
 
-def _runs(lists: TileLists) -> tuple[Ints, Ints, Ints, Ints]:
+def runs_of(lists: TileLists) -> tuple[Ints, Ints, Ints, Ints]:
     """Each run's line, first tile, length and slot."""
     line = np.repeat(np.arange(len(lists.order)), np.diff(lists.offsets))
     first, count, slot = lists.runs[: len(line)].T

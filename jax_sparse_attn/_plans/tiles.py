@@ -44,9 +44,10 @@ class TilePlan:
     def batch_shape(self) -> tuple[int, ...]:
         return tuple(self.by_query.order.shape[:-1])
 
-    def matrices(self) -> list[TileLists]:
-        """Each matrix's lists by query, in row-major order."""
-        return [TileLists(*(x[i] for x in self.by_query)) for i in np.ndindex(self.batch_shape)]
+    def matrices(self, by_key: bool = False) -> list[TileLists]:
+        """Each matrix's lists, in row-major order."""
+        lists = self.by_key if by_key else self.by_query
+        return [TileLists(*(x[i] for x in lists)) for i in np.ndindex(self.batch_shape)]
 
 
 def reshape_leading(tree: T, rank: int, batch_shape: tuple[int, ...]) -> T:
@@ -58,14 +59,17 @@ def reshape_leading(tree: T, rank: int, batch_shape: tuple[int, ...]) -> T:
 def plan_tiles(mask: Mask, shape: Shape) -> TilePlan:
     """The plan of `mask`, as NumPy arrays."""
     mask._check_shape(shape)
-    planned = mask._matrices() or [
-        ~full()
-    ]  # An empty batch still needs its arrays' trailing shapes.
+    # An empty batch still needs its arrays' trailing shapes.
+    planned = mask._matrices() or [~full()]
     distinct = {matrix: _both_lists(cover(matrix, shape)) for matrix in dict.fromkeys(planned)}
-    by_query, by_key = jax.tree.map(
-        lambda *leaves: stack_padded(leaves, mask._batch_shape, 0),
-        *(distinct[matrix] for matrix in planned),
-    )
+    return stack_lists([distinct[matrix] for matrix in planned], mask._batch_shape)
+
+
+def stack_lists(
+    matrices: list[tuple[TileLists, TileLists]], batch_shape: tuple[int, ...]
+) -> TilePlan:
+    """From each matrix's lists by query and by key."""
+    by_query, by_key = jax.tree.map(lambda *x: stack_padded(x, batch_shape, 0), *matrices)
     max_tiles = int(by_query.runs[..., 1].sum(axis=-1).max(initial=0))
     max_runs = 1 << (int(np.diff(by_query.offsets).max(initial=1)) - 1).bit_length()
     ends = np.insert(by_query.runs[..., 1], 0, 0, axis=-1).cumsum(axis=-1)
@@ -97,13 +101,17 @@ def _lists(
     opens_run[1:] = (np.diff(line) != 0) | (np.diff(slot) != 0) | (np.diff(first) != count[:-1])
     starts = np.flatnonzero(opens_run)
     runs = np.stack([first[starts], np.add.reduceat(count, starts), slot[starts]], axis=-1)
+    return lists_of_runs(line[starts], runs, bits.view("<u4"), lines)
 
-    lengths = np.bincount(line, count, minlength=lines)
+
+def lists_of_runs(line: Ints, runs: Ints, bits: Any, lines: int) -> TileLists:
+    """`line` is each run's, and never falls."""
+    lengths = np.bincount(line, runs[:, 1], minlength=lines)
     return TileLists(
         order=np.argsort(-lengths, kind="stable").astype(np.int32),
-        offsets=np.searchsorted(line[starts], np.arange(lines + 1)).astype(np.int32),
+        offsets=np.searchsorted(line, np.arange(lines + 1)).astype(np.int32),
         runs=_not_empty(runs.astype(np.int32)),
-        bits=_not_empty(bits.view("<u4")),
+        bits=_not_empty(bits),
     )
 
 

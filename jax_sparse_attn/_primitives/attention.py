@@ -13,22 +13,34 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from .._backends import attention_calls, xla
-from .._backends.operands import Inputs, Options, Outputs, gradient_types, output_types, sum_to_type
+from .._backends.operands import (
+    Inputs,
+    Options,
+    Outputs,
+    gradient_types,
+    leading_rank,
+    output_types,
+    sum_to_type,
+)
 from .._backends.parts import sink_weights
 from .tree_primitive import Rule, TreePrimitive, any_empty, filled, is_sought
 
 _CHECKPOINT_NAME = "jax_sparse_attn.attention"
 checkpoint_policy = jax.checkpoint_policies.save_only_these_names(_CHECKPOINT_NAME)
 
-forward = TreePrimitive("sparse_attention", output_types)
-tangent = TreePrimitive("sparse_attention_tangent", output_types)
-backward = TreePrimitive("sparse_attention_backward", gradient_types)
+forward = TreePrimitive("sparse_attention", output_types, leading_rank)
+tangent = TreePrimitive("sparse_attention_tangent", output_types, leading_rank)
+backward = TreePrimitive("sparse_attention_backward", gradient_types, leading_rank)
+
+
+def as_residuals(outputs: Outputs) -> Outputs:
+    """Names them for the policy. Only inside a JVP rule are they the very arrays that are saved."""
+    return Outputs(*(checkpoint_name(x, _CHECKPOINT_NAME) for x in outputs))
 
 
 def _forward_jvp(options: Options, primals: Any, tangents: Any) -> tuple[Outputs, Outputs]:
     options = replace(options, is_differentiated=True)
-    # Named here, since only inside the rule are they the very residuals that are saved.
-    outputs = Outputs(*(checkpoint_name(x, _CHECKPOINT_NAME) for x in forward(options, *primals)))
+    outputs = as_residuals(forward(options, *primals))
     d_inputs = tangents[0]
     if not jax.tree.leaves(d_inputs):
         return outputs, Outputs(None, None)
@@ -52,7 +64,8 @@ def _linear_map_jvp(
     def as_function_of_point(*moved: jax.Array) -> Any:
         replaced = dict(zip(moving, moved, strict=True))
         x = [replaced.get(index, fixed) for index, fixed in enumerate(point)]
-        return formula(options, Inputs(*x[:-2]), structure, Outputs(*x[-2:]), linear)
+        trees = Inputs(*x[:-2]), structure, Outputs(*x[-2:]), linear
+        return primitive.on_shards(formula, options, *trees)
 
     if moving:
         at, along = [point[i] for i in moving], [direction[i] for i in moving]
@@ -100,7 +113,9 @@ def _define_linear_map(primitive: TreePrimitive, types: Rule, plain: Rule, kerne
 
 def _tangent_transpose(options: Options, *trees: Any) -> Any:
     *point, d_inputs, d_outputs = trees
-    wanted = tuple(x.shape if is_sought(x) else None for x in d_inputs[3:])
+    wanted = tuple(
+        tuple(n == 1 for n in x.shape[:-2]) if is_sought(x) else None for x in d_inputs[3:]
+    )
     return backward(replace(options, wanted=wanted), *point, d_outputs)
 
 

@@ -23,7 +23,7 @@ def _define(name: str, types: Rule, plain: Rule, kernel: Rule) -> TreePrimitive:
             return None
         return Result(filled(operands.first, types(options, plan, operands).array))
 
-    primitive = TreePrimitive(f"sparse_{name}", types)
+    primitive = TreePrimitive(f"sparse_{name}", types, lambda plan: len(plan.batch_shape))
     primitive.define_backends(plain, kernel, when_empty)
     return primitive
 

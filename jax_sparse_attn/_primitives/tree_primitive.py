@@ -1,6 +1,8 @@
 """A primitive over pytrees of arrays whose leading batch axes broadcast."""
 
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,6 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
 from .._backends.operands import sum_to_type
+from .explicit_mesh import Split, resharded, vary_together
 
 Rule = Callable[..., Any]
 
@@ -18,11 +21,12 @@ class TreePrimitive:
     """Supplies evaluation, batching and flattening; rules are called as `rule(options, *trees)`.
 
     All operands must have the same number of batch axes, where size 1 broadcasts. `vmap` then
-    only adds an axis, and copies nothing that it does not map.
+    only adds an axis, and copies nothing that it does not map. `rank_of` tells from the first
+    operand how many leading axes devices may split.
     """
 
-    def __init__(self, name: str, result_types: Rule) -> None:
-        self._result_types = result_types
+    def __init__(self, name: str, result_types: Rule, rank_of: Callable[[Any], int]) -> None:
+        self._result_types, self._rank_of = result_types, rank_of
         self._primitive = Primitive(name)
         self._primitive.multiple_results = True
         self._primitive.def_impl(partial(xla.apply_primitive, self._primitive))
@@ -31,14 +35,24 @@ class TreePrimitive:
 
     def __call__(self, options: Any, *trees: Any) -> Any:
         leaves, tree = jax.tree.flatten(trees)
-        results = self._primitive.bind(*_vary_together(leaves), options=options, tree=tree)
+        results = self._primitive.bind(*vary_together(leaves), options=options, tree=tree)
         return self._as_results(results, options, trees)
+
+    def on_shards(self, rule: Rule, options: Any, *trees: Any, every_axis: bool = False) -> Any:
+        """`rule`, which has this primitive's operands and results, on each device's shard."""
+        split, types = Split.of(self._rank_of(trees[0]), trees), self._result_types(options, *trees)
+        return split.run(partial(rule, options), trees, types, every_axis)
 
     def _define_lowering(self, rule: Rule, platform: str | None) -> None:
         def flat_rule(*leaves: Any, options: Any, tree: Any) -> Any:
-            return jax.tree.leaves(rule(options, *tree.unflatten(leaves)))
+            return jax.tree.leaves(
+                self.on_shards(rule, options, *tree.unflatten(leaves), every_axis=True)
+            )
 
-        lowering = mlir.lower_fun(flat_rule, multiple_results=True)
+        def lowering(ctx: Any, *leaves: Any, options: Any, tree: Any) -> Any:
+            options = replace(options, devices=_automatic_devices(ctx))
+            return mlir.lower_fun(flat_rule)(ctx, *leaves, options=options, tree=tree)
+
         mlir.register_lowering(self._primitive, lowering, platform=platform)
 
     def define_backends(self, plain: Rule, kernel: Rule, when_empty: Rule) -> None:
@@ -77,7 +91,8 @@ class TreePrimitive:
         def flat_rule(cotangents: Any, *leaves: Any, options: Any, tree: Any) -> Any:
             if all(type(x) is ad.Zero for x in cotangents):
                 return [None] * len(leaves)
-            *fixed, linear = trees = tree.unflatten(
+            *fixed, linear = tree.unflatten(leaves)
+            trees = tree.unflatten(
                 jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) if ad.is_undefined_primal(x) else x
                 for x in leaves
             )
@@ -85,9 +100,11 @@ class TreePrimitive:
                 options, *trees, self._as_results(_zeros_as_none(cotangents), options, trees)
             )
             return [None] * len(jax.tree.leaves(fixed)) + [
-                sum_to_type(result, operand) if is_sought(operand) else None
-                for operand, result in zip(linear, results, strict=True)
-                if operand is not None
+                resharded(sum_to_type(result, x.aval), x.aval.sharding)
+                if ad.is_undefined_primal(x)
+                else None
+                for x, result in zip(linear, results, strict=True)
+                if x is not None
             ]
 
         ad.primitive_transposes[self._primitive] = flat_rule
@@ -96,13 +113,12 @@ class TreePrimitive:
         return jax.tree.unflatten(jax.tree.structure(self._result_types(options, *trees)), leaves)
 
     def _abstract_eval(self, *avals: Any, options: Any, tree: Any) -> list[Any]:
-        first = avals[0]
-        replicated = first.sharding.update(spec=jax.P())
+        trees, varying = tree.unflatten(avals), avals[0].manual_axis_type
+        types = self._result_types(options, *trees)
+        shardings = Split.of(self._rank_of(trees[0]), trees).shardings(types)
         return [
-            jax.core.ShapedArray(
-                x.shape, x.dtype, sharding=replicated, manual_axis_type=first.manual_axis_type
-            )
-            for x in jax.tree.leaves(self._result_types(options, *tree.unflatten(avals)))
+            jax.core.ShapedArray(x.shape, x.dtype, sharding=sharding, manual_axis_type=varying)
+            for x, sharding in zip(jax.tree.leaves(types), shardings, strict=True)
         ]
 
     def _batch(self, leaves: Any, axes: Any, **params: Any) -> tuple[Any, list[int]]:
@@ -128,21 +144,16 @@ def filled(operand: jax.Array, like: jax.ShapeDtypeStruct, value: float = 0) -> 
     return jnp.full_like(operand, value, like.dtype, like.shape)
 
 
+def _automatic_devices(ctx: Any) -> int:
+    """Those of the program, less the mesh axes that are Explicit, or manual under shard_map."""
+    context, meshes = ctx.module_context.axis_context, (x.sharding.mesh for x in ctx.avals_in)
+    if (mesh := next((x for x in meshes if not x.empty), None)) is not None:
+        return math.prod(mesh.shape[name] for name in mesh.auto_axes)
+    return int(context.num_devices) if isinstance(context, mlir.ShardingContext) else 1
+
+
 def _zeros_as_none(values: Sequence[Any]) -> list[Any]:
     return [
         None if type(x) is ad.Zero or jax.typeof(x).dtype == jax.dtypes.float0 else x
         for x in values
-    ]
-
-
-def _vary_together(leaves: list[Any]) -> list[Any]:
-    """Under shard_map, casts every operand to vary over the same mesh axes.
-
-    The cast's transpose adds up the gradients of an operand that the devices share.
-    """
-    varying = [jax.typeof(x).manual_axis_type.varying for x in leaves]
-    union = frozenset().union(*varying)
-    return [
-        x if axes == union else jax.lax.pcast(x, tuple(union - axes), to="varying")
-        for x, axes in zip(leaves, varying, strict=True)
     ]

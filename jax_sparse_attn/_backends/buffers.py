@@ -1,0 +1,29 @@
+"""Describes a custom call's buffers, so that it can be split over devices."""
+
+import math
+from typing import Any, NamedTuple
+
+
+class ByToken(NamedTuple):
+    array: Any  # [*batch, tokens, heads, ...], or its type
+
+
+class Scratch(NamedTuple):
+    """A device needs `fixed` elements, and the share of `size` that its examples and heads are."""
+
+    size: int
+    dtype: Any
+    fixed: int = 0
+
+
+class Grid(NamedTuple):
+    """What may be split, over `devices` at most, in a way that XLA decides later."""
+
+    devices: int
+    batch: tuple[int, ...]
+    head_groups: int = 1  # divides the heads of every ByToken
+    whole_axes: int = 0  # further batch axes, which are never split
+
+    @property
+    def may_be_split(self) -> bool:
+        return self.devices > 1 and math.prod(self.batch) * self.head_groups > 1

@@ -1,0 +1,32 @@
+"""Calls a handler, on one device or on as many as XLA may split the call over."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from .buffers import ByToken, Grid, Scratch
+from .partitioned_call import partitioned_call
+
+
+def custom_call(
+    name: str, grid: Grid, operands: Sequence[Any], results: Sequence[Any], /, **attributes: Any
+) -> list[jax.Array]:
+    """Returns the results that are not Scratch, which come last.
+
+    A bare array, or type of one, is a table `[*batch, heads, ...]`. Any of those axes broadcasts.
+    """
+    # Exported programs hold these names: a change to the operands takes a new version.
+    target = f"jsa_{name}_v1"
+    if grid.may_be_split:
+        return partitioned_call(target, grid, operands, results, attributes)
+
+    def plain(x: Any) -> Any:
+        if isinstance(x, Scratch):
+            return jax.ShapeDtypeStruct((max(x.fixed + x.size, 1),), np.dtype(x.dtype))
+        return x.array if isinstance(x, ByToken) else x
+
+    call = jax.ffi.ffi_call(target, [*map(plain, results)])
+    arrays = call(*map(plain, operands), forms="", **attributes)
+    return [x for x, like in zip(arrays, results, strict=True) if not isinstance(like, Scratch)]

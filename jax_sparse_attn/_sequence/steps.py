@@ -1,0 +1,91 @@
+"""One device's attention over a schedule's steps, and its derivative.
+
+A derivative taken with the final output and lse is a plain sum over the steps. So the backward
+pass keeps nothing from them: it fetches each step's keys again.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._backends.operands import Inputs, Options, Outputs, Structure, accumulator_dtype
+from .._backends.parts import merge_parts
+from .._primitives.attention import as_residuals, forward, tangent
+from .exchange import Exchange, map_outputs
+from .schedule import Schedule
+
+# One step's keys may travel during the other's work.
+_STEPS_PER_ROUND = 2
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def attend_in_steps(
+    options: Options, mesh_axis: str, inputs: Inputs, structure: Structure, schedule: Schedule
+) -> Outputs:
+    def merge_step(exchange: Exchange, total: Outputs) -> Outputs:
+        part = forward(options, *exchange.operands(inputs, structure))
+        part = part._replace(out=part.out.astype(total.out.dtype))
+        if exchange.step is not schedule.steps[0]:
+            both = map_outputs(exchange.take_queries, total), part
+            part = merge_parts(*map(jnp.stack, zip(*both, strict=True)))
+        return map_outputs(exchange.put_queries, total, part)
+
+    total = _fold(merge_step, mesh_axis, schedule, _nothing(inputs, schedule, lse=-jnp.inf))
+    return total._replace(out=total.out.astype(inputs.query.dtype))
+
+
+@attend_in_steps.defjvp
+def _jvp(options: Options, mesh_axis: str, primals: Any, tangents: Any) -> tuple[Outputs, Outputs]:
+    options, (inputs, structure, schedule) = replace(options, is_differentiated=True), primals
+    outputs = as_residuals(attend_in_steps(options, mesh_axis, *primals))
+    zeros, dtype = _nothing(inputs, schedule, lse=0), inputs.query.dtype
+    d_inputs = jax.tree.map(lambda x: x.astype(zeros.out.dtype), tangents[0])
+
+    def add_step(exchange: Exchange, total: Outputs) -> Outputs:
+        own_outputs = map_outputs(exchange.take_queries, outputs)
+        operands = *exchange.operands(inputs, structure), own_outputs
+        out, lse = tangent(options, *operands, exchange.tangents(d_inputs, dtype))
+        part = Outputs(out.astype(total.out.dtype), lse)
+        return map_outputs(partial(exchange.put_queries, add=True), total, part)
+
+    total = _fold(add_step, mesh_axis, schedule, zeros)
+    return outputs, total._replace(out=total.out.astype(dtype))
+
+
+def _fold(
+    update: Callable[[Exchange, Outputs], Outputs],
+    mesh_axis: str,
+    schedule: Schedule,
+    start: Outputs,
+) -> Outputs:
+    """A loop, since XLA may start all the transfers of unrolled steps at once."""
+
+    def one_round(first: int, total: Outputs) -> Outputs:
+        for step in schedule.steps[first : first + _STEPS_PER_ROUND]:
+            total = update(Exchange(mesh_axis, schedule.queries, schedule.keys, step), total)
+        return total
+
+    rounds = [partial(one_round, n) for n in range(0, len(schedule.steps), _STEPS_PER_ROUND)]
+
+    @jax.checkpoint
+    def body(total: Outputs, number: Any) -> tuple[Outputs, None]:
+        return jax.lax.switch(number, rounds, total), None
+
+    numbers = np.arange(len(rounds), dtype=np.int32)
+    end: Outputs = (body(start, 0) if len(rounds) == 1 else jax.lax.scan(body, start, numbers))[0]
+    return end
+
+
+def _nothing(inputs: Inputs, schedule: Schedule, lse: float) -> Outputs:
+    """Sums of more than two steps are kept wide, so that their rounding does not add up."""
+    query, wide = inputs.query, accumulator_dtype(inputs.query.dtype)
+    dtype, rows = wide if len(schedule.steps) > 2 else query.dtype, query.shape[:-1]
+    return Outputs(
+        jnp.zeros_like(query, dtype, (*rows, inputs.value.shape[-1])),
+        jnp.full_like(query, lse, wide, rows),
+    )
