@@ -222,7 +222,7 @@ def test_shard_map_sums_the_gradient_of_shared_keys():
     by_head = jax.P(None, "heads")
 
     def sharded(q, k, v, pattern):
-        mesh = jax.sharding.Mesh(jax.devices("cpu"), "heads")
+        mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "heads")
         specs = {"in_specs": (by_head, jax.P(), jax.P(), jax.P()), "out_specs": by_head}
         return jax.shard_map(in_three_steps, mesh=mesh, **specs)(q, k, v, jax.device_get(pattern))
 
