@@ -31,12 +31,13 @@ format: $(VENV)/linters
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE)
 
-BENCHMARKS ?= block sparse keywords
+BENCHMARKS ?= block sparse keywords packed
 benchmark-gpu: $(INSTALLED)
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name $(ARGS) || exit; done
 
 benchmark-cpu: $(INSTALLED)
 	$(BIN)/python -m benchmarks.cpu
+	JAX_PLATFORMS=cpu $(BIN)/python -m benchmarks.packed
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -13,6 +13,7 @@ struct Handlers {
   void* softmax;
   void* softmax_tangent;
   void* transpose;
+  void* packed_product;
 };
 
 Handlers handlers();

@@ -19,6 +19,7 @@ inline void export_handlers(nanobind::module_& module) {
     targets["jsa_softmax_v1"] = nanobind::capsule(handlers().softmax);
     targets["jsa_softmax_tangent_v1"] = nanobind::capsule(handlers().softmax_tangent);
     targets["jsa_transpose_v1"] = nanobind::capsule(handlers().transpose);
+    targets["jsa_packed_product_v1"] = nanobind::capsule(handlers().packed_product);
     return targets;
   });
 }

@@ -8,6 +8,7 @@
 
 #include "common/attention_call.h"
 #include "common/handlers.h"
+#include "common/packed_call.h"
 #include "common/step_call.h"
 #include "cpu/instruction_sets.h"
 #include "cpu/transpose.h"
@@ -125,6 +126,15 @@ ffi::Error transpose(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Rem
   return run(pool, p, cpu::transposition(p));
 }
 
+ffi::Error packed_product(ffi::ThreadPool pool, ffi::RemainingArgs operands,
+                          ffi::RemainingRets results, PackedAttributes attributes) {
+  PackedParams p{};
+  cpu::Kernels kernels{};
+  JSA_RETURN_IF_FAILED(PackedCall(operands, results, attributes.forms).decode(p));
+  JSA_RETURN_IF_FAILED(find_kernels(attributes.kernels, kernels));
+  return run(pool, p, kernels.packed_product(p));
+}
+
 template <auto kFunction, typename Attributes>
 void* handler() {
   XLA_FFI_DEFINE_HANDLER(
@@ -144,7 +154,8 @@ Handlers handlers() {
           handler<step<StepKind::kSpmm>, StepAttributes>(),
           handler<step<StepKind::kSoftmax>, StepAttributes>(),
           handler<step<StepKind::kSoftmaxTangent>, StepAttributes>(),
-          handler<transpose, TransposeAttributes>()};
+          handler<transpose, TransposeAttributes>(),
+          handler<packed_product, PackedAttributes>()};
 }
 
 }  // namespace jsa

@@ -17,9 +17,17 @@ inline const std::vector<InstructionSet>& instruction_sets() {
   static const std::vector<InstructionSet> available = [] {
     std::vector<InstructionSet> sets;
 #ifdef __x86_64__
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+        __builtin_cpu_supports("f16c")) {
       if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+        if (__builtin_cpu_supports("avx512vbmi2") && __builtin_cpu_supports("avx512bf16")) {
+          sets.push_back({"avx512bf16", [] {
+                            Kernels kernels = avx512::kernels();
+                            kernels.packed_product = avx512bf16::packed_product;
+                            return kernels;
+                          }});
+        }
         sets.push_back({"avx512", avx512::kernels});
       }
       sets.push_back({"avx2", avx2::kernels});

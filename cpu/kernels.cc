@@ -29,7 +29,8 @@ Kernels kernels() {
           [](const StepParams& p, StepKind kind) {
             return with_dtype(
                 p.dtype, [&](auto element) { return Steps<decltype(element)>::tasks(p, kind); });
-          }};
+          },
+          packed_product};
 }
 
 }  // namespace jsa::cpu::JSA_ISA

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "common/packed.h"
 #include "common/params.h"
 
 namespace jsa::cpu {
@@ -24,17 +25,25 @@ struct Kernels {
   Tasks<RowParams> (*row_forward)(const RowParams& p);
   Tasks<RowBackwardParams> (*row_backward)(const RowBackwardParams& p, Axis own);
   Tasks<StepParams> (*step)(const StepParams& p, StepKind kind);
+  Tasks<PackedParams> (*packed_product)(const PackedParams& p);
 };
 
-// kernels.cc is compiled once for each of these namespaces.
+// kernels.cc and packed.cc are compiled once for each of these namespaces.
 namespace baseline {
 Kernels kernels();
-}
+Tasks<PackedParams> packed_product(const PackedParams& p);
+}  // namespace baseline
 namespace avx2 {
 Kernels kernels();
-}
+Tasks<PackedParams> packed_product(const PackedParams& p);
+}  // namespace avx2
 namespace avx512 {
 Kernels kernels();
+Tasks<PackedParams> packed_product(const PackedParams& p);
+}  // namespace avx512
+// With 16-bit expansion and dot products, which only the packed product uses.
+namespace avx512bf16 {
+Tasks<PackedParams> packed_product(const PackedParams& p);
 }
 
 }  // namespace jsa::cpu

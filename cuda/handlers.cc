@@ -1,6 +1,7 @@
 // The only CUDA file that sees XLA: decodes a call and picks the kernels for the device at hand.
 #include "common/handlers.h"
 #include "common/attention_call.h"
+#include "common/packed_call.h"
 #include "common/step_call.h"
 #include "cuda/launch.h"
 
@@ -143,6 +144,16 @@ ffi::Error transpose(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Rema
   return to_error(cuda::rows::transpose(p, {stream}, scratch.data, scratch.bytes));
 }
 
+ffi::Error packed_product(cudaStream_t stream, ffi::RemainingArgs operands,
+                          ffi::RemainingRets results, PackedAttributes attributes) {
+  PackedParams p{};
+  cuda::Launch launch{stream};
+  JSA_RETURN_IF_FAILED(PackedCall(operands, results, attributes.forms).decode(p));
+  JSA_RETURN_IF_FAILED(check_padding(p.columns, 0));
+  JSA_RETURN_IF_FAILED(describe_device(launch));
+  return to_error(cuda::packed::product(p, launch));
+}
+
 template <auto kFunction, typename Attributes>
 void* handler() {
   XLA_FFI_DEFINE_HANDLER(kHandler, kFunction,
@@ -166,7 +177,8 @@ Handlers handlers() {
           handler<step<StepKind::kSpmm>, StepAttributes>(),
           handler<step<StepKind::kSoftmax>, StepAttributes>(),
           handler<step<StepKind::kSoftmaxTangent>, StepAttributes>(),
-          handler<transpose, TransposeAttributes>()};
+          handler<transpose, TransposeAttributes>(),
+          handler<packed_product, PackedAttributes>()};
 }
 
 }  // namespace jsa

@@ -5,6 +5,10 @@
 
 #include "common/params.h"
 
+namespace jsa {
+struct PackedParams;
+}
+
 namespace jsa::cuda {
 
 // Scratch memory, in the order that attention_calls.py sizes it. The per-query arrays are
@@ -94,5 +98,9 @@ namespace blocks {
 cudaError_t sddmm(const StepParams& p, const Launch& launch);
 cudaError_t spmm(const StepParams& p, const Launch& launch);
 }  // namespace blocks
+
+namespace packed {
+cudaError_t product(const PackedParams& p, const Launch& launch);
+}
 
 }  // namespace jsa::cuda

@@ -3,7 +3,11 @@
 from . import compat, flax, masks, reference
 from ._attention import attention
 from ._backends.extensions import export_checks
+from ._files.archive import load, save
 from ._merge import merge
+from ._packed.matmul import packed_matmul
+from ._packed.matrix import PackedMatrix, pack
+from ._packed.prune import prune
 from ._patterns.block import BlockPattern
 from ._patterns.csr import CSRPattern
 from ._patterns.top_k import TopKPattern
@@ -16,15 +20,21 @@ __version__ = "0.1.0"
 __all__ = [
     "BlockPattern",
     "CSRPattern",
+    "PackedMatrix",
     "TopKPattern",
     "attention",
     "checkpoint_policy",
     "compat",
     "export_checks",
     "flax",
+    "load",
     "masks",
     "merge",
+    "pack",
+    "packed_matmul",
+    "prune",
     "reference",
+    "save",
     "sddmm",
     "sequence_parallel_attention",
     "softmax",

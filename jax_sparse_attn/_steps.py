@@ -23,6 +23,7 @@ from ._patterns.pattern import Pattern
 from ._plans.rows import RowPlan
 from ._plans.tiles import reshape_leading
 from ._primitives import steps
+from ._primitives.bilinear import apply
 from ._primitives.tree_primitive import TreePrimitive
 
 
@@ -138,7 +139,7 @@ def _run(
     rank = max(len(leading), *(x.ndim - 2 for x in operands))
     plan = reshape_leading(plan, len(leading), (1,) * (rank - len(leading)) + leading)
     operands = [jax.lax.expand_dims(x, range(rank + 2 - x.ndim)) for x in operands]
-    result = steps.apply(primitive, options, plan, *operands)
+    result = apply(primitive, options, plan, *operands)
     if values is not None and dense:
         return result
     return (result if pairs else result[..., 0]).reshape(result.shape[:-2] + layout)

@@ -1,8 +1,11 @@
-"""Sparse attention inside Flax's attention modules. Flax itself is not imported."""
+"""Sparse attention inside Flax's attention modules, and a layer with a packed weight.
+
+Flax itself is imported only when `PackedLinear` is asked for.
+"""
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +15,20 @@ from ._attention import attention
 from ._patterns.pattern import Pattern
 from .masks import Mask
 
-__all__ = ["attention_fn"]
+if TYPE_CHECKING:
+    from ._packed.linear import PackedLinear
+
+__all__ = ["PackedLinear", "attention_fn"]
 
 _SET_BY_THE_MODULE = ("dropout_rate", "dropout_rng", "broadcast_dropout", "return_lse")
+
+
+def __getattr__(name: str) -> Any:
+    if name != "PackedLinear":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from ._packed.linear import PackedLinear
+
+    return PackedLinear
 
 
 def attention_fn(pattern: Mask | Pattern | None = None, **options: Any) -> Callable[..., jax.Array]:

@@ -75,7 +75,10 @@ def pytest_collection_modifyitems(items):
         return
     sampled, left_out = defaultdict(list), set()
     for item in items:
-        if backend_of(item) == "xla" and item.get_closest_marker("kernels_only"):
+        is_packed = item.path.name == "test_packed.py"
+        if backend_of(item) == "cpu_avx512" != DEFAULT_KERNELS[0] and not is_packed:
+            left_out.add(item)  # avx512bf16 runs the same kernels
+        elif backend_of(item) == "xla" and item.get_closest_marker("kernels_only"):
             left_out.add(item)
         elif backend_of(item) in {"xla", "cpu_baseline"} - {DEFAULT_KERNELS[0]}:
             sampled[item.function, backend_of(item)].append(item)

@@ -13,7 +13,7 @@ from oracle import normal
 
 import jax_sparse_attn as jsa
 from benchmarks import block, block_cases, contestants, sparse, sparse_cases, sparse_contestants
-from examples import gpt2, train_block_selection, train_data_parallel
+from examples import gpt2, packed_cache, train_block_selection, train_data_parallel
 from examples import train_graph_attention as graph_example
 from examples import train_language_model as example
 from jax_sparse_attn import masks
@@ -74,6 +74,20 @@ def test_pretrained_gpt2_gives_dense_attentions_logits_and_decodes_them():
     )
 
 
+def test_the_packed_cache_example_attends_as_if_over_the_pruned_dense_cache():
+    keys, values = (normal(seed, (50, 3, 16)) for seed in range(2))
+    query, recent = normal(2, (1, 3, 16)), normal(3, (2, 4, 3, 16))
+    cache = packed_cache.pack_cache(jnp.asarray(keys), jnp.asarray(values), 0.5, 4)
+    old = cache.keys.unpack().transpose(1, 0, 2), cache.values.unpack().transpose(2, 0, 1)
+    assert all((x == 0).mean() == 0.5 for x in old)
+    whole = (jnp.concatenate([x, y[:3]]) for x, y in zip(old, recent, strict=True))
+    np.testing.assert_allclose(
+        packed_cache.attend(query, cache._replace(recent=recent), 2),
+        jsa.reference.attention(query, *whole),
+        atol=2e-3,
+    )
+
+
 @pytest.mark.parametrize("name", ["window", "documents", "bigbird", "fixed", "strided", "image"])
 def test_a_benchmark_case_gives_peers_the_mask_that_it_gives_us(name):
     case = block_cases.CASES[name]()
@@ -112,13 +126,12 @@ def test_the_sparse_benchmark_checks_its_results(suite, case, monkeypatch):
 
 @pytest.mark.parametrize(
     "page",
-    [
-        "README.md",
-        *(f"docs/{x}.md" for x in ("attention", "patterns", "flax", "steps", "porting", "scaling")),
-    ],
+    [x for x in sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")]) if "```py" in x.read_text()],
+    ids=lambda page: page.name,
 )
-def test_the_manuals_code_runs(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+def test_the_manuals_code_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     assert blocks
     with jax.numpy_rank_promotion("allow"):
         exec("\n".join(blocks), {})

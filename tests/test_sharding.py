@@ -195,6 +195,18 @@ def test_jit_splits_the_three_steps(kind, name):
     assert_splits(mesh_of(kind), with_gradients(attend), specs, (arrays, make()))
 
 
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+def test_jit_splits_packed_products(kind):
+    def multiply(x, nonzeros, packed):
+        return jsa.packed_matmul(x, packed.with_nonzeros(nonzeros))
+
+    x, packed = normal(0, (B, N, 3, 70)), jsa.pack(jsa.prune(normal(1, (B, N, 9, 70)), 0.5))
+    operands = (x, packed.nonzeros), packed
+    assert_splits(mesh_of(kind), with_gradients(multiply), ((BOTH, BOTH), BOTH), operands)
+    one = jsa.pack(normal(1, (9, 70)))
+    assert_splits(mesh_of(kind), jsa.packed_matmul, (BY_EXAMPLE, P()), (x[:, 0], one), shards=2)
+
+
 @pytest.mark.parametrize("spec", [P(None, "x"), P("x", "y"), P(("x", "y")), P(None, None, "x")])
 def test_any_automatic_split_gives_the_right_numbers(spec):
     """Split tokens are gathered, and neither 6 examples nor 3 key heads split evenly."""

@@ -18,7 +18,8 @@ struct HeadFactors : HeadScores<RealOf<T>> {
   JSA_DEVICE static HeadFactors of(const Problem& p, int batch, int head) {
     const auto scores = HeadScores<Real>::of(p, batch, head);
     const Real cap = p.scores.softcap, unit = cap == 0 ? scores.scale : cap;
-    return {scores, cap == 0 ? 0 : divide<T>(scores.scale, cap), unit, divide<T>(scores.slope, unit)};
+    return {scores, cap == 0 ? 0 : divide<T>(scores.scale, cap), unit,
+            divide<T>(scores.slope, unit)};
   }
 };
 

@@ -171,7 +171,8 @@ template <typename T, Axis kOwn, typename Real, int kSize>
 JSA_DEVICE void recompute_weights(Real (&scores)[kSize], Real to_exponent,
                                   const QueryValues<kOwn, Real, kSize>& shift) {
   JSA_UNROLL
-  for (int i = 0; i < kSize; ++i) scores[i] = Base<T>::power(fma(scores[i], to_exponent, -shift[i]));
+  for (int i = 0; i < kSize; ++i)
+    scores[i] = Base<T>::power(fma(scores[i], to_exponent, -shift[i]));
 }
 
 // Turns the weights' gradient into the scores', before the scale.

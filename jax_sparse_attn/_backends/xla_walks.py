@@ -172,7 +172,9 @@ class Walk:
 
         number = self._numbers(plan.max_tiles, -(-self._lengths[1] // TILE), first_of)
         # Counted, as jnp.searchsorted fails in a shard_map that leaves mesh axes to XLA.
-        run = count_up_to(jnp.maximum(ends - (number[0, 0] if number.size else 0), 0), number.size).reshape(number.shape)
+        run = count_up_to(
+            jnp.maximum(ends - (number[0, 0] if number.size else 0), 0), number.size
+        ).reshape(number.shape)
         first, count, slot = jnp.moveaxis(lists.runs.at[run].get(mode="clip"), -1, 0)
         line = count_up_to(lists.offsets, len(ends) + 1)[run] - 1
         other = first + count - (ends.at[run].get(mode="clip") - number)

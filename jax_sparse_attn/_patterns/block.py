@@ -16,8 +16,10 @@ from .._plans.cover import FULL
 from .._plans.engines import Plan, estimated_fill, plan_beside
 from .._plans.rows import (
     BlockBits,
+    RowLists,
     array_module,
     dynamic_rows,
+    entry_lines,
     evenly_spaced,
     from_row_major,
     plan_rows,
@@ -25,6 +27,7 @@ from .._plans.rows import (
 from .._plans.tile_blocks import block_bits, touched_blocks
 from .._plans.tiles import TilePlan, plan_tiles
 from ..masks import Mask
+from ..masks._cut_blocks import CutBlocks
 from ..masks._mask import broadcast_matrices, stack
 from ..masks._tables import Blocks, Dense
 from .indices import in_range, index_array, is_traced
@@ -127,6 +130,32 @@ class BlockPattern(Pattern):
     @property
     def _value_layout(self) -> tuple[int, ...]:
         return self._stored.num_entries, *self.block_size
+
+
+def from_stored(
+    lists: RowLists, bits: BlockBits | None, block_size: Shape, shape: Shape, dynamic: bool
+) -> BlockPattern:
+    """Plans anew the concrete value layout of a pattern that was not made from index lists."""
+    batch_shape, grid = lists.offsets.shape[:-1], block_grid(shape, block_size)
+    layout = None
+    if dynamic:
+        layout = lists.indices.reshape(batch_shape + grid) >= 0
+        lists = evenly_spaced(np.broadcast_to(np.arange(grid[1]), layout.shape))
+    lines, blocks, rules = entry_lines(lists), [], []
+    for index in np.ndindex(batch_shape):
+        rows, columns = lines[index], lists.indices[index]
+        is_cut = np.zeros(len(rows), bool) if bits is None else bits.slots[index] >= 0
+        whole, cut = (rows >= 0) & ~is_cut, (rows >= 0) & is_cut
+        rule: Mask = Blocks(rows[whole], columns[whole], grid, block_size)
+        if bits is not None and cut.any():
+            slots, table = bits.slots[index][cut], bits.table[index].view(np.uint8)
+            rule |= CutBlocks(rows[cut], columns[cut], slots, table, grid, block_size)
+        blocks.append(np.stack([rows, columns], axis=-1)[rows >= 0])
+        rules.append(rule)
+    joined = stack(rules, batch_shape)
+    if dynamic:
+        return _from_dynamic_layout(layout, block_size, None if bits is None else joined, shape)
+    return _build(joined, shape, block_size, blocks, whole_blocks=bits is None)
 
 
 def _build(

@@ -14,48 +14,20 @@ from .._backends import step_calls, xla_steps
 from .._backends.operands import Options
 from .._backends.step_operands import Operands, Result, dense_type, values_type
 from .._plans.rows import RowPlan
-from .tree_primitive import Rule, TreePrimitive, any_empty, filled, is_sought
+from .bilinear import added, apply, bilinear_jvp, on_two_arrays
+from .tree_primitive import is_sought
 
-
-def _define(name: str, types: Rule, plain: Rule, kernel: Rule) -> TreePrimitive:
-    def when_empty(options: Options, plan: RowPlan, operands: Operands) -> Result | None:
-        if 0 not in plan.shape and not any_empty(plan, operands):
-            return None
-        return Result(filled(operands.first, types(options, plan, operands).array))
-
-    primitive = TreePrimitive(f"sparse_{name}", types, lambda plan: len(plan.batch_shape))
-    primitive.define_backends(plain, kernel, when_empty)
-    return primitive
-
-
-sddmm = _define("sddmm", values_type, xla_steps.sddmm, step_calls.sddmm)
+sddmm = on_two_arrays("sddmm", values_type, xla_steps.sddmm, step_calls.sddmm)
 spmm, spmm_transposed = (
-    _define(
+    on_two_arrays(
         name, *(partial(rule, by_key) for rule in (dense_type, xla_steps.spmm, step_calls.spmm))
     )
     for name, by_key in (("spmm", False), ("spmm_transposed", True))
 )
-softmax = _define("softmax", values_type, xla_steps.softmax, step_calls.softmax)
-softmax_tangent = _define(
+softmax = on_two_arrays("softmax", values_type, xla_steps.softmax, step_calls.softmax)
+softmax_tangent = on_two_arrays(
     "softmax_tangent", values_type, xla_steps.softmax_tangent, step_calls.softmax_tangent
 )
-
-
-def apply(
-    primitive: TreePrimitive, options: Options, plan: RowPlan, first: Any, second: Any = None
-) -> jax.Array:
-    array: jax.Array = primitive(options, plan, Operands(first, second)).array
-    return array
-
-
-def _sum(terms: list[jax.Array]) -> Result:
-    return Result(sum(terms[1:], terms[0]) if terms else None)
-
-
-def _bilinear_jvp(primitive: TreePrimitive, options: Options, primals: Any, tangents: Any) -> Any:
-    (plan, (x, y)), (dx, dy) = primals, tangents[1]
-    pairs = [(a, b) for a, b in ((dx, y), (x, dy)) if a is not None and b is not None]
-    return primitive(options, *primals), _sum([apply(primitive, options, plan, *p) for p in pairs])
 
 
 def _sddmm_transpose(options: Options, plan: RowPlan, known: Operands, d: Result) -> Operands:
@@ -98,7 +70,7 @@ def _softmax_tangent_jvp(options: Options, primals: Any, tangents: Any) -> tuple
         terms.append(
             options.scale * (d_weights * centred - weights * row_sums(d_weights * direction))
         )
-    return softmax_tangent(options, *primals), _sum(terms)
+    return softmax_tangent(options, *primals), added(terms)
 
 
 def _softmax_tangent_transpose(
@@ -108,7 +80,7 @@ def _softmax_tangent_transpose(
 
 
 for _product in (sddmm, spmm, spmm_transposed):
-    _product.define_jvp(partial(_bilinear_jvp, _product))
+    _product.define_jvp(partial(bilinear_jvp, _product))
 sddmm.define_transpose(_sddmm_transpose)
 spmm.define_transpose(partial(_spmm_transpose, False))
 spmm_transposed.define_transpose(partial(_spmm_transpose, True))

@@ -3,6 +3,6 @@
 All of them compute float32 at `precision="highest"`.
 """
 
-from . import blocksparse, fast_transformers, paddle, xformers
+from . import blocksparse, fast_transformers, paddle, sparamx, xformers
 
-__all__ = ["blocksparse", "fast_transformers", "paddle", "xformers"]
+__all__ = ["blocksparse", "fast_transformers", "paddle", "sparamx", "xformers"]

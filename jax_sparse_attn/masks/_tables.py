@@ -15,7 +15,7 @@ from ._boxes import TILE, Bits, Boxes, Verdict, pack_bits
 from ._mask import Mask
 
 
-class _ComparedByContent(Mask):
+class ComparedByContent(Mask):
     def __init__(self, *content: Any) -> None:
         digest = hashlib.blake2b()
         for array in map(np.ascontiguousarray, content):
@@ -30,7 +30,7 @@ class _ComparedByContent(Mask):
         return hash(self._digest)
 
 
-class GlobalTokens(_ComparedByContent):
+class GlobalTokens(ComparedByContent):
     def __init__(self, positions: Ints) -> None:
         self._positions = np.unique(positions).astype(np.int64)
         super().__init__(self._positions)
@@ -57,7 +57,7 @@ class GlobalTokens(_ComparedByContent):
         return np.where(rows, tiles.top, -1), np.where(columns, tiles.left, -1)
 
 
-class Segments(_ComparedByContent):
+class Segments(ComparedByContent):
     def __init__(self, ids: Ints) -> None:
         # Labelled by first position, contiguous segments have rising labels whatever their ids.
         _, first_position, group = np.unique(ids, return_index=True, return_inverse=True)
@@ -101,7 +101,7 @@ class Segments(_ComparedByContent):
         return along(tiles.top), along(tiles.left)
 
 
-class Blocks(_ComparedByContent):
+class Blocks(ComparedByContent):
     """A set of distinct blocks, held as coordinates so that its size follows the kept blocks."""
 
     def __init__(self, rows: Ints, columns: Ints, grid: Shape, block_size: Shape) -> None:
@@ -170,7 +170,7 @@ def _z_order(rows: Ints, columns: Ints) -> Ints:
     return spread(rows) << 1 | spread(columns)
 
 
-class Dense(_ComparedByContent):
+class Dense(ComparedByContent):
     def __init__(self, kept: Flags) -> None:
         self._tiles = block_grid((kept.shape[0], kept.shape[1]), (TILE, TILE))
         self._bits = np.zeros((self._tiles[0] * TILE, self._tiles[1] * TILE // 8), np.uint8)

@@ -1,0 +1,222 @@
+// The packed product. A warp keeps one chunk of the vectors in registers, and streams that chunk of
+// several groups of rows through its own shared memory. The warps of a block take different
+// chunks, and add up their sums at the end, in a fixed order.
+#include "cuda/device/dispatch.cuh"
+#include "cuda/packed/words.cuh"
+
+namespace jsa::cuda::packed {
+namespace {
+
+constexpr int kWarps = 8;
+constexpr int kBlocksPerMultiprocessor = 2;
+constexpr int kMostGroups = 8;
+
+// How the work is dealt out.
+struct Shares {
+  int chunk_shift;  // 2^chunk_shift warps share the same rows
+  int groups;       // of rows, for each warp
+  int row_blocks, vector_blocks;
+
+  JSA_INLINE int rows_per_block() const { return (kWarps >> chunk_shift) * groups * kGroupRows; }
+};
+
+// Two of float32 would not fit in every chip's shared memory.
+template <typename V>
+constexpr int kStagesFor = sizeof(V) == 4 ? 1 : 2;
+
+// A chunk's nonzeros start anywhere in a piece of 16 bytes.
+template <typename V>
+constexpr int kRowBytes = kChunk * sizeof(V) + 16;
+
+template <typename V>
+constexpr int kStagingBytes = kWarps * kStagesFor<V> * kGroupRows * kRowBytes<V>;
+
+// A warp's steps: each of its chunks, and within that each of its groups.
+struct Cursor {
+  int chunk, group;
+
+  JSA_DEVICE void advance(const Shares& s) {
+    if (++group == s.groups) group = 0, chunk += 1 << s.chunk_shift;
+  }
+};
+
+// Brings in a warp's steps. A step's offsets are loaded one turn before its nonzeros.
+template <typename V>
+class Stream {
+  static constexpr int kStages = kStagesFor<V>;
+
+ public:
+  JSA_DEVICE Stream(const PackedParams& p, const Shares& shares, int batch, int first_row,
+                    int first_chunk, uint32_t staging)
+      : p_(p),
+        shares_(shares),
+        matrix_(p.matrix(batch)),
+        own_row_(first_row + fragment_row(0)),
+        staging_(staging + fragment_row(0) * kRowBytes<V>),
+        ahead_{first_chunk, 0} {
+    look_up();
+    JSA_UNROLL
+    for (int i = 1; i < kStages; ++i) start_next();
+  }
+
+  JSA_DEVICE Word<V> next() {
+    __syncwarp();
+    start_next();
+    asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 1) : "memory");
+    __syncwarp();
+    const Staged step = staged_[0];
+    const int count = __popc(step.bits.x) + __popc(step.bits.y), word = lane() % 4;
+    const int before = __shfl_up_sync(kAllLanes, count, 1, 4), two = word ? before + count : count;
+    const int earlier = __shfl_up_sync(kAllLanes, two, 2, 4);
+    return {step.bits,
+            step.address + uint32_t{sizeof(V)} * (two - count + (word >= 2 ? earlier : 0))};
+  }
+
+ private:
+  struct Staged {
+    uint2 bits;
+    uint32_t address;  // of the row's first nonzero
+  };
+
+  JSA_DEVICE void look_up() {
+    const int row = own_row_ + ahead_.group * kGroupRows, word = 4 * ahead_.chunk + lane() % 4;
+    range_ = {}, bits_ = {};
+    if (row < p_.rows && ahead_.chunk < matrix_.chunks) {
+      range_ = matrix_.stored_range(row, ahead_.chunk);
+      if (word < matrix_.words)
+        bits_ = __ldg(reinterpret_cast<const uint2*>(matrix_.row(row)) + word);
+    }
+    ahead_.advance(shares_);
+  }
+
+  JSA_DEVICE void start_next() {
+    const NonzeroRange range = matrix_.clamped(range_);
+    const int64_t begin = (matrix_.first_nonzero + range.begin) * sizeof(V);
+    const int skew = begin % 16, bytes = skew + (range.end - range.begin) * sizeof(V);
+    const char* const source = static_cast<const char*>(p_.nonzeros) + (begin - skew);
+    const uint32_t target = staging_ + stage_ * kGroupRows * kRowBytes<V>;
+    stage_ = stage_ + 1 == kStages ? 0 : stage_ + 1;
+    JSA_LOOP
+    for (int byte = lane() % 4 * 16; byte < bytes; byte += 64) {
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target + byte),
+                   "l"(source + byte), "r"(lesser(bytes - byte, 16))
+                   : "memory");
+    }
+    asm volatile("cp.async.commit_group;" ::: "memory");
+    JSA_UNROLL
+    for (int i = 1; i < kStages; ++i) staged_[i - 1] = staged_[i];
+    staged_[kStages - 1] = {bits_, target + skew};
+    look_up();
+  }
+
+  const PackedParams& p_;
+  const Shares& shares_;
+  const PackedMatrix matrix_;
+  const int own_row_;
+  const uint32_t staging_;
+  Cursor ahead_;
+  NonzeroRange range_;
+  uint2 bits_;
+  int stage_ = 0;
+  Staged staged_[kStages] = {};
+};
+
+template <typename Multiplier>
+__global__ void __launch_bounds__(32 * kWarps, kBlocksPerMultiprocessor)
+    product_kernel(const __grid_constant__ PackedParams p, const __grid_constant__ Shares shares) {
+  using V = typename Multiplier::V;
+  using Result = std::conditional_t<sizeof(V) == 1, float, typename Multiplier::T>;
+  extern __shared__ __align__(16) char shared[];
+  // Vectors vary fastest, so that their passes over the same rows meet in L2.
+  const int first_vector = blockIdx.x % shares.vector_blocks * Multiplier::kVectors;
+  const int first_row =
+      blockIdx.x / shares.vector_blocks % shares.row_blocks * shares.rows_per_block();
+  const int batch = blockIdx.x / shares.vector_blocks / shares.row_blocks;
+  const int vectors = lesser(Multiplier::kVectors, p.vectors - first_vector);
+  const int per_group = vectors * kGroupRows, per_warp = shares.groups * per_group;
+  float* const sums = reinterpret_cast<float*>(shared + kStagingBytes<V>);
+
+  const int own = warp(), first_chunk = own & ((1 << shares.chunk_shift) - 1);
+  Stream<V> stream(p, shares, batch,
+                   first_row + (own >> shares.chunk_shift) * shares.groups * kGroupRows,
+                   first_chunk, shared_address(shared) + own * (kStagingBytes<V> / kWarps));
+  for (int i = lane(); i < per_warp; i += 32) sums[own * per_warp + i] = 0;
+  for (int chunk = first_chunk; chunk < p.first.chunks; chunk += 1 << shares.chunk_shift) {
+    Multiplier multiplier;
+    multiplier.load(p, batch, first_vector, chunk);
+    JSA_LOOP
+    for (int group = 0; group < shares.groups; ++group) {
+      multiplier.add_to(sums + own * per_warp + group * per_group, vectors, stream.next());
+    }
+  }
+  __syncthreads();
+
+  const int rows = lesser(shares.rows_per_block(), p.rows - first_row);
+  for (int i = threadIdx.x; i < vectors * rows; i += blockDim.x) {
+    const int vector = i / rows, row = i % rows, group = row / kGroupRows;
+    const float* const parts = sums + (group / shares.groups << shares.chunk_shift) * per_warp +
+                               group % shares.groups * per_group + vector * kGroupRows +
+                               row % kGroupRows;
+    float sum = 0;
+    for (int part = 0; part < 1 << shares.chunk_shift; ++part) sum += parts[part * per_warp];
+    p.result_row<Result>(batch, first_vector + vector)[first_row + row] = Result(sum);
+  }
+}
+
+// More groups reload the vectors less often, but the blocks should fill whole waves.
+Shares deal(const PackedParams& p, int vectors_per_block, int blocks_at_once) {
+  Shares s{0, 1, 0, ceil_div(p.vectors, vectors_per_block)}, best{};
+  while (2 << s.chunk_shift <= lesser(p.first.chunks, kWarps)) ++s.chunk_shift;
+  for (int64_t least = INT64_MAX; s.groups <= kMostGroups; ++s.groups) {
+    s.row_blocks = ceil_div(p.rows, s.rows_per_block());
+    const int64_t blocks = int64_t{p.batch} * s.row_blocks * s.vector_blocks;
+    const int64_t time = ceil_div<int64_t>(blocks, blocks_at_once) * (s.groups + 1);
+    if (time < least) least = time, best = s;
+  }
+  return best;
+}
+
+template <typename Multiplier>
+cudaError_t launch_product(const PackedParams& p, const Launch& launch) {
+  const Shares s = deal(p, Multiplier::kVectors, launch.multiprocessors * kBlocksPerMultiprocessor);
+  const int64_t blocks = int64_t{p.batch} * s.row_blocks * s.vector_blocks;
+  if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
+  const int sums = kWarps * s.groups * lesser(Multiplier::kVectors, p.vectors) * kGroupRows;
+  return start_kernel(product_kernel<Multiplier>, blocks, 32 * kWarps,
+                      kStagingBytes<typename Multiplier::V> + sums * sizeof(float), launch, p, s);
+}
+
+template <typename T, typename V>
+cudaError_t launch_for(const PackedParams& p, const Launch& launch) {
+  if constexpr (std::is_same_v<T, float>) {
+    return p.vectors == 1 ? launch_product<InFloat<V, 1>>(p, launch)
+                          : launch_product<InFloat<V, 4>>(p, launch);
+  } else {
+    return p.vectors <= 8 ? launch_product<OnTensorCores<T, V, 8>>(p, launch)
+                          : launch_product<OnTensorCores<T, V, 16>>(p, launch);
+  }
+}
+
+template <typename T>
+cudaError_t launch_for_half(const PackedParams& p, const Launch& launch) {
+  return p.stored == Stored::kInt8 ? launch_for<T, int8_t>(p, launch) : launch_for<T, T>(p, launch);
+}
+
+}  // namespace
+
+cudaError_t product(const PackedParams& p, const Launch& launch) {
+  if (p.dtype == DType::kBFloat16) return launch_for_half<__nv_bfloat16>(p, launch);
+  if (p.dtype == DType::kFloat16) return launch_for_half<__half>(p, launch);
+  switch (p.stored) {
+    case Stored::kBFloat16:
+      return launch_for<float, __nv_bfloat16>(p, launch);
+    case Stored::kFloat16:
+      return launch_for<float, __half>(p, launch);
+    case Stored::kFloat32:
+      return launch_for<float, float>(p, launch);
+    default:
+      return launch_for<float, int8_t>(p, launch);
+  }
+}
+
+}  // namespace jsa::cuda::packed

@@ -1,0 +1,1 @@
+"""Saving and loading. docs/packed.md has the format."""

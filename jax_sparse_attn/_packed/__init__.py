@@ -1,0 +1,1 @@
+"""Matrices that are stored as a bitmap and their nonzeros."""
