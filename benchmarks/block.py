@@ -5,27 +5,33 @@ then timed one at a time.
 """
 
 import argparse
+import json
+import math
 import sys
 import traceback
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from .block_cases import CASES
+from .block_cases import CASES, VARIANTS
 from .contestants import CONTESTANTS, Contestant, installed_peers
 from .timing import milliseconds
 from .workers import Turns, print_markdown, run_together
 
 # Relative error in the 2-norm. bfloat16 attention lands near 3e-3; a wrong mask lands far above.
 TOLERANCE = 1e-2
+# What an H200 reaches at most, in a millisecond.
+PEAK_FLOP, PEAK_BYTES = 790e9, 4.6e9
 
 
 class Row(NamedTuple):
     case: str
     device: str
     kept: float
+    floors: tuple[float, float]
     times: dict[str, tuple[float, float]]  # forward, and forward with backward
     failures: dict[str, str]
 
@@ -35,7 +41,7 @@ def dense_results(arrays: list[np.ndarray], kept: np.ndarray) -> list[np.ndarray
     q, k, v, d_out = arrays
     scale = np.float32(q.shape[-1] ** -0.5)
     out, d_q, d_k, d_v = (np.zeros_like(x) for x in arrays)
-    for rows in np.arange(len(q)).reshape(-1, 256):
+    for rows in np.array_split(np.arange(len(q)), len(q) // 256):
         keys = np.flatnonzero(kept[rows].any(axis=0))
         scores = np.where(kept[rows][:, keys], scale * q[rows] @ k[keys].T, -np.inf)
         weights = np.exp(scores - scores.max(axis=1, keepdims=True))
@@ -58,10 +64,17 @@ def check(contestant: Contestant, expected: list[np.ndarray]) -> None:
             raise ArithmeticError(f"{name} is off by {error:.2g}")
 
 
+def floors(shape: tuple[int, ...], kept: float) -> tuple[float, float]:
+    """The time of two products on the kept pairs and of seven, or to move each array once."""
+    elements = math.prod(shape)
+    product, array = 2 * elements * shape[1] * kept / PEAK_FLOP, 2 * elements / PEAK_BYTES
+    return max(2 * product, 4 * array), max(7 * product, 12 * array)
+
+
 def run_case(entrants: list[str], name: str, turns: Turns) -> Row:
     ready, failures = {}, {}
     with turns.preparing():
-        case = CASES[name]()
+        case = (CASES | VARIANTS)[name]()
         arrays = [jax.random.normal(jax.random.key(i), case.shape, "bfloat16") for i in range(4)]
         kept = case.first_head()
         expected = dense_results([np.asarray(x[-1, :, 0], np.float32) for x in arrays], kept)
@@ -78,15 +91,25 @@ def run_case(entrants: list[str], name: str, turns: Turns) -> Row:
             for entrant, c in ready.items()
         }
     share = float((kept if case.layout is None else case.layout).mean())
-    return Row(name, jax.devices()[0].device_kind, share, times, failures)
+    return Row(
+        name, jax.devices()[0].device_kind, share, floors(case.shape, share), times, failures
+    )
 
 
 def print_table(rows: list[Row], peers: list[str]) -> None:
     print(f"{rows[0].device}, bfloat16; milliseconds, forward / forward and backward")
-    columns = ["case", "kept", "ours", *peers, *(f"{peer} / ours" for peer in peers)]
+    columns = [
+        "case",
+        "kept",
+        "floor / ours",
+        "ours",
+        *peers,
+        *(f"{peer} / ours" for peer in peers),
+    ]
     table = []
     for row in rows:
-        cells = [row.case, f"{row.kept:.1%}"]
+        shares = zip(row.floors, row.times.get("ours", ()), strict=False)
+        cells = [row.case, f"{row.kept:.1%}", " / ".join(f"{a / b:.0%}" for a, b in shares)]
         for entrant in ["ours", *peers]:
             missing = "failed" if entrant in row.failures else ""
             cells.append(" / ".join(f"{t:.3g}" for t in row.times.get(entrant, ())) or missing)
@@ -99,14 +122,17 @@ def print_table(rows: list[Row], peers: list[str]) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"by default all of: {', '.join(CASES)}")
+    parser.add_argument(
+        "cases", nargs="*", help=f"by default all of: {', '.join(CASES | VARIANTS)}"
+    )
     parser.add_argument(
         "--peers", nargs="*", choices=list(CONTESTANTS)[1:], default=installed_peers()
     )
     parser.add_argument("--jobs", type=int, default=2, help="cases at once; each takes up to 8 GB")
+    parser.add_argument("--json", type=Path, help="also write the times here, for benchmarks.chart")
     arguments = parser.parse_args()
-    names = arguments.cases or list(CASES)
-    if unknown := set(names) - set(CASES):
+    names = arguments.cases or list(CASES | VARIANTS)
+    if unknown := set(names) - set(CASES | VARIANTS):
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
 
     rows: list[Row] = []
@@ -118,6 +144,8 @@ def main() -> int:
         for entrant, failure in row.failures.items():
             print(f"{entrant} failed on {row.case}:\n{failure}", file=sys.stderr)
     print_table(rows, arguments.peers)
+    if arguments.json:
+        arguments.json.write_text(json.dumps({row.case: row.times for row in rows}))
     return int(any("ours" in row.failures for row in rows))
 
 

@@ -38,10 +38,12 @@ class Case:
 
     def first_head(self) -> np.ndarray:
         """The kept pairs of head 0, `[length, length]`."""
+        length = self.shape[1]
         if self.layout is not None:
-            return self.layout[0].repeat(self.block, axis=0).repeat(self.block, axis=1)
-        positions, ids = np.arange(self.shape[1], dtype=np.int32), self.document_ids
-        bands = positions.reshape(-1, 128, 1)
+            whole = self.layout[0].repeat(self.block, axis=0).repeat(self.block, axis=1)
+            return whole[:length, :length]
+        positions, ids = np.arange(length, dtype=np.int32), self.document_ids
+        bands = np.array_split(positions[:, None], length // 128)
         return np.concatenate([self.keeps(rows, positions, ids) for rows in bands])
 
 
@@ -55,14 +57,14 @@ def _documents(shape: tuple[int, int, int, int], lengths: tuple[int, ...]) -> Ca
 
 
 def _random(shape: tuple[int, int, int, int], block: int) -> Case:
-    side = shape[1] // block
+    side = -(-shape[1] // block)
     layout = np.random.default_rng(0).random((shape[2], side, side)) < 0.1
     layout[:, np.arange(side), np.arange(side)] = True
     return Case(shape, masks.blocks(layout, block), block, layout=layout)
 
 
 def _bigbird(shape: tuple[int, int, int, int], block: int) -> Case:
-    heads, side = shape[2], shape[1] // block
+    heads, side = shape[2], -(-shape[1] // block)
     row, column = np.ogrid[:side, :side]
     at_an_end = (row % (side - 1) == 0) | (column % (side - 1) == 0)
     picks = np.random.default_rng(0).integers(0, side, (heads, side, 3))
@@ -70,15 +72,37 @@ def _bigbird(shape: tuple[int, int, int, int], block: int) -> Case:
     return Case(shape, masks.blocks(layout, block), block, layout=layout)
 
 
-def _is_summary(i: Any, j: Any) -> Any:
-    return j % 128 >= 96
+def _window(shape: tuple[int, int, int, int], keys: int) -> Case:
+    return Case(shape, masks.window(keys - 1), causal=True, window=keys)
+
+
+def _fixed(shape: tuple[int, int, int, int], chunk: int, summary: int) -> Case:
+    def is_summary(i: Any, j: Any) -> Any:
+        return j % chunk >= chunk - summary
+
+    mask = masks.causal() & (masks.chunked(chunk) | masks.from_function(is_summary))
+    return Case(
+        shape, mask, 32, True, rule=lambda i, j: (i // chunk == j // chunk) | is_summary(i, j)
+    )
+
+
+def _strided(shape: tuple[int, int, int, int], n: int) -> Case:
+    mask = masks.causal() & (masks.window(n - 1) | masks.strided(n))
+    return Case(shape, mask, 32, True, rule=lambda i, j: (i - j < n) | (i % n == j % n))
+
+
+def _image(shape: tuple[int, int, int, int], width: int, radius: int) -> Case:
+    def is_near(i: Any, j: Any) -> Any:
+        return (abs(i // width - j // width) <= radius) & (abs(i % width - j % width) <= radius)
+
+    return Case(shape, masks.neighborhood((shape[1] // width, width), radius), 32, rule=is_near)
 
 
 CASES: dict[str, Callable[[], Case]] = {
     "full": lambda: Case((2, 8192, 16, 128), masks.full()),
     "causal": lambda: Case((2, 8192, 16, 128), masks.causal(), causal=True),
     "causal_d64": lambda: Case((2, 8192, 32, 64), masks.causal(), causal=True),
-    "window": lambda: Case((2, 16384, 16, 128), masks.window(1023), causal=True, window=1024),
+    "window": lambda: _window((2, 16384, 16, 128), 1024),
     "documents": lambda: _documents(
         (2, 16384, 16, 128), (3000, 517, 4096, 1201, 260, 2500, 777, 1990, 2043)
     ),
@@ -87,24 +111,20 @@ CASES: dict[str, Callable[[], Case]] = {
     "random32": lambda: _random((4, 8192, 16, 64), 32),
     "random16": lambda: _random((4, 8192, 16, 64), 16),
     "bigbird": lambda: _bigbird((8, 4096, 12, 64), 64),
-    "fixed": lambda: Case(
-        (4, 12288, 8, 64),
-        masks.causal() & (masks.chunked(128) | masks.from_function(_is_summary)),
-        block=32,
-        causal=True,
-        rule=lambda i, j: (i // 128 == j // 128) | _is_summary(i, j),
-    ),
-    "strided": lambda: Case(
-        (4, 12288, 8, 64),
-        masks.causal() & (masks.window(127) | masks.strided(128)),
-        block=32,
-        causal=True,
-        rule=lambda i, j: (i - j < 128) | (i % 128 == j % 128),
-    ),
-    "image": lambda: Case(
-        (4, 16384, 8, 64),
-        masks.neighborhood((128, 128), 6),
-        block=32,
-        rule=lambda i, j: (abs(i // 128 - j // 128) <= 6) & (abs(i % 128 - j % 128) <= 6),
-    ),
+    "fixed": lambda: _fixed((4, 12288, 8, 64), 128, 32),
+    "strided": lambda: _strided((4, 12288, 8, 64), 128),
+    "image": lambda: _image((4, 16384, 8, 64), 128, 6),
+}
+
+# The same kinds, with lengths, strides, grids and head counts that suit no tile.
+VARIANTS: dict[str, Callable[[], Case]] = {
+    "causal_odd": lambda: Case((3, 7000, 14, 128), masks.causal(), causal=True),
+    "window_odd": lambda: _window((3, 15000, 12, 128), 1100),
+    "random64_odd": lambda: _random((3, 14400, 12, 128), 64),
+    "random32_odd": lambda: _random((3, 9120, 20, 64), 32),
+    "random16_odd": lambda: _random((5, 7504, 14, 64), 16),
+    "bigbird_odd": lambda: _bigbird((6, 5056, 14, 64), 64),
+    "fixed_odd": lambda: _fixed((3, 13000, 10, 64), 160, 32),
+    "strided_odd": lambda: _strided((3, 13000, 10, 64), 110),
+    "image_odd": lambda: _image((3, 17100, 10, 64), 150, 5),
 }

@@ -86,8 +86,9 @@ def _block_mask(case: Case) -> Any:
 
     ids = None if case.documents is None else torch.as_tensor(case.document_ids, device="cuda")
     if case.layout is None:
-        side = case.shape[1] // case.block
-        blocks = case.first_head().reshape(1, side, case.block, side, case.block)
+        side = -(-case.shape[1] // case.block)
+        padded = np.pad(case.first_head(), (0, -case.shape[1] % case.block))
+        blocks = padded.reshape(1, side, case.block, side, case.block)
         whole, touched = blocks.all(axis=2).all(axis=-1), blocks.any(axis=2).any(axis=-1)
     else:
         whole = touched = case.layout
@@ -98,7 +99,9 @@ def _block_mask(case: Case) -> Any:
             lists.append(torch.as_tensor(array[None], dtype=torch.int32, device="cuda"))
     cuts_blocks = (touched & ~whole).any()
     rule = (lambda batch, head, i, j: case.keeps(i, j, ids)) if cuts_blocks else None
-    return BlockMask.from_kv_blocks(*lists, BLOCK_SIZE=case.block, mask_mod=rule)
+    return BlockMask.from_kv_blocks(
+        *lists, BLOCK_SIZE=case.block, mask_mod=rule, seq_lengths=(case.shape[1],) * 2
+    )
 
 
 def flex(case: Case, arrays: Arrays) -> Contestant:

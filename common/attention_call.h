@@ -11,6 +11,8 @@ namespace jsa {
 struct AttentionAttributes {
   double scale, softcap, dropout_rate;
   bool is_causal, has_key_mask, allow_tf32, reproducible;
+  bool gathers;                                  // a call by rows runs on tensor cores
+  int32_t heavy_queries, heavy_keys;             // see LineOrder
   int32_t plan_rows, block_queries, block_keys;  // of the pattern
   int32_t query_pieces, key_pieces, parts;       // see cuda/launch.h and params.h
   ffi::Span<const int32_t> shifts;               // by query and by key, for each bit matrix
@@ -29,20 +31,27 @@ class AttentionCall : public CallBuffers {
   ffi::Error decode(Params& p) {
     constexpr bool kBackward = std::is_base_of_v<Gradients, Params>;
     constexpr bool kByRows = std::is_base_of_v<RowParams, Params>;
+    constexpr bool kTangent = std::is_same_v<TangentParams, Params>;
     constexpr size_t kListArrays = kByRows ? kRowListArrays : 4, kFirstList = 3;
-    constexpr size_t kOperands = kFirstList + (kBackward ? 2 * kListArrays + 4 : kListArrays);
+    constexpr size_t kOperands =
+        kFirstList + (kBackward ? 2 * kListArrays + 4 : kListArrays + 5 * kTangent);
     first_optional_operand_ = kOperands;
     first_optional_result_ = kBackward ? 3 + kByRows : 2;
     if (!read_problem(p)) return error();
     read_cuts(p, kBackward && !kByRows);
     read_scores(p, kByRows);
     read_lists(p.by_query, kFirstList, p, Axis::kQuery);
-    if constexpr (kBackward) {
+    if constexpr (kByRows)
+      p.query_order = line_order("query_lines", attributes_.heavy_queries, p, p.by_query);
+    if constexpr (kTangent) {
+      read_tangents(p, kOperands - 5);
+    } else if constexpr (kBackward) {
       read_lists(p.by_key, kFirstList + kListArrays, p, Axis::kKey);
       read_gradients(p, p, kOperands - 4);
       if constexpr (kByRows) {
         require(p.d_key.heads == p.key.heads && p.by_key.num_entries == p.by_query.num_entries,
                 "the shapes by key");
+        p.key_order = line_order("key_lines", attributes_.heavy_keys, p, p.by_key);
         p.totals = p.lse;
         p.totals.width = 2;
         p.totals = full_result(3, p.totals, lse_type());
@@ -55,6 +64,21 @@ class AttentionCall : public CallBuffers {
   }
 
  private:
+  void read_tangents(TangentParams& p, size_t first) {
+    p.d_out = full_result(0, p.out, data_type_);
+    p.d_lse = full_result(1, p.lse, lse_type());
+    p.out = shaped_like(operand(first), p.out, data_type_);
+    p.lse = shaped_like(operand(first + 1), p.lse, lse_type());
+    p.d_query = shaped_like(operand(first + 2), p.query, data_type_);
+    p.d_key = shaped_like(operand(first + 3), p.key, data_type_);
+    p.d_value = shaped_like(operand(first + 4), p.value, data_type_);
+  }
+
+  LineOrder line_order(std::string_view name, int heavy, const Problem& p, const RowLists& lists) {
+    require(heavy >= 0 && heavy <= lists.num_lines, "the heavy lines");
+    return {optional(name, ffi::S32, p, 1, lists.num_lines), heavy};
+  }
+
   void read_gradients(Problem& p, Gradients& g, size_t first) {
     p.out = shaped_like(operand(first), p.out, data_type_);
     p.lse = shaped_like(operand(first + 1), p.lse, lse_type());
@@ -239,9 +263,10 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(
     JSA_MEMBER(AttentionAttributes, softcap), JSA_MEMBER(AttentionAttributes, dropout_rate),
     JSA_MEMBER(AttentionAttributes, is_causal), JSA_MEMBER(AttentionAttributes, has_key_mask),
     JSA_MEMBER(AttentionAttributes, allow_tf32), JSA_MEMBER(AttentionAttributes, reproducible),
-    JSA_MEMBER(AttentionAttributes, plan_rows), JSA_MEMBER(AttentionAttributes, block_queries),
-    JSA_MEMBER(AttentionAttributes, block_keys), JSA_MEMBER(AttentionAttributes, query_pieces),
-    JSA_MEMBER(AttentionAttributes, key_pieces), JSA_MEMBER(AttentionAttributes, parts),
-    JSA_MEMBER(AttentionAttributes, shifts), JSA_MEMBER(AttentionAttributes, operands),
-    JSA_MEMBER(AttentionAttributes, results), JSA_MEMBER(AttentionAttributes, kernels),
-    JSA_MEMBER(AttentionAttributes, forms));
+    JSA_MEMBER(AttentionAttributes, gathers), JSA_MEMBER(AttentionAttributes, heavy_queries),
+    JSA_MEMBER(AttentionAttributes, heavy_keys), JSA_MEMBER(AttentionAttributes, plan_rows),
+    JSA_MEMBER(AttentionAttributes, block_queries), JSA_MEMBER(AttentionAttributes, block_keys),
+    JSA_MEMBER(AttentionAttributes, query_pieces), JSA_MEMBER(AttentionAttributes, key_pieces),
+    JSA_MEMBER(AttentionAttributes, parts), JSA_MEMBER(AttentionAttributes, shifts),
+    JSA_MEMBER(AttentionAttributes, operands), JSA_MEMBER(AttentionAttributes, results),
+    JSA_MEMBER(AttentionAttributes, kernels), JSA_MEMBER(AttentionAttributes, forms));

@@ -14,6 +14,7 @@ struct Handlers {
   void* softmax_tangent;
   void* transpose;
   void* packed_product;
+  void* tile_tangent = nullptr;  // CUDA's only
 };
 
 Handlers handlers();

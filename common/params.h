@@ -256,12 +256,26 @@ struct BackwardParams : AttentionParams, Gradients {
   TileLists by_key;
 };
 
+// Forward mode. out and lse are operands, and so are the tangents of query, key and value.
+struct TangentParams : AttentionParams {
+  Tensor d_query, d_key, d_value, d_out, d_lse;
+};
+
+// For the gathering kernels, and optional: the lines, longest first, and how many are far longer
+// than the rest.
+struct LineOrder {
+  Table lines;
+  int heavy;
+};
+
 struct RowParams : Problem {
   RowLists by_query;
+  LineOrder query_order;
 };
 
 struct RowBackwardParams : RowParams, Gradients {
   RowLists by_key;
+  LineOrder key_order;
   Tensor totals;  // lse, and dot(d_out, out) - d_lse: the pass by query leaves them for the other
 };
 

@@ -20,6 +20,8 @@ inline void export_handlers(nanobind::module_& module) {
     targets["jsa_softmax_tangent_v1"] = nanobind::capsule(handlers().softmax_tangent);
     targets["jsa_transpose_v1"] = nanobind::capsule(handlers().transpose);
     targets["jsa_packed_product_v1"] = nanobind::capsule(handlers().packed_product);
+    if (handlers().tile_tangent)
+      targets["jsa_tile_tangent_v1"] = nanobind::capsule(handlers().tile_tangent);
     return targets;
   });
 }

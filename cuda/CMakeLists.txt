@@ -15,7 +15,8 @@ function(add_kernels name architectures)
 endfunction()
 
 if("90a" IN_LIST jsa_cuda_archs)
-  add_kernels(jsa_hopper 90a-real hopper/forward.cu hopper/backward.cu hopper/query_gradient.cu)
+  add_kernels(jsa_hopper 90a-real hopper/forward.cu hopper/backward.cu hopper/query_gradient.cu
+    hopper/tangent.cu hopper/gathered.cu)
   target_compile_definitions(_cuda PRIVATE JSA_HAS_HOPPER_KERNELS)
 endif()
 
@@ -28,4 +29,4 @@ endif()
 add_kernels(jsa_portable "${portable_archs}"
   prepare_backward.cu mma/forward.cu mma/backward.cu general/forward.cu general/backward.cu
   rows/forward.cu rows/backward.cu rows/products.cu rows/softmax.cu rows/transpose.cu
-  blocks/products.cu packed/product.cu)
+  blocks/products.cu packed/product.cu mma/tangent.cu gathered/mma_teams.cu)

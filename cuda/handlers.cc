@@ -8,9 +8,12 @@
 namespace jsa {
 namespace {
 
+using cuda::gathered::Pass;
+
 struct Kernels {
   cudaError_t (*forward)(const AttentionParams&, const cuda::Launch&);
   cudaError_t (*backward)(const BackwardParams&, const cuda::Launch&);
+  cudaError_t (*tangent)(const TangentParams&, const cuda::Launch&);
 };
 
 ffi::Error to_error(cudaError_t status) {
@@ -46,10 +49,10 @@ Kernels tile_kernels(const AttentionParams& p, int major, std::string_view choic
                      bool score_gradients) {
   if (!cuda::tensor_core_head_size(p)) return {cuda::general::forward, cuda::general::backward};
   if (major != 9 || choice == "mma" || p.scores.any_biases() || score_gradients) {
-    return {cuda::mma::forward, cuda::mma::backward};
+    return {cuda::mma::forward, cuda::mma::backward, cuda::mma::tangent};
   }
 #ifdef JSA_HAS_HOPPER_KERNELS
-  return {cuda::hopper::forward, cuda::hopper::backward};
+  return {cuda::hopper::forward, cuda::hopper::backward, cuda::hopper::tangent};
 #else
   return {};
 #endif
@@ -81,19 +84,42 @@ cudaError_t run_on_tiles(const Params& p, cuda::Launch launch, const CallBuffers
   if (!kernels.forward) return cudaErrorNoKernelImageForDevice;
   if constexpr (kBackward) {
     return kernels.backward(p, launch);
+  } else if constexpr (std::is_same_v<Params, TangentParams>) {
+    return kernels.tangent && !p.scores.any_biases() ? kernels.tangent(p, launch)
+                                                     : cudaErrorInvalidValue;
   } else {
     return kernels.forward(p, launch);
   }
+}
+
+cudaError_t gather(Pass pass, int rows, const RowParams& p, const cuda::Launch& launch,
+                   std::string_view choice) {
+  if (!cuda::tensor_core_head_size(p) || p.by_query.own_tokens != p.query.tokens)
+    return cudaErrorInvalidValue;
+#ifdef JSA_HAS_HOPPER_KERNELS
+  if (rows > 32 && launch.major == 9 && choice != "mma")
+    return cuda::hopper::gather(pass, p, launch);
+#endif
+  return cuda::gathered::on_mma(pass, rows, p, launch);
 }
 
 template <typename Params>
 cudaError_t run_on_rows(const Params& p, cuda::Launch launch, const CallBuffers& call,
                         const AttentionAttributes& attributes) {
   const cuda::rows::Scratch by_query = scratch_of(call, attributes.query_pieces);
+  const int rows = cuda::gathered::heads_together(p) << p.by_query.own_shift;
   if constexpr (std::is_same_v<Params, RowBackwardParams>) {
-    return cuda::rows::backward(p, launch, by_query, scratch_of(call, attributes.key_pieces));
+    const cudaError_t status = attributes.gathers
+                                   ? gather(Pass::kByQuery, rows, p, launch, attributes.kernels)
+                                   : cuda::rows::backward(Axis::kQuery, p, launch, by_query);
+    if (status != cudaSuccess) return status;
+    return attributes.gathers && !cuda::gathered::keys_run_on_rows(p)
+               ? gather(Pass::kByKey, 1 << p.by_key.own_shift, p, launch, attributes.kernels)
+               : cuda::rows::backward(Axis::kKey, p, launch,
+                                      scratch_of(call, attributes.key_pieces));
   } else {
-    return cuda::rows::forward(p, launch, by_query);
+    return attributes.gathers ? gather(Pass::kForward, rows, p, launch, attributes.kernels)
+                              : cuda::rows::forward(p, launch, by_query);
   }
 }
 
@@ -178,7 +204,8 @@ Handlers handlers() {
           handler<step<StepKind::kSoftmax>, StepAttributes>(),
           handler<step<StepKind::kSoftmaxTangent>, StepAttributes>(),
           handler<transpose, TransposeAttributes>(),
-          handler<packed_product, PackedAttributes>()};
+          handler<packed_product, PackedAttributes>(),
+          handler<attend<TangentParams, run_on_tiles<TangentParams>>, AttentionAttributes>()};
 }
 
 }  // namespace jsa

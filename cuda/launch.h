@@ -3,6 +3,8 @@
 
 #include <cuda_runtime_api.h>
 
+#include <numeric>
+
 #include "common/params.h"
 
 namespace jsa {
@@ -35,7 +37,7 @@ struct Launch {
 };
 
 // The head size that the tensor-core kernels pad to, or 0 if they cannot take the call.
-inline int tensor_core_head_size(const AttentionParams& p) {
+inline int tensor_core_head_size(const Problem& p) {
   if (p.dtype != DType::kBFloat16 && p.dtype != DType::kFloat16) return 0;
   for (int size = 32; size <= 256; size *= 2) {
     if (size >= p.query.width && size >= p.value.width) return size;
@@ -55,7 +57,26 @@ JSA_INLINE int64_t workspace_row(const AttentionParams& p, int batch, int head, 
 // Fills shift and delta, and clears `sum_columns` running sums for each query.
 cudaError_t prepare_backward(const BackwardParams& p, const Launch& launch, int sum_columns);
 
+namespace gathered {
+
+enum class Pass { kForward, kByQuery, kByKey };
+
+// The query heads that share both a list and their keys.
+inline int heads_together(const RowParams& p) {
+  return std::gcd(p.group.value(), p.by_query.group.value());
+}
+
+// One key would fill one row of a product, so the row kernels make the gradients of single keys.
+JSA_INLINE bool keys_run_on_rows(const RowBackwardParams& p) { return p.by_key.own_shift == 0; }
+
+// For `rows` rows to a list. In the backward passes, `p` is a RowBackwardParams.
+cudaError_t on_mma(Pass pass, int rows, const RowParams& p, const Launch& launch);
+
+}  // namespace gathered
+
 namespace hopper {
+cudaError_t gather(gathered::Pass pass, const RowParams& p, const Launch& launch);
+cudaError_t tangent(const TangentParams& p, const Launch& launch);
 cudaError_t forward(const AttentionParams& p, const Launch& launch);
 cudaError_t backward(const BackwardParams& p, const Launch& launch);
 // Part of `backward`.
@@ -63,6 +84,7 @@ cudaError_t query_gradient(const BackwardParams& p, const Launch& launch);
 }  // namespace hopper
 
 namespace mma {
+cudaError_t tangent(const TangentParams& p, const Launch& launch);
 cudaError_t forward(const AttentionParams& p, const Launch& launch);
 cudaError_t backward(const BackwardParams& p, const Launch& launch);
 }  // namespace mma
@@ -82,8 +104,9 @@ struct Scratch {
 };
 
 cudaError_t forward(const RowParams& p, const Launch& launch, const Scratch& scratch);
-cudaError_t backward(const RowBackwardParams& p, const Launch& launch, const Scratch& by_query,
-                     const Scratch& by_key);
+// By query first, and then by key.
+cudaError_t backward(Axis own, const RowBackwardParams& p, const Launch& launch,
+                     const Scratch& scratch);
 cudaError_t sddmm(const StepParams& p, const Launch& launch, const Scratch& scratch);
 cudaError_t spmm(const StepParams& p, const Launch& launch, const Scratch& scratch);
 cudaError_t softmax(const StepParams& p, const Launch& launch);

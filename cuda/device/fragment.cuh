@@ -100,17 +100,18 @@ JSA_DEVICE void store_matrices(const uint32_t* packed, Address address) {
 
 constexpr int kStoreStagingBytes = 16 * 128;
 
-// Scales a fragment's rows and writes them to a 16-bit tensor, as far as it reaches. They pass
-// through the warp's own `staging`, so that each row leaves in whole 128-byte lines.
-template <typename T, int kSize>
-JSA_DEVICE void store_fragment(const float (&fragment)[kSize], const float (&factor)[2],
-                               char* staging, const Tensor& target, int batch, int first_token,
-                               int head, int first_column = 0) {
-  constexpr int kPieces = lesser(kSize / 4, 8);  // of 16 bytes, in a staged row
+// The pieces of 16 bytes in a staged row.
+template <int kSize>
+constexpr int kStagedPieces = kSize % 32 ? 4 : 8;
+
+// Scales a fragment's rows and rounds them to 16 bits. They pass through the warp's own `staging`,
+// so that each leaves in whole lines: as `write(lane's first row, rows down, column, 8 elements)`.
+template <typename T, int kSize, typename Write>
+JSA_DEVICE void stage_fragment(const float (&fragment)[kSize], const float (&factor)[2],
+                               char* staging, Write write) {
+  constexpr int kPieces = kStagedPieces<kSize>;
   const auto offset = [](int row, int piece) { return row * 128 + (piece ^ row % 8) * 16; };
   const int own_row = lane() / kPieces, own_piece = lane() % kPieces;
-  T* const own_start = target.result_row<T>(batch, first_token + own_row, head) + first_column;
-
   JSA_UNROLL
   for (int first_piece = 0; first_piece < kSize / 4; first_piece += kPieces) {
     JSA_UNROLL
@@ -130,13 +131,25 @@ JSA_DEVICE void store_fragment(const float (&fragment)[kSize], const float (&fac
     const int column = (first_piece + own_piece) * 8;
     JSA_UNROLL
     for (int down = 0; down < 16; down += 32 / kPieces) {
-      const uint4 data = *reinterpret_cast<uint4*>(staging + offset(own_row + down, own_piece));
-      if (first_token + own_row + down < target.tokens && first_column + column < target.width) {
-        *reinterpret_cast<uint4*>(own_start + down * target.token_stride() + column) = data;
-      }
+      write(own_row, down, column,
+            *reinterpret_cast<uint4*>(staging + offset(own_row + down, own_piece)));
     }
     __syncwarp();
   }
+}
+
+// The same into consecutive tokens of a tensor, as far as it reaches.
+template <typename T, int kSize>
+JSA_DEVICE void store_fragment(const float (&fragment)[kSize], const float (&factor)[2],
+                               char* staging, const Tensor& target, int batch, int first_token,
+                               int head, int first_column = 0) {
+  const int own_token = first_token + lane() / kStagedPieces<kSize>;
+  T* const own_start = target.result_row<T>(batch, own_token, head) + first_column;
+  stage_fragment<T>(fragment, factor, staging, [&](int, int down, int column, uint4 data) {
+    if (own_token + down < target.tokens && first_column + column < target.width) {
+      *reinterpret_cast<uint4*>(own_start + down * target.token_stride() + column) = data;
+    }
+  });
 }
 
 }  // namespace jsa::cuda

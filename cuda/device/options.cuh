@@ -70,6 +70,12 @@ class StepOptions {
     for (int i = 0; i < kColumns / 2; ++i) scores[i] = hyperbolic_tangent(scores[i] * to_cap_);
   }
 
+  JSA_DEVICE void push_through_cap(const Fragment& capped, Fragment& tangent) const {
+    if (!caps()) return;
+    JSA_UNROLL
+    for (int i = 0; i < kColumns / 2; ++i) tangent[i] *= fma(-capped[i], capped[i], Real(1));
+  }
+
   // After `cap`. Returns what turns the scores into exponents.
   JSA_DEVICE Real add_terms(Fragment& scores) const {
     if (slopes()) {

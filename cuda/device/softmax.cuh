@@ -65,9 +65,15 @@ class OnlineSoftmax {
 
  public:
   // A sink is the first logit of each row.
-  JSA_DEVICE explicit OnlineSoftmax(Real sink = -INFINITY) {
-    shift_[0] = shift_[1] = fmax(sink * Base<T>::kPerLogit, kLowest<Real>);
-    sum_[0] = sum_[1] = sink == -INFINITY ? 0 : 0.25;
+  JSA_DEVICE explicit OnlineSoftmax(Real sink = -INFINITY) : OnlineSoftmax(sink, sink) {}
+
+  JSA_DEVICE OnlineSoftmax(Real upper_sink, Real lower_sink) {
+    JSA_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const Real sink = half ? lower_sink : upper_sink;
+      shift_[half] = fmax(sink * Base<T>::kPerLogit, kLowest<Real>);
+      sum_[half] = sink == -INFINITY ? 0 : 0.25;
+    }
   }
 
   // Calls `emit(i, weight i, weight i + 1)` for each even i, and again if it has to start over.

@@ -27,21 +27,26 @@ struct Config {
   static constexpr bool kShareKeys = kHeadSize > 128;
   static constexpr int kOwnKeys = kShareKeys ? 64 : 128;
   static constexpr int kOwnColumns = kShareKeys ? kHeadSize / 2 : kHeadSize;
+  static constexpr int kOwnValueColumns = kShareKeys ? value_size(kHeadSize) / 2 : kHeadSize;
   // They split the queries' gradient by rows if a step has 128 of them, else by columns.
   static constexpr int kStepQueries = kHeadSize <= 64 ? 128 : 64;
   static constexpr int kQueryColumns = kStepQueries == 128 ? kHeadSize : kHeadSize / 2;
   // The rest is what shared memory has room for.
   static constexpr int kKeyStages = kHeadSize <= 64 ? 2 : 1;
-  static constexpr int kStages = kHeadSize == 128 ? 3 : 2;
+  static constexpr int kStages = value_size(kHeadSize) == 128 ? 3 : 2;
   static constexpr int kStagedColumns = kShareKeys ? 32 : lesser(kHeadSize, 64);
   using KeyTile = SharedTile<kOwnKeys, kHeadSize>;
   using QueryTile = SharedTile<kStepQueries, kHeadSize>;
+  using ValueTile = SharedTile<kOwnKeys, value_size(kHeadSize)>;
+  using OutTile = SharedTile<kStepQueries, value_size(kHeadSize)>;
 };
 
 template <typename C>
 struct Storage {
-  typename C::KeyTile key[C::kKeyStages], value[C::kKeyStages];
-  typename C::QueryTile query[C::kStages], d_out[C::kStages];
+  typename C::KeyTile key[C::kKeyStages];
+  typename C::ValueTile value[C::kKeyStages];
+  typename C::QueryTile query[C::kStages];
+  typename C::OutTile d_out[C::kStages];
   // Two, since one warpgroup may write a step's while the other still reads the last one's.
   SharedTile<C::kOwnKeys, C::kStepQueries> d_scores[2];
   char staging[kMathWarps][16 * C::kStagedColumns * sizeof(float)];
@@ -68,18 +73,17 @@ JSA_DEVICE float* query_sums(const Workspace& workspace, int64_t first_row, int 
 
 template <typename C>
 JSA_DEVICE void load_keys(const BackwardParams& p, const TensorMaps& maps, Storage<C>& shared) {
-  using Tile = typename C::KeyTile;
   Cursor<C::kKeyStages> place;
   shared.steps.for_each([&](const PostedStep& step) {
     if ((step.flags & (kFirst | kNothing)) != kFirst) return;
     const TileOrigin key{p.key.batch(step.batch), step.own_start, p.key_head(step.head)};
     const TileOrigin value{p.value.batch(step.batch), key.token, key.head};
     if (C::kKeyStages == 1) {
-      prefetch_tile_to_l2<Tile>(maps.key, key);
-      prefetch_tile_to_l2<Tile>(maps.value, value);
+      prefetch_tile_to_l2<typename C::KeyTile>(maps.key, key);
+      prefetch_tile_to_l2<typename C::ValueTile>(maps.value, value);
     }
     Barrier& loaded = shared.key_ring.acquire(place);
-    loaded.arrive_expecting(2 * sizeof(Tile));
+    loaded.arrive_expecting(sizeof(shared.key[0]) + sizeof(shared.value[0]));
     load_tile(shared.key[place.stage()], maps.key, key, loaded);
     load_tile(shared.value[place.stage()], maps.value, value, loaded);
     place.advance();
@@ -97,7 +101,8 @@ JSA_DEVICE void load_queries(const BackwardParams& p, const TensorMaps& maps,
     const TileOrigin query{p.query.batch(step.batch), step.start, step.head};
     const TileOrigin d_out{p.d_out.batch(step.batch), step.start, step.head};
     Barrier& loaded = shared.query_ring.acquire(place);
-    loaded.arrive_expecting(2 * (sizeof(shared.query[0]) + sizeof(shared.shift[0])));
+    loaded.arrive_expecting(sizeof(shared.query[0]) + sizeof(shared.d_out[0]) +
+                            2 * sizeof(shared.shift[0]));
     load_tile(shared.query[stage], maps.query, query, loaded);
     load_tile(shared.d_out[stage], maps.d_out, d_out, loaded);
     load_array(shared.shift[stage], static_cast<float*>(workspace.shift) + row, loaded);
@@ -111,7 +116,7 @@ class Math {
   using T = typename C::T;
   static constexpr int kScores = C::kStepQueries / 2;
   // A product's columns of the queries' gradient: no more fit in registers.
-  static constexpr int kPieceColumns = lesser(C::kQueryColumns, 64);
+  static constexpr int kPieceColumns = std::gcd(C::kQueryColumns, 64);
 
  public:
   JSA_DEVICE Math(const BackwardParams& p, const Workspace& workspace, Storage<C>& shared,
@@ -197,7 +202,7 @@ class Math {
 
     Piece d_query;
     if (kAfterAnother) start_d_query(d_query);
-    start_add_a_b<T>(d_value_, packed_weights, shared_.d_out[stage], own_column());
+    start_add_a_b<T>(d_value_, packed_weights, shared_.d_out[stage], own_value_column());
     start_add_a_b<T>(d_key_, packed_d_scores, shared_.query[stage], own_column());
     const int query = step.start + first_query() + warp_ % 4 * 16;
     const int64_t row = workspace_row(p_, step.batch, step.head, query);
@@ -232,7 +237,7 @@ class Math {
     JSA_UNROLL
     for (int column = 0; column < C::kStepQueries; column += 16) {
       store_matrices(packed + column / 4, [&](int row, int piece) {
-        return tile.swizzled_address(own_row() + row, column + 8 * piece);
+        return tile.address(own_row() + row, column / 8 + piece);
       });
     }
   }
@@ -286,7 +291,7 @@ class Math {
     char* const staging = shared_.staging[warp_];
     wait_for_background_reads();
     store_fragment<T>(d_value_, {boost, boost}, staging, p_.d_value, origin.batch, origin.token,
-                      origin.head, own_column());
+                      origin.head, own_value_column());
     store_fragment<T>(d_key_, {scale, scale}, staging, p_.d_key, origin.batch, origin.token,
                       origin.head, own_column());
   }
@@ -294,6 +299,9 @@ class Math {
   JSA_DEVICE int group() const { return warp_ / 4; }
   JSA_DEVICE int own_row() const { return 16 * warp_ % C::kOwnKeys; }
   JSA_DEVICE int own_column() const { return C::kShareKeys ? C::kOwnColumns * group() : 0; }
+  JSA_DEVICE int own_value_column() const {
+    return C::kShareKeys ? C::kOwnValueColumns * group() : 0;
+  }
 
   // This warpgroup's part of the queries' gradient.
   JSA_DEVICE int first_query() const { return C::kStepQueries == 128 ? 64 * group() : 0; }
@@ -314,7 +322,7 @@ class Math {
   uint32_t d_scores_read_ = 0;
   float* sums_;  // for the queries of the step before
 
-  float d_key_[C::kOwnColumns / 2], d_value_[C::kOwnColumns / 2];
+  float d_key_[C::kOwnColumns / 2], d_value_[C::kOwnValueColumns / 2];
 };
 
 template <typename C>
@@ -323,22 +331,18 @@ __global__ void __launch_bounds__(kThreads, 1)
                     const __grid_constant__ TensorMaps maps, const Schedule schedule,
                     const __grid_constant__ Workspace workspace) {
   Storage<C>& shared = shared_storage<Storage<C>>();
-  const int role = warp();
-  if (role < kFirstMathWarp) {
-    give_up_registers<kMathRegisters>();
-    if (lane() != 0) return;
-    if (role == 0) {
-      shared.steps.template post_all<C::kVariant, Axis::kKey, C::kStepQueries>(
-          p, p.by_key, schedule, workspace.counter);
-    } else if (role == 1) {
-      load_keys(p, maps, shared);
-    } else if (role == 2) {
-      load_queries(p, maps, workspace, shared);
-    }
-  } else {
-    take_registers<kMathRegisters>();
-    Math<C>(p, workspace, shared, role - kFirstMathWarp).run();
-  }
+  take_role<kMathRegisters>(
+      [&](int role) {
+        if (role == 0) {
+          shared.steps.template post_all<C::kVariant, Axis::kKey, C::kStepQueries>(
+              p, p.by_key, schedule, workspace.counter);
+        } else if (role == 1) {
+          load_keys(p, maps, shared);
+        } else if (role == 2) {
+          load_queries(p, maps, workspace, shared);
+        }
+      },
+      [&](int math_warp) { Math<C>(p, workspace, shared, math_warp).run(); });
 }
 
 constexpr int kRoundingWarps = 4;
@@ -382,7 +386,7 @@ cudaError_t launch_backward(const BackwardParams& p, const Launch& launch) {
 }  // namespace
 
 cudaError_t backward(const BackwardParams& p, const Launch& launch) {
-  return with_variant<Config, Variant::kOptions>(
+  return with_shape<Config>(
       p, [&](auto config) { return launch_backward<decltype(config)>(p, launch); });
 }
 

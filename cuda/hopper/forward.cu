@@ -20,19 +20,22 @@ struct Config {
   using T = T_;
   static constexpr int kHeadSize = kHeadSize_;
   static constexpr Variant kVariant = kVariant_;
-  static constexpr int kStepKeys = kHeadSize <= 128 ? 128 : 64;
+  static constexpr int kStepKeys = kHeadSize <= 192 ? 128 : 64;
   static constexpr int kQueryStages = kHeadSize <= 128 ? 2 : 1;
   static constexpr int kStages = kHeadSize <= 64 ? 4 : 2;
+  static constexpr bool kStagesBits = kHeadSize != 192;  // whose tiles leave no room
   using QueryTile = SharedTile<kTile, kHeadSize>;
   using KeyTile = SharedTile<kStepKeys, kHeadSize>;
+  using ValueTile = SharedTile<kStepKeys, value_size(kHeadSize)>;
 };
 
 template <typename C>
 struct Storage {
   typename C::QueryTile query[C::kQueryStages];
-  typename C::KeyTile key[C::kStages], value[C::kStages];
+  typename C::KeyTile key[C::kStages];
+  typename C::ValueTile value[C::kStages];
   char staging[kMathWarps][kStoreStagingBytes];
-  StepQueue::TileBits bits[StepQueue::kDepth];
+  StepQueue::TileBits bits[C::kStagesBits ? StepQueue::kDepth : 1];
   Ring<C::kQueryStages> query_ring;
   Ring<C::kStages> key_ring, value_ring;
   StepQueue steps;
@@ -69,7 +72,7 @@ class Math {
         boost_(C::kVariant == Variant::kPlain ? 1 : p.scores.boost) {}
 
   JSA_DEVICE void run() {
-    if (group() == 1) pass_turn();
+    if (group() == 1) pass_turn(group());
     clear(out_);
     // Every block has at least one step.
     uint32_t flags = step<Kind::kOpening>(shared_.steps.wait(step_place_));
@@ -105,16 +108,18 @@ class Math {
     shared_.key_ring.wait(key_place_);
 
     float scores[C::kStepKeys / 2];
-    take_turn();
+    take_turn(group());
     start_a_bt<T>(scores, shared_.query[query_place_.stage()], 64 * group(),
                   shared_.key[key_place_.stage()]);
     if (kAfterAnother) start_values();
-    pass_turn();
+    pass_turn(group());
 
     const PostedStep& step = shared_.steps[step_place_];
     const Origin at{step.batch, step.head, step.own_start + 16 * warp_, step.start};
     KeptEntries<C::kStepKeys> kept;
-    load_kept<Axis::kQuery>(kept, p_, step, flags, at, shared_.bits[step_place_.stage()]);
+    load_kept<Axis::kQuery>(
+        kept, p_, step, flags, at,
+        C::kStagesBits ? shared_.bits[step_place_.stage()] : step.mask.plan_bits);
     const StepOptions<T, C::kVariant, Axis::kQuery, C::kStepKeys, kOnly> options(p_, step.scores,
                                                                                  at);
     const TileOrigin finished_origin = origin_;
@@ -161,7 +166,7 @@ class Math {
 
   // A weight of zero does not stop a NaN inside a product. Each warpgroup clears all such rows.
   JSA_DEVICE void clear_excluded_values(Origin at) {
-    using Tile = typename C::KeyTile;
+    using Tile = typename C::ValueTile;
     shared_.value_ring.wait(value_place_);
     const int row = warp_ % 4 * 32 + lane();
     if (row < Tile::kRows && is_excluded(key_mask_bits(p_.cuts, at.batch), at.streamed + row)) {
@@ -194,8 +199,6 @@ class Math {
   }
 
   JSA_DEVICE int group() const { return warp_ / 4; }
-  JSA_DEVICE void take_turn() const { sync_named<kMathThreads>(1 + group()); }
-  JSA_DEVICE void pass_turn() const { arrive_named<kMathThreads>(2 - group()); }
 
   const AttentionParams& p_;
   Storage<C>& shared_;
@@ -209,7 +212,7 @@ class Math {
   TileOrigin origin_{};  // of this warp's queries
   OnlineSoftmax<T> softmax_;
   uint32_t weights_[C::kStepKeys / 4];
-  float out_[C::kHeadSize / 2];
+  float out_[C::ValueTile::kColumns / 2];
 };
 
 template <typename C>
@@ -217,24 +220,20 @@ __global__ void __launch_bounds__(kThreads, 1)
     forward_kernel(const __grid_constant__ AttentionParams p,
                    const __grid_constant__ TensorMaps maps, const Schedule schedule, int* counter) {
   Storage<C>& shared = shared_storage<Storage<C>>();
-  const int role = warp();
-  if (role < kFirstMathWarp) {
-    give_up_registers<kMathRegisters>();
-    if (lane() != 0) return;
-    if (role == 0) {
-      shared.steps.template post_all<C::kVariant, Axis::kQuery, C::kStepKeys>(
-          p, p.by_query, schedule, counter, shared.bits);
-    } else if (role == 1) {
-      load_queries(p, maps, shared);
-    } else if (role == 2) {
-      load_by_key(p, p.key, maps.key, shared.steps, shared.key, shared.key_ring);
-    } else {
-      load_by_key(p, p.value, maps.value, shared.steps, shared.value, shared.value_ring);
-    }
-  } else {
-    take_registers<kMathRegisters>();
-    Math<C>(p, shared, role - kFirstMathWarp).run();
-  }
+  take_role<kMathRegisters>(
+      [&](int role) {
+        if (role == 0) {
+          shared.steps.template post_all<C::kVariant, Axis::kQuery, C::kStepKeys>(
+              p, p.by_query, schedule, counter, C::kStagesBits ? shared.bits : nullptr);
+        } else if (role == 1) {
+          load_queries(p, maps, shared);
+        } else if (role == 2) {
+          load_by_key(p, p.key, maps.key, shared.steps, shared.key, shared.key_ring);
+        } else {
+          load_by_key(p, p.value, maps.value, shared.steps, shared.value, shared.value_ring);
+        }
+      },
+      [&](int math_warp) { Math<C>(p, shared, math_warp).run(); });
 }
 
 template <typename C>
@@ -251,7 +250,7 @@ cudaError_t launch_forward(const AttentionParams& p, const Launch& launch) {
 }  // namespace
 
 cudaError_t forward(const AttentionParams& p, const Launch& launch) {
-  return with_variant<Config, Variant::kOptions>(
+  return with_shape<Config>(
       p, [&](auto config) { return launch_forward<decltype(config)>(p, launch); });
 }
 

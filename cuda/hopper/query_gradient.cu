@@ -19,6 +19,7 @@ struct Config {
   static constexpr int kStages = 2;
   using QueryTile = SharedTile<kTile, kHeadSize>;
   using KeyTile = SharedTile<kStepKeys, kHeadSize>;
+  using ValueTile = KeyTile;
 };
 
 template <typename C>
@@ -110,24 +111,20 @@ __global__ void __launch_bounds__(kThreads, 1)
                           const __grid_constant__ TensorMaps maps, const Schedule schedule,
                           const __grid_constant__ Workspace workspace) {
   Storage<C>& shared = shared_storage<Storage<C>>();
-  const int role = warp();
-  if (role < kFirstMathWarp) {
-    give_up_registers<kMathRegisters>();
-    if (lane() != 0) return;
-    if (role == 0) {
-      shared.steps.template post_all<Variant::kOptions, Axis::kQuery, C::kStepKeys>(
-          p, p.by_query, schedule, workspace.counter);
-    } else if (role == 1) {
-      load_queries(p, maps, shared);
-    } else if (role == 2) {
-      load_by_key(p, p.key, maps.key, shared.steps, shared.key, shared.key_ring);
-    } else {
-      load_by_key(p, p.value, maps.value, shared.steps, shared.value, shared.value_ring);
-    }
-  } else {
-    take_registers<kMathRegisters>();
-    do_math(p, workspace, shared, role - kFirstMathWarp);
-  }
+  take_role<kMathRegisters>(
+      [&](int role) {
+        if (role == 0) {
+          shared.steps.template post_all<Variant::kOptions, Axis::kQuery, C::kStepKeys>(
+              p, p.by_query, schedule, workspace.counter);
+        } else if (role == 1) {
+          load_queries(p, maps, shared);
+        } else if (role == 2) {
+          load_by_key(p, p.key, maps.key, shared.steps, shared.key, shared.key_ring);
+        } else {
+          load_by_key(p, p.value, maps.value, shared.steps, shared.value, shared.value_ring);
+        }
+      },
+      [&](int math_warp) { do_math(p, workspace, shared, math_warp); });
 }
 
 }  // namespace

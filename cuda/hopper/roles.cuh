@@ -16,15 +16,39 @@ constexpr int kFirstMathWarp = 4;
 constexpr int kThreads = 32 * kFirstMathWarp + kMathThreads;
 constexpr int kMaxSharedBytes = 227 * 1024;
 
-// Every thread starts with 168 registers. The first warpgroup pays for what the other two take.
-template <int kMathRegisters>
-JSA_DEVICE void give_up_registers() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(3 * 168 - 2 * kMathRegisters));
+// Runs `serve(warp)` in one lane of each of the first four warps, and `do_math(its number)` in the
+// rest. Every thread starts with 168 registers: the first warpgroup pays for what the others take.
+template <int kMathRegisters, typename Serve, typename DoMath>
+JSA_DEVICE void take_role(Serve serve, DoMath do_math) {
+  const int role = warp();
+  if (role < kFirstMathWarp) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(3 * 168 - 2 * kMathRegisters));
+    if (lane() == 0) serve(role);
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kMathRegisters));
+    do_math(role - kFirstMathWarp);
+  }
 }
 
-template <int kMathRegisters>
-JSA_DEVICE void take_registers() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kMathRegisters));
+// Lets the two math warpgroups start products in turn. Group 1 passes first.
+JSA_DEVICE void take_turn(int group) { sync_named<kMathThreads>(1 + group); }
+JSA_DEVICE void pass_turn(int group) { arrive_named<kMathThreads>(2 - group); }
+
+// Heads of 192 have values of 128, and all others have values as wide as their keys.
+constexpr int value_size(int head_size) { return head_size == 192 ? 128 : head_size; }
+
+// As `with_variant`, and with that further head size.
+template <template <typename, int, Variant> class Config, typename Body>
+cudaError_t with_shape(const AttentionParams& p, Body body) {
+  if (p.query.width <= 128 || p.query.width > 192 || p.value.width > 128) {
+    return with_variant<Config, Variant::kOptions>(p, body);
+  }
+  const auto with_type = [&](auto element) {
+    using T = decltype(element);
+    return p.scores.any_options() ? body(Config<T, 192, Variant::kOptions>{})
+                                  : body(Config<T, 192, Variant::kPlain>{});
+  };
+  return p.dtype == DType::kFloat16 ? with_type(__half{}) : with_type(__nv_bfloat16{});
 }
 
 enum StepFlag : uint32_t {

@@ -31,12 +31,13 @@ struct alignas(1024) SharedTile {
     return column / kSlabColumns * kSlabBytes + row * kRowBytes + column % kSlabColumns * 2;
   }
 
-  JSA_DEVICE uint32_t swizzled_address(int row, int column) const {
+  // Of 16 bytes, after swizzling.
+  JSA_DEVICE uint32_t address(int row, int piece) const {
     static_assert(kRowBytes == 128);
-    return shared_address(bytes) + (offset(row, column) ^ row % 8 * 16);
+    return shared_address(bytes) + piece / 8 * kSlabBytes + row * 128 + (piece % 8 ^ row % 8) * 16;
   }
 
-  // The same for a product along either axis: groups of 8 rows, then slabs.
+  // For a product along either axis: groups of 8 rows, then slabs.
   JSA_DEVICE Descriptor descriptor(int row = 0, int column = 0) const {
     constexpr uint32_t kSwizzleMode = kRowBytes == 128 ? 1 : 2;
     const uint32_t start = (shared_address(bytes) & 0x3FFFF) + offset(row, column);

@@ -6,6 +6,7 @@
 
 #include "cuda/device/dispatch.cuh"
 #include "cuda/hopper/pipeline.cuh"
+#include "cuda/hopper/shared_tile.cuh"
 #include "cuda/launch.h"
 
 namespace jsa::cuda::hopper {
@@ -42,8 +43,9 @@ template <typename Config>
 cudaError_t describe_tensors(TensorMaps& maps, const Problem& p, const Tensor* d_out = nullptr) {
   JSA_RETURN_IF_ERROR(describe_tensor<typename Config::QueryTile>(maps.query, p.query));
   JSA_RETURN_IF_ERROR(describe_tensor<typename Config::KeyTile>(maps.key, p.key));
-  JSA_RETURN_IF_ERROR(describe_tensor<typename Config::KeyTile>(maps.value, p.value));
-  return d_out ? describe_tensor<typename Config::QueryTile>(maps.d_out, *d_out) : cudaSuccess;
+  JSA_RETURN_IF_ERROR(describe_tensor<typename Config::ValueTile>(maps.value, p.value));
+  using OutTile = SharedTile<Config::QueryTile::kRows, Config::ValueTile::kColumns>;
+  return d_out ? describe_tensor<OutTile>(maps.d_out, *d_out) : cudaSuccess;
 }
 
 struct TileOrigin {

@@ -2,6 +2,8 @@
 // They run in the background; `wait_for_products` and `settle` bring their results back.
 #pragma once
 
+#include <numeric>
+
 #include "cuda/hopper/shared_tile.cuh"
 
 namespace jsa::cuda::hopper {
@@ -51,6 +53,9 @@ JSA_DEFINE_INSTRUCTIONS(__nv_bfloat16, "bf16")
 JSA_DEFINE_INSTRUCTIONS(__half, "f16")
 // clang-format on
 
+template <int kColumns>
+constexpr int kColumnsAtOnce = std::gcd(kColumns, 128);
+
 JSA_DEVICE void begin_product() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 JSA_DEVICE void commit_product() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
@@ -76,15 +81,15 @@ JSA_DEVICE void settle(uint32_t (&packed)[kSize]) {
   for (int i = 0; i < kSize; ++i) asm volatile("" : "+r"(packed[i])::"memory");
 }
 
-// result = a[first_row : first_row + 64] @ b.T
-template <typename T, typename A, typename B>
+// result = a[first_row : first_row + 64] @ b.T, or with kAdds, +=
+template <typename T, bool kAdds = false, typename A, typename B>
 JSA_DEVICE void start_a_bt(float (&result)[B::kRows / 2], const A& a, int first_row, const B& b) {
   const Descriptor left = a.descriptor(first_row), right = b.descriptor();
   detail::begin_product();
   JSA_UNROLL
   for (int k = 0; k < A::kColumns; k += 16) {
     detail::Instruction<T, B::kRows>::template from_shared<0>(
-        result, left.advanced(A::offset(0, k)), right.advanced(B::offset(0, k)), k > 0);
+        result, left.advanced(A::offset(0, k)), right.advanced(B::offset(0, k)), kAdds || k > 0);
   }
   detail::commit_product();
 }
@@ -107,8 +112,11 @@ JSA_DEVICE void start_at_b(float (&result)[kSize], const A& a, int a_column, con
 template <typename T, int kSize, typename B>
 JSA_DEVICE void start_add_a_b(float (&sums)[kSize], uint32_t (&a)[B::kRows / 4], const B& b,
                               int b_column = 0) {
-  constexpr int kColumns = lesser(2 * kSize, 128);
-  const Descriptor right = b.descriptor(0, b_column);
+  constexpr int kColumns = detail::kColumnsAtOnce<2 * kSize>;
+  Descriptor right[2 * kSize / kColumns];
+  JSA_UNROLL
+  for (int column = 0; column < 2 * kSize; column += kColumns)
+    right[column / kColumns] = b.descriptor(0, b_column + column);
   settle(sums);
   settle(a);
   detail::begin_product();
@@ -116,8 +124,8 @@ JSA_DEVICE void start_add_a_b(float (&sums)[kSize], uint32_t (&a)[B::kRows / 4],
   for (int k = 0; k < B::kRows; k += 16) {
     JSA_UNROLL
     for (int column = 0; column < 2 * kSize; column += kColumns) {
-      detail::Instruction<T, kColumns>::from_registers(sums + column / 2, a + k / 4,
-                                                       right.advanced(B::offset(k, column)));
+      detail::Instruction<T, kColumns>::from_registers(
+          sums + column / 2, a + k / 4, right[column / kColumns].advanced(B::offset(k, 0)));
     }
   }
   detail::commit_product();

@@ -12,6 +12,19 @@ constexpr int kThreads = 32 * kWarps;
 // The least that any supported chip gives a block.
 constexpr int kMaxSharedBytes = 99 * 1024;
 
+template <bool kTransposed>
+JSA_DEVICE void load_matrices(uint32_t (&m)[4], uint32_t address) {
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(address));
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(address));
+  }
+}
+
 // Row-major 16-bit elements. The 16-byte pieces of a row are swizzled against bank conflicts.
 template <int kRows_, int kColumns_>
 struct alignas(128) SharedTile {
@@ -23,6 +36,12 @@ struct alignas(128) SharedTile {
   JSA_DEVICE uint32_t address(int row, int piece) const {
     const int twist = kPieces >= 8 ? row % 8 : row / 2 % 4;
     return shared_address(bytes) + (row * kPieces + (piece ^ twist)) * 16;
+  }
+
+  // 16 columns of a fragment's rows, as the left operand of a product.
+  JSA_DEVICE void load_left(uint32_t (&left)[4], int first_row, int fragment, int piece) const {
+    load_matrices<false>(left,
+                         address(first_row + 16 * fragment + lane() % 16, piece + lane() / 16));
   }
 
   // Starts to copy rows of one head. What lies past the tensor's length or width becomes zero,
@@ -51,19 +70,6 @@ JSA_DEVICE void wait_for_loads() {
   __syncthreads();
 }
 
-template <bool kTransposed>
-JSA_DEVICE void load_matrices(uint32_t (&m)[4], uint32_t address) {
-  if constexpr (kTransposed) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
-                 : "r"(address));
-  } else {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
-                 : "r"(address));
-  }
-}
-
 // Adds a 16 x 16 x 16 product to eight entries of a fragment.
 template <typename T>
 JSA_DEVICE void multiply_add_wide(float* sums, const uint32_t* a, const uint32_t (&b)[4]) {
@@ -71,20 +77,19 @@ JSA_DEVICE void multiply_add_wide(float* sums, const uint32_t* a, const uint32_t
   multiply_add<T>(sums + 4, {a[0], a[1], a[2], a[3]}, b[2], b[3]);
 }
 
-// result = a[first_row : first_row + 16 * kFragments] @ b.T
-template <typename T, int kFragments, typename A, typename B>
+// result = a[first_row : first_row + 16 * kFragments] @ b.T, or with kAdds, +=
+template <typename T, bool kAdds = false, int kFragments, typename A, typename B>
 JSA_DEVICE void a_bt(float (&result)[kFragments][B::kRows / 2], const A& a, int first_row,
                      const B& b) {
   JSA_UNROLL
-  for (int f = 0; f < kFragments; ++f) clear(result[f]);
+  for (int f = 0; f < kFragments; ++f) {
+    if (!kAdds) clear(result[f]);
+  }
   JSA_UNROLL
   for (int piece = 0; piece < A::kPieces; piece += 2) {
     uint32_t left[kFragments][4], right[4];
     JSA_UNROLL
-    for (int f = 0; f < kFragments; ++f) {
-      load_matrices<false>(left[f],
-                           a.address(first_row + 16 * f + lane() % 16, piece + lane() / 16));
-    }
+    for (int f = 0; f < kFragments; ++f) a.load_left(left[f], first_row, f, piece);
     JSA_UNROLL
     for (int row = 0; row < B::kRows; row += 16) {
       load_matrices<false>(right,

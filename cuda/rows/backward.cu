@@ -121,12 +121,12 @@ class Backward {
 
 }  // namespace
 
-cudaError_t backward(const RowBackwardParams& p, const Launch& launch, const Scratch& by_query,
-                     const Scratch& by_key) {
+cudaError_t backward(Axis own, const RowBackwardParams& p, const Launch& launch,
+                     const Scratch& scratch) {
   return with_team(p, [&](auto team) {
     using Team = decltype(team);
-    JSA_RETURN_IF_ERROR((run_pass<Backward<Team, Axis::kQuery>>(p, launch, by_query)));
-    return run_pass<Backward<Team, Axis::kKey>>(p, launch, by_key);
+    return own == Axis::kQuery ? run_pass<Backward<Team, Axis::kQuery>>(p, launch, scratch)
+                               : run_pass<Backward<Team, Axis::kKey>>(p, launch, scratch);
   });
 }
 

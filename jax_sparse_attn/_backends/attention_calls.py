@@ -1,4 +1,4 @@
-"""The custom calls for attention. `common/attention_call.h` decodes what is passed here."""
+"""Attention on the compiled kernels: shapes their operands, and finishes their results."""
 
 import math
 from typing import Any
@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._plans.rows import RowPlan
+from .._plans.engines import Plan
 from .._plans.tiles import TilePlan
 from ..masks._boxes import TILE
-from .buffers import ByToken, Grid, Scratch
-from .call_operands import broadcast_together, count_pieces, pad_rows, row_operands, scratch
-from .custom_call import custom_call
+from . import xla
+from .buffers import ByToken, Scratch
+from .call_operands import pad_rows
+from .gathering import Gathering, gathering
+from .kernel_call import KernelCall
 from .kernel_problem import KernelProblem
 from .operands import (
     Inputs,
@@ -21,6 +23,7 @@ from .operands import (
     Structure,
     accumulator_dtype,
     batch_shape,
+    fits_tensor_cores,
     gradient_types,
     output_types,
     runs_on_tiles,
@@ -28,7 +31,7 @@ from .operands import (
     sum_to_type,
     without_excluded_keys,
 )
-from .parts import by_head, merge_parts
+from .parts import by_head, merge_parts, sink_weights
 
 _TENSOR_CORE_HEAD_SIZES = (32, 64, 128, 256)
 # Room for the counter from which thread blocks draw work, keeping what follows aligned.
@@ -42,6 +45,8 @@ _MOST_KEYS_COPIED = 8
 
 
 def forward(platform: str, options: Options, inputs: Inputs, structure: Structure) -> Outputs:
+    gathers = gathering(platform, options, inputs, structure, is_backward=False)
+    structure = _gathered(structure, gathers)
     *_, queries, heads, _ = inputs.query.shape
     key_heads, on_tiles = inputs.key.shape[-2], runs_on_tiles(platform, inputs, structure)
     group, inputs = heads // key_heads, _with_keys_for_each_device(options.devices, inputs)
@@ -59,7 +64,13 @@ def forward(platform: str, options: Options, inputs: Inputs, structure: Structur
     late_sinks = inputs.sinks if packs or parts > 1 else None
     padded = _padded(platform, inputs if late_sinks is None else inputs._replace(sinks=None))
     problem = KernelProblem.of(platform, options, padded, structure, by_row=packs)
-    call = _Call(platform, problem.with_heads_as_rows() if packs else problem, parts=parts)
+    call = KernelCall(
+        platform,
+        "forward",
+        problem.with_heads_as_rows() if packs else problem,
+        parts=parts,
+        gathers=gathers,
+    )
     results: list[Any] = [*map(ByToken, call.output_types)]
     if platform == "cuda":
         results.append(_workspace(0) if on_tiles else call.piece_scratch())
@@ -76,6 +87,45 @@ def forward(platform: str, options: Options, inputs: Inputs, structure: Structur
     return merge_parts(outs, lses, None if late_sinks is None else by_head(late_sinks))
 
 
+def tangent(
+    platform: str,
+    options: Options,
+    inputs: Inputs,
+    structure: Structure,
+    outputs: Outputs,
+    d_inputs: Inputs,
+) -> Outputs:
+    """A kernel for 16-bit tiles with no bias and constant slopes, and plain XLA for the rest."""
+    has_kernel = fits_tensor_cores(platform, inputs) and runs_on_tiles(platform, inputs, structure)
+    if not has_kernel or jax.tree.leaves((inputs.bias, inputs.sparse_bias, d_inputs.slopes)):
+        return xla.tangent(options, inputs, structure, outputs, d_inputs)
+    pairs = zip(inputs[:3], d_inputs, strict=False)
+    moving = Inputs(*(jnp.zeros_like(x) if dx is None else dx for x, dx in pairs))
+    padded, d_padded = (
+        _padded(
+            platform,
+            _with_keys_for_each_device(options.devices, without_excluded_keys(x, structure)),
+        )
+        for x in (inputs, moving)
+    )
+    more = pad_rows(outputs.out), outputs.lse, *d_padded[:3]
+    call = KernelCall(
+        platform, "tangent", KernelProblem.of(platform, options, padded, structure), *more
+    )
+    d_out, d_lse = call(*map(ByToken, call.output_types), _workspace(0))
+    d_out = d_out[..., : inputs.value.shape[-1]]
+    if d_inputs.sinks is not None:
+        change = sink_weights(inputs.sinks, outputs.lse) * by_head(d_inputs.sinks)
+        d_out, d_lse = d_out - change[..., None] * outputs.out, d_lse + change
+    like = output_types(options, inputs, structure, outputs, d_inputs)
+    return Outputs(
+        *(
+            jnp.broadcast_to(x, y.shape).astype(y.dtype)
+            for x, y in zip((d_out, d_lse), like, strict=True)
+        )
+    )
+
+
 def backward(
     platform: str,
     options: Options,
@@ -85,13 +135,21 @@ def backward(
     d_outputs: Outputs,
 ) -> Inputs:
     """All but the sinks' gradient."""
-    on_tiles = runs_on_tiles(platform, inputs, structure)
     wanted = gradient_types(options, inputs, structure, outputs, d_outputs)
+    gathers = gathering(platform, options, inputs, structure, is_backward=True)
+    structure = _gathered(structure, gathers)
+    on_tiles = runs_on_tiles(platform, inputs, structure)
     cleaned = without_excluded_keys(inputs, structure) if on_tiles else inputs
     padded = _padded(platform, _with_keys_for_each_device(options.devices, cleaned))
     pad = pad_rows if platform == "cuda" else lambda x: x
     more = pad(outputs.out), outputs.lse, pad(d_outputs.out), d_outputs.lse
-    call = _Call(platform, KernelProblem.of(platform, options, padded, structure), *more)
+    call = KernelCall(
+        platform,
+        "backward",
+        KernelProblem.of(platform, options, padded, structure),
+        *more,
+        gathers=gathers,
+    )
 
     lse = call.output_types.lse
     results: tuple[Any, ...] = gradient_types(options, padded, structure, more)[:3]
@@ -114,6 +172,10 @@ def backward(
     return Inputs(
         query, key, value, **{name: sum_to_type(x, getattr(wanted, name)) for name, x in others}
     )
+
+
+def _gathered(structure: Structure, gathers: Gathering | None) -> Structure:
+    return structure if gathers is None else structure._replace(plan=Plan(None, gathers.rows))
 
 
 def _padded(platform: str, inputs: Inputs) -> Inputs:
@@ -200,81 +262,3 @@ def _cuda_tile_results(
 
 def _workspace(words: int) -> Scratch:
     return Scratch(words, np.uint32, fixed=_COUNTER_WORDS)
-
-
-class _Call:
-    """`more` makes it a backward call. With `parts`, the results have that as a last batch axis."""
-
-    def __init__(self, platform: str, problem: KernelProblem, *more: Any, parts: int = 1) -> None:
-        self._platform, self._problem, self._more, self._parts = platform, problem, more, parts
-        self._rank = problem.inputs.query.ndim - 3
-        self.output_types = output_types(problem.options, problem.inputs, problem.structure, more)
-        *batch, _, heads = self.output_types.lse.shape
-        devices, key_heads = problem.options.devices, problem.inputs.key.shape[-2]
-        self._grid = Grid(devices, tuple(batch), key_heads, whole_axes=int(parts > 1))
-        if parts > 1:
-            shapes = ((*batch, parts, *x.shape[self._rank :]) for x in self.output_types)
-            self.output_types = Outputs(
-                *(x.update(shape=s) for x, s in zip(self.output_types, shapes, strict=True))
-            )
-        self._heads, self._pieces = math.prod(batch) * heads, (0, 0)
-        if isinstance(problem.plan, RowPlan):
-            self._pieces = count_pieces(problem.plan, self._heads, devices)
-            if problem.options.reproducible and problem.inputs.slopes is not None:
-                self._pieces = 0, self._pieces[1]  # Pieces would add to one slope in any order.
-
-    def piece_scratch(self) -> Scratch:
-        """Room for the partial sums of long lines."""
-        inputs, plan = self._problem.inputs, self._problem.plan
-        assert isinstance(plan, RowPlan)
-        sides = [count * side for count, side in zip(self._pieces, plan.block, strict=True)]
-        width = inputs.key.shape[-1] + inputs.value.shape[-1]
-        pieces = max(sides) if self._more else sides[0]
-        return scratch(self._heads * pieces * width, inputs.query.dtype)
-
-    def __call__(self, *results: Any, optional_results: Any = ()) -> Any:
-        problem, options, plan = self._problem, self._problem.options, self._problem.plan
-        kernels, tables = options.kernels(self._platform), problem.tables(bool(self._more))
-        lists = []
-        for by_key in (False, True) if self._more else (False,):
-            if isinstance(plan, RowPlan):
-                lists += row_operands(self._platform, options.devices, plan, by_key)
-            else:
-                lists += broadcast_together(
-                    plan.by_key if by_key else plan.by_query, self._rank + 1
-                )
-        dense, more = map(ByToken, problem.inputs[:3]), map(ByToken, self._more)
-        operands = [*dense, *lists, *more, *tables.values()]
-        if self._parts > 1:
-            operands = jax.tree.map(lambda x: jax.lax.expand_dims(x, [self._rank]), operands)
-
-        stored = problem.structure.plan.rows
-        sizes = {
-            "plan_rows": stored.shape[0] if stored else 0,
-            "block_queries": stored.block[0] if stored else 1,
-            "block_keys": stored.block[1] if stored else 1,
-            "query_pieces": self._pieces[0],
-            "key_pieces": self._pieces[1],
-            "parts": self._parts,
-        }
-        shifts = [side.bit_length() - 1 for matrix in problem.matrices for side in matrix.block]
-        engine = "row" if isinstance(plan, RowPlan) else "tile"
-        direction = "backward" if self._more else "forward"
-        return custom_call(
-            f"{engine}_{direction}",
-            self._grid,
-            operands,
-            results,
-            scale=np.float64(options.scale),
-            softcap=np.float64(options.softcap),
-            dropout_rate=np.float64(options.dropout_rate),
-            is_causal=options.is_causal,
-            has_key_mask=problem.structure.cuts.key_mask is not None,
-            allow_tf32=options.precision != jax.lax.Precision.HIGHEST,
-            reproducible=options.reproducible,
-            **{name: np.int32(size) for name, size in sizes.items()},
-            shifts=np.array(shifts, np.int32),
-            operands="".join(f"{name} " for name in tables),
-            results="".join(f"{name} " for name in optional_results),
-            kernels=kernels,
-        )

@@ -22,8 +22,6 @@ def _load(name: str, platform: str) -> ModuleType | None:
     module = importlib.import_module(qualified)
     for target, handler in module.handlers().items():
         jax.ffi.register_ffi_target(target, handler, platform=platform)
-        if platform == "cpu":  # which registers it for every platform
-            jax.ffi.register_ffi_target_as_batch_partitionable(target)
     return module
 
 
@@ -62,7 +60,12 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
 
     The process that runs the exported program must import jax_sparse_attn.
     """
-    return [jax.export.DisabledSafetyCheck.custom_call(name) for name in cpu_module().handlers()]
+    return [jax.export.DisabledSafetyCheck.custom_call(name) for name in _targets()]
+
+
+def _targets() -> list[str]:
+    """Those of CUDA too, which a build without its kernels can still lower for."""
+    return [*cpu_module().handlers(), "jsa_tile_tangent_v1"]
 
 
 def chosen_cpu_kernels() -> str:
@@ -81,5 +84,6 @@ def _choice(variable: str, available: list[str]) -> str:
 
 
 # At import, so that a deserialised program finds its targets without tracing anything.
-cpu_module()
 cuda_module()
+for _target in _targets():
+    jax.ffi.register_ffi_target_as_batch_partitionable(_target)

@@ -100,6 +100,11 @@ def runs_on_tiles(platform: str | None, inputs: Inputs, structure: Structure) ->
     return plan.prefers_tiles(platform, inputs.query.dtype, head_size, rows)
 
 
+def fits_tensor_cores(platform: str, inputs: Inputs) -> bool:
+    widest = max(inputs.query.shape[-1], inputs.value.shape[-1])
+    return bool(platform == "cuda" and inputs.query.dtype.itemsize == 2 and widest <= 256)
+
+
 def without_excluded_keys(inputs: Inputs, structure: Structure) -> Inputs:
     """A weight of zero does not stop a NaN inside a matrix product."""
     if structure.cuts.key_mask is None:

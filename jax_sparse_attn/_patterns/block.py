@@ -11,8 +11,7 @@ from numpy.typing import ArrayLike
 
 from .. import masks
 from .._inputs import Shape, block_grid, block_shape, flag_matrices, matrix_shape
-from .._numpy import Ints, group_equal, stack_padded
-from .._plans.cover import FULL
+from .._numpy import Ints, group_equal
 from .._plans.engines import Plan, estimated_fill, plan_beside
 from .._plans.rows import (
     BlockBits,
@@ -24,8 +23,8 @@ from .._plans.rows import (
     from_row_major,
     plan_rows,
 )
-from .._plans.tile_blocks import block_bits, touched_blocks
-from .._plans.tiles import TilePlan, plan_tiles
+from .._plans.tile_blocks import stacked_bits, touched_blocks
+from .._plans.tiles import plan_tiles
 from ..masks import Mask
 from ..masks._cut_blocks import CutBlocks
 from ..masks._mask import broadcast_matrices, stack
@@ -170,11 +169,11 @@ def _build(
     tiles = plan_tiles(rule, shape)
     if blocks is None:
         blocks = [touched_blocks(matrix, shape, block_size) for matrix in tiles.matrices()]
-    bits = None if whole_blocks else _stacked_bits(tiles, blocks, shape, block_size)
+    bits = None if whole_blocks else stacked_bits(tiles, blocks, shape, block_size)
     lists = from_row_major(blocks, tiles.batch_shape, block_grid(shape, block_size)[0])
     stored = plan_rows(lists, shape, block_size, bits)
     # Rows would pay for every pair of a block, kept or not.
-    plan = plan_beside(tiles, shape, stored if bits is None else None)
+    plan = plan_beside(tiles, shape, stored if bits is None else None, rule)
     return object.__new__(BlockPattern)._store(stored, plan)
 
 
@@ -201,26 +200,13 @@ def _from_dynamic_layout(
         kept = xp.broadcast_to(kept, leading + grid)
         tiles = plan_tiles(stack(broadcast_matrices(mask, leading), leading), shape)
         every_block = [np.indices(grid).reshape(2, -1).T] * math.prod(leading)
-        bits = _stacked_bits(tiles, every_block, shape, block_size)
+        bits = stacked_bits(tiles, every_block, shape, block_size)
     columns = xp.broadcast_to(xp.arange(grid[1], dtype=np.int32), kept.shape)
     lists = evenly_spaced(xp.where(kept, columns, np.int32(-1)))
     stored = replace(dynamic_rows(lists, shape, block_size, grid[1]), bits=bits)
     # Rows would step over every block that is not there.
     plan = Plan(tiles, stored, estimated_fill(1, block_size), rows_cut_tiles=True)
     return object.__new__(BlockPattern)._store(stored, plan)
-
-
-def _stacked_bits(
-    tiles: TilePlan, blocks: Sequence[Ints], shape: Shape, block_size: Shape
-) -> BlockBits | None:
-    """None if every block keeps all of its pairs."""
-    each = [block_bits(*x, shape, block_size) for x in zip(tiles.matrices(), blocks, strict=True)]
-    if not any(len(bits.table) for bits in each):
-        return None
-    slots, tables = zip(*each, strict=True)
-    return BlockBits(
-        stack_padded(slots, tiles.batch_shape, FULL), stack_padded(tables, tiles.batch_shape, 0)
-    )
 
 
 def _checked_indices(indices: ArrayLike, grid: Shape) -> Any:

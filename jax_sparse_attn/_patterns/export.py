@@ -6,7 +6,10 @@ from typing import Any
 import jax
 
 from .._plans.engines import Fill
+from .._plans.parts import Order, Part, Split
 from .._plans.rows import BlockBits, RowLists, RowPlan
+from .._plans.shortcuts import Shortcuts
+from .._plans.small_blocks import SmallBlocks
 from .._plans.tiles import TileLists, TilePlan
 
 
@@ -24,12 +27,23 @@ def register_for_export(node: type) -> None:
 
 
 def _restored(value: Any) -> Any:
-    """JSON turns tuples into lists. The only ones of floats are Fills."""
+    """JSON turns tuples into lists. The only ones of three floats are Fills."""
     if not isinstance(value, list):
         return value
     is_fill = len(value) == len(Fill._fields) and all(isinstance(x, float) for x in value)
     return Fill(*value) if is_fill else tuple(map(_restored, value))
 
 
-for _node in (BlockBits, RowLists, RowPlan, TileLists, TilePlan):
+for _node in (
+    BlockBits,
+    Order,
+    Part,
+    RowLists,
+    RowPlan,
+    Shortcuts,
+    SmallBlocks,
+    Split,
+    TileLists,
+    TilePlan,
+):
     register_for_export(_node)

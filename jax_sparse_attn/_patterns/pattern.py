@@ -12,8 +12,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from .._inputs import Shape, integer
-from .._plans.engines import Fill, Plan
+from .._plans.engines import Fill, Plan, measure
 from .._plans.rows import RowPlan, entry_lines, kept_in_blocks
+from .._plans.shortcuts import Shortcuts
 from .._plans.tiles import TilePlan, reshape_leading
 from ..masks import Mask
 from .export import register_for_export
@@ -25,6 +26,7 @@ class Contents:
     stored: RowPlan  # the value layout
     tiles: TilePlan | None
     rows: RowPlan | None  # a plan by rows, if it is not `stored`
+    shortcuts: Shortcuts
     fill: Fill | None = field(metadata={"static": True})
     rows_cut_tiles: bool = field(metadata={"static": True})
     # n, if the pattern was made from lists of n indices.
@@ -56,7 +58,9 @@ class Pattern(ABC):
     ) -> Self:
         plan = plan or Plan(None, stored)
         rows = None if plan.rows is stored else plan.rows
-        contents = Contents(stored, plan.tiles, rows, plan.fill, plan.rows_cut_tiles, list_length)
+        contents = Contents(
+            stored, plan.tiles, rows, plan.shortcuts, plan.fill, plan.rows_cut_tiles, list_length
+        )
         # NumPy leaves move now, so that passing a pattern into jit copies nothing.
         with jax.ensure_compile_time_eval():
             vars(self)["_contents"] = jax.tree.map(
@@ -76,7 +80,7 @@ class Pattern(ABC):
         tiles, fill = self._contents.tiles, self._contents.fill
         only_tiles = tiles is not None and fill is None
         rows = None if only_tiles else self._contents.rows or self._stored
-        return Plan(tiles, rows, fill, self._contents.rows_cut_tiles)
+        return Plan(tiles, rows, fill, self._contents.rows_cut_tiles, self._contents.shortcuts)
 
     @property
     def _plan_with_places(self) -> Plan:
@@ -138,6 +142,11 @@ class Pattern(ABC):
             text += f", batch_shape={self.batch_shape}, {unit}={self._stored.num_entries}"
             if isinstance(density := self.density, float):
                 text += f", density={density:.3g}"
+                if self._contents.tiles is not None and not self._contents.rows_cut_tiles:
+                    fill = measure(jax.device_get(self._contents.tiles), self.shape)[1]
+                    text += f", tile_fill={fill.of_tiles:.3g}"
+            size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self))
+            text += f", memory={size / 2**20:.3g} MiB"
         return f"{text}, runs on {self._plan.describe()})"
 
     def to_dense(self, values: ArrayLike | None = None) -> jax.Array:

@@ -19,6 +19,7 @@ from ..masks._mask import stack
 from ..masks._tables import Blocks
 from .cover import FULL
 from .rows import RowPlan, entry_lines, from_row_major, plan_rows
+from .shortcuts import Shortcuts, find_shortcuts
 from .tile_blocks import touched_blocks
 from .tiles import TilePlan, plan_tiles, reshape_leading
 
@@ -68,6 +69,7 @@ class Plan:
     fill: Fill | None = field(default=None, metadata={"static": True})
     # For a dynamic block pattern: the tiles, or all if there are none, are cut to the rows' blocks.
     rows_cut_tiles: bool = field(default=False, metadata={"static": True})
+    shortcuts: Shortcuts = field(default_factory=Shortcuts)
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -92,15 +94,21 @@ class Plan:
         )
 
     def describe(self) -> str:
-        if self.fill is None:
-            return "tiles" if self.tiles else "rows"
-        tiled = [name for name, suits in self.fill.places_for_tiles().items() if suits]
-        return f"tiles on {' or '.join(tiled)}, else rows" if tiled else "rows"
+        """The engines, for a call with no keywords."""
+        text = "tiles" if self.tiles else "rows"
+        if self.fill is not None:
+            tiled = [name for name, suits in self.fill.places_for_tiles().items() if suits]
+            text = f"tiles on {' or '.join(tiled)}, else rows" if tiled else "rows"
+        if parts := self.shortcuts.parts:
+            return f"reordered tiles in {len(parts)} part{'s' * (len(parts) > 1)}, or {text}"
+        if (small := self.shortcuts.blocks) is not None:
+            return f"gathered blocks of {small.rows.block} on a GPU in 16 bits, or {text}"
+        return text
 
 
 @functools.lru_cache(maxsize=32)
 def cached_plan(mask: Mask, shape: Shape) -> Plan:
-    return plan_beside(plan_tiles(mask, shape), shape)
+    return plan_beside(plan_tiles(mask, shape), shape, mask=mask)
 
 
 @functools.lru_cache(maxsize=32)
@@ -114,18 +122,26 @@ def estimated_fill(share: float, block: Shape) -> Fill:
     return Fill(of_tiles, max(share, min(block[0] / _CPU_CELL[0], 1)))
 
 
-def plan_beside(tiles: TilePlan, shape: Shape, rows: RowPlan | None = None) -> Plan:
-    """Keeps what some device would use. Without `rows`, lists the pairs if there are few enough."""
-    pairs, fill = _measure(tiles, shape)
+def plan_beside(
+    tiles: TilePlan, shape: Shape, rows: RowPlan | None = None, mask: Mask | None = None
+) -> Plan:
+    """Keeps what some device would use. Without `rows`, lists the pairs if there are few enough.
+
+    `mask` is the rule that the tiles came from, whose structure may show a better order of tokens.
+    """
+    pairs, fill = measure(tiles, shape)
+    shortcuts = find_shortcuts(tiles, shape, pairs, mask)
     places = list(fill.places_for_tiles().values())
     places[0] |= fill.of_keys >= 0.5
     limit = _MOST_PAIRS_LISTED_IN_CASE if any(places) else _MOST_PAIRS_LISTED
     if all(places) or (rows is None and pairs > limit):
-        return Plan(tiles, None)
+        return Plan(tiles, None, shortcuts=shortcuts)
     if rows is None:
         matrices = [touched_blocks(lists, shape, (1, 1)) for lists in tiles.matrices()]
         rows = plan_rows(from_row_major(matrices, tiles.batch_shape, shape[0]), shape)
-    return Plan(tiles, rows, fill) if any(places) else Plan(None, rows)
+    if any(places):
+        return Plan(tiles, rows, fill, shortcuts=shortcuts)
+    return Plan(None, rows, shortcuts=shortcuts)
 
 
 def plan_entries(rows: RowPlan) -> Plan:
@@ -145,7 +161,7 @@ def plan_entries(rows: RowPlan) -> Plan:
     return plan_beside(plan_tiles(rule, rows.shape), rows.shape, rows)
 
 
-def _measure(plan: TilePlan, shape: Shape) -> tuple[int, Fill]:
+def measure(plan: TilePlan, shape: Shape) -> tuple[int, Fill]:
     """The number of kept pairs, and their fill."""
     runs, bits = plan.by_query.runs, plan.by_query.bits
     counts, slots = runs[..., 1].astype(np.int64), runs[..., 2]

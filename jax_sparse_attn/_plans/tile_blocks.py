@@ -1,13 +1,18 @@
 """Relates one matrix's blocks to the tiles of its plan, on the host."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
 from .._inputs import Shape, block_grid
-from .._numpy import Ints, expand_ranges, group_equal
-from ..masks._boxes import TILE, unpack_bits
+from .._numpy import Ints, expand_ranges, group_equal, stack_padded
+from ..masks._boxes import TILE, Bits, unpack_bits
 from .cover import EMPTY, FULL
 from .rows import BlockBits
-from .tiles import TileLists
+from .tiles import TileLists, TilePlan
+
+_SLOTS_AT_ONCE = 256
 
 
 def touched_blocks(lists: TileLists, shape: Shape, block_size: Shape) -> Ints:
@@ -17,12 +22,19 @@ def touched_blocks(lists: TileLists, shape: Shape, block_size: Shape) -> Ints:
 
     # A cell is the part of a block that lies in one tile. FULL indexes the appended last entry.
     height, width = min(block_size[0], TILE), min(block_size[1], TILE)
-    table = [*lists.bits.view(np.uint8), np.full((TILE, TILE // 8), 0xFF, np.uint8)]
-    by_cell = TILE // height, height, TILE // width, width
-    cells = [np.argwhere(unpack_bits(x).reshape(by_cell).any(axis=1).any(axis=-1)) for x in table]
-    counts = np.array([len(occupied) for occupied in cells])
+    table = np.concatenate(
+        [lists.bits.view(np.uint8), np.full((1, TILE, TILE // 8), 0xFF, np.uint8)]
+    )
+    cells = np.concatenate(
+        [
+            np.argwhere(_occupied(table[start : start + _SLOTS_AT_ONCE], height, width))
+            + np.array([start, 0, 0])
+            for start in range(0, len(table), _SLOTS_AT_ONCE)
+        ]
+    )
+    counts = np.bincount(cells[:, 0], minlength=len(table))
     entry, cell = expand_ranges((np.cumsum(counts) - counts)[slot[run]], counts[slot[run]])
-    down, across = np.concatenate(cells)[cell].T
+    _, down, across = cells[cell].T
 
     rows = (line[run][entry] * TILE + down * height) // block_size[0]
     columns = (tile[entry] * TILE + across * width) // block_size[1]
@@ -31,7 +43,25 @@ def touched_blocks(lists: TileLists, shape: Shape, block_size: Shape) -> Ints:
     return np.stack(np.divmod(numbers[np.diff(numbers, prepend=-1) != 0], per_row), axis=-1)
 
 
-def block_bits(lists: TileLists, blocks: Ints, shape: Shape, block_size: Shape) -> BlockBits:
+def _occupied(bits: Bits, height: int, width: int) -> Any:
+    bands = np.bitwise_or.reduce(bits.reshape(len(bits), -1, height, TILE // 8), axis=2)
+    return unpack_bits(bands).reshape(len(bits), TILE // height, -1, width).any(axis=-1)
+
+
+def stacked_bits(
+    tiles: TilePlan, blocks: Sequence[Ints], shape: Shape, block_size: Shape
+) -> BlockBits | None:
+    """None if every block keeps all of its pairs."""
+    each = [_block_bits(*x, shape, block_size) for x in zip(tiles.matrices(), blocks, strict=True)]
+    if not any(len(bits.table) for bits in each):
+        return None
+    slots, tables = zip(*each, strict=True)
+    return BlockBits(
+        stack_padded(slots, tiles.batch_shape, FULL), stack_padded(tables, tiles.batch_shape, 0)
+    )
+
+
+def _block_bits(lists: TileLists, blocks: Ints, shape: Shape, block_size: Shape) -> BlockBits:
     """The pairs that each of `blocks` keeps, with each distinct mask stored once."""
     height, width = min(block_size[0], TILE), min(block_size[1], TILE)
     slots = _tile_slots(lists, blocks, block_size)

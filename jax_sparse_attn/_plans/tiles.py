@@ -72,10 +72,18 @@ def stack_lists(
     by_query, by_key = jax.tree.map(lambda *x: stack_padded(x, batch_shape, 0), *matrices)
     max_tiles = int(by_query.runs[..., 1].sum(axis=-1).max(initial=0))
     max_runs = 1 << (int(np.diff(by_query.offsets).max(initial=1)) - 1).bit_length()
-    ends = np.insert(by_query.runs[..., 1], 0, 0, axis=-1).cumsum(axis=-1)
-    lengths = np.diff(np.take_along_axis(ends, by_query.offsets, axis=-1))
-    longest = 1 << int(lengths.max(initial=1)).bit_length() - 1
+    longest = 1 << int(line_lengths(by_query).max(initial=1)).bit_length() - 1
     return TilePlan(by_query, by_key, max_tiles, max_runs, longest)
+
+
+def line_lengths(lists: TileLists) -> Ints:
+    ends = np.insert(lists.runs[..., 1], 0, 0, axis=-1).cumsum(axis=-1)
+    return np.diff(np.take_along_axis(ends, lists.offsets, axis=-1))
+
+
+def tile_cost(plan: TilePlan) -> int:
+    """In tiles. Starting and finishing a line takes as long as one more."""
+    return int(plan.by_query.runs[..., 1].sum(dtype=np.int64) + plan.by_query.order.size)
 
 
 def _both_lists(found: Cover) -> tuple[TileLists, TileLists]:
@@ -84,12 +92,16 @@ def _both_lists(found: Cover) -> tuple[TileLists, TileLists]:
         piece = unpack_bits(found.bits[start : start + 64])
         transposed[start : start + 64] = pack_bits(np.ascontiguousarray(piece.mT))
     return (
-        _lists(found.rows, found.columns, found.sides, found.slots, found.bits, found.grid[0]),
-        _lists(found.columns, found.rows, found.sides, found.slots, transposed, found.grid[1]),
+        lists_of_squares(
+            found.rows, found.columns, found.sides, found.slots, found.bits, found.grid[0]
+        ),
+        lists_of_squares(
+            found.columns, found.rows, found.sides, found.slots, transposed, found.grid[1]
+        ),
     )
 
 
-def _lists(
+def lists_of_squares(
     first_line: Ints, first_tile: Ints, sides: Ints, slots: Ints, bits: Bits, lines: int
 ) -> TileLists:
     square, line = expand_ranges(first_line, sides)

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from .._backends import attention_calls, xla
+from .._backends import in_parts, xla
 from .._backends.operands import (
     Inputs,
     Options,
@@ -120,13 +120,13 @@ def _tangent_transpose(options: Options, *trees: Any) -> Any:
 
 
 forward.define_jvp(_forward_jvp)
-forward.define_backends(xla.forward, attention_calls.forward, _empty_forward)
-_define_linear_map(tangent, output_types, xla.tangent, lambda _, *x: xla.tangent(*x))
+forward.define_backends(xla.forward, in_parts.forward, _empty_forward)
+_define_linear_map(tangent, output_types, xla.tangent, in_parts.tangent)
 _define_linear_map(
     backward,
     gradient_types,
     partial(_whole_backward, xla.backward),
-    partial(_whole_backward, attention_calls.backward),
+    partial(_whole_backward, in_parts.backward),
 )
 tangent.define_transpose(_tangent_transpose)
 backward.define_transpose(lambda *x: tangent(*x[:-2], x[-1]))

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from .._inputs import Shape
 from .._numpy import Flags, Ints
-from ._boxes import TILE, Boxes, Verdict
+from ._boxes import TILE, Boxes, Layout, Verdict
 from ._mask import Mask
 
 # Farther than any two positions lie apart.
@@ -54,6 +55,17 @@ class Strided(Mask):
 
     def _signature(self, tiles: Boxes) -> tuple[Ints, ...]:
         return ((tiles.top - tiles.left) % self.stride,)
+
+    def _layout(self, shape: Shape) -> Layout:
+        """By residue."""
+        queries, keys = (np.argsort(np.arange(n) % self.stride, kind="stable") for n in shape)
+        return Layout(
+            queries,
+            keys,
+            tiles=-(-shape[0] // TILE) * (shape[1] // self.stride // TILE + 2),
+            coordinates=lambda tokens: tokens[None] % self.stride,
+            may_meet=lambda *ranges: ~judge_equal_labels(*ranges).empty[0],
+        )
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,5 +1,6 @@
 """The terms in which the planner questions a mask."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -80,3 +81,15 @@ class TileBits(NamedTuple):
 
     slots: Ints
     table: Bits
+
+
+class Layout(NamedTuple):
+    """Orders of the tokens in which a mask's pairs lie closer together."""
+
+    queries: Ints  # the token at each place, or -1; those that are left out must keep nothing
+    keys: Ints
+    tiles: int  # about how many the mask then touches
+    coordinates: Callable[[Ints], Ints]  # from tokens `[n]` to `[axes, n]`, none negative
+    # From the least and greatest coordinates of some queries, then of some keys, each
+    # `[axes, boxes]`: whether any pair of them may be kept.
+    may_meet: Callable[[Ints, Ints, Ints, Ints], Flags]

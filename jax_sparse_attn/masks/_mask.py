@@ -1,5 +1,9 @@
 """The Mask type and its algebra."""
 
+import functools
+import itertools
+import math
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,10 +15,12 @@ from numpy.typing import NDArray
 
 from .._inputs import Shape, matrix_shape
 from .._numpy import Flags, Ints, group_equal
-from ._boxes import TILE, Bits, Boxes, TileBits, Verdict, pack_bits
+from ._boxes import TILE, Bits, Boxes, Layout, TileBits, Verdict, pack_bits
 
 # Bounds the temporaries of a rule that is evaluated pair by pair.
 _TILES_PER_PIECE = 64
+# Each term of a union is planned on its own.
+_MOST_TERMS = 6
 
 
 class Mask(ABC):
@@ -75,6 +81,13 @@ class Mask(ABC):
     def _signature(self, tiles: Boxes) -> tuple[Ints, ...]:
         """Numbers that two tiles share only if they keep the same pairs."""
         return tiles.top, tiles.left
+
+    def _terms(self) -> list["Mask"]:
+        """Masks whose union is this one, and that may each want their own order of tokens."""
+        return [self]
+
+    def _layout(self, shape: Shape) -> Layout | None:
+        return None
 
     def _evaluate(self, tiles: Boxes) -> Bits:
         return pack_bits(np.broadcast_to(self._keeps(*tiles.positions()), (len(tiles), TILE, TILE)))
@@ -187,6 +200,16 @@ class Intersection(_Junction):
     def __repr__(self) -> str:
         return "(" + " & ".join(map(repr, self.parts)) + ")"
 
+    def _terms(self) -> list[Mask]:
+        factors = [part._terms() for part in self.parts]
+        if not 1 < math.prod(map(len, factors)) <= _MOST_TERMS:
+            return [self]
+        return [functools.reduce(operator.and_, each) for each in itertools.product(*factors)]
+
+    def _layout(self, shape: Shape) -> Layout | None:
+        layouts = filter(None, (part._layout(shape) for part in self.parts))
+        return min(layouts, key=lambda layout: layout.tiles, default=None)
+
 
 class Union(_Junction):
     _operators = (np.bitwise_or, np.bitwise_and)
@@ -194,11 +217,15 @@ class Union(_Junction):
     def __repr__(self) -> str:
         return "(" + " | ".join(map(repr, self.parts)) + ")"
 
+    def _terms(self) -> list[Mask]:
+        terms = [term for part in self.parts for term in part._terms()]
+        return terms if len(terms) <= _MOST_TERMS else [self]
 
-def join_tile_bits(operator: Callable[..., Any], first: TileBits, second: TileBits) -> TileBits:
+
+def join_tile_bits(join: Callable[..., Any], first: TileBits, second: TileBits) -> TileBits:
     examples, slots = group_equal(first.slots, second.slots)
     table = first.table[first.slots[examples]]
-    operator(table, second.table[second.slots[examples]], out=table)
+    join(table, second.table[second.slots[examples]], out=table)
     return TileBits(slots, table)
 
 

@@ -1,5 +1,6 @@
 """Windows on a grid of any rank."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,11 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._inputs import Shape
 from .._numpy import Flags, Ints
-from ._boxes import TILE, Bits, Boxes, Verdict, pack_bits
+from ._boxes import TILE, Bits, Boxes, Layout, Verdict, pack_bits
 from ._mask import Mask
 
 EDGES = ("clip", "shift", "wrap")
+# Every shape of patch is tried.
+_MOST_AXES_PATCHED = 4
 
 # Row n has a tile's first n bits set.
 _FIRST_BITS = pack_bits(np.tri(TILE + 1, TILE, -1, bool)).view(np.uint64)
@@ -122,3 +126,46 @@ class Neighborhood(Mask):
         interior &= self._inside(tiles.left, tiles.right)
         phase = np.where(interior, -1 - tiles.top % first_axis.stride, tiles.top)
         return phase, tiles.top - tiles.left
+
+    def _layout(self, shape: Shape) -> Layout | None:
+        """In patches of one tile. The keys' start where a patch of queries begins to reach."""
+        axes = list(self._axes())
+        if not 1 < len(axes) <= _MOST_AXES_PATCHED or math.prod(self.grid) > 2 * max(shape):
+            return None
+
+        def tiles(patch: tuple[int, ...]) -> int:
+            return math.prod(
+                -(-axis.size // side) * -(-min(side + 2 * axis.radius, axis.size) // side)
+                for axis, side in zip(axes, patch, strict=True)
+            )
+
+        sides = itertools.product([2**n for n in range(TILE.bit_length())], repeat=len(axes))
+        patch = min((x for x in sides if math.prod(x) == TILE), key=tiles)
+        shifts = [
+            axis.radius % side if side + 2 * axis.radius < axis.size else 0
+            for axis, side in zip(axes, patch, strict=True)
+        ]
+
+        def may_meet(*ranges: Ints) -> Flags:
+            by_axis = zip(axes, *ranges, strict=True)
+            meets: Flags = np.all([x.covers(a, b, d, c) for x, a, b, c, d in by_axis], axis=0)
+            return meets
+
+        return Layout(
+            self._in_patches(patch, [0] * len(axes), shape[0]),
+            self._in_patches(patch, shifts, shape[1]),
+            tiles(patch),
+            lambda tokens: np.array([axis.coordinate(tokens - self.start) for axis in axes]),
+            may_meet,
+        )
+
+    def _in_patches(self, patch: tuple[int, ...], shifts: list[int], length: int) -> Ints:
+        tokens = self.start + np.arange(math.prod(self.grid)).reshape(self.grid)
+        padding = [
+            (n, -(size + n) % side) for size, side, n in zip(self.grid, patch, shifts, strict=True)
+        ]
+        padded = np.pad(np.where(tokens < length, tokens, -1), padding, constant_values=-1)
+        cut = [
+            n for size, side in zip(padded.shape, patch, strict=True) for n in (size // side, side)
+        ]
+        return padded.reshape(cut).transpose(*range(0, len(cut), 2), *range(1, len(cut), 2)).ravel()

@@ -31,19 +31,28 @@ class ComparedByContent(Mask):
 
 
 class GlobalTokens(ComparedByContent):
-    def __init__(self, positions: Ints) -> None:
+    def __init__(self, positions: Ints, as_queries: bool = True, as_keys: bool = True) -> None:
         self._positions = np.unique(positions).astype(np.int64)
-        super().__init__(self._positions)
+        self._queries, self._keys = (
+            self._positions[: None if x else 0] for x in (as_queries, as_keys)
+        )
+        super().__init__(self._queries, self._keys)
 
     def __repr__(self) -> str:
         return f"global_tokens({np.array2string(self._positions, separator=', ', threshold=8)})"
 
     def _keeps(self, i: Ints, j: Ints) -> Flags:
-        return np.isin(i, self._positions) | np.isin(j, self._positions)
+        return np.isin(i, self._queries) | np.isin(j, self._keys)
+
+    def _terms(self) -> list[Mask]:
+        return [
+            GlobalTokens(self._queries, as_keys=False),
+            GlobalTokens(self._keys, as_queries=False),
+        ]
 
     def _counts(self, boxes: Boxes) -> tuple[Ints, Ints]:
-        rows = count_between(self._positions, boxes.top, boxes.bottom)
-        return rows, count_between(self._positions, boxes.left, boxes.right)
+        rows = count_between(self._queries, boxes.top, boxes.bottom)
+        return rows, count_between(self._keys, boxes.left, boxes.right)
 
     def _judge(self, boxes: Boxes) -> Verdict:
         rows, columns = self._counts(boxes)

@@ -1,0 +1,90 @@
+// The gathering kernels on mma.sync, for 16 or 32 owned rows.
+#include "cuda/gathered/passes.cuh"
+#include "cuda/mma/tile.cuh"
+
+namespace jsa::cuda::gathered {
+namespace {
+
+template <typename T_, int kHeadSize_, int kRows_>
+struct Team {
+  using T = T_;
+  static constexpr int kHeadSize = kHeadSize_, kRows = kRows_, kStepRows = 32;
+  // Two fragments a warp halve the shared-memory reads of what is streamed, where registers allow.
+  static constexpr int kFragments = kHeadSize == 64 ? kRows / 16 : 1;
+  static constexpr int kThreads = 32 * kRows / (16 * kFragments);
+  static constexpr int kForwardBlocks = 1, kBackwardBlocks = 1;
+  template <int kHeight>
+  using Tile = mma::SharedTile<kHeight, kHeadSize>;
+
+  // A warp's owned rows. They stay in registers if all kOfAll such operands fit.
+  template <int kOfAll>
+  class Left {
+   public:
+    static constexpr int kPieces = Tile<kRows>::kPieces;
+
+    JSA_DEVICE Left(const Tile<kRows>& tile, int first_row) : tile_(tile), first_row_(first_row) {}
+
+    JSA_DEVICE void hold() {
+      JSA_UNROLL
+      for (int i = 0; i < kFragments * kPieces; i += 2) {
+        if (kIsHeld) tile_.load_left(held_[i / 2], first_row_, i / kPieces, i % kPieces);
+      }
+    }
+
+    JSA_DEVICE void load_left(uint32_t (&left)[4], int, int fragment, int piece) const {
+      if constexpr (kIsHeld) {
+        JSA_UNROLL
+        for (int i = 0; i < 4; ++i) left[i] = held_[(fragment * kPieces + piece) / 2][i];
+      } else {
+        tile_.load_left(left, first_row_, fragment, piece);
+      }
+    }
+
+    JSA_DEVICE void start_times_transposed(float (&result)[kFragments][kStepRows / 2],
+                                           const Tile<kStepRows>& right) const {
+      mma::a_bt<T>(result, *this, first_row_, right);
+    }
+
+   private:
+    static constexpr bool kIsHeld = kOfAll * kFragments * kHeadSize <= 128;
+
+    const Tile<kRows>& tile_;
+    const int first_row_;
+    uint32_t held_[kFragments * kPieces / 2][4];
+  };
+
+  template <int kSize>
+  JSA_DEVICE static void start_add(float (&sums)[kFragments][kSize],
+                                   const uint32_t (&left)[kFragments][kStepRows / 4],
+                                   const Tile<kStepRows>& right, int first_column) {
+    mma::add_a_b<T>(sums, left, right, first_column);
+  }
+
+  // These products are over when they return.
+  template <typename Multiply, typename Copy>
+  JSA_DEVICE static void overlap(Multiply multiply, Copy copy) {
+    copy();
+    multiply();
+  }
+
+  template <int kPending, typename... Arrays>
+  JSA_DEVICE static void wait(Arrays&...) {}
+
+  JSA_DEVICE static void wait_for_copies() { mma::wait_for_loads(); }
+};
+
+template <typename T, int kHeadSize>
+using Of16Rows = Team<T, kHeadSize, 16>;
+
+// At head size 256, 32 rows would not fit in every chip's shared memory.
+template <typename T, int kHeadSize>
+using Of32Rows = Team<T, kHeadSize, kHeadSize == 256 ? 16 : 32>;
+
+}  // namespace
+
+cudaError_t on_mma(Pass pass, int rows, const RowParams& p, const Launch& launch) {
+  return rows <= 16 ? launch_team<Of16Rows>(pass, p, launch)
+                    : launch_team<Of32Rows>(pass, p, launch);
+}
+
+}  // namespace jsa::cuda::gathered

@@ -1,0 +1,281 @@
+// Attention over lists of small blocks, on tensor cores. Thread blocks are small and have no
+// division of labour: one's softmax overlaps its neighbours' products. The backward pass is two
+// kernels, by query and by key, and has no atomics.
+//
+// A Team says how its warps multiply: see mma_teams.cu and hopper/gathered.cu.
+#pragma once
+
+#include "common/scores.h"
+#include "cuda/device/dispatch.cuh"
+#include "cuda/device/softmax.cuh"
+#include "cuda/gathered/copies.cuh"
+
+namespace jsa::cuda::gathered {
+
+template <typename Team, int kOwnedTiles>
+struct Storage {
+  typename Team::template Tile<Team::kRows> owned[kOwnedTiles];
+  typename Team::template Tile<Team::kStepRows> streamed[2][2];  // by stage, then by tensor
+  float shift[2][greater(Team::kRows, Team::kStepRows)];
+  float delta[2][greater(Team::kRows, Team::kStepRows)];
+
+  JSA_DEVICE static Storage& get() {
+    extern __shared__ __align__(1024) char shared_bytes[];
+    return *reinterpret_cast<Storage*>(shared_bytes);
+  }
+
+  // Results leave through the tiles' own memory, once the steps are over.
+  JSA_DEVICE char* staging() {
+    return reinterpret_cast<char*>(streamed) + warp() * kStoreStagingBytes;
+  }
+};
+
+// Runs `compute(step, stage, load_next)` on each step, after `begin()` with the owned rows in.
+template <typename Team, typename Walk, typename Load, typename Begin, typename Compute>
+JSA_DEVICE void stream(Walk& walk, Load load, Begin begin, Compute compute) {
+  Step<Team::kStepRows> ahead;
+  bool more = walk.next(ahead);
+  if (more) load(ahead, 0);
+  Team::wait_for_copies();
+  begin();
+  JSA_LOOP
+  for (int stage = 0; more; stage ^= 1) {
+    const auto step = ahead;
+    more = walk.next(ahead);
+    compute(step, stage, [&] {
+      if (more) load(ahead, stage ^ 1);
+    });
+    Team::wait_for_copies();
+  }
+}
+
+template <typename Team>
+__global__ void __launch_bounds__(Team::kThreads, Team::kForwardBlocks)
+    forward_kernel(const __grid_constant__ RowParams p, const Shares shares) {
+  using T = typename Team::T;
+  constexpr int kFragments = Team::kFragments, kStep = Team::kStepRows;
+  auto& shared = Storage<Team, 1>::get();
+  const Owned owned = shares.own(p, p.by_query, p.query_order);
+  Walk<Axis::kQuery, kStep> walk(p, p.by_query, owned);
+  start_copy_of_owned<Team::kThreads>(shared.owned[0], p.query, owned);
+  const Source sources[] = {{p.key, owned.batch}, {p.value, owned.batch}};
+  const int first_row = 16 * kFragments * warp(), key_head = p.key_head(owned.first_head);
+  const float to_exponent = scale_of<float>(p, owned.batch) * float{kLog2E};
+
+  OnlineSoftmax<T> softmax[kFragments];
+  JSA_UNROLL
+  for (int f = 0; f < kFragments; ++f) {
+    const auto sink = [&](int half) {
+      const int head = owned.head(first_row + 16 * f + fragment_row(half));
+      return sink_of<float>(p, owned.batch, lesser(head, p.query.heads - 1));
+    };
+    softmax[f] = OnlineSoftmax<T>(sink(0), sink(1));
+  }
+  float out[kFragments][Team::kHeadSize / 2] = {};
+  typename Team::template Left</*kOfAll=*/1> query(shared.owned[0], first_row);
+  bool is_first = true;
+  stream<Team>(
+      walk,
+      [&](const Step<kStep>& step, int stage) {
+        start_copy_of_step<Team::kThreads>(shared.streamed[stage], sources, step, key_head);
+      },
+      [&] { query.hold(); },
+      [&](const Step<kStep>& step, int stage, auto load_next) {
+        float scores[kFragments][kStep / 2];
+        uint32_t weights[kFragments][kStep / 4];
+        Team::overlap([&] { query.start_times_transposed(scores, shared.streamed[stage][0]); },
+                      load_next);
+        Team::template wait<0>(scores);
+        JSA_UNROLL
+        for (int f = 0; f < kFragments; ++f) {
+          walk.drop_others(scores[f], step, first_row + 16 * f);
+          float correction[2];
+          const auto emit = [&](int i, float a, float b) {
+            weights[f][i / 2] = pack_pair<T>(a, b);
+          };
+          if (softmax[f].absorb(scores[f], to_exponent, is_first, correction, emit)) {
+            scale_rows(out[f], correction);
+          }
+        }
+        is_first = false;
+        Team::start_add(out, weights, shared.streamed[stage][1], 0);
+        Team::template wait<0>(out, weights);
+      });
+
+  JSA_UNROLL
+  for (int f = 0; f < kFragments; ++f) {
+    const RowTotals<float> totals = softmax[f].totals(1);
+    store_owned<T>(out[f], totals.inverse, shared.staging(), p.out, owned, first_row + 16 * f);
+    const int half = lane() % 4, row = first_row + 16 * f + fragment_row(half);
+    if (half < 2 && owned.token(row) >= 0) {
+      *p.lse.result_row<float>(owned.batch, owned.token(row), owned.head(row)) =
+          half ? totals.lse[1] : totals.lse[0];
+    }
+  }
+}
+
+// `totals` as this engine fills it: for each head, all shifts and then all deltas.
+JSA_DEVICE float* shifts_of(const RowBackwardParams& p, int batch, int head) {
+  return p.totals.result_row<float>(batch, 0, 0) + int64_t{head} * 2 * p.query.tokens;
+}
+
+// Finds each owned query's shift and delta, for this pass and for the one by key.
+template <typename Team, typename Shared>
+JSA_DEVICE void prepare_queries(const RowBackwardParams& p, const Owned& owned, Shared& shared) {
+  using T = typename Team::T;
+  using Octet = Vector<T, 8>;
+  JSA_UNROLL
+  for (int down = 0; down < Team::kRows; down += Team::kThreads / 4) {
+    const int row = down + threadIdx.x / 4, token = owned.token(row), head = owned.head(row);
+    float lse = -INFINITY, dot = 0;
+    if (token >= 0) {
+      lse = *p.lse.row<float>(owned.batch, token, head);
+      if (threadIdx.x % 4 == 0) dot = -*p.d_lse.row<float>(owned.batch, token, head);
+      const auto* out = reinterpret_cast<const Octet*>(p.out.row<T>(owned.batch, token, head));
+      const auto* d_out = reinterpret_cast<const Octet*>(p.d_out.row<T>(owned.batch, token, head));
+      JSA_UNROLL
+      for (int first = 0; first < Team::kHeadSize / 8; first += 4) {
+        const int i = first + threadIdx.x % 4;
+        const bool inside = i < p.out.width / 8;
+        const Octet a = out[inside ? i : 0], b = d_out[inside ? i : 0];
+        JSA_UNROLL
+        for (int e = 0; e < 8; ++e) dot += inside ? float(a.value[e]) * float(b.value[e]) : 0;
+      }
+    }
+    dot += __shfl_xor_sync(kAllLanes, dot, 1);
+    dot += __shfl_xor_sync(kAllLanes, dot, 2);
+    if (threadIdx.x % 4 != 0) continue;
+    const float shift = shared.shift[0][row] = lse == -INFINITY ? INFINITY : lse * float{kLog2E};
+    const float delta = shared.delta[0][row] = lse == -INFINITY ? 0 : dot;
+    if (token >= 0 && keys_run_on_rows(p)) {
+      *reinterpret_cast<float2*>(p.totals.result_row<float>(owned.batch, token, head)) = {lse, dot};
+    } else if (token >= 0) {
+      shifts_of(p, owned.batch, head)[token] = shift;
+      shifts_of(p, owned.batch, head)[p.query.tokens + token] = delta;
+    }
+  }
+}
+
+// Two gradients of 256 columns do not fit in registers: each half gets its own block.
+template <typename Team, Axis kOwn>
+constexpr int kGradientColumns =
+    kOwn == Axis::kKey ? lesser(Team::kHeadSize, 128) : Team::kHeadSize;
+
+template <typename Team, Axis kOwn>
+__global__ void __launch_bounds__(Team::kThreads, Team::kBackwardBlocks)
+    backward_kernel(const __grid_constant__ RowBackwardParams p, const Shares shares) {
+  using T = typename Team::T;
+  constexpr bool kOwnsKeys = kOwn == Axis::kKey;
+  constexpr int kFragments = Team::kFragments, kStep = Team::kStepRows;
+  constexpr int kColumns = kGradientColumns<Team, kOwn>;
+  using Values = QueryValues<kOwn, float, kStep / 2>;
+  auto& shared = Storage<Team, 2>::get();
+  const RowLists& lists = kOwnsKeys ? p.by_key : p.by_query;
+  const Owned owned = shares.own(p, lists, kOwnsKeys ? p.key_order : p.query_order);
+  Walk<kOwn, kStep> walk(p, lists, owned);
+  start_copy_of_owned<Team::kThreads>(shared.owned[0], kOwnsKeys ? p.key : p.query, owned);
+  start_copy_of_owned<Team::kThreads>(shared.owned[1], kOwnsKeys ? p.value : p.d_out, owned);
+  if (!kOwnsKeys) prepare_queries<Team>(p, owned, shared);
+  const Source sources[] = {{kOwnsKeys ? p.query : p.key, owned.batch},
+                            {kOwnsKeys ? p.d_out : p.value, owned.batch}};
+  const int first_row = 16 * kFragments * warp(), key_head = p.key_head(owned.first_head);
+  const int first_column = kColumns < Team::kHeadSize ? kColumns * blockIdx.y : 0;
+  const float scale = scale_of<float>(p, owned.batch);
+
+  float gradient[kFragments][kColumns / 2] = {}, d_value[kFragments][kColumns / 2] = {};
+  using Left = typename Team::template Left</*kOfAll=*/2>;
+  Left of_scores(shared.owned[0], first_row), of_d_weights(shared.owned[1], first_row);
+  stream<Team>(
+      walk,
+      [&](const Step<kStep>& step, int stage) {
+        start_copy_of_step<Team::kThreads>(shared.streamed[stage], sources, step,
+                                           kOwnsKeys ? step.head : key_head);
+        if (!kOwnsKeys || threadIdx.x >= kStep) return;
+        const int token = greater(step.tokens[threadIdx.x < 32 ? 0 : kStep / 32 - 1], 0);
+        const float* const shift = shifts_of(p, owned.batch, step.head) + token;
+        start_copy_of_float(shared.shift[stage][threadIdx.x], shift);
+        start_copy_of_float(shared.delta[stage][threadIdx.x], shift + p.query.tokens);
+      },
+      [&] { of_scores.hold(), of_d_weights.hold(); },
+      [&](const Step<kStep>& step, int stage, auto load_next) {
+        const auto& streamed = shared.streamed[stage];
+        const auto values = [&](const auto& of_stage, int f) {
+          return Values(kOwnsKeys ? of_stage[stage] : of_stage[0] + first_row + 16 * f);
+        };
+        float weights[kFragments][kStep / 2], d_scores[kFragments][kStep / 2];
+        Team::overlap(
+            [&] {
+              of_scores.start_times_transposed(weights, streamed[0]);
+              of_d_weights.start_times_transposed(d_scores, streamed[1]);
+            },
+            load_next);
+        Team::template wait<1>(weights);
+        JSA_UNROLL
+        for (int f = 0; f < kFragments; ++f) {
+          walk.drop_others(weights[f], step, first_row + 16 * f);
+          recompute_weights<T>(weights[f], scale * float{kLog2E}, values(shared.shift, f));
+        }
+        Team::template wait<0>(d_scores);
+        uint32_t packed_weights[kFragments][kStep / 4], packed_d_scores[kFragments][kStep / 4];
+        JSA_UNROLL
+        for (int f = 0; f < kFragments; ++f) {
+          pull_back_softmax(d_scores[f], weights[f], values(shared.delta, f));
+          pack<T>(packed_d_scores[f], d_scores[f]);
+          pack<T>(packed_weights[f], weights[f]);
+        }
+        if (kOwnsKeys) Team::start_add(d_value, packed_weights, streamed[1], first_column);
+        Team::start_add(gradient, packed_d_scores, streamed[0], first_column);
+        Team::template wait<0>(gradient, packed_d_scores);
+        if (kOwnsKeys) Team::template wait<0>(d_value, packed_weights);
+      });
+
+  JSA_UNROLL
+  for (int f = 0; f < kFragments; ++f) {
+    store_owned<T>(gradient[f], {scale, scale}, shared.staging(), kOwnsKeys ? p.d_key : p.d_query,
+                   owned, first_row + 16 * f, first_column);
+    if (!kOwnsKeys) continue;
+    store_owned<T>(d_value[f], {1, 1}, shared.staging(), p.d_value, owned, first_row + 16 * f,
+                   first_column);
+  }
+}
+
+template <typename Team, Pass kPass>
+cudaError_t launch_pass(const RowParams& forward, const Launch& launch) {
+  const bool by_key = kPass == Pass::kByKey;
+  const auto start = [&](auto kernel, const auto& p, const RowLists& lists, int bytes, int halves) {
+    const Shares shares(lists, by_key ? p.key.heads : p.query.heads, by_key ? 1 : heads_together(p),
+                        Team::kRows);
+    if (shares.blocks(p, lists) > INT32_MAX) return cudaErrorInvalidConfiguration;
+    return start_kernel(kernel, dim3(shares.blocks(p, lists), halves), Team::kThreads, bytes,
+                        launch, p, shares);
+  };
+  if constexpr (kPass == Pass::kForward) {
+    return start(forward_kernel<Team>, forward, forward.by_query, sizeof(Storage<Team, 1>), 1);
+  } else {
+    constexpr Axis kOwn = kPass == Pass::kByKey ? Axis::kKey : Axis::kQuery;
+    const auto& p = static_cast<const RowBackwardParams&>(forward);
+    return start(backward_kernel<Team, kOwn>, p, by_key ? p.by_key : p.by_query,
+                 sizeof(Storage<Team, 2>), Team::kHeadSize / kGradientColumns<Team, kOwn>);
+  }
+}
+
+// Launches `Team<T, head size>`. For the backward passes, `p` is a RowBackwardParams.
+template <template <typename, int> class Team>
+cudaError_t launch_team(Pass pass, const RowParams& p, const Launch& launch) {
+  const auto with_team = [&](auto team) {
+    using Chosen = decltype(team);
+    return pass == Pass::kForward   ? launch_pass<Chosen, Pass::kForward>(p, launch)
+           : pass == Pass::kByQuery ? launch_pass<Chosen, Pass::kByQuery>(p, launch)
+                                    : launch_pass<Chosen, Pass::kByKey>(p, launch);
+  };
+  const auto with_head_size = [&](auto element) {
+    using T = decltype(element);
+    const int size = tensor_core_head_size(p);
+    return size <= 64    ? with_team(Team<T, 64>{})
+           : size == 128 ? with_team(Team<T, 128>{})
+                         : with_team(Team<T, 256>{});
+  };
+  return p.dtype == DType::kFloat16 ? with_head_size(__half{}) : with_head_size(__nv_bfloat16{});
+}
+
+}  // namespace jsa::cuda::gathered

@@ -1,0 +1,171 @@
+// Forward mode on Hopper, in five products a step. The warpgroups take turns to start products, so
+// one's exponentials overlap the other's.
+#include "cuda/device/dispatch.cuh"
+#include "cuda/device/tangent.cuh"
+#include "cuda/hopper/roles.cuh"
+#include "cuda/hopper/wgmma.cuh"
+
+namespace jsa::cuda::hopper {
+namespace {
+
+constexpr int kMathRegisters = 240;
+
+template <typename T_, int kHeadSize_, Variant kVariant_>
+struct Config {
+  using T = T_;
+  static constexpr int kHeadSize = kHeadSize_;
+  static constexpr Variant kVariant = kVariant_;
+  // Every tile comes with its tangent, so shared memory holds half as many stages.
+  static constexpr int kStepKeys = kHeadSize <= 128 ? 128 : 32;
+  static constexpr int kStages = kHeadSize <= 64 ? 2 : 1;
+  using QueryTile = SharedTile<kTile, kHeadSize>;
+  using KeyTile = SharedTile<kStepKeys, kHeadSize>;
+  using ValueTile = KeyTile;
+};
+
+// Tiles are in pairs: the operand, and its tangent.
+template <typename C>
+struct Storage {
+  typename C::QueryTile query[1][2];
+  typename C::KeyTile key[C::kStages][2], value[C::kStages][2];
+  char staging[kMathWarps][kStoreStagingBytes];
+  Ring<1> query_ring;
+  Ring<C::kStages> key_ring, value_ring;
+  StepQueue steps;
+
+  JSA_DEVICE void init() {
+    query_ring.init(kMathWarps);
+    key_ring.init(kMathWarps);
+    value_ring.init(kMathWarps);
+    steps.init(/*loaders=*/3);
+  }
+};
+
+struct Operand {
+  const Tensor& tensor;
+  const CUtensorMap& map;
+};
+
+template <Axis kAxis, typename Tile, int kStages>
+JSA_DEVICE void load_pairs(const TangentParams& p, const Operand (&operands)[2], StepQueue& steps,
+                           Tile (&tiles)[kStages][2], Ring<kStages>& ring) {
+  Cursor<kStages> place;
+  steps.for_each([&](const PostedStep& step) {
+    if (kAxis == Axis::kQuery && !(step.flags & kFirst)) return;
+    const auto origin = [&](int i) {
+      const int batch = operands[i].tensor.batch(step.batch);
+      return kAxis == Axis::kQuery ? TileOrigin{batch, step.own_start, step.head}
+                                   : TileOrigin{batch, step.start, p.key_head(step.head)};
+    };
+    JSA_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      if (kAxis == Axis::kQuery) prefetch_tile_to_l2<Tile>(operands[i].map, origin(i));
+    }
+    Barrier& loaded = ring.acquire(place);
+    loaded.arrive_expecting(2 * sizeof(Tile));
+    JSA_UNROLL
+    for (int i = 0; i < 2; ++i)
+      load_tile(tiles[place.stage()][i], operands[i].map, origin(i), loaded);
+    place.advance();
+  });
+}
+
+template <typename C>
+JSA_DEVICE void do_math(const TangentParams& p, Storage<C>& shared, int math_warp) {
+  using T = typename C::T;
+  const int group = math_warp / 4;
+  StepQueue::Place step_place;
+  Cursor<1> query_place;
+  Cursor<C::kStages> key_place, value_place;
+  TangentSums<T, C::kHeadSize> sums;
+  if (group == 1) pass_turn(group);
+  for (uint32_t flags; !((flags = shared.steps.wait(step_place)) & kEnd);
+       shared.steps.pop(step_place)) {
+    const PostedStep& step = shared.steps[step_place];
+    const Origin at{step.batch, step.head, step.own_start + 16 * math_warp, step.start};
+    if (flags & kFirst) sums.begin(p, at);
+    KeptEntries<C::kStepKeys> kept;
+    load_kept<Axis::kQuery>(kept, p, step, flags, at, step.mask.plan_bits);
+    const StepOptions<T, C::kVariant, Axis::kQuery, C::kStepKeys> options(p, step.scores, at);
+
+    float scores[C::kStepKeys / 2], d_scores[C::kStepKeys / 2];
+    const auto& query = shared.query[0];
+    const auto& key = shared.key[key_place.stage()];
+    if (flags & kFirst) shared.query_ring.wait(query_place);
+    shared.key_ring.wait(key_place);
+    take_turn(group);
+    start_a_bt<T>(scores, query[0], 64 * group, key[0]);
+    start_a_bt<T>(d_scores, query[1], 64 * group, key[0]);
+    start_a_bt<T, /*kAdds=*/true>(d_scores, query[0], 64 * group, key[1]);
+    pass_turn(group);
+    wait_for_products<0>();
+    settle(scores);
+    settle(d_scores);
+    shared.key_ring.release(key_place);
+    if (flags & kLast) shared.query_ring.release(query_place);
+    const float scale = C::kVariant == Variant::kPlain ? float(p.scale) : step.scores.scale;
+    uint32_t weights[C::kStepKeys / 4], d_weights[C::kStepKeys / 4];
+    sums.weigh(options, kept, flags & kPartial, scale, scores, d_scores, weights, d_weights);
+    settle(sums.d_lse);
+    settle(weights);
+    settle(d_weights);
+    shared.value_ring.wait(value_place);
+    take_turn(group);
+    start_add_a_b<T>(sums.d_out[0], d_weights, shared.value[value_place.stage()][0]);
+    start_add_a_b<T>(sums.d_out[0], weights, shared.value[value_place.stage()][1]);
+    pass_turn(group);
+    wait_for_products<0>();
+    settle(sums.d_out[0]);
+    settle(weights);
+    settle(d_weights);
+    shared.value_ring.release(value_place);
+    if (flags & kLast) sums.store(p, at, shared.staging[math_warp]);
+  }
+}
+
+template <typename C>
+__global__ void __launch_bounds__(kThreads, 1)
+    tangent_kernel(const __grid_constant__ TangentParams p, const __grid_constant__ TensorMaps maps,
+                   const __grid_constant__ TensorMaps d_maps, const Schedule schedule,
+                   int* counter) {
+  Storage<C>& shared = shared_storage<Storage<C>>();
+  take_role<kMathRegisters>(
+      [&](int role) {
+        if (role == 0) {
+          shared.steps.template post_all<C::kVariant, Axis::kQuery, C::kStepKeys>(
+              p, p.by_query, schedule, counter);
+        } else if (role == 1) {
+          load_pairs<Axis::kQuery>(p, {{p.query, maps.query}, {p.d_query, d_maps.query}},
+                                   shared.steps, shared.query, shared.query_ring);
+        } else if (role == 2) {
+          load_pairs<Axis::kKey>(p, {{p.key, maps.key}, {p.d_key, d_maps.key}}, shared.steps,
+                                 shared.key, shared.key_ring);
+        } else {
+          load_pairs<Axis::kKey>(p, {{p.value, maps.value}, {p.d_value, d_maps.value}},
+                                 shared.steps, shared.value, shared.value_ring);
+        }
+      },
+      [&](int math_warp) { do_math(p, shared, math_warp); });
+}
+
+}  // namespace
+
+cudaError_t tangent(const TangentParams& p, const Launch& launch) {
+  return with_variant<Config, Variant::kOptions>(p, [&](auto config) {
+    using C = decltype(config);
+    Problem tangents = p;
+    tangents.query = p.d_query, tangents.key = p.d_key, tangents.value = p.d_value;
+    TensorMaps maps, d_maps;
+    JSA_RETURN_IF_ERROR(describe_tensors<C>(maps, p));
+    JSA_RETURN_IF_ERROR(describe_tensors<C>(d_maps, tangents));
+    Launch half_the_cache = launch;
+    half_the_cache.l2_bytes /= 2;
+    const auto schedule = Schedule::make<Axis::kQuery>(p, half_the_cache, p.query.heads, kTile);
+    JSA_RETURN_IF_ERROR(clear_counter_if_used(schedule, launch));
+    return start_kernel(tangent_kernel<C>, lesser(schedule.num_items, launch.multiprocessors),
+                        kThreads, sizeof(Storage<C>), launch, p, maps, d_maps, schedule,
+                        launch.workspace.counter);
+  });
+}
+
+}  // namespace jsa::cuda::hopper

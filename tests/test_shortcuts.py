@@ -1,0 +1,241 @@
+"""The planner's quicker routes: each is taken where it should be, and changes no result."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from oracle import (
+    assert_as_accurate,
+    assert_conforms,
+    coin_flips,
+    count_listed,
+    exact_results,
+    expand_layout,
+    make_inputs,
+    normal,
+    plain_results,
+    results_of,
+)
+
+import jax_sparse_attn as jsa
+from jax_sparse_attn import BlockPattern, TopKPattern, masks
+from jax_sparse_attn._backends import in_parts
+from jax_sparse_attn._plans.engines import cached_plan
+from jax_sparse_attn._plans.tile_blocks import touched_blocks
+
+needs_a_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="only a GPU gathers")
+
+
+def cuda_program(function, *operands):
+    return jax.jit(function).trace(*operands).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def gathers(inputs, pattern, **options):
+    def total(q, k, v, pattern):
+        return jsa.attention(q, k, v, pattern, **options).sum()
+
+    return "gathers = true" in cuda_program(jax.grad(total), *inputs[:3], pattern)
+
+
+def is_summary(i, j):
+    return j % 100 >= 85
+
+
+REORDERED = {
+    "strided": (masks.causal() & (masks.window(31) | masks.strided(29)), (3900, 3900)),
+    "strided, wide": (masks.strided(17), (1000, 3001)),
+    "summaries": (masks.chunked(100) | masks.from_function(is_summary), (2700, 2700)),
+    "image": (masks.neighborhood((30, 130), (8, 2), start=3), (3903, 3903)),
+    "wrapped video": (masks.neighborhood((24, 12, 20), (7, 1, 1), edge="wrap"), (5760, 5700)),
+    "shifted image": (masks.neighborhood((28, 136), (7, 3), edge="shift"), (3808, 3808)),
+    "global tokens": (
+        masks.window(9, 9) | masks.global_tokens(np.arange(5, 3000, 97)),
+        (3000,) * 2,
+    ),
+}
+
+
+def pairs_of(part, shape):
+    """How often a part keeps each pair."""
+    places = [
+        n if x is None else len(x.tokens)
+        for x, n in zip((part.queries, part.keys), shape, strict=True)
+    ]
+    rows, columns = touched_blocks(part.tiles.matrices()[0], tuple(places), (1, 1)).T
+    rows = rows if part.queries is None else part.queries.tokens[rows]
+    columns = columns if part.keys is None else part.keys.tokens[columns]
+    return np.bincount(rows * np.int64(shape[1]) + columns, minlength=np.prod(shape)).reshape(shape)
+
+
+@pytest.mark.parametrize("name", REORDERED)
+def test_reordered_parts_keep_each_pair_once(name):
+    mask, shape = REORDERED[name]
+    parts = cached_plan(mask, shape).shortcuts.parts
+    assert parts
+    assert np.array_equal(sum(pairs_of(part, shape) for part in parts), mask.to_dense(shape))
+
+
+@pytest.mark.parametrize("name", ["strided, wide", "summaries", "global tokens"])
+def test_reordered_parts_conform(kernels, name):
+    mask, shape = REORDERED[name]
+    inputs = make_inputs("bfloat16", *shape, N=1, D=16)
+    assert_conforms(kernels, inputs, mask.to_dense(shape), mask)
+
+
+def assert_like_plain_xla(mask, shape, dtype, tolerance):
+    """With every keyword that parts take, in both modes."""
+    q, k, v = make_inputs(dtype, *shape, batch=(2,), N=2, K=1, D=16)[:3]
+    keywords = {
+        "segment_ids": tuple(np.arange(2 * n).reshape(2, n) % 3 for n in shape),
+        "key_mask": coin_flips(0, (2, shape[1]), 0.9),
+        "softcap": 3.0,
+        "dropout_rate": 0.2,
+        "dropout_rng": jax.random.key(0),
+        "sinks": normal(5, 2),
+    }
+
+    @partial(jax.jit, static_argnums=0)
+    def run(backend, *x):
+        attend = partial(
+            jsa.attention, pattern=mask, return_lse=True, precision="highest", **keywords
+        )
+        outputs, linear = jax.linearize(partial(attend, backend=backend), *x)
+        tangents = linear(*map(jnp.cos, x))
+        return outputs, tangents, jax.linear_transpose(linear, *x)(jax.tree.map(jnp.sin, outputs))
+
+    for a, b in zip(*(jax.tree.leaves(run(x, q, k, v)) for x in (None, "xla")), strict=True):
+        a, b = np.asarray(a, np.float32), np.asarray(b, np.float32)
+        np.testing.assert_allclose(a, b, atol=tolerance * abs(b).max())
+
+
+def test_reordered_parts_take_keywords(kernels):
+    assert_like_plain_xla(*REORDERED["strided, wide"], "float32", 1e-5)
+
+
+LONG_LINES = (
+    masks.window(60, 60) | masks.blocks(np.eye(1, 44) + np.eye(44, 1, -43), 128),
+    (5600,) * 2,
+)
+
+
+def test_long_lines_are_cut_into_pieces_that_keep_each_pair_once():
+    mask, shape = LONG_LINES
+    split = cached_plan(mask, shape).shortcuts.split
+    assert np.array_equal(pairs_of(split.part, shape), mask.to_dense(shape))
+    assert split.part.tiles.longest <= 16 < cached_plan(mask, shape).tiles.longest
+    arrays = make_inputs("bfloat16", *shape, N=1)[:3]
+    places = len(split.part.queries.tokens)
+    assert f"x{places}x1x64x" in cuda_program(partial(jsa.attention, pattern=mask), *arrays)
+
+
+def test_long_lines_conform(kernels, monkeypatch):
+    if kernels.platform == "cpu":  # which has no use for them
+
+        def pieces(platform, options, inputs, structure, is_backward):
+            split = structure.plan.shortcuts.split
+            return (split.part,) if split else ()
+
+        monkeypatch.setattr(in_parts, "_parts_for", pieces)
+    assert_like_plain_xla(*LONG_LINES, "float16", 4e-3)
+
+
+def small_blocks(block, shape=(1100, 1250), heads=2, share=0.08, mask=None):
+    grid = [-(-n // side) for n, side in zip(shape, block, strict=True)]
+    layout = coin_flips(0, (heads, *grid), share)
+    layout[:, 1] = False
+    kept = expand_layout(layout, block, shape) & (True if mask is None else mask.to_dense(shape))
+    return kept, BlockPattern.from_layout(layout, block, shape=shape, mask=mask)
+
+
+def listed_blocks(block, shape=(300, 1000), heads=2):
+    grid = [-(-n // side) for n, side in zip(shape, block, strict=True)]
+    lists = np.random.default_rng(0).integers(-3, grid[1], (1, heads, grid[0], 5)).clip(-1)
+    kept = expand_layout(count_listed(lists, grid[1]) > 0, block, shape)
+    return kept, BlockPattern.from_indices(lists, block, shape, dynamic=True)
+
+
+def top_k(shape=(70, 900)):
+    lists = np.random.default_rng(0).integers(-1, shape[1], (1, 1, shape[0], 75))
+    return count_listed(lists, shape[1]), TopKPattern(lists, shape[1], dynamic=True)
+
+
+BAND = masks.window(900, 700)
+GATHERED = {
+    "64": (partial(small_blocks, (64, 64)), {"D": 128}),
+    "64, narrow heads": (partial(small_blocks, (64, 64)), {"D": 40, "Dv": 64, "batch": (2,)}),
+    "64, wide heads": (partial(small_blocks, (64, 64)), {"D": 256, "Dv": 136}),
+    "64, cut": (partial(small_blocks, (64, 64), mask=BAND), {"N": 4, "K": 2}),
+    "32": (partial(small_blocks, (32, 32)), {}),
+    "32, cut": (partial(small_blocks, (32, 32), mask=BAND), {"D": 128, "N": 2, "K": 1}),
+    "16": (partial(small_blocks, (16, 16)), {"D": 32}),
+    "16, wide heads": (partial(small_blocks, (16, 16)), {"D": 192, "Dv": 128}),
+    "16, grouped": (partial(small_blocks, (16, 16), mask=BAND), {"N": 6, "K": 2, "D": 128}),
+    "narrow keys": (partial(small_blocks, (128, 16)), {}),
+    "traced 64": (partial(listed_blocks, (64, 64), (300, 2000)), {}),
+    "traced 8": (partial(listed_blocks, (8, 8)), {}),
+    "each query's blocks": (partial(listed_blocks, (1, 32)), {"N": 32, "K": 2}),
+    "top-k, 16 heads": (top_k, {"N": 16, "K": 1, "D": 128}),
+    "top-k, 72 heads": (top_k, {"N": 72, "K": 1}),
+}
+
+
+def gathered_case(name, dtype="bfloat16"):
+    build, sizes = GATHERED[name]
+    kept, pattern = build()
+    inputs = make_inputs(dtype, *pattern.shape, **sizes)
+    return inputs, kept.repeat(inputs[0].shape[-2] // kept.shape[-3], axis=-3), pattern
+
+
+@pytest.mark.parametrize("name", GATHERED)
+def test_small_blocks_and_shared_lists_are_gathered(name):
+    inputs, _, pattern = gathered_case(name)
+    assert gathers(inputs, pattern)
+    assert not gathers(inputs, pattern, softcap=5.0)
+
+
+def test_whole_tiles_and_unshared_lists_are_not_gathered():
+    assert not gathers(make_inputs("bfloat16", 1100, 1250), small_blocks((128, 128))[1])
+    assert not gathers(make_inputs("bfloat16", 70, 900, N=16), top_k()[1])
+
+
+@needs_a_gpu
+@pytest.mark.parametrize("name", GATHERED)
+def test_gathered_blocks_conform(backend, name):
+    if backend.platform != "gpu" or backend.keyword:
+        pytest.skip("only the CUDA kernels gather")
+    assert_conforms(backend, *gathered_case(name, ("bfloat16", "float16")[len(name) % 2]))
+
+
+@needs_a_gpu
+@pytest.mark.parametrize("name", ["64", "32, cut", "each query's blocks", "top-k, 16 heads"])
+def test_gathered_blocks_take_is_causal_and_sinks(kernels, name):
+    inputs, kept, pattern = gathered_case(name)
+    assert gathers(inputs, pattern, is_causal=True)
+    results = results_of(kernels.attention, inputs, pattern, is_causal=True)
+    exact = exact_results(inputs, kept * np.tri(*pattern.shape, dtype=int))
+    assert_as_accurate(results, plain_results(inputs, pattern, is_causal=True), exact)
+
+    sinks = 3 * normal(0, inputs[0].shape[-2])
+    lse = kernels.attention(*inputs[:3], pattern, is_causal=True, sinks=sinks, return_lse=True)[1]
+    np.testing.assert_allclose(lse, np.logaddexp(exact[1], sinks[None, None]), atol=1e-3)
+
+
+@pytest.mark.parametrize(("D", "Dv"), [(24, 32), (64, 64), (128, 128), (256, 200)])
+def test_forward_mode_in_16_bits(backend, D, Dv):
+    if backend.platform == "cpu" and (backend.keyword is None or D > 24):
+        pytest.skip("only a GPU has a kernel")
+    arrays = make_inputs("bfloat16", 300, 410, batch=(2,), N=4, K=2, D=D, Dv=Dv)[:3]
+    directions = [x[..., ::-1].copy() for x in arrays]
+    mask = masks.window(150, 140) & ~masks.global_tokens([7])
+
+    def tangents(attention, dtype):
+        attend = partial(attention, pattern=mask, return_lse=True, precision="highest")
+        both = ([x.astype(dtype) for x in xs] for xs in (arrays, directions))
+        return jax.device_get(jax.jit(lambda *x: jax.jvp(attend, *x)[1])(*both))
+
+    assert "jsa_tile_tangent" in cuda_program(lambda *x: jax.jvp(jsa.attention, x, x), *arrays)
+    with jax.default_device(jax.devices("cpu")[0]):
+        plain, exact = (tangents(jsa.reference.attention, x) for x in (jnp.bfloat16, np.float32))
+    assert_as_accurate(tangents(backend.attention, jnp.bfloat16), plain, exact, ("out", "lse"))
