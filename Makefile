@@ -10,16 +10,27 @@ export JSA_CUDA ?= $(if $(DRIVER),ON,OFF)
 CUDA_JAX := $(if $(DRIVER),'jax[cuda$(shell [ $(DRIVER) -ge 580 ] && echo 13 || echo 12)]')
 
 NATIVE := $(shell find common cpu cuda -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
-BUILD_FILES := pyproject.toml CMakeLists.txt $(wildcard */CMakeLists.txt */*.cmake)
+BUILD_FILES := pyproject.toml CMakeLists.txt $(wildcard */CMakeLists.txt */*.cmake build_backend/*.py)
 INSTALLED := $(VENV)/installed-cuda-$(JSA_CUDA)
 
-.PHONY: demo test lint format benchmark-gpu benchmark-cpu
+.PHONY: demo test sanitize-cpu sanitize-gpu lint format benchmark-gpu benchmark-cpu
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/train_language_model.py $(ARGS)
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)
+
+# In an environment of its own, since its kernels are built differently. Python itself leaks.
+SANITIZED := $(VENV)-sanitized
+sanitize-cpu:
+	JSA_SANITIZE=ON $(MAKE) JSA_CUDA=OFF VENV=$(SANITIZED) $(SANITIZED)/installed-cuda-OFF
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0 JAX_PLATFORMS=cpu \
+	  $(SANITIZED)/bin/python -m pytest -q --capture=sys tests/test_memory.py tests/test_garbage.py
+
+sanitize-gpu: $(INSTALLED)
+	PYTHON=$(BIN)/python tests/sanitize_gpu.sh $(ARGS)
 
 lint: $(INSTALLED) $(VENV)/linters
 	$(BIN)/ruff check .

@@ -116,7 +116,7 @@ def run_case(name: str, turns: Turns) -> list[str]:
         calls = [partial(program, *operands) for program in programs]
         check(case, [calls[0](), *(call()[0] for call in calls[1:])], arrays)
     with turns.gpu:
-        times = [milliseconds(call, jax_wall_seconds, 5, rounds=3) for call in calls]
+        times = [milliseconds(call, jax_wall_seconds, 20, rounds=3) for call in calls]
     memory = programs[1].memory_analysis()
     size = memory.temp_size_in_bytes + memory.output_size_in_bytes
     tangent = f"{times[2]:.3g} ({times[2] / times[0]:.2f})" if case.has_jvp else ""

@@ -56,6 +56,7 @@ def jax_device_milliseconds(calls: Sequence[Call], repeats: int, rounds: int) ->
     Every round is queued between two delays, so that dispatch does not count, and the profiler
     tells how far apart those ran.
     """
+    gpu_delay()().block_until_ready()
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
     with tempfile.TemporaryDirectory() as folder:

@@ -1,4 +1,4 @@
-// Decodes the attention calls of jax_sparse_attn/_backends/attention_calls.py.
+// Decodes the attention calls of jax_sparse_attn/_backends/compiled/attention_calls.py.
 #pragma once
 
 #include <type_traits>

@@ -1,4 +1,4 @@
-// Decodes the call of jax_sparse_attn/_backends/packed_call.py.
+// Decodes the call of jax_sparse_attn/_backends/compiled/packed_call.py.
 #pragma once
 
 #include <utility>

@@ -1,4 +1,4 @@
-// Decodes the calls of jax_sparse_attn/_backends/step_calls.py, and the transposition of lists.
+// Decodes the calls of _backends/compiled/step_calls.py, and the transposition of lists.
 #pragma once
 
 #include "common/xla_buffers.h"

@@ -2,12 +2,19 @@ nanobind_add_module(_cpu STABLE_ABI NOMINSIZE NB_DOMAIN jax_sparse_attn module.c
 target_link_libraries(_cpu PRIVATE jsa_headers)
 install(TARGETS _cpu LIBRARY DESTINATION jax_sparse_attn)
 
+if("$ENV{JSA_SANITIZE}")
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all -g1)
+  target_compile_options(_cpu PRIVATE ${sanitizers})
+  target_link_options(_cpu PRIVATE ${sanitizers})
+  list(APPEND sanitizers -O1)
+endif()
+
 function(add_instruction_set name sources)
   add_library(jsa_cpu_${name} OBJECT ${sources})
   target_link_libraries(jsa_cpu_${name} PRIVATE jsa_headers)
   target_compile_definitions(jsa_cpu_${name} PRIVATE JSA_ISA=${name})
   target_compile_options(jsa_cpu_${name} PRIVATE
-    -O3 -ffp-contract=fast -fno-math-errno -fopenmp-simd -Wall -Wextra ${ARGN})
+    -O3 -ffp-contract=fast -fno-math-errno -fopenmp-simd -Wall -Wextra ${ARGN} ${sanitizers})
   target_link_libraries(_cpu PRIVATE jsa_cpu_${name})
 endfunction()
 

@@ -29,4 +29,4 @@ endif()
 add_kernels(jsa_portable "${portable_archs}"
   prepare_backward.cu mma/forward.cu mma/backward.cu general/forward.cu general/backward.cu
   rows/forward.cu rows/backward.cu rows/products.cu rows/softmax.cu rows/transpose.cu
-  blocks/products.cu packed/product.cu mma/tangent.cu gathered/mma_teams.cu)
+  blocks/products.cu packed/product.cu packed/very_sparse.cu mma/tangent.cu gathered/mma_teams.cu)

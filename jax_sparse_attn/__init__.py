@@ -1,10 +1,11 @@
 """Sparse attention for JAX that costs what its kept pairs cost."""
 
 from . import compat, flax, masks, reference
-from ._attention import attention
 from ._backends.extensions import export_checks
 from ._files.archive import load, save
-from ._merge import merge
+from ._frontend.attention import attention
+from ._frontend.merge import merge
+from ._frontend.steps import sddmm, softmax, spmm
 from ._packed.matmul import packed_matmul
 from ._packed.matrix import PackedMatrix, pack
 from ._packed.prune import prune
@@ -13,7 +14,6 @@ from ._patterns.csr import CSRPattern
 from ._patterns.top_k import TopKPattern
 from ._primitives.attention import checkpoint_policy
 from ._sequence.attention import sequence_parallel_attention
-from ._steps import sddmm, softmax, spmm
 
 __version__ = "0.1.0"
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ._attention import attention
+from ._frontend.attention import attention
 from ._patterns.pattern import Pattern
 from .masks import Mask
 

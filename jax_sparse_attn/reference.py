@@ -10,11 +10,11 @@ import numpy as np
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from ._arguments import Arguments, check_arguments
 from ._backends.operands import accumulator_dtype, survives
-from ._dropout import draws
+from ._frontend.arguments import Arguments, check_arguments
+from ._frontend.dropout import draws
+from ._frontend.keywords import Sizes
 from ._inputs import Shape
-from ._keywords import Sizes
 from ._patterns.pattern import Pattern
 from .masks import Mask
 

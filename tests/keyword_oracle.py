@@ -8,8 +8,8 @@ import numpy as np
 from oracle import count_listed, expand_layout, make_inputs
 
 from jax_sparse_attn import BlockPattern, CSRPattern, TopKPattern, masks
-from jax_sparse_attn._dropout import draws
-from jax_sparse_attn._keywords import Sizes
+from jax_sparse_attn._frontend.dropout import draws
+from jax_sparse_attn._frontend.keywords import Sizes
 
 DIFFERENTIABLE = ("scale", "bias", "sparse_bias", "alibi_slopes", "sinks")
 STATIC = ("is_causal", "softcap", "dropout_rate", "broadcast_dropout", "reproducible")

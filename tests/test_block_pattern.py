@@ -139,5 +139,5 @@ def test_any_nonzero_keeps(dtype):
 def test_repr_says_what_will_run():
     assert repr(BlockPattern.from_mask(masks.causal(), (256, 256), 64)) == (
         "BlockPattern(shape=(256, 256), block_size=(64, 64), batch_shape=(), blocks=10, "
-        "density=0.502, runs on tiles)"
+        "density=0.502, tile_fill=0.669, memory=0.00469 MiB, runs on tiles)"
     )

@@ -128,4 +128,4 @@ def test_a_source_folder_without_kernels_is_an_error(monkeypatch):
 
 def test_the_cuda_module_has_the_targets_that_are_lowered():
     module = pytest.importorskip("jax_sparse_attn._cuda")
-    assert sorted(module.handlers()) == sorted(extensions.cpu_module().handlers())
+    assert set(module.handlers()) == {*extensions.cpu_module().handlers(), "jsa_tile_tangent_v1"}

@@ -43,6 +43,8 @@ def multiply(backend):
     [
         (1, 1, 1, 0),
         (1, 2500, 203, 0.9),
+        (2, 4099, 40, 0.95),
+        (3, 9000, 19, 0.9),
         (3, 65, 9, 0.5),
         (6, 777, 100, 0),
         (19, 256, 31, 0.5),
@@ -66,9 +68,9 @@ def test_any_size(backend, dtype, M, K, N, zeros):
         *((dtype, dtype, "int8") for dtype in DTYPES),
     ],
 )
-@pytest.mark.parametrize("M", [1, 11])
-def test_mixed_dtypes(backend, x_dtype, w_dtype, quantize, M):
-    x, w = (3 * normal(0, (M, 700))).astype(jnp.dtype(x_dtype)), sparse((50, 700), w_dtype)
+@pytest.mark.parametrize(("M", "K", "zeros"), [(1, 700, 0.5), (11, 700, 0.5), (4, 2700, 0.9)])
+def test_mixed_dtypes(backend, x_dtype, w_dtype, quantize, M, K, zeros):
+    x, w = (3 * normal(0, (M, K))).astype(jnp.dtype(x_dtype)), sparse((50, K), w_dtype, zeros)
     packed = jsa.pack(w, quantize=quantize)
     if quantize:
         scales = np.asarray(packed.scales, np.float64)[:, None]
@@ -212,7 +214,7 @@ def test_transforms(kernels, name):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_gradients_in_slabs_through_pack_and_of_scales(kernels, dtype, monkeypatch):
-    monkeypatch.setattr("jax_sparse_attn._backends.xla_packed._ENTRIES_PER_SLAB", 1000)
+    monkeypatch.setattr("jax_sparse_attn._backends.plain.xla_packed._ENTRIES_PER_SLAB", 1000)
     x, w = normal(0, (3, 100), dtype), (0.02 * sparse((37, 100))).astype(jnp.dtype(dtype))
 
     def total(x, packed):
@@ -244,15 +246,18 @@ def test_packed_matrices_pass_through_vmap_and_scan(kernels):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_garbage_offsets_stay_inside_the_buffers(kernels, dtype):
+@pytest.mark.parametrize("spacing", [1, 8])
+def test_garbage_offsets_stay_inside_the_buffers(kernels, dtype, spacing):
     """The sanitizers see a stray read. The matrix beside it must not be disturbed."""
-    packed, random = jsa.pack(np.ones((2, 20, 600), jnp.dtype(dtype))), np.random.default_rng(0)
+    w = np.zeros((2, 20, 600 * spacing), jnp.dtype(dtype))
+    w[..., ::spacing] = 1
+    packed, random = jsa.pack(w), np.random.default_rng(0)
     offsets = random.choice(
         [-(2**31), -1, 0, 11999, 12000, 2**31 - 1], packed._bitmap.offsets.shape
     )
     offsets[0] = packed._bitmap.offsets[0]
     bitmap = dataclasses.replace(packed._bitmap, offsets=offsets.astype(np.int32))
-    x = np.ones((1, 600), jnp.dtype(dtype))
+    x = np.ones((1, 600 * spacing), jnp.dtype(dtype))
     assert (jsa.packed_matmul(x, dataclasses.replace(packed, _bitmap=bitmap))[0] == 600).all()
 
 

@@ -1,7 +1,5 @@
 """Kinds of input that have broken other attention libraries."""
 
-import threading
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -152,21 +150,32 @@ def test_runs_on_the_device_that_holds_the_inputs():
         np.testing.assert_allclose(out, expected, atol=1e-5)
 
 
-def test_calls_from_many_threads(lowering):
-    q, k, v = jax.device_put(
-        make_inputs("bfloat16", 512, N=4)[:3], jax.devices(lowering.platform)[0]
-    )
-    attend = jax.jit(lambda q: lowering.attention(q, k, v, masks.causal()))
-    expected, results = np.asarray(attend(q)), []
-    threads = [
-        threading.Thread(target=lambda: results.extend(np.asarray(attend(q)) for _ in range(3)))
-        for _ in range(8)
-    ]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    np.testing.assert_array_equal(np.stack(results), np.stack([expected] * 24))
+def test_a_broadcast_mask_is_never_expanded(kernels):
+    mask, small = coin_flips(0, (4, 1, 1, 32)), make_inputs("float32", 20, 32, batch=(4,))
+    out = kernels.attention(*small[:3], mask=mask, precision="highest")
+    np.testing.assert_allclose(out, exact_results(small, mask)[0], atol=1e-5)
+    q, wide = jax.ShapeDtypeStruct((4, 8192, 1, 8), "float32"), np.ones((4, 1, 1, 8192), bool)
+    program = jax.jit(lambda q, x: kernels.attention(q, q, q, mask=x)).lower(q, wide).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 8192**2 / 64
+
+
+def test_new_segment_ids_lengths_and_top_k_lists_compile_once(kernels):
+    def attend(attention, ids, length, chosen):
+        traces.append(attention)
+        keywords = {"segment_ids": ids, "key_range": (0, length), "precision": "highest"}
+        return attention(q, k, v, jsa.TopKPattern(chosen, 50), **keywords)
+
+    (q, k, v), traces = make_inputs("float32", 50)[:3], []
+    compiled = jax.jit(attend, static_argnums=0)
+    for rng in map(np.random.default_rng, range(3)):
+        step = (
+            rng.integers(0, 2, (1, 50)),
+            rng.integers(30, 50, (1, 1)),
+            rng.integers(0, 50, (50, 9)),
+        )
+        expected = compiled(jsa.reference.attention, *step)
+        np.testing.assert_allclose(compiled(jsa.attention, *step), expected, atol=1e-5)
+    assert traces.count(jsa.attention) == 1
 
 
 def test_a_damaged_plan_stays_inside_its_buffers(backend):

@@ -21,7 +21,7 @@ from oracle import (
 
 import jax_sparse_attn as jsa
 from jax_sparse_attn import BlockPattern, TopKPattern, masks
-from jax_sparse_attn._backends import in_parts
+from jax_sparse_attn._backends.compiled import in_parts
 from jax_sparse_attn._plans.engines import cached_plan
 from jax_sparse_attn._plans.tile_blocks import touched_blocks
 

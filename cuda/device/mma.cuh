@@ -5,6 +5,19 @@
 
 namespace jsa::cuda {
 
+template <bool kTransposed>
+JSA_DEVICE void load_matrices(uint32_t (&m)[4], uint32_t address) {
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(address));
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                 : "r"(address));
+  }
+}
+
 // Adds a 16 x 16 by 16 x 8 product to four entries of a fragment. A lane's `a` has the layout of
 // a packed fragment; its `b` is column lane / 4, in the rows that `a` has as columns.
 template <typename T>

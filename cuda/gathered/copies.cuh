@@ -47,18 +47,17 @@ JSA_DEVICE void start_copy_of_owned(Tile& tile, const Tensor& tensor, const Owne
   }
 }
 
-// The same tokens of two tensors.
 template <int kThreads, int kRows, typename Tile>
-JSA_DEVICE void start_copy_of_step(Tile (&tiles)[2], const Source (&sources)[2],
-                                   const Step<kRows>& step, int head) {
+JSA_DEVICE void start_copy_of_step(Tile& tile, const Source& source, const Step<kRows>& step,
+                                   int head) {
   JSA_UNROLL
   for (int down = 0; down < kRows; down += kThreads / 8) {
     const int row = down + threadIdx.x % kThreads / 8;
-    const int token = __shfl_sync(kAllLanes, step.tokens[down / 32], row % 32);
-    sources[0].start_copy(tiles[0], row, token, head);
-    sources[1].start_copy(tiles[1], row, token, head);
+    source.start_copy(tile, row, __shfl_sync(kAllLanes, step.tokens[down / 32], row % 32), head);
   }
 }
+
+JSA_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 JSA_DEVICE void start_copy_of_float(float& target, const float* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(&target)),

@@ -12,7 +12,8 @@ struct Team {
   // Two fragments a warp halve the shared-memory reads of what is streamed, where registers allow.
   static constexpr int kFragments = kHeadSize == 64 ? kRows / 16 : 1;
   static constexpr int kThreads = 32 * kRows / (16 * kFragments);
-  static constexpr int kForwardBlocks = 1, kBackwardBlocks = 1;
+  static constexpr int kKeyStages = kFragments;
+  static constexpr int blocks(Pass) { return 1; }
   template <int kHeight>
   using Tile = mma::SharedTile<kHeight, kHeadSize>;
 
@@ -22,9 +23,7 @@ struct Team {
    public:
     static constexpr int kPieces = Tile<kRows>::kPieces;
 
-    JSA_DEVICE Left(const Tile<kRows>& tile, int first_row) : tile_(tile), first_row_(first_row) {}
-
-    JSA_DEVICE void hold() {
+    JSA_DEVICE Left(const Tile<kRows>& tile, int first_row) : tile_(tile), first_row_(first_row) {
       JSA_UNROLL
       for (int i = 0; i < kFragments * kPieces; i += 2) {
         if (kIsHeld) tile_.load_left(held_[i / 2], first_row_, i / kPieces, i % kPieces);
@@ -70,7 +69,7 @@ struct Team {
   template <int kPending, typename... Arrays>
   JSA_DEVICE static void wait(Arrays&...) {}
 
-  JSA_DEVICE static void wait_for_copies() { mma::wait_for_loads(); }
+  JSA_DEVICE static void publish_copies() {}
 };
 
 template <typename T, int kHeadSize>

@@ -12,53 +12,50 @@
 
 namespace jsa::cuda::gathered {
 
-template <typename Team, int kOwnedTiles>
-struct Storage {
-  typename Team::template Tile<Team::kRows> owned[kOwnedTiles];
+template <typename Team>
+struct ForwardStorage {
+  typename Team::template Tile<Team::kRows> query;
+  typename Team::template Tile<Team::kStepRows> key[Team::kKeyStages], value[2];
+};
+
+template <typename Team>
+struct BackwardStorage {
+  typename Team::template Tile<Team::kRows> owned[2];
   typename Team::template Tile<Team::kStepRows> streamed[2][2];  // by stage, then by tensor
   float shift[2][greater(Team::kRows, Team::kStepRows)];
   float delta[2][greater(Team::kRows, Team::kStepRows)];
-
-  JSA_DEVICE static Storage& get() {
-    extern __shared__ __align__(1024) char shared_bytes[];
-    return *reinterpret_cast<Storage*>(shared_bytes);
-  }
-
-  // Results leave through the tiles' own memory, once the steps are over.
-  JSA_DEVICE char* staging() {
-    return reinterpret_cast<char*>(streamed) + warp() * kStoreStagingBytes;
-  }
 };
 
-// Runs `compute(step, stage, load_next)` on each step, after `begin()` with the owned rows in.
-template <typename Team, typename Walk, typename Load, typename Begin, typename Compute>
-JSA_DEVICE void stream(Walk& walk, Load load, Begin begin, Compute compute) {
-  Step<Team::kStepRows> ahead;
-  bool more = walk.next(ahead);
-  if (more) load(ahead, 0);
-  Team::wait_for_copies();
-  begin();
-  JSA_LOOP
-  for (int stage = 0; more; stage ^= 1) {
-    const auto step = ahead;
-    more = walk.next(ahead);
-    compute(step, stage, [&] {
-      if (more) load(ahead, stage ^ 1);
-    });
-    Team::wait_for_copies();
-  }
+template <typename Storage>
+JSA_DEVICE Storage& shared_storage() {
+  extern __shared__ __align__(1024) char shared_bytes[];
+  return *reinterpret_cast<Storage*>(shared_bytes);
+}
+
+// Results leave through the tiles' own memory, once the steps are over.
+template <typename Storage>
+JSA_DEVICE char* staging(Storage& shared) {
+  return reinterpret_cast<char*>(&shared) + warp() * kStoreStagingBytes;
+}
+
+// Until all but the latest kPending groups of the whole block's copies can be multiplied.
+template <typename Team, int kPending>
+JSA_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+  Team::publish_copies();
+  __syncthreads();
 }
 
 template <typename Team>
-__global__ void __launch_bounds__(Team::kThreads, Team::kForwardBlocks)
+__global__ void __launch_bounds__(Team::kThreads, Team::blocks(Pass::kForward))
     forward_kernel(const __grid_constant__ RowParams p, const Shares shares) {
   using T = typename Team::T;
   constexpr int kFragments = Team::kFragments, kStep = Team::kStepRows;
-  auto& shared = Storage<Team, 1>::get();
+  auto& shared = shared_storage<ForwardStorage<Team>>();
   const Owned owned = shares.own(p, p.by_query, p.query_order);
   Walk<Axis::kQuery, kStep> walk(p, p.by_query, owned);
-  start_copy_of_owned<Team::kThreads>(shared.owned[0], p.query, owned);
-  const Source sources[] = {{p.key, owned.batch}, {p.value, owned.batch}};
+  start_copy_of_owned<Team::kThreads>(shared.query, p.query, owned);
+  const Source keys(p.key, owned.batch), values(p.value, owned.batch);
   const int first_row = 16 * kFragments * warp(), key_head = p.key_head(owned.first_head);
   const float to_exponent = scale_of<float>(p, owned.batch) * float{kLog2E};
 
@@ -72,40 +69,57 @@ __global__ void __launch_bounds__(Team::kThreads, Team::kForwardBlocks)
     softmax[f] = OnlineSoftmax<T>(sink(0), sink(1));
   }
   float out[kFragments][Team::kHeadSize / 2] = {};
-  typename Team::template Left</*kOfAll=*/1> query(shared.owned[0], first_row);
-  bool is_first = true;
-  stream<Team>(
-      walk,
-      [&](const Step<kStep>& step, int stage) {
-        start_copy_of_step<Team::kThreads>(shared.streamed[stage], sources, step, key_head);
-      },
-      [&] { query.hold(); },
-      [&](const Step<kStep>& step, int stage, auto load_next) {
-        float scores[kFragments][kStep / 2];
-        uint32_t weights[kFragments][kStep / 4];
-        Team::overlap([&] { query.start_times_transposed(scores, shared.streamed[stage][0]); },
-                      load_next);
-        Team::template wait<0>(scores);
-        JSA_UNROLL
-        for (int f = 0; f < kFragments; ++f) {
-          walk.drop_others(scores[f], step, first_row + 16 * f);
-          float correction[2];
-          const auto emit = [&](int i, float a, float b) {
-            weights[f][i / 2] = pack_pair<T>(a, b);
-          };
-          if (softmax[f].absorb(scores[f], to_exponent, is_first, correction, emit)) {
-            scale_rows(out[f], correction);
-          }
-        }
-        is_first = false;
-        Team::start_add(out, weights, shared.streamed[stage][1], 0);
-        Team::template wait<0>(out, weights);
-      });
+  Step<kStep> ahead;
+  bool more = walk.next(ahead);
+  const auto load_ahead = [&](int stage) {
+    if (more)
+      start_copy_of_step<Team::kThreads>(shared.key[stage % Team::kKeyStages], keys, ahead,
+                                         key_head);
+    commit_copies();
+    if (more) start_copy_of_step<Team::kThreads>(shared.value[stage], values, ahead, key_head);
+    commit_copies();
+  };
+  // With one stage, the next keys can start only once the scores are out, and values lag behind.
+  constexpr bool kLoadsEarly = Team::kKeyStages == 2;
+  load_ahead(0);
+  wait_for_copies<Team, kLoadsEarly ? 0 : 1>();
+  typename Team::template Left</*kOfAll=*/1> query(shared.query, first_row);
+  JSA_LOOP
+  for (int count = 0; more; ++count) {
+    float scores[kFragments][kStep / 2];
+    uint32_t weights[kFragments][kStep / 4];
+    const Step<kStep> step = ahead;
+    Team::overlap(
+        [&] { query.start_times_transposed(scores, shared.key[count % Team::kKeyStages]); },
+        [&] {
+          more = walk.next(ahead);
+          if (kLoadsEarly) load_ahead(~count & 1);
+        });
+    Team::template wait<0>(scores);
+    if (!kLoadsEarly) {
+      wait_for_copies<Team, 0>();
+      load_ahead(~count & 1);
+    }
+    JSA_UNROLL
+    for (int f = 0; f < kFragments; ++f) {
+      walk.drop_others(scores[f], step, first_row + 16 * f);
+      float correction[2];
+      const auto emit = [&](int i, float a, float b) { weights[f][i / 2] = pack_pair<T>(a, b); };
+      if (softmax[f].absorb(scores[f], to_exponent, count == 0, correction, emit)) {
+        scale_rows(out[f], correction);
+      }
+    }
+    Team::start_add(out, weights, shared.value[count & 1], 0);
+    if (!kLoadsEarly) wait_for_copies<Team, 1>();
+    Team::template wait<0>(out, weights);
+    if (kLoadsEarly) wait_for_copies<Team, 0>();
+  }
+  __syncthreads();
 
   JSA_UNROLL
   for (int f = 0; f < kFragments; ++f) {
     const RowTotals<float> totals = softmax[f].totals(1);
-    store_owned<T>(out[f], totals.inverse, shared.staging(), p.out, owned, first_row + 16 * f);
+    store_owned<T>(out[f], totals.inverse, staging(shared), p.out, owned, first_row + 16 * f);
     const int half = lane() % 4, row = first_row + 16 * f + fragment_row(half);
     if (half < 2 && owned.token(row) >= 0) {
       *p.lse.result_row<float>(owned.batch, owned.token(row), owned.head(row)) =
@@ -162,20 +176,20 @@ constexpr int kGradientColumns =
     kOwn == Axis::kKey ? lesser(Team::kHeadSize, 128) : Team::kHeadSize;
 
 template <typename Team, Axis kOwn>
-__global__ void __launch_bounds__(Team::kThreads, Team::kBackwardBlocks)
+__global__ void __launch_bounds__(Team::kThreads,
+                                  Team::blocks(kOwn == Axis::kKey ? Pass::kByKey : Pass::kByQuery))
     backward_kernel(const __grid_constant__ RowBackwardParams p, const Shares shares) {
   using T = typename Team::T;
   constexpr bool kOwnsKeys = kOwn == Axis::kKey;
   constexpr int kFragments = Team::kFragments, kStep = Team::kStepRows;
   constexpr int kColumns = kGradientColumns<Team, kOwn>;
   using Values = QueryValues<kOwn, float, kStep / 2>;
-  auto& shared = Storage<Team, 2>::get();
+  auto& shared = shared_storage<BackwardStorage<Team>>();
   const RowLists& lists = kOwnsKeys ? p.by_key : p.by_query;
   const Owned owned = shares.own(p, lists, kOwnsKeys ? p.key_order : p.query_order);
   Walk<kOwn, kStep> walk(p, lists, owned);
   start_copy_of_owned<Team::kThreads>(shared.owned[0], kOwnsKeys ? p.key : p.query, owned);
   start_copy_of_owned<Team::kThreads>(shared.owned[1], kOwnsKeys ? p.value : p.d_out, owned);
-  if (!kOwnsKeys) prepare_queries<Team>(p, owned, shared);
   const Source sources[] = {{kOwnsKeys ? p.query : p.key, owned.batch},
                             {kOwnsKeys ? p.d_out : p.value, owned.batch}};
   const int first_row = 16 * kFragments * warp(), key_head = p.key_head(owned.first_head);
@@ -183,58 +197,71 @@ __global__ void __launch_bounds__(Team::kThreads, Team::kBackwardBlocks)
   const float scale = scale_of<float>(p, owned.batch);
 
   float gradient[kFragments][kColumns / 2] = {}, d_value[kFragments][kColumns / 2] = {};
+  Step<kStep> ahead;
+  bool more = walk.next(ahead);
+  const auto load_ahead = [&](int stage) {
+    JSA_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      start_copy_of_step<Team::kThreads>(shared.streamed[stage][i], sources[i], ahead,
+                                         kOwnsKeys ? ahead.head : key_head);
+    }
+    if (!kOwnsKeys || threadIdx.x >= kStep) return;
+    const int token =
+        greater(threadIdx.x < 32 ? +ahead.tokens[0] : +ahead.tokens[kStep / 32 - 1], 0);
+    const float* const shift = shifts_of(p, owned.batch, ahead.head) + token;
+    start_copy_of_float(shared.shift[stage][threadIdx.x], shift);
+    start_copy_of_float(shared.delta[stage][threadIdx.x], shift + p.query.tokens);
+  };
+  if (more) load_ahead(0);
+  commit_copies();
+  if (!kOwnsKeys) prepare_queries<Team>(p, owned, shared);
+  wait_for_copies<Team, 0>();
   using Left = typename Team::template Left</*kOfAll=*/2>;
   Left of_scores(shared.owned[0], first_row), of_d_weights(shared.owned[1], first_row);
-  stream<Team>(
-      walk,
-      [&](const Step<kStep>& step, int stage) {
-        start_copy_of_step<Team::kThreads>(shared.streamed[stage], sources, step,
-                                           kOwnsKeys ? step.head : key_head);
-        if (!kOwnsKeys || threadIdx.x >= kStep) return;
-        const int token = greater(step.tokens[threadIdx.x < 32 ? 0 : kStep / 32 - 1], 0);
-        const float* const shift = shifts_of(p, owned.batch, step.head) + token;
-        start_copy_of_float(shared.shift[stage][threadIdx.x], shift);
-        start_copy_of_float(shared.delta[stage][threadIdx.x], shift + p.query.tokens);
-      },
-      [&] { of_scores.hold(), of_d_weights.hold(); },
-      [&](const Step<kStep>& step, int stage, auto load_next) {
-        const auto& streamed = shared.streamed[stage];
-        const auto values = [&](const auto& of_stage, int f) {
-          return Values(kOwnsKeys ? of_stage[stage] : of_stage[0] + first_row + 16 * f);
-        };
-        float weights[kFragments][kStep / 2], d_scores[kFragments][kStep / 2];
-        Team::overlap(
-            [&] {
-              of_scores.start_times_transposed(weights, streamed[0]);
-              of_d_weights.start_times_transposed(d_scores, streamed[1]);
-            },
-            load_next);
-        Team::template wait<1>(weights);
-        JSA_UNROLL
-        for (int f = 0; f < kFragments; ++f) {
-          walk.drop_others(weights[f], step, first_row + 16 * f);
-          recompute_weights<T>(weights[f], scale * float{kLog2E}, values(shared.shift, f));
-        }
-        Team::template wait<0>(d_scores);
-        uint32_t packed_weights[kFragments][kStep / 4], packed_d_scores[kFragments][kStep / 4];
-        JSA_UNROLL
-        for (int f = 0; f < kFragments; ++f) {
-          pull_back_softmax(d_scores[f], weights[f], values(shared.delta, f));
-          pack<T>(packed_d_scores[f], d_scores[f]);
-          pack<T>(packed_weights[f], weights[f]);
-        }
-        if (kOwnsKeys) Team::start_add(d_value, packed_weights, streamed[1], first_column);
-        Team::start_add(gradient, packed_d_scores, streamed[0], first_column);
-        Team::template wait<0>(gradient, packed_d_scores);
-        if (kOwnsKeys) Team::template wait<0>(d_value, packed_weights);
-      });
+  JSA_LOOP
+  for (int stage = 0; more; stage ^= 1) {
+    const Step<kStep> step = ahead;
+    const auto& streamed = shared.streamed[stage];
+    const auto values = [&](const auto& of_stage, int f) {
+      return Values(kOwnsKeys ? of_stage[stage] : of_stage[0] + first_row + 16 * f);
+    };
+    float weights[kFragments][kStep / 2], d_scores[kFragments][kStep / 2];
+    Team::overlap(
+        [&] {
+          of_scores.start_times_transposed(weights, streamed[0]);
+          of_d_weights.start_times_transposed(d_scores, streamed[1]);
+        },
+        [&] {
+          if ((more = walk.next(ahead))) load_ahead(stage ^ 1);
+          commit_copies();
+        });
+    Team::template wait<1>(weights);
+    JSA_UNROLL
+    for (int f = 0; f < kFragments; ++f) {
+      walk.drop_others(weights[f], step, first_row + 16 * f);
+      recompute_weights<T>(weights[f], scale * float{kLog2E}, values(shared.shift, f));
+    }
+    Team::template wait<0>(d_scores);
+    uint32_t packed_weights[kFragments][kStep / 4], packed_d_scores[kFragments][kStep / 4];
+    JSA_UNROLL
+    for (int f = 0; f < kFragments; ++f) {
+      pull_back_softmax(d_scores[f], weights[f], values(shared.delta, f));
+      pack<T>(packed_d_scores[f], d_scores[f]);
+      pack<T>(packed_weights[f], weights[f]);
+    }
+    if (kOwnsKeys) Team::start_add(d_value, packed_weights, streamed[1], first_column);
+    Team::start_add(gradient, packed_d_scores, streamed[0], first_column);
+    Team::template wait<0>(gradient, packed_d_scores);
+    if (kOwnsKeys) Team::template wait<0>(d_value, packed_weights);
+    wait_for_copies<Team, 0>();
+  }
 
   JSA_UNROLL
   for (int f = 0; f < kFragments; ++f) {
-    store_owned<T>(gradient[f], {scale, scale}, shared.staging(), kOwnsKeys ? p.d_key : p.d_query,
+    store_owned<T>(gradient[f], {scale, scale}, staging(shared), kOwnsKeys ? p.d_key : p.d_query,
                    owned, first_row + 16 * f, first_column);
     if (!kOwnsKeys) continue;
-    store_owned<T>(d_value[f], {1, 1}, shared.staging(), p.d_value, owned, first_row + 16 * f,
+    store_owned<T>(d_value[f], {1, 1}, staging(shared), p.d_value, owned, first_row + 16 * f,
                    first_column);
   }
 }
@@ -250,12 +277,12 @@ cudaError_t launch_pass(const RowParams& forward, const Launch& launch) {
                         launch, p, shares);
   };
   if constexpr (kPass == Pass::kForward) {
-    return start(forward_kernel<Team>, forward, forward.by_query, sizeof(Storage<Team, 1>), 1);
+    return start(forward_kernel<Team>, forward, forward.by_query, sizeof(ForwardStorage<Team>), 1);
   } else {
     constexpr Axis kOwn = kPass == Pass::kByKey ? Axis::kKey : Axis::kQuery;
     const auto& p = static_cast<const RowBackwardParams&>(forward);
     return start(backward_kernel<Team, kOwn>, p, by_key ? p.by_key : p.by_query,
-                 sizeof(Storage<Team, 2>), Team::kHeadSize / kGradientColumns<Team, kOwn>);
+                 sizeof(BackwardStorage<Team>), Team::kHeadSize / kGradientColumns<Team, kOwn>);
   }
 }
 

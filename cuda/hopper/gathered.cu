@@ -11,9 +11,12 @@ struct Team {
   using T = T_;
   static constexpr int kHeadSize = kHeadSize_, kRows = 64, kStepRows = kHeadSize <= 128 ? 64 : 32;
   static constexpr int kFragments = 1, kThreads = 128;
+  static constexpr int kKeyStages = kHeadSize == 64 ? 2 : 1;
   // As many as a multiprocessor's shared memory and registers have room for.
-  static constexpr int kForwardBlocks = kHeadSize == 64 ? 4 : 2;
-  static constexpr int kBackwardBlocks = kHeadSize == 64 ? 3 : 2;
+  static constexpr int blocks(gathered::Pass pass) {
+    if (kHeadSize == 64) return pass == gathered::Pass::kByKey ? 3 : 4;
+    return kHeadSize == 128 && pass == gathered::Pass::kForward ? 3 : 2;
+  }
   template <int kHeight>
   using Tile = SharedTile<kHeight, kHeadSize>;
 
@@ -21,8 +24,6 @@ struct Team {
   class Left {
    public:
     JSA_DEVICE Left(const Tile<kRows>& tile, int) : tile_(tile) {}
-
-    JSA_DEVICE void hold() {}
 
     JSA_DEVICE void start_times_transposed(float (&result)[1][kStepRows / 2],
                                            const Tile<kStepRows>& right) const {
@@ -51,11 +52,7 @@ struct Team {
     (settle(arrays[0]), ...);
   }
 
-  JSA_DEVICE static void wait_for_copies() {
-    asm volatile("cp.async.wait_all;" ::: "memory");
-    fence_async_proxy();
-    __syncthreads();
-  }
+  JSA_DEVICE static void publish_copies() { fence_async_proxy(); }
 };
 
 }  // namespace

@@ -1,6 +1,7 @@
 // Forward mode on Hopper, in five products a step. The warpgroups take turns to start products, so
 // one's exponentials overlap the other's.
 #include "cuda/device/dispatch.cuh"
+#include "cuda/device/mma.cuh"
 #include "cuda/device/tangent.cuh"
 #include "cuda/hopper/roles.cuh"
 #include "cuda/hopper/wgmma.cuh"
@@ -8,7 +9,7 @@
 namespace jsa::cuda::hopper {
 namespace {
 
-constexpr int kMathRegisters = 240;
+constexpr int kMathRegisters = 232;
 
 template <typename T_, int kHeadSize_, Variant kVariant_>
 struct Config {
@@ -16,8 +17,10 @@ struct Config {
   static constexpr int kHeadSize = kHeadSize_;
   static constexpr Variant kVariant = kVariant_;
   // Every tile comes with its tangent, so shared memory holds half as many stages.
-  static constexpr int kStepKeys = kHeadSize <= 128 ? 128 : 32;
-  static constexpr int kStages = kHeadSize <= 64 ? 2 : 1;
+  static constexpr int kStepKeys = kHeadSize <= 64 ? 128 : kHeadSize == 128 ? 64 : 32;
+  static constexpr int kStages = kHeadSize <= 128 ? 2 : 1;
+  // Steps of 64 keys would otherwise be bound by shared memory.
+  static constexpr bool kHoldsQuery = kHeadSize == 128 && kVariant == Variant::kPlain;
   using QueryTile = SharedTile<kTile, kHeadSize>;
   using KeyTile = SharedTile<kStepKeys, kHeadSize>;
   using ValueTile = KeyTile;
@@ -78,6 +81,7 @@ JSA_DEVICE void do_math(const TangentParams& p, Storage<C>& shared, int math_war
   Cursor<1> query_place;
   Cursor<C::kStages> key_place, value_place;
   TangentSums<T, C::kHeadSize> sums;
+  uint32_t held[C::kHeadSize / 16][4];
   if (group == 1) pass_turn(group);
   for (uint32_t flags; !((flags = shared.steps.wait(step_place)) & kEnd);
        shared.steps.pop(step_place)) {
@@ -91,12 +95,26 @@ JSA_DEVICE void do_math(const TangentParams& p, Storage<C>& shared, int math_war
     float scores[C::kStepKeys / 2], d_scores[C::kStepKeys / 2];
     const auto& query = shared.query[0];
     const auto& key = shared.key[key_place.stage()];
-    if (flags & kFirst) shared.query_ring.wait(query_place);
+    if (flags & kFirst) {
+      shared.query_ring.wait(query_place);
+      if constexpr (C::kHoldsQuery) {
+        JSA_UNROLL
+        for (int i = 0; i < C::kHeadSize / 16; ++i) {
+          load_matrices<false>(held[i],
+                               query[0].address(16 * math_warp + lane() % 16, 2 * i + lane() / 16));
+        }
+      }
+    }
     shared.key_ring.wait(key_place);
     take_turn(group);
-    start_a_bt<T>(scores, query[0], 64 * group, key[0]);
     start_a_bt<T>(d_scores, query[1], 64 * group, key[0]);
-    start_a_bt<T, /*kAdds=*/true>(d_scores, query[0], 64 * group, key[1]);
+    if constexpr (C::kHoldsQuery) {
+      start_a_bt<T>(scores, held, key[0]);
+      start_a_bt<T, /*kAdds=*/true>(d_scores, held, key[1]);
+    } else {
+      start_a_bt<T>(scores, query[0], 64 * group, key[0]);
+      start_a_bt<T, /*kAdds=*/true>(d_scores, query[0], 64 * group, key[1]);
+    }
     pass_turn(group);
     wait_for_products<0>();
     settle(scores);

@@ -24,8 +24,8 @@ namespace detail {
 template <typename T, int kColumns>
 struct Instruction;
 
-// x0 to x4 are the numbers of the operands that follow the sums.
-#define JSA_DEFINE_INSTRUCTION(T, NAME, N, x0, x1, x2, x3, x4)                                \
+// x0 to x6 are the numbers of the operands that follow the sums.
+#define JSA_DEFINE_INSTRUCTION(T, NAME, N, x0, x1, x2, x3, x4, x5, x6)                        \
   template <>                                                                                 \
   struct Instruction<T, N> {                                                                  \
     template <int kAlongRows>                                                                 \
@@ -36,18 +36,20 @@ struct Instruction;
                    ";\n}"                                                                     \
                    : JSA_SUMS_##N(d) : "l"(a), "l"(b), "r"(accumulate), "n"(kAlongRows));     \
     }                                                                                         \
+    template <int kAlongRows, int kAccumulate>                                                \
     JSA_DEVICE static void from_registers(float* d, const uint32_t* a, uint64_t b) {          \
       asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." NAME "." NAME            \
                    " {" JSA_NAMES_##N "}, {%" #x0 ", %" #x1 ", %" #x2 ", %" #x3 "}, %" #x4    \
-                   ", 1, 1, 1, 1;"                                                            \
-                   : JSA_SUMS_##N(d) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));   \
+                   ", %" #x5 ", 1, 1, %" #x6 ";"                                              \
+                   : JSA_SUMS_##N(d) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),    \
+                     "n"(kAccumulate), "n"(kAlongRows));                                      \
     }                                                                                         \
   };
 
-#define JSA_DEFINE_INSTRUCTIONS(T, NAME)                  \
-  JSA_DEFINE_INSTRUCTION(T, NAME, 32, 16, 17, 18, 19, 20) \
-  JSA_DEFINE_INSTRUCTION(T, NAME, 64, 32, 33, 34, 35, 36) \
-  JSA_DEFINE_INSTRUCTION(T, NAME, 128, 64, 65, 66, 67, 68)
+#define JSA_DEFINE_INSTRUCTIONS(T, NAME)                          \
+  JSA_DEFINE_INSTRUCTION(T, NAME, 32, 16, 17, 18, 19, 20, 21, 22) \
+  JSA_DEFINE_INSTRUCTION(T, NAME, 64, 32, 33, 34, 35, 36, 37, 38) \
+  JSA_DEFINE_INSTRUCTION(T, NAME, 128, 64, 65, 66, 67, 68, 69, 70)
 
 JSA_DEFINE_INSTRUCTIONS(__nv_bfloat16, "bf16")
 JSA_DEFINE_INSTRUCTIONS(__half, "f16")
@@ -94,6 +96,21 @@ JSA_DEVICE void start_a_bt(float (&result)[B::kRows / 2], const A& a, int first_
   detail::commit_product();
 }
 
+// The same with the warp's rows of `a` in registers, which spares shared memory's bandwidth.
+template <typename T, bool kAdds = false, typename B>
+JSA_DEVICE void start_a_bt(float (&result)[B::kRows / 2], const uint32_t (&a)[B::kColumns / 16][4],
+                           const B& b) {
+  using Instruction = detail::Instruction<T, B::kRows>;
+  const Descriptor right = b.descriptor();
+  detail::begin_product();
+  Instruction::template from_registers<0, kAdds>(result, a[0], right.advanced(0));
+  JSA_UNROLL
+  for (int k = 16; k < B::kColumns; k += 16) {
+    Instruction::template from_registers<0, 1>(result, a[k / 16], right.advanced(B::offset(0, k)));
+  }
+  detail::commit_product();
+}
+
 // result = a[:, a_column : a_column + 64].T @ b[:, b_column : b_column + 2 * kSize]
 template <typename T, int kSize, typename A, typename B>
 JSA_DEVICE void start_at_b(float (&result)[kSize], const A& a, int a_column, const B& b,
@@ -124,7 +141,7 @@ JSA_DEVICE void start_add_a_b(float (&sums)[kSize], uint32_t (&a)[B::kRows / 4],
   for (int k = 0; k < B::kRows; k += 16) {
     JSA_UNROLL
     for (int column = 0; column < 2 * kSize; column += kColumns) {
-      detail::Instruction<T, kColumns>::from_registers(
+      detail::Instruction<T, kColumns>::template from_registers<1, 1>(
           sums + column / 2, a + k / 4, right[column / kColumns].advanced(B::offset(k, 0)));
     }
   }

@@ -12,19 +12,6 @@ constexpr int kThreads = 32 * kWarps;
 // The least that any supported chip gives a block.
 constexpr int kMaxSharedBytes = 99 * 1024;
 
-template <bool kTransposed>
-JSA_DEVICE void load_matrices(uint32_t (&m)[4], uint32_t address) {
-  if constexpr (kTransposed) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
-                 : "r"(address));
-  } else {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
-                 : "r"(address));
-  }
-}
-
 // Row-major 16-bit elements. The 16-byte pieces of a row are swizzled against bank conflicts.
 template <int kRows_, int kColumns_>
 struct alignas(128) SharedTile {

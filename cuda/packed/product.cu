@@ -1,7 +1,7 @@
 // The packed product. A warp keeps one chunk of the vectors in registers, and streams that chunk of
 // several groups of rows through its own shared memory. The warps of a block take different
 // chunks, and add up their sums at the end, in a fixed order.
-#include "cuda/device/dispatch.cuh"
+#include "cuda/packed/types.cuh"
 #include "cuda/packed/words.cuh"
 
 namespace jsa::cuda::packed {
@@ -125,7 +125,7 @@ template <typename Multiplier>
 __global__ void __launch_bounds__(32 * kWarps, kBlocksPerMultiprocessor)
     product_kernel(const __grid_constant__ PackedParams p, const __grid_constant__ Shares shares) {
   using V = typename Multiplier::V;
-  using Result = std::conditional_t<sizeof(V) == 1, float, typename Multiplier::T>;
+  using Result = ResultOf<typename Multiplier::T, V>;
   extern __shared__ __align__(16) char shared[];
   // Vectors vary fastest, so that their passes over the same rows meet in L2.
   const int first_vector = blockIdx.x % shares.vector_blocks * Multiplier::kVectors;
@@ -197,26 +197,13 @@ cudaError_t launch_for(const PackedParams& p, const Launch& launch) {
   }
 }
 
-template <typename T>
-cudaError_t launch_for_half(const PackedParams& p, const Launch& launch) {
-  return p.stored == Stored::kInt8 ? launch_for<T, int8_t>(p, launch) : launch_for<T, T>(p, launch);
-}
-
 }  // namespace
 
 cudaError_t product(const PackedParams& p, const Launch& launch) {
-  if (p.dtype == DType::kBFloat16) return launch_for_half<__nv_bfloat16>(p, launch);
-  if (p.dtype == DType::kFloat16) return launch_for_half<__half>(p, launch);
-  switch (p.stored) {
-    case Stored::kBFloat16:
-      return launch_for<float, __nv_bfloat16>(p, launch);
-    case Stored::kFloat16:
-      return launch_for<float, __half>(p, launch);
-    case Stored::kFloat32:
-      return launch_for<float, float>(p, launch);
-    default:
-      return launch_for<float, int8_t>(p, launch);
-  }
+  if (is_very_sparse(p)) return very_sparse_product(p, launch);
+  return with_types(p, [&](auto vector, auto stored) {
+    return launch_for<decltype(vector), decltype(stored)>(p, launch);
+  });
 }
 
 }  // namespace jsa::cuda::packed

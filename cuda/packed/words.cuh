@@ -20,11 +20,9 @@ class Word {
   // The bits of a column's value, or zero. Each half's columns must be asked for in order.
   JSA_DEVICE uint32_t take(int column) {
     uint32_t value = 0;
-#define JSA_TAKE(TYPE)                                                       \
-  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p ld.shared." TYPE \
-               " %0, [%1];\n@p add.u32 %1, %1, %3;\n}"                       \
-               : "+r"(value), "+r"(next_[column / 32])                       \
-               : "r"(bits_[column / 32] & 1u << column % 32), "n"(sizeof(V)))
+    if (!(bits_[column / 32] & 1u << column % 32)) return value;
+#define JSA_TAKE(TYPE) \
+  asm volatile("ld.shared." TYPE " %0, [%1];" : "=r"(value) : "r"(next_[column / 32]))
     if constexpr (sizeof(V) == 1) {
       JSA_TAKE("s8");
     } else if constexpr (sizeof(V) == 2) {
@@ -33,6 +31,7 @@ class Word {
       JSA_TAKE("b32");
     }
 #undef JSA_TAKE
+    next_[column / 32] += sizeof(V);
     return value;
   }
 
@@ -94,24 +93,26 @@ class OnTensorCores {
     float d[2][4] = {};
     JSA_UNROLL
     for (int step = 0; step < kWordBits / 4; ++step) {
-      const int pair = step % 2 * 16 + step / 2 * 2;
+      const int pair = 2 * step, first = kVectors == 8 ? pair / 4 * 4 : pair;
       const uint32_t low = word.template take_pair<T>(2 * pair);
       const uint32_t high = word.template take_pair<T>(2 * pair + 2);
-      multiply_add<T>(d[step % 2], {x(0, pair), x(1, pair), x(0, pair + 1), x(1, pair + 1)}, low,
-                      high);
+      multiply_add<T>(d[step % 2], {x(0, first), x(1, first), x(0, first + 1), x(1, first + 1)},
+                      low, high);
     }
     JSA_UNROLL
     for (int half = 0; half < kVectors / 8; ++half) {
       if (fragment_row(half) >= vectors) continue;
+      const float* const odd = d[1] + (kVectors == 8 ? 2 : 2 * half);
       float2& two = reinterpret_cast<float2*>(sums)[32 * half + lane()];
-      two = {two.x + d[0][2 * half] + d[1][2 * half],
-             two.y + d[0][2 * half + 1] + d[1][2 * half + 1]};
+      two = {two.x + d[0][2 * half] + odd[0], two.y + d[0][2 * half + 1] + odd[1]};
     }
   }
 
  private:
+  // With eight vectors, the lower rows hold the odd steps' entries, so that two steps share one
+  // operand and no register is moved.
   JSA_DEVICE uint32_t x(int half, int pair) const {
-    return half < kVectors / 8 ? x_[half][pair] : 0;
+    return kVectors == 8 ? x_[0][pair + 2 * half] : x_[half][pair];
   }
 
   uint32_t x_[kVectors / 8][kWordBits / 2];

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from .._arguments import checked_backend
 from .._backends.packed_operands import PackedOptions
+from .._frontend.arguments import checked_backend
 from .._inputs import checked_array
 from .._plans.tiles import reshape_leading
 from .._primitives.bilinear import apply

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from .._arguments import DTYPES
-from .._keywords import python_number
+from .._frontend.arguments import DTYPES
+from .._frontend.keywords import python_number
 from .matrix import checked_matrices, magnitudes
 
 

@@ -13,11 +13,13 @@ from jax.typing import ArrayLike
 
 from .._inputs import Shape, integer
 from .._plans.engines import Fill, Plan, measure
-from .._plans.rows import RowPlan, entry_lines, kept_in_blocks
+from .._plans.rows import RowPlan, entry_lines, kept_in_blocks, pairs_in_entries
 from .._plans.shortcuts import Shortcuts
 from .._plans.tiles import TilePlan, reshape_leading
 from ..masks import Mask
 from .export import register_for_export
+from .indices import is_traced
+from .picture import draw
 
 
 @jax.tree_util.register_dataclass
@@ -109,20 +111,10 @@ class Pattern(ABC):
     @property
     def density(self) -> float | jax.Array:
         """Kept pairs over all pairs, repeats counted: a float, or a scalar array where traced."""
-        traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(self._stored))
-        xp: Any = jnp if traced else np
-        stored = self._stored if traced else jax.device_get(self._stored)
-        lines = entry_lines(stored.by_query), stored.by_query.indices
-        height, width = (
-            xp.minimum(length - line * side, side)
-            for length, line, side in zip(self.shape, lines, stored.block, strict=True)
+        traced = is_traced(self._stored)
+        kept = pairs_in_entries(self._stored if traced else jax.device_get(self._stored)).sum(
+            dtype=float
         )
-        pairs = height * width
-        if stored.bits is not None:
-            slots, table = stored.bits
-            per_slot = xp.bitwise_count(table).sum(axis=-1, dtype=np.int32)
-            pairs = xp.where(slots < 0, pairs, xp.take_along_axis(per_slot, slots, axis=-1))
-        kept = xp.where(lines[0] >= 0, pairs, 0).sum(dtype=float)
         share = kept / float(max(math.prod(self.batch_shape + self.shape), 1))
         return share if traced else float(share)
 
@@ -131,6 +123,22 @@ class Pattern(ABC):
         rows, columns = _coords(self._stored)
         shape = self.batch_shape + self._value_layout
         return rows.reshape(shape), columns.reshape(shape)
+
+    def plot(self, axes: Any = None, *, index: int | tuple[int, ...] | None = None) -> Any:
+        """Draws a `[T, S]` matrix, on the matplotlib `axes` or on new ones, and returns those.
+
+        Past 512 tokens, a pixel shows the share kept in a square of pairs. `index` picks among the
+        leading axes; by default the first matrix is drawn.
+        """
+        if is_traced(self):
+            raise TypeError("a traced pattern cannot be drawn: return it from jit first")
+        chosen = (0,) * len(self.batch_shape) if index is None else tuple(np.atleast_1d(index))
+        pairs = zip(chosen, self.batch_shape, strict=False)
+        if len(chosen) != len(self.batch_shape) or not all(-n <= i < n for i, n in pairs):
+            raise ValueError(
+                f"index must name one matrix of batch_shape {self.batch_shape}, got {index}"
+            )
+        return draw(jax.tree.map(lambda x: np.asarray(x[chosen]), self._stored), axes)
 
     def __repr__(self) -> str:
         text = f"{type(self).__name__}(shape={self.shape}"

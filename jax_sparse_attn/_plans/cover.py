@@ -8,6 +8,7 @@ from .._inputs import Shape, block_grid
 from .._numpy import Ints, group_equal
 from ..masks._boxes import TILE, Bits, Boxes, TileBits, pack_bits
 from ..masks._mask import Mask, join_tile_bits
+from .limits import MOST_BIT_MASKS, require_few_runs, require_within
 
 # Slots that name no bit mask.
 FULL, EMPTY = -1, -2
@@ -35,6 +36,7 @@ def cover(mask: Mask, shape: Shape) -> Cover:
     pending = [Boxes(origin, origin, TILE << max(max(grid) - 1, 0).bit_length(), shape)]
     catalogue = _Catalogue()
     squares = [np.empty((4, 0), np.int32)]
+    runs = 0
     while pending:
         boxes = pending.pop()
         verdict = mask._judge(boxes)
@@ -47,6 +49,7 @@ def cover(mask: Mask, shape: Shape) -> Cover:
             sides = np.full(len(found), boxes.side)
             square = [found.top // TILE, found.left // TILE, sides // TILE, slots]
             squares.append(np.array(square, np.int32)[:, slots != EMPTY])
+            require_few_runs(runs := runs + int(squares[-1][2].sum()))
         smaller = boxes[~settled & ~verdict.empty].quarters()
         for start in range(0, len(smaller), _BOXES_PER_STEP):
             pending.append(smaller[start : start + _BOXES_PER_STEP])
@@ -78,6 +81,8 @@ class _Catalogue:
     def slots(self, tiles: TileBits) -> Ints:
         known = self._slots
         slots = [known.setdefault(bits.tobytes(), len(known) - 2) for bits in tiles.table]
+        remedy = "list so irregular a pattern in a CSRPattern, or use fewer tokens"
+        require_within(len(known) - 2, MOST_BIT_MASKS, "different partial tiles", remedy)
         return np.array(slots)[tiles.slots]
 
     def bits(self) -> Bits:

@@ -18,6 +18,7 @@ from ..masks._boxes import TILE
 from ..masks._mask import stack
 from ..masks._tables import Blocks
 from .cover import FULL
+from .limits import MOST_BIT_MASKS
 from .rows import RowPlan, entry_lines, from_row_major, plan_rows
 from .shortcuts import Shortcuts, find_shortcuts
 from .tile_blocks import touched_blocks
@@ -152,9 +153,12 @@ def plan_entries(rows: RowPlan) -> Plan:
     ]
     tiles = sum(_count_distinct(queries // TILE, keys // TILE) for queries, keys in matrices)
     fill = sum(len(queries) for queries, _ in matrices) / max(tiles, 1) / TILE**2
+    is_too_large = tiles > MOST_BIT_MASKS
     # A bit cannot count a key twice.
-    if fill < min(_EVEN_FILL_GPU_16_BITS.values()) or any(
-        _count_distinct(*matrix) < len(matrix[0]) for matrix in matrices
+    if (
+        is_too_large
+        or fill < min(_EVEN_FILL_GPU_16_BITS.values())
+        or any(_count_distinct(*matrix) < len(matrix[0]) for matrix in matrices)
     ):
         return Plan(None, rows)
     rule = stack([Blocks(*matrix, rows.shape, (1, 1)) for matrix in matrices], rows.batch_shape)

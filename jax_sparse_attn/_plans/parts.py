@@ -11,22 +11,28 @@ from .tiles import TilePlan
 
 
 class Order(NamedTuple):
-    """int32 arrays. They have the plan's leading axes, but are the same for all its matrices."""
+    """The arrays have the plan's leading axes, but are the same for all its matrices."""
 
-    tokens: Any  # [places]: the token at each place. A hole has token 0, and keeps no pair
-    places: Any  # [tokens]: each token's first place; past the last if it has none
-    copies: Any = None  # [repeated tokens, copies]: all the places of those that have several
+    tokens: Any  # int32 [places]: the token at each place. A hole has token 0, and keeps no pair
+    places: Any  # int32 [tokens]: each token's first place
+    present: Any = None  # bool [tokens]: whether it has a place at all; None if all do
+    copies: Any = None  # int32 [repeated tokens, copies]: all the places of those that have several
 
     @staticmethod
     def of(tokens: Ints, length: int, copies: Ints | None = None) -> "Order | None":
         """From the token at each place, or -1. None if that moves nothing."""
         if np.array_equal(tokens, np.arange(length)):
             return None
-        places = np.full(length, len(tokens), np.int32)
-        present, first = np.unique(tokens, return_index=True)
-        places[present[present >= 0]] = first[present >= 0]
+        places, present = np.zeros(length, np.int32), np.zeros(length, bool)
+        placed, first = np.unique(tokens, return_index=True)
+        places[placed[placed >= 0]], present[placed[placed >= 0]] = first[placed >= 0], True
         repeated = None if copies is None else copies.astype(np.int32)
-        return Order(np.maximum(tokens, 0).astype(np.int32), places, repeated)
+        return Order(
+            np.maximum(tokens, 0).astype(np.int32),
+            places,
+            None if present.all() else present,
+            repeated,
+        )
 
 
 @jax.tree_util.register_dataclass

@@ -155,6 +155,21 @@ def evenly_spaced(indices: Any) -> RowLists:
     return RowLists(offsets, indices.reshape(*leading, lines * count))
 
 
+def pairs_in_entries(plan: RowPlan) -> Any:
+    """How many pairs each entry keeps."""
+    xp, lines = array_module(plan), (entry_lines(plan.by_query), plan.by_query.indices)
+    height, width = (
+        xp.minimum(length - line * side, side)
+        for length, line, side in zip(plan.shape, lines, plan.block, strict=True)
+    )
+    pairs = height * width
+    if plan.bits is not None:
+        slots, table = plan.bits
+        per_slot = xp.bitwise_count(table).sum(axis=-1, dtype=np.int32)
+        pairs = xp.where(slots < 0, pairs, xp.take_along_axis(per_slot, slots, axis=-1))
+    return xp.where(lines[0] >= 0, pairs, 0)
+
+
 def kept_in_blocks(plan: RowPlan, rows: Any, columns: Any, places: Any) -> jax.Array:
     """bool `[n, bq, bk]` for n entries of one matrix, given their lines (or -1) and places."""
     (height, width), shape = plan.block, plan.shape

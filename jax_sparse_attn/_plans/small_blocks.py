@@ -61,7 +61,7 @@ def best_block(tiles: TilePlan) -> tuple[Shape, float]:
             uses @ join(x.reshape(by_block), axis=(2, 4)).sum(axis=(1, 2))
             for join, x in ((np.any, touched), (np.all, whole))
         )
-        if listed > _MOST_BLOCKS:
+        if listed + counts[is_full].sum() * TILE**2 / (height * width) > _MOST_BLOCKS:
             return np.inf
         partial = (uncut + _CUT_BLOCK_COST * (listed - uncut)) * height * width / TILE**2
         pairs = partial + counts[is_full].sum() + tiles.by_query.order.size * _LINE_COST / TILE

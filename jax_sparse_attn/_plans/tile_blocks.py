@@ -1,14 +1,15 @@
 """Relates one matrix's blocks to the tiles of its plan, on the host."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from .._inputs import Shape, block_grid
-from .._numpy import Ints, expand_ranges, group_equal, stack_padded
+from .._numpy import Flags, Ints, expand_ranges, group_equal, stack_padded
 from ..masks._boxes import TILE, Bits, unpack_bits
 from .cover import EMPTY, FULL
+from .limits import MOST_LISTED, require_within
 from .rows import BlockBits
 from .tiles import TileLists, TilePlan
 
@@ -18,23 +19,26 @@ _SLOTS_AT_ONCE = 256
 def touched_blocks(lists: TileLists, shape: Shape, block_size: Shape) -> Ints:
     """`[n, 2]`: the row and column of each block that keeps a pair, in row-major order."""
     line, first, count, slot = runs_of(lists)
-    run, tile = expand_ranges(first, count)
 
     # A cell is the part of a block that lies in one tile. FULL indexes the appended last entry.
     height, width = min(block_size[0], TILE), min(block_size[1], TILE)
     table = np.concatenate(
         [lists.bits.view(np.uint8), np.full((1, TILE, TILE // 8), 0xFF, np.uint8)]
     )
-    cells = np.concatenate(
-        [
-            np.argwhere(_occupied(table[start : start + _SLOTS_AT_ONCE], height, width))
-            + np.array([start, 0, 0])
-            for start in range(0, len(table), _SLOTS_AT_ONCE)
-        ]
-    )
-    counts = np.bincount(cells[:, 0], minlength=len(table))
+
+    def occupied() -> Iterator[Flags]:
+        for start in range(0, len(table), _SLOTS_AT_ONCE):
+            yield _occupied(table[start : start + _SLOTS_AT_ONCE], height, width).reshape(
+                -1, TILE**2 // (height * width)
+            )
+
+    counts = np.concatenate([np.count_nonzero(cells, axis=1) for cells in occupied()])
+    remedy = "pass the mask itself to attention, or use larger blocks"
+    require_within(int(counts[slot] @ count), MOST_LISTED, "listed pairs or blocks", remedy)
+    run, tile = expand_ranges(first, count)
     entry, cell = expand_ranges((np.cumsum(counts) - counts)[slot[run]], counts[slot[run]])
-    _, down, across = cells[cell].T
+    cells = np.concatenate([np.nonzero(cells)[1] for cells in occupied()])
+    down, across = np.divmod(cells[cell], TILE // width)
 
     rows = (line[run][entry] * TILE + down * height) // block_size[0]
     columns = (tile[entry] * TILE + across * width) // block_size[1]

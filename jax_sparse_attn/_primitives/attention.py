@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from .._backends import in_parts, xla
+from .._backends.compiled import in_parts
+from .._backends.merging import sink_weights
 from .._backends.operands import (
     Inputs,
     Options,
@@ -22,7 +23,7 @@ from .._backends.operands import (
     output_types,
     sum_to_type,
 )
-from .._backends.parts import sink_weights
+from .._backends.plain import xla
 from .tree_primitive import Rule, TreePrimitive, any_empty, filled, is_sought
 
 _CHECKPOINT_NAME = "jax_sparse_attn.attention"

@@ -2,9 +2,10 @@
 
 from functools import partial
 
-from .._backends import packed_call, xla_packed
+from .._backends.compiled import packed_call
 from .._backends.operands import Options
 from .._backends.packed_operands import product_type, sampled_type, transposed_type
+from .._backends.plain import xla_packed
 from .._backends.step_operands import Operands, Result
 from .._plans.bitmap import Bitmap
 from .bilinear import apply, bilinear_jvp, on_two_arrays

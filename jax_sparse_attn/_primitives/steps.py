@@ -10,8 +10,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._backends import step_calls, xla_steps
+from .._backends.compiled import step_calls
 from .._backends.operands import Options
+from .._backends.plain import xla_steps
 from .._backends.step_operands import Operands, Result, dense_type, values_type
 from .._plans.rows import RowPlan
 from .bilinear import added, apply, bilinear_jvp, on_two_arrays

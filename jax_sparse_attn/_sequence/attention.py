@@ -10,17 +10,17 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from .._arguments import check_arguments
-from .._attention import attention
-from .._backends.kernel_problem import query_positions
+from .._backends.compiled.kernel_problem import query_positions
+from .._backends.merging import by_head, merge_parts
 from .._backends.operands import Inputs, Options, Outputs, Structure, leading_rank
-from .._backends.parts import by_head, merge_parts
+from .._frontend.arguments import check_arguments
+from .._frontend.attention import attention
+from .._frontend.problem import Problem
 from .._inputs import Shape
 from .._patterns.indices import is_traced
 from .._patterns.pattern import Pattern
 from .._plans.engines import cached_plan
 from .._primitives.tree_primitive import any_empty
-from .._problem import Problem
 from ..masks import Mask, full
 from .exchange import map_inputs, map_outputs, map_structure, rebalance
 from .schedule import Schedule, make_schedule

@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._backends.merging import merge_parts
 from .._backends.operands import Inputs, Options, Outputs, Structure, accumulator_dtype
-from .._backends.parts import merge_parts
 from .._primitives.attention import as_residuals, forward, tangent
 from .exchange import Exchange, map_outputs
 from .schedule import Schedule

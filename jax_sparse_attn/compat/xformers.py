@@ -92,10 +92,12 @@ class SparseCS:
         self.values, self._pattern = jax.device_put((values, pattern), device)
 
     def tree_flatten(self) -> tuple[tuple[Any, Any], None]:
+        """For JAX: the values and the pattern are the children."""
         return (self.values, self._pattern), None
 
     @classmethod
     def tree_unflatten(cls, _: None, children: tuple[Any, Any]) -> "SparseCS":
+        """The inverse of `tree_flatten`."""
         matrix = object.__new__(cls)
         matrix.values, matrix._pattern = children
         return matrix

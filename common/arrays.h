@@ -1,0 +1,130 @@
+// Views of operands and plans, and how they are indexed.
+#pragma once
+
+#include "common/arithmetic.h"
+
+namespace jsa {
+
+constexpr int kTile = 128;
+constexpr int kWordsPerRow = kTile / 32;
+
+enum class DType { kBFloat16, kFloat16, kFloat32, kFloat64 };
+
+constexpr int element_bytes(DType dtype) {
+  return dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2;
+}
+
+// The axis whose tokens a worker owns while it streams those of the other.
+enum class Axis { kQuery, kKey };
+
+// Maps an index of the flattened batch to the index in an operand that lacks some batch axes.
+struct Broadcast {
+  static constexpr int kMaxSpans = 4;
+
+  // A span is a stretch of adjacent axes that the operand has; the innermost is first.
+  struct Span {
+    Divisor stride, size;
+  } spans[kMaxSpans];
+  int num_spans;
+  int count;  // the operand's own batch size
+  bool identity;
+
+  JSA_INLINE int operator()(int batch) const {
+    if (identity) return batch;
+    int index = 0;
+    JSA_LOOP
+    for (int i = num_spans - 1; i >= 0; --i) {
+      index = index * spans[i].size.value() + batch / spans[i].stride % spans[i].size;
+    }
+    return index;
+  }
+};
+
+// Row-major [batch, tokens, heads, width].
+struct Tensor {
+  void* data;
+  Broadcast batch;
+  int tokens, heads, width;
+
+  JSA_INLINE int64_t token_stride() const { return int64_t{heads} * width; }
+
+  // Results have the whole batch.
+  template <typename T>
+  JSA_INLINE T* result_row(int batch_index, int token, int head) const {
+    const int64_t token_index = int64_t{batch_index} * tokens + token;
+    return static_cast<T*>(data) + (token_index * heads + head) * width;
+  }
+
+  template <typename T>
+  JSA_INLINE const T* row(int batch_index, int token, int head) const {
+    return result_row<T>(batch(batch_index), token, head);
+  }
+};
+
+// A plan's leading axes.
+struct Matrices {
+  Broadcast batch;
+  int heads;
+  Divisor group;  // the query heads that share a matrix
+
+  JSA_INLINE int64_t matrix(int batch_index, int query_head) const {
+    return int64_t{batch(batch_index)} * heads + query_head / group;
+  }
+};
+
+struct Run {
+  int32_t first, count, slot;  // a negative slot keeps every pair
+};
+
+// One direction of a plan; jax_sparse_attn/_plans/tiles.py describes the arrays.
+struct TileLists : Matrices {
+  const int32_t* order;
+  const int32_t* offsets;
+  const Run* runs;
+  const uint32_t* bits;
+  int num_lines, num_runs, num_slots;
+};
+
+// The same for a plan by rows; see jax_sparse_attn/_plans/rows.py. An entry is a block of
+// 2^own_shift by 2^other_shift pairs, and a line here is a line of blocks.
+struct RowLists : Matrices {
+  const int32_t* offsets;
+  const int32_t* indices;
+  const int32_t* places;  // null if the entries are in the order of the value layout
+  const int32_t* slots;   // null if every block keeps all of its pairs
+  const uint32_t* bits;
+  int num_lines, num_entries, num_slots;
+  int own_tokens, other_tokens, own_shift, other_shift;
+  Axis own;
+
+  JSA_INLINE int block_shift() const { return own_shift + other_shift; }
+  JSA_INLINE int words_per_block() const { return ceil_div(1 << block_shift(), 32); }
+  JSA_INLINE int padded_tokens() const { return num_lines << own_shift; }
+};
+
+// An optional operand, row-major [batch, heads, rows, columns].
+struct Table : Matrices {
+  void* data;
+  int rows, columns;
+
+  JSA_INLINE explicit operator bool() const { return data; }
+
+  template <typename T>
+  JSA_INLINE T* of(int batch_index, int query_head = 0) const {
+    return static_cast<T*>(data) + matrix(batch_index, query_head) * rows * columns;
+  }
+
+  // For a table of one number for each pair, in which an axis of size 1 broadcasts.
+  JSA_INLINE int64_t index(int query, int key) const {
+    return int64_t{lesser(query, rows - 1)} * columns + lesser(key, columns - 1);
+  }
+
+  int64_t size() const { return int64_t{batch.count} * heads * rows * columns; }
+};
+
+// One bit for each block of 2^row_shift owned by 2^column_shift streamed tokens, 32 to a column.
+struct BitMatrix : Table {
+  int row_shift, column_shift;
+};
+
+}  // namespace jsa

@@ -1,0 +1,83 @@
+"""What the custom calls share: plans as operands, padding, and scratch memory."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..._inputs import block_grid
+from ..._plans.rows import RowLists, RowPlan
+from ..operands import accumulator_dtype
+from .buffers import Grid, Scratch
+from .custom_call import custom_call
+
+# The GPU moves rows in 16-byte pieces.
+_ROW_MULTIPLE = 8
+# About twice the teams that a large GPU runs at once: no piece then sets the time.
+_ENOUGH_PIECES = 32768
+_SHORTEST_PIECE = 256
+# The radix sort's own counters, beside a byte for each entry.
+_SORT_BYTES = 2**20
+
+
+def pad_to(x: jax.Array, multiple: int, mode: str = "constant") -> jax.Array:
+    """Along the last axis."""
+    padding = -x.shape[-1] % multiple
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, padding)], mode) if padding else x
+
+
+def pad_rows(x: jax.Array) -> jax.Array:
+    return pad_to(x, _ROW_MULTIPLE)
+
+
+def scratch(count: int, dtype: Any) -> Scratch:
+    """Room for `count` sums of `dtype`."""
+    return Scratch(count, accumulator_dtype(dtype))
+
+
+def count_pieces(plan: RowPlan, heads: int, devices: int) -> tuple[int, int]:
+    """At how many points a GPU may cut each head's lists, by query and by key."""
+    pairs = -(-heads // devices) * plan.num_entries * math.prod(plan.block)
+    length = max(pairs // _ENOUGH_PIECES, _SHORTEST_PIECE)
+    by_query, by_key = (
+        plan.num_entries * side // length if longest > 2 * length else 0
+        for longest, side in zip(plan.longest, plan.block[::-1], strict=True)
+    )
+    return by_query, by_key
+
+
+def broadcast_together(arrays: Any, rank: int) -> list[jax.Array]:
+    """Kernels index all of a plan's arrays alike, though vmap may have mapped only some.
+
+    An empty array stands in for None.
+    """
+    leading = np.broadcast_shapes(*(x.shape[:rank] for x in arrays if x is not None))
+    return [
+        jnp.zeros((*leading, 0), np.int32)
+        if x is None
+        else jnp.broadcast_to(x, leading + x.shape[rank:])
+        for x in arrays
+    ]
+
+
+def row_operands(platform: str, devices: int, plan: RowPlan, by_key: bool) -> list[jax.Array]:
+    """One direction of a plan, whose last leading axis is for heads."""
+    lists = (plan.by_key or _transpose(platform, devices, plan)) if by_key else plan.by_query
+    return broadcast_together((*lists, *(plan.bits or (None, None))), len(plan.batch_shape))
+
+
+def _transpose(platform: str, devices: int, plan: RowPlan) -> RowLists:
+    operands = broadcast_together((*plan.by_query, None, None), len(plan.batch_shape))
+    entries = jax.ShapeDtypeStruct(operands[1].shape, np.int32)
+    lines = block_grid(plan.shape, plan.block)[1]
+    results: list[Any] = [
+        jax.ShapeDtypeStruct((*entries.shape[:-1], lines + 1), np.int32),
+        entries,
+        entries,
+    ]
+    if platform == "cuda":
+        results.append(Scratch(9 * entries.size // 4, np.uint32, fixed=_SORT_BYTES // 4))
+    grid = Grid(devices, entries.shape[:-2], entries.shape[-2])
+    return RowLists(*custom_call("transpose", grid, operands, results))

@@ -1,0 +1,1 @@
+"""The mathematics in plain XLA, for any platform and for higher derivatives."""

@@ -1,0 +1,193 @@
+"""A plan as a scan over steps of tiles, for plain XLA. In a plan by rows, those are entries."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..._inputs import Shape
+from ..._plans.cover import FULL
+from ..._plans.rows import RowPlan, count_up_to, entry_lines, kept_in_blocks, unpack_words
+from ..._plans.tiles import TilePlan
+from ...masks._boxes import TILE
+from ..operands import Options
+
+Array = jax.Array
+Carry = TypeVar("Carry")
+
+# Over all heads together. It makes temporaries of about 16 MiB at a head size of 64.
+_TOKENS_PER_STEP = 65536
+_PAST_END = np.iinfo(np.int32).max
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """The tiles of one step. Padding has an index past the end: it reads 0 and adds nothing."""
+
+    rows: Array  # [tiles, height]: the queries of each
+    columns: Array  # [tiles, width]
+    places: Array  # [tiles]: in the value layout, for a plan by rows
+    kept: Array
+    options: Options
+
+    @property
+    def queries(self) -> Array:
+        return self.rows[:, :, None]
+
+    @property
+    def keys(self) -> Array:
+        return self.columns[:, None, :]
+
+    def cut(self, conditions: list[Array]) -> "Tiles":
+        return replace(self, kept=reduce(jnp.logical_and, conditions, self.kept))
+
+    def at_rows(self, x: Array) -> Array:
+        return x.at[self.rows].get(mode="fill", fill_value=0)
+
+    def at_columns(self, x: Array) -> Array:
+        return x.at[self.columns].get(mode="fill", fill_value=0)
+
+    def by_query(self, vector: Array) -> Array:
+        return self.at_rows(vector)[:, :, None]
+
+    def by_key(self, vector: Array) -> Array:
+        return self.at_columns(vector)[:, None, :]
+
+    def by_pair(self, table: Array) -> Array:
+        """Clipping is also what broadcasts an axis of size 1."""
+        return table.at[self.queries, self.keys].get(mode="clip")
+
+    def add_by_pair(self, table: Array, pairs: Array) -> Array:
+        return table.at[self.queries, self.keys].add(pairs, mode="clip")
+
+    def at_places(self, values: Array) -> Array:
+        return jnp.where(self.kept, values.at[self.places].get(mode="clip"), 0)
+
+    def put(self, values: Array, pairs: Array) -> Array:
+        return values.at[self.places].set(jnp.where(self.kept, pairs, 0), mode="drop")
+
+    def _product(self, spec: str, a: Array, b: Array) -> Array:
+        return jnp.einsum(spec, a, b, precision=self.options.precision)
+
+    def pair_products(self, by_query: Array, by_key: Array) -> Array:
+        products = self._product("tid,tjd->tij", self.at_rows(by_query), self.at_columns(by_key))
+        return jnp.where(self.kept, products, 0)
+
+    def add_row_sums(self, total: Array, pairs: Array) -> Array:
+        return total.at[self.rows].add(pairs.sum(axis=-1, keepdims=True), mode="drop")
+
+    def add_to_rows(self, total: Array, pairs: Array, by_key: Array) -> Array:
+        terms = self._product("tij,tjd->tid", pairs, self.at_columns(by_key))
+        return total.at[self.rows].add(terms, mode="drop")
+
+    def add_to_columns(self, total: Array, pairs: Array, by_query: Array) -> Array:
+        terms = self._product("tij,tid->tjd", pairs, self.at_rows(by_query))
+        return total.at[self.columns].add(terms, mode="drop")
+
+
+def broadcasting_vmap(function: Callable[..., Any], sizes: tuple[int, ...], *operands: Any) -> Any:
+    """Maps over leading axes of these sizes. An operand's axis of size 1 is not copied."""
+    if not sizes:
+        return function(*operands)
+    inner = partial(broadcasting_vmap, function, sizes[1:])
+    if sizes[0] == 1:
+        return jax.tree.map(lambda x: x[None], inner(*jax.tree.map(lambda x: x[0], operands)))
+    axes = jax.tree.map(lambda x: 0 if len(x) == sizes[0] else None, operands)
+    operands = jax.tree.map(lambda x: x if len(x) == sizes[0] else x[0], operands)
+    return jax.vmap(inner, in_axes=axes, axis_size=sizes[0])(*operands)
+
+
+class Walk:
+    """One head's plan. `heads` is how many are walked side by side.
+
+    With an `offset`, the first query stands at that row of the plan, and only the lines that the
+    queries can reach are walked.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        plan: TilePlan | RowPlan,
+        lengths: Shape,
+        heads: int,
+        offset: Array | None = None,
+    ) -> None:
+        self._options, self._plan, self._lengths, self._offset = options, plan, lengths, offset
+        self._shape = (TILE, TILE) if isinstance(plan, TilePlan) else plan.block
+        self._per_step = max(_TOKENS_PER_STEP // sum(self._shape) // heads, 1)
+        self._steps = (
+            self._tile_steps(plan) if isinstance(plan, TilePlan) else self._entry_steps(plan)
+        )
+
+    def fold(self, step: Callable[[Carry, Tiles], Carry], start: Carry) -> Carry:
+        def body(carry: Carry, indices: tuple[Array, ...]) -> tuple[Carry, None]:
+            return step(carry, self._tiles(*indices)), None
+
+        return jax.lax.scan(body, start, self._steps)[0]
+
+    def _tiles(self, lines: Array, others: Array, slots: Array) -> Tiles:
+        """`slots` are a tile plan's bit masks, or a row plan's places. Padding has line -1."""
+        if isinstance(self._plan, TilePlan):
+            bits = unpack_words(self._plan.by_query.bits.at[slots].get(mode="clip"))
+            kept = (slots == FULL)[:, None, None] | bits
+        else:
+            kept = kept_in_blocks(self._plan, lines, others, slots)
+        tokens = []
+        for first, side, length, shift in zip(
+            (lines, others), self._shape, self._lengths, (self._offset, None), strict=True
+        ):
+            token = first[:, None] * side + np.arange(side, dtype=np.int32)[None]
+            token = token if shift is None else token - shift
+            tokens.append(
+                jnp.where((lines >= 0)[:, None] & (token >= 0) & (token < length), token, _PAST_END)
+            )
+        places = jnp.where(lines >= 0, slots, _PAST_END)
+        tiles = Tiles(tokens[0], tokens[1], places, kept, self._options)
+        return tiles.cut([tiles.queries != _PAST_END])
+
+    def _numbers(self, count: int, per_line: int, first_of: Callable[[Array], Array]) -> Array:
+        """Which of the plan's `count` tiles each step takes."""
+        first: Any = 0
+        if self._offset is not None:
+            first = first_of(jnp.maximum(self._offset, 0) // self._shape[0])
+            count = min(
+                count, per_line * ((self._lengths[0] + 2 * self._shape[0] - 2) // self._shape[0])
+            )
+        size = max(1, min(count, self._per_step))
+        numbers: Array = first + jnp.arange(-(-count // size) * size, dtype=np.int32).reshape(
+            -1, size
+        )
+        return numbers
+
+    def _tile_steps(self, plan: TilePlan) -> tuple[Array, ...]:
+        lists = plan.by_query
+        ends = jnp.cumsum(lists.runs[:, 1], dtype=np.int32)
+
+        def first_of(line: Array) -> Array:
+            return jnp.pad(ends, (1, 0))[lists.offsets.at[line].get(mode="clip")]
+
+        number = self._numbers(plan.max_tiles, -(-self._lengths[1] // TILE), first_of)
+        # Counted, as jnp.searchsorted fails in a shard_map that leaves mesh axes to XLA.
+        run = count_up_to(
+            jnp.maximum(ends - (number[0, 0] if number.size else 0), 0), number.size
+        ).reshape(number.shape)
+        first, count, slot = jnp.moveaxis(lists.runs.at[run].get(mode="clip"), -1, 0)
+        line = count_up_to(lists.offsets, len(ends) + 1)[run] - 1
+        other = first + count - (ends.at[run].get(mode="clip") - number)
+        return jnp.where(number < ends[-1], line, -1), other, slot
+
+    def _entry_steps(self, plan: RowPlan) -> tuple[Array, ...]:
+        lists, per_line = plan.by_query, -(-plan.longest[0] // plan.block[1])
+        number = self._numbers(
+            plan.num_entries, per_line, lambda x: lists.offsets.at[x].get(mode="clip")
+        )
+        line, other = (
+            x.at[number].get(mode="fill", fill_value=-1)
+            for x in (entry_lines(lists), lists.indices)
+        )
+        place = number if lists.places is None else lists.places.at[number].get(mode="clip")
+        return line, other, place

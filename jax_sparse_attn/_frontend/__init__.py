@@ -1,0 +1,1 @@
+"""The public functions on dense arrays: they check their arguments, and bind the primitives."""

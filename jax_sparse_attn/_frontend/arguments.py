@@ -1,0 +1,204 @@
+"""Checks the arguments of `attention`, for the kernels and for the dense reference alike."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.lax import Precision
+
+from .._backends.operands import accumulator_dtype
+from .._inputs import checked_array, matrix_shape
+from .._patterns.pattern import Pattern
+from ..masks import Mask
+from .keywords import Keywords, Sizes, check_keywords, python_number
+
+MAX_HEAD_SIZE = 576
+DTYPES = ("bfloat16", "float16", "float32", "float64")
+
+
+class Arguments(NamedTuple):
+    query: jax.Array
+    key: jax.Array
+    value: jax.Array
+    pattern: Mask | Pattern | None
+    keywords: Keywords
+    scale: float  # unless it is among the keywords
+    is_causal: bool
+    softcap: float  # or 0
+    dropout_rate: float
+    broadcast_dropout: bool
+    return_lse: bool
+    precision: Precision
+    reproducible: bool
+    backend: str | None
+
+
+def check_arguments(query: Any, key: Any, value: Any, pattern: Any, **given: Any) -> Arguments:
+    """`given` has every keyword of `attention`."""
+    query, key = checked_array("query", query), checked_array("key", key)
+    value = checked_array("value", value)
+    _check_dtypes(query, key, value)
+    _check_shapes(query.shape, key.shape, value.shape)
+    _check_pattern(pattern, query.shape, key.shape, given["query_offset"] is not None)
+    scale, given["scale"] = _scale(given["scale"], query)
+    softcap = 0.0 if given["softcap"] is None else python_number("softcap", given["softcap"])
+    if given["softcap"] is not None and softcap <= 0:
+        raise ValueError(f"softcap must be positive, or None for no cap, got {softcap}")
+    rate, given["dropout_rng"] = _dropout(given["dropout_rate"], given["dropout_rng"])
+    layout = pattern._value_layout if isinstance(pattern, Pattern) else None
+    flags = ("is_causal", "broadcast_dropout", "return_lse", "reproducible")
+    return Arguments(
+        query,
+        key,
+        value,
+        pattern,
+        check_keywords(Sizes.of(query, key), query.dtype, layout, given),
+        scale=scale,
+        softcap=softcap,
+        dropout_rate=rate,
+        precision=checked_precision(given["precision"]),
+        backend=checked_backend(given["backend"]),
+        **{name: checked_flag(name, given[name]) for name in flags},
+    )
+
+
+def _scale(scale: Any, query: jax.Array) -> tuple[float, jax.Array | None]:
+    """As a Python number, or as a table if it is a JAX array."""
+    if scale is None:
+        return 1 / math.sqrt(query.shape[-1]), None
+    if not isinstance(scale, jax.Array):
+        return python_number("scale", scale), None
+    if scale.ndim or jnp.iscomplexobj(scale):
+        raise ValueError(f"scale must be one real number, got {jax.typeof(scale)}")
+    return 1.0, scale.astype(accumulator_dtype(query.dtype)).reshape((1,) * query.ndim)
+
+
+def _dropout(rate: Any, rng: Any) -> tuple[float, Any]:
+    share = python_number("dropout_rate", rate)
+    if not 0 <= share < 1:
+        raise ValueError(f"dropout_rate must be at least 0 and below 1, got {share}")
+    if share == 0:
+        return share, None
+    try:
+        if jax.random.key_data(rng).ndim == 1:
+            return share, rng
+    except TypeError:
+        pass
+    raise TypeError(
+        f"a dropout_rate of {share} needs dropout_rng, one key from jax.random.key, got {rng!r}"
+    )
+
+
+def checked_backend(backend: Any) -> str | None:
+    if backend not in (None, "xla"):
+        raise ValueError(f'backend must be None (the compiled kernels) or "xla", got {backend!r}')
+    return backend and str(backend)
+
+
+def _check_dtypes(query: jax.Array, key: jax.Array, value: jax.Array) -> None:
+    given = f"got query {query.dtype}, key {key.dtype} and value {value.dtype}"
+    if any(str(x.dtype) not in DTYPES for x in (query, key, value)):
+        raise TypeError(f"query, key and value must have a dtype among {DTYPES}, {given}")
+    if not query.dtype == key.dtype == value.dtype:
+        raise TypeError(f"query, key and value must share one dtype, {given}; cast with .astype")
+
+
+def _check_shapes(query: tuple[int, ...], key: tuple[int, ...], value: tuple[int, ...]) -> None:
+    def require(condition: bool, requirement: str) -> None:
+        if not condition:
+            raise ValueError(
+                f"{requirement}: expected query [..., T, N, D], key [..., S, K, D] and value "
+                f"[..., S, K, Dv], got query {query}, key {key} and value {value}"
+            )
+
+    require(min(map(len, (query, key, value))) >= 3, "query, key and value need 3 axes or more")
+    require(query[:-3] == key[:-3] == value[:-3], "the batch axes must be the same")
+    require(key[-3] == value[-3], "key and value must have the same length")
+    require(key[-2] == value[-2], "key and value must have the same number of heads")
+    require(query[-1] == key[-1], "query and key must have the same head size")
+    require(
+        key[-2] > 0 and query[-2] % key[-2] == 0,
+        "the number of query heads must be a multiple of the number of key heads",
+    )
+    require(
+        all(1 <= size <= MAX_HEAD_SIZE for size in (query[-1], value[-1])),
+        f"head sizes must be from 1 to {MAX_HEAD_SIZE}",
+    )
+
+
+def _check_pattern(
+    pattern: Any, query: tuple[int, ...], key: tuple[int, ...], shifted: bool
+) -> None:
+    shape = matrix_shape((query[-3], key[-3]))
+    if pattern is None:
+        return
+    if isinstance(pattern, Mask):
+        pattern._check_shape((shape[1], shape[1]) if shifted else shape)
+        _check_leading_axes(pattern._batch_shape, query, key)
+        return
+    if not isinstance(pattern, Pattern):
+        raise TypeError(
+            f"pattern must be a Mask, a pattern or None, got {type(pattern).__name__}. Wrap "
+            "an array in BlockPattern.from_dense, a sparse matrix in CSRPattern.from_sparse and a "
+            "rule in masks.from_function, and call the functions of masks, as in masks.causal()"
+        )
+    if pattern.shape[1] != shape[1] or (pattern.shape[0] != shape[0] and not shifted):
+        raise ValueError(
+            f"pattern has shape {pattern.shape}, but query and key have lengths {shape}: "
+            f"make it with shape={shape}"
+        )
+    from_lists = pattern._contents.list_length is not None
+    if from_lists and len(pattern.batch_shape) not in (0, len(query) - 2):
+        raise ValueError(
+            f"a pattern made from index lists needs no leading axes or all of (batch, heads), "
+            f"here {(*query[:-3], query[-2])}, but it has {pattern.batch_shape}. Write "
+            "chosen[:, None] for one list per example, or chosen[None] for one per head"
+        )
+    _check_leading_axes(pattern.batch_shape, query, key)
+
+
+def _check_leading_axes(
+    leading: tuple[int, ...], query: tuple[int, ...], key: tuple[int, ...]
+) -> None:
+    allowed = [(1, size) for size in query[:-3]] + [(1, query[-2], key[-2])]
+    fits = all(size in sizes for size, sizes in zip(leading[::-1], allowed[::-1], strict=False))
+    if not fits or len(leading) > len(allowed):
+        raise ValueError(
+            f"pattern has leading axes {leading}, which must broadcast against (batch, heads) = "
+            f"{(*query[:-3], query[-2])}; the last may also be the {key[-2]} key heads. "
+            "For one pattern per example, give it a head axis of size 1"
+        )
+
+
+def checked_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, (bool, np.bool_, int)):
+        raise TypeError(
+            f"{name} must be a Python bool (under jit, make it static), got {type(value).__name__}"
+        )
+    return bool(value)
+
+
+def checked_precision(precision: Any) -> Precision:
+    """The most exact level that `jnp.matmul` would apply to either operand."""
+    if precision is None:
+        precision = jax.default_matmul_precision.value or Precision.DEFAULT
+    if isinstance(precision, (tuple, list)) and len(precision) == 2:
+        return max(map(checked_precision, precision), key=lambda level: level.value)
+    presets = jax.lax.DotAlgorithmPreset
+    if isinstance(precision, str) and precision in presets.__members__:
+        precision = presets[precision]
+    if isinstance(precision, (presets, jax.lax.DotAlgorithm)):
+        levels: dict[Any, Precision] = {
+            presets.DEFAULT: Precision.DEFAULT,
+            presets.TF32_TF32_F32: Precision.HIGH,
+        }
+        return levels.get(precision, Precision.HIGHEST)
+    try:
+        return Precision(precision)
+    except (TypeError, ValueError):
+        raise ValueError(
+            'precision must be None, "default", "high", "highest" or another value that '
+            f"jnp.matmul takes, got {precision!r}"
+        ) from None

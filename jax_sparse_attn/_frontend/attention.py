@@ -1,0 +1,124 @@
+"""The public attention function."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.lax import PrecisionLike
+from jax.typing import ArrayLike
+
+from .._backends.compiled.kernel_problem import query_positions
+from .._backends.merging import by_head
+from .._backends.operands import Options, Outputs, leading_rank
+from .._patterns.pattern import Pattern
+from .._plans.engines import Plan, cached_plan, cached_tiles
+from .._primitives.attention import forward
+from .._primitives.explicit_mesh import split_over
+from .._primitives.tree_primitive import any_empty
+from ..masks import Mask
+from .arguments import check_arguments
+from .keywords import Sizes
+from .problem import Problem
+
+
+def attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    pattern: Mask | Pattern | None = None,
+    *,
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    query_offset: ArrayLike | None = None,
+    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    key_range: tuple[ArrayLike, ArrayLike] | None = None,
+    key_mask: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    sparse_bias: ArrayLike | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    softcap: float | None = None,
+    sinks: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_rng: jax.Array | None = None,
+    broadcast_dropout: bool = False,
+    return_lse: bool = False,
+    precision: PrecisionLike = None,
+    reproducible: bool = False,
+    backend: str | None = None,
+) -> Any:
+    """`softmax(scale * query @ key.T) @ value` over the kept pairs, at the cost of those pairs.
+
+    A pair is kept if the pattern and every keyword keep it. A query with no kept key gives output
+    0, lse -inf (or its sink) and zero gradients. Array keywords may change without a recompile.
+    Differentiable in query, key, value, scale, both biases, the slopes and the sinks, in forward
+    and reverse mode, to any order. Below, B is the batch axes, i a query's position and j a key's.
+
+    Args:
+      query: `[..., T, N, D]`, in bfloat16, float16, float32 or float64.
+      key: `[..., S, K, D]`. N is a multiple of K; query head n reads key head `n // (N // K)`.
+      value: `[..., S, K, Dv]`. D and Dv are at most 576.
+      pattern: a mask, a pattern of shape `(T, S)`, or None for all pairs. Its leading axes
+        broadcast against `(..., N)`; a head axis of size K serves each group of query heads.
+      scale: a number of any sign, or a traced scalar; by default `1 / sqrt(D)`.
+      is_causal: keep `j <= i`.
+      query_offset: an int or `[B]`: query t stands at position `offset + t`, for the pattern's
+        rows, `is_causal`, ALiBi and dropout. A mask is then compiled for `(S, S)`, a pattern may
+        have any number of rows, and a position outside them keeps nothing.
+      segment_ids: ints `[B, T]`, or a tuple of `[B, T]` and `[B, S]`: keep equal ids.
+      key_range: `(start, stop)`, each broadcasting to `[B, T]`: keep `start <= j < stop`.
+      key_mask: `[B, S]`, nonzero keeps. What the excluded keys and values hold, NaN included,
+        reaches no result.
+      mask: broadcasts to `[B, N, T, S]`; nonzero keeps.
+      bias: broadcasts to `[B, N, T, S]`, and is added to the scores; -inf masks.
+      sparse_bias: the same for each stored entry: broadcasts to `[B, N, *value layout]`.
+      alibi_slopes: `[N]`: adds `-slope * abs(i - j)`.
+      softcap: scores become `softcap * tanh(score / softcap)`, before those three are added.
+      sinks: `[N]`: one more logit in each softmax's denominator, with no value.
+      dropout_rate: the share of weights that is dropped; the rest are divided by `1 - rate`.
+      dropout_rng: a JAX key. What is dropped depends only on it and on (example, head, i, j).
+      broadcast_dropout: drop the same pairs in all examples and heads.
+      return_lse: also return the log of each softmax's denominator.
+      precision: as in `jnp.matmul`: float32 may use TF32 on a GPU unless this is "highest".
+      reproducible: make gradients bit-identical from run to run.
+      backend: None for the compiled kernels on CPU and CUDA and plain XLA elsewhere, or "xla"
+        for plain XLA anywhere.
+
+    Returns:
+      `out` `[..., T, N, Dv]` in the inputs' dtype, or with `return_lse`, `(out, lse)`, where
+      `lse` is `[..., T, N]` in float32 (float64 for float64 inputs).
+    """
+    checked = check_arguments(**locals())
+    out, lse = _sparse_attention(Problem.of(checked))
+    return (out, lse) if checked.return_lse else out
+
+
+@jax.jit
+def _sparse_attention(problem: Problem) -> Outputs:
+    for name in ("query", "key", "value"):
+        if names := split_over(getattr(problem, name), -3):
+            raise ValueError(
+                f"{name} has its tokens split over the Explicit mesh axes {names}: use "
+                "sequence_parallel_attention, or gather them with jax.reshard"
+            )
+    options, source = problem.options, problem.source
+    inputs, structure = problem.operands()
+    if isinstance(source, Mask):
+        source = _plan_mask(source, Sizes.of(*inputs[:2]), options, structure.offsets)
+    structure = structure._replace(plan=source.with_rank(leading_rank(inputs)))
+    if options.is_causal and structure.offsets is not None:
+        cuts = structure.cuts.up_to(query_positions(inputs, structure))
+        options, structure = replace(options, is_causal=False), structure._replace(cuts=cuts)
+    outputs: Outputs = forward(options, inputs, structure)
+    if inputs.sinks is not None and any_empty(inputs, structure):
+        return outputs._replace(lse=jnp.broadcast_to(by_head(inputs.sinks), outputs.lse.shape))
+    return outputs
+
+
+def _plan_mask(mask: Mask, sizes: Sizes, options: Options, offsets: jax.Array | None) -> Plan:
+    if offsets is None:
+        return cached_plan(mask, (sizes.queries, sizes.keys))
+    if options.pattern_has_rows:
+        return cached_plan(mask, (sizes.keys, sizes.keys))
+    return cached_tiles(mask, (sizes.queries, sizes.keys))  # Rows would move with the offset.

@@ -1,0 +1,34 @@
+"""Joins attention over disjoint sets of keys."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from .._backends.merging import merge_parts
+from .._inputs import checked_array
+
+
+def merge(outs: Sequence[ArrayLike], lses: Sequence[ArrayLike]) -> tuple[jax.Array, jax.Array]:
+    """Attention over the union of disjoint sets of keys, from its results on each.
+
+    A part in which a query kept no key adds nothing. Give `sinks` to one part only.
+
+    Args:
+      outs: each `[..., T, N, Dv]`.
+      lses: each `[..., T, N]`, from `return_lse=True`.
+
+    Returns:
+      `(out, lse)`, with the shapes and dtypes of one part.
+    """
+    outputs = [checked_array("outs", x) for x in outs]
+    totals = [checked_array("lses", x) for x in lses]
+    shapes = [x.shape for x in outputs], [x.shape for x in totals]
+    if len(set(shapes[0])) != 1 or [shape[:-1] for shape in shapes[0]] != shapes[1]:
+        raise ValueError(
+            "merge takes one or more outs of one shape [..., T, N, Dv], and as many lses "
+            f"[..., T, N], got {shapes[0]} and {shapes[1]}"
+        )
+    out, lse = merge_parts(jnp.stack(outputs), jnp.stack(totals))
+    return out, lse

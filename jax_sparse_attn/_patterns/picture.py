@@ -1,0 +1,64 @@
+"""Draws one matrix of a pattern."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from .._plans.rows import RowPlan, entry_lines, pairs_in_entries
+from ..masks._boxes import unpack_bits
+
+_MOST_PIXELS = 512
+# Bounds the temporaries where blocks are larger than pixels.
+_PAIRS_AT_ONCE = 2**22
+
+
+def kept_shares(stored: RowPlan) -> tuple[np.ndarray, int]:
+    """The share of pairs kept in each square of a concrete matrix, and the squares' side."""
+    side = 1 << (math.ceil(max(*stored.shape, 1) / _MOST_PIXELS) - 1).bit_length()
+    sizes = [np.minimum(n - np.arange(0, n, side), side) for n in stored.shape]
+    (height, width), lines = stored.block, entry_lines(stored.by_query)
+    # A cell is the part of a block that lies in one square.
+    down, across = max(height // side, 1), max(width // side, 1)
+    counts = np.zeros((len(sizes[0]) + down, len(sizes[1]) + across))
+    entries = np.flatnonzero(lines >= 0)
+    top, left = lines[entries] * height // side, stored.by_query.indices[entries] * width // side
+    if down == across == 1:
+        np.add.at(counts, (top, left), pairs_in_entries(stored)[entries])
+    else:
+        step = _PAIRS_AT_ONCE // (height * width)
+        for part in (slice(start, start + step) for start in range(0, len(entries), step)):
+            kept = _kept(stored, lines, entries[part])
+            cells = kept.reshape(-1, down, height // down, across, width // across).sum(axis=(2, 4))
+            rows = top[part, None, None] + np.arange(down)[:, None]
+            np.add.at(counts, (rows, left[part, None, None] + np.arange(across)), cells)
+    return counts[: len(sizes[0]), : len(sizes[1])] / np.outer(*sizes), side
+
+
+def _kept(stored: RowPlan, lines: np.ndarray, entries: np.ndarray) -> np.ndarray:
+    height, width = stored.block
+    rows = lines[entries, None, None] * height + np.arange(height)[:, None]
+    columns = stored.by_query.indices[entries, None, None] * width + np.arange(width)
+    kept: np.ndarray = (rows < stored.shape[0]) & (columns < stored.shape[1])
+    if stored.bits is not None:
+        slots = stored.bits.slots[entries]
+        bits = unpack_bits(stored.bits.table[slots].view(np.uint8))[:, : height * width]
+        kept &= (slots < 0)[:, None, None] | bits.reshape(kept.shape)
+    return kept
+
+
+def draw(stored: RowPlan, axes: Any) -> Any:
+    try:
+        from matplotlib import colors, pyplot
+    except ImportError as error:
+        raise ImportError("plot needs matplotlib: install jax_sparse_attn[plot]") from error
+    shares, side = kept_shares(stored)
+    axes = pyplot.subplots()[1] if axes is None else axes
+    if shares.size:
+        # By the square root, or thinly spread pairs would not show.
+        norm = colors.PowerNorm(0.5, 0, shares.max() or 1)
+        extent = 0, side * shares.shape[1], side * shares.shape[0], 0
+        axes.imshow(shares, cmap="Blues", norm=norm, extent=extent)
+        axes.set(xlim=(0, stored.shape[1]), ylim=(stored.shape[0], 0))
+    axes.set(xlabel="key", ylabel="query")
+    return axes

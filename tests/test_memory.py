@@ -1,0 +1,166 @@
+"""Small calls that reach every kernel, for the sanitizers; and leaks and deadlocks."""
+
+import gc
+import resource
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+from oracle import coin_flips, make_inputs, normal
+from test_steps import in_three_steps
+
+import jax_sparse_attn as jsa
+from jax_sparse_attn import BlockPattern, CSRPattern, TopKPattern, masks
+
+# Neither is a multiple of any tile.
+T, S = 150, 333
+
+
+def lists(*shape, count):
+    return np.random.default_rng(0).integers(-1, count, shape)
+
+
+def listed_blocks(height, width):
+    chosen = lists(-(-T // height), 2, count=-(-S // width))
+    return BlockPattern.from_indices(chosen, (height, width), (T, S), dynamic=True)
+
+
+def keywords():
+    return {
+        "key_mask": coin_flips(0, (1, S), 0.9),
+        "segment_ids": (np.arange(T)[None] // 100, np.arange(S)[None] // 200),
+        "softcap": 5.0,
+        "alibi_slopes": np.float32([0.1, 0.01]),
+        "dropout_rate": 0.1,
+        "dropout_rng": jax.random.key(0),
+        "reproducible": True,
+    }
+
+
+WINDOW = partial(masks.window, 40, 150)
+# A pattern, a dtype, sizes, and keywords.
+CALLS = {
+    "tiles": (WINDOW, "bfloat16", {"D": 72}, dict),
+    "tiles, 192": (WINDOW, "float16", {"D": 192, "Dv": 128}, dict),
+    "tiles, keywords": (WINDOW, "bfloat16", {"D": 24}, keywords),
+    "tiles, wide": (WINDOW, "float32", {"D": 9}, lambda: {"bias": normal(0, (1, 1, T, S))}),
+    "blocks of 64": (partial(listed_blocks, 64, 64), "bfloat16", {"D": 72}, dict),
+    "blocks of 32": (partial(listed_blocks, 32, 32), "bfloat16", {"D": 40}, dict),
+    "blocks of 16": (partial(listed_blocks, 16, 16), "float16", {"D": 8}, dict),
+    "shared top-k": (
+        lambda: TopKPattern(lists(T, 5, count=S), S, dynamic=True),
+        "bfloat16",
+        {"D": 8, "N": 9, "K": 1},
+        dict,
+    ),
+    "a hub": (
+        lambda: CSRPattern.from_coo(np.zeros(1500, int), lists(1500, count=S), (T, S)),
+        "float32",
+        {"D": 9},
+        dict,
+    ),
+}
+
+
+def assert_near(results, expected, dtype):
+    tolerance = 1e-4 if dtype == "float32" else 3e-2
+    for a, b in zip(jax.tree.leaves(results), jax.tree.leaves(expected), strict=True):
+        a, b = np.asarray(a, np.float32), np.asarray(b, np.float32)
+        np.testing.assert_allclose(a, b, atol=tolerance * abs(b).max(), equal_nan=False)
+
+
+def on_the_host(function, *operands):
+    with jax.default_device(jax.devices("cpu")[0]):
+        return jax.jit(function)(*jax.device_get(operands))
+
+
+def derivatives(attention, with_tangent, inputs, pattern):
+    attend = partial(attention, pattern=pattern)
+    out, pull_back = jax.vjp(attend, *inputs[:3])
+    return (
+        out,
+        pull_back(inputs[3]),
+        jax.jvp(attend, inputs[:3], inputs[:3]) if with_tangent else (),
+    )
+
+
+@pytest.fixture
+def compiled(backend):
+    if backend.keyword:
+        pytest.skip("plain XLA has no kernels of ours")
+    return backend
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_every_kernel_of_attention(compiled, name):
+    pattern, dtype, sizes, options = CALLS[name]
+    operands = make_inputs(dtype, T, S, **sizes)[:4], jax.device_get(pattern())
+    with_tangent = compiled.platform == "gpu" and name.startswith("tiles") and dtype != "float32"
+
+    def run(attention):
+        attend = lambda *x, **y: attention(*x, **y, precision="highest", **options())  # noqa: E731
+        return partial(derivatives, attend, with_tangent)
+
+    expected = on_the_host(run(jsa.reference.attention), *operands)
+    assert_near(jax.jit(run(jsa.attention))(*operands), expected, dtype)
+
+
+@pytest.mark.parametrize("name", ["blocks of 16", "a hub"])
+def test_every_kernel_of_the_steps(compiled, name):
+    pattern, dtype, sizes, _ = CALLS[name]
+    operands = make_inputs(dtype, T, S, **sizes)[:4], jax.device_get(pattern())
+    expected = on_the_host(partial(derivatives, jsa.reference.attention, False), *operands)
+    steps = partial(derivatives, partial(in_three_steps, backend=None), False)
+    assert_near(jax.jit(steps)(*operands), expected, dtype)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "M", "quantize", "density"),
+    [
+        ("bfloat16", 1, None, 0.5),
+        ("float16", 9, "int8", 0.5),
+        ("float32", 3, None, 0.5),
+        ("bfloat16", 3, None, 0.05),
+    ],
+)
+def test_every_kernel_of_packed_products(compiled, dtype, M, quantize, density):
+    x = normal(0, (M, 4777), dtype)
+    w = normal(1, (21, 4777), dtype) * coin_flips(0, (21, 4777), density)
+    exact = x.astype(np.float32) @ w.astype(np.float32).T
+    assert_near(jsa.packed_matmul(x, jsa.pack(w, quantize=quantize)), exact, dtype)
+
+
+def test_calls_from_many_threads(compiled):
+    """More than XLA's pool has, each with independent calls that the pool may run together."""
+    arrays = make_inputs("bfloat16", 300, N=4, D=16)[:3]
+    arrays = jax.device_put(arrays, jax.devices(compiled.platform)[0])
+    attend = jax.jit(lambda *x: [jsa.attention(*x, masks.window(50 * n)) for n in range(1, 5)])
+    expected = np.array(attend(*arrays))
+    with ThreadPoolExecutor(32) as pool:
+        for result in pool.map(lambda _: np.array(attend(*arrays)), range(96), timeout=300):
+            assert result.tobytes() == expected.tobytes()
+
+
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="it takes a GPU")
+def test_ten_thousand_steps_leak_nothing_on_cuda():
+    arrays, device = make_inputs("bfloat16", T, S)[:3], jax.devices()[0]
+    patterns = WINDOW(), listed_blocks(32, 32), CALLS["a hub"][0]()
+
+    def loss(arrays):
+        return sum((jsa.attention(*arrays, pattern) ** 2).mean() for pattern in patterns)
+
+    step = jax.jit(lambda x: jax.tree.map(lambda x, dx: x - dx, x, jax.grad(loss)(x)))
+
+    def memory_after(steps):
+        nonlocal arrays
+        for _ in range(steps):
+            arrays = jax.block_until_ready(step(arrays))
+        gc.collect()
+        peak_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return device.memory_stats()["bytes_in_use"], peak_kib
+
+    before, after = memory_after(500), memory_after(10_000)
+    assert after[0] <= before[0]
+    assert after[1] - before[1] < 1024  # about 100 bytes a step
