@@ -18,7 +18,6 @@ import numpy as np
 
 from .block_cases import CASES, VARIANTS
 from .contestants import CONTESTANTS, Contestant, installed_peers
-from .timing import milliseconds
 from .workers import Turns, print_markdown, run_together
 
 # Relative error in the 2-norm. bfloat16 attention lands near 3e-3; a wrong mask lands far above.
@@ -32,7 +31,7 @@ class Row(NamedTuple):
     device: str
     kept: float
     floors: tuple[float, float]
-    times: dict[str, tuple[float, float]]  # forward, and forward with backward
+    times: dict[str, list[float]]  # forward, and forward with backward
     failures: dict[str, str]
 
 
@@ -86,10 +85,7 @@ def run_case(entrants: list[str], name: str, turns: Turns) -> Row:
             except Exception:  # One broken peer should not cost the whole table.
                 failures[entrant] = traceback.format_exc(limit=-2)
     with turns.gpu:
-        times = {
-            entrant: (milliseconds(c.forward, c.clock, 20), milliseconds(c.both, c.clock, 10))
-            for entrant, c in ready.items()
-        }
+        times = {entrant: c.milliseconds([c.forward, c.both]) for entrant, c in ready.items()}
     share = float((kept if case.layout is None else case.layout).mean())
     return Row(
         name, jax.devices()[0].device_kind, share, floors(case.shape, share), times, failures

@@ -13,11 +13,13 @@ import jax_sparse_attn as jsa
 from . import timing
 from .block_cases import Case
 
+CALLS, ROUNDS = 5, 5
+
 
 class Contestant(NamedTuple):
     forward: Callable[[], Any]  # returns out
     both: Callable[[], Any]  # returns out and the three gradients
-    clock: timing.Clock
+    milliseconds: Callable[[list[timing.Call]], list[float]]
     sample: Callable[[Any], np.ndarray]  # head 0 of the last example, as float32
 
 
@@ -34,7 +36,7 @@ def _in_jax(attend: Callable[..., jax.Array], arrays: Arrays, structure: Any) ->
     return Contestant(
         lambda: forward(*arrays[:3], structure),
         lambda: both(*arrays, structure),
-        timing.jax_wall_seconds,
+        lambda calls: timing.jax_device_milliseconds(calls, CALLS, ROUNDS),
         lambda x: np.asarray(x)[-1, :, 0].astype(np.float32),
     )
 
@@ -75,7 +77,9 @@ def _in_torch(attend: Callable[..., Any], arrays: Arrays, heads_first: bool) -> 
     return Contestant(
         lambda: attend(*inputs),
         both,
-        timing.torch_device_seconds,
+        lambda calls: [
+            timing.milliseconds(x, timing.torch_device_seconds, CALLS, ROUNDS) for x in calls
+        ],
         lambda x: arranged(x.detach())[-1, :, 0].float().cpu().numpy(),
     )
 

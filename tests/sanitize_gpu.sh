@@ -5,6 +5,8 @@ cd "$(dirname "$0")/.."
 # Each buffer is then an allocation of its own, and each kernel a launch of its own.
 export JSA_TEST_GPU=1 XLA_PYTHON_CLIENT_ALLOCATOR=platform
 export XLA_FLAGS="--xla_gpu_autotune_level=0 --xla_gpu_enable_command_buffer="
+# Following XLA's compiler processes crashes the sanitizer, so it must start Python itself.
+python=$("${PYTHON:-python3}" -c "import sys; print(sys.executable)")
 
 for tool in ${*:-memcheck racecheck initcheck}; do
   tests=(tests/test_memory.py -k "cuda and every_kernel") options=()
@@ -12,6 +14,7 @@ for tool in ${*:-memcheck racecheck initcheck}; do
     memcheck) tests=(tests/test_memory.py tests/test_garbage.py tests/test_packed.py -k "cuda and (every_kernel or garbage)") ;;
     racecheck) options=(--kernel-name kns=3jsa) ;;
   esac
-  compute-sanitizer --tool "$tool" "${options[@]}" --report-api-errors no --error-exitcode 1 \
-    "${PYTHON:-python3}" -m pytest -q -p no:xdist -p no:benchmark "${tests[@]}"
+  compute-sanitizer --tool "$tool" "${options[@]}" --target-processes application-only \
+    --report-api-errors no --error-exitcode 1 \
+    "$python" -m pytest -q -p no:xdist -p no:benchmark "${tests[@]}"
 done

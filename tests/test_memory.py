@@ -22,8 +22,8 @@ def lists(*shape, count):
     return np.random.default_rng(0).integers(-1, count, shape)
 
 
-def listed_blocks(height, width):
-    chosen = lists(-(-T // height), 2, count=-(-S // width))
+def listed_blocks(height, width, each=2):
+    chosen = lists(-(-T // height), each, count=-(-S // width))
     return BlockPattern.from_indices(chosen, (height, width), (T, S), dynamic=True)
 
 
@@ -45,9 +45,12 @@ CALLS = {
     "tiles": (WINDOW, "bfloat16", {"D": 72}, dict),
     "tiles, 192": (WINDOW, "float16", {"D": 192, "Dv": 128}, dict),
     "tiles, keywords": (WINDOW, "bfloat16", {"D": 24}, keywords),
+    # These two make every ring of buffers go round.
+    "tiles, long lists": (masks.causal, "bfloat16", {"T": 1300, "S": 1300, "D": 8}, dict),
+    "tiles, many lists": (WINDOW, "bfloat16", {"N": 150, "D": 8}, dict),
     "tiles, wide": (WINDOW, "float32", {"D": 9}, lambda: {"bias": normal(0, (1, 1, T, S))}),
     "blocks of 64": (partial(listed_blocks, 64, 64), "bfloat16", {"D": 72}, dict),
-    "blocks of 32": (partial(listed_blocks, 32, 32), "bfloat16", {"D": 40}, dict),
+    "blocks of 32": (partial(listed_blocks, 32, 32, 15), "bfloat16", {"D": 40}, dict),
     "blocks of 16": (partial(listed_blocks, 16, 16), "float16", {"D": 8}, dict),
     "shared top-k": (
         lambda: TopKPattern(lists(T, 5, count=S), S, dynamic=True),
@@ -96,7 +99,7 @@ def compiled(backend):
 @pytest.mark.parametrize("name", CALLS)
 def test_every_kernel_of_attention(compiled, name):
     pattern, dtype, sizes, options = CALLS[name]
-    operands = make_inputs(dtype, T, S, **sizes)[:4], jax.device_get(pattern())
+    operands = make_inputs(dtype, **{"T": T, "S": S} | sizes)[:4], jax.device_get(pattern())
     with_tangent = compiled.platform == "gpu" and name.startswith("tiles") and dtype != "float32"
 
     def run(attention):

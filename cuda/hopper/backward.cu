@@ -59,7 +59,7 @@ struct Storage {
 
   JSA_DEVICE void init() {
     key_ring.init(kMathWarps);
-    query_ring.init(kMathWarps);
+    query_ring.init(kMathThreads);
     d_scores_written.init(kMathWarps);
     steps.init(/*loaders=*/2);
   }
@@ -223,7 +223,7 @@ class Math {
     settle(d_value_);
     settle(packed_weights);
     settle(packed_d_scores);
-    shared_.query_ring.release(query_place_);
+    shared_.query_ring.release_each(query_place_);
   }
 
   JSA_DEVICE void next_step() {

@@ -86,10 +86,16 @@ class Ring {
 
   JSA_DEVICE void wait(Place place) const { full_[place.stage()].wait(place.parity()); }
 
-  // Called by a whole warp whose reads of the stage are over, or by a reader that is one thread.
-  template <bool kWholeWarp = true>
+  // One arrival for a whole warp, whose products have read the stage.
   JSA_DEVICE void release(Place& place) {
-    if (!kWholeWarp || elect_one()) empty_[place.stage()].arrive();
+    if (elect_one()) empty_[place.stage()].arrive();
+    place.advance();
+  }
+
+  // One for each thread, where threads read it themselves: racecheck cannot follow a hand-over
+  // that passes through another lane.
+  JSA_DEVICE void release_each(Place& place) {
+    empty_[place.stage()].arrive();
     place.advance();
   }
 

@@ -86,7 +86,7 @@ class StepQueue {
   using TileBits = uint32_t[kTile * kWordsPerRow];
   using Place = Cursor<kDepth>;
 
-  JSA_DEVICE void init(int loaders) { ring_.init(loaders + kMathWarps); }
+  JSA_DEVICE void init(int loaders) { ring_.init(loaders + kMathThreads); }
 
   // Waits for the step, and returns its flags.
   JSA_DEVICE uint32_t wait(Place place) const {
@@ -96,10 +96,7 @@ class StepQueue {
 
   JSA_DEVICE const PostedStep& operator[](Place place) const { return steps_[place.stage()]; }
 
-  JSA_DEVICE void pop(Place& place) {
-    __syncwarp();
-    ring_.release(place);
-  }
+  JSA_DEVICE void pop(Place& place) { ring_.release_each(place); }
 
   // The walker's whole job. Blocks draw their items from a counter that starts at zero. With
   // `staged_bits`, each step's bit mask comes with it, at its place there.
@@ -161,7 +158,7 @@ class StepQueue {
       ring_.wait(place);
       const PostedStep step = (*this)[place];
       if (step.flags & kEnd) return;
-      ring_.release</*kWholeWarp=*/false>(place);
+      ring_.release_each(place);
       load(step);
     }
   }

@@ -37,7 +37,7 @@ struct Storage {
   StepQueue steps;
 
   JSA_DEVICE void init() {
-    query_ring.init(kMathWarps);
+    query_ring.init(kMathThreads);
     key_ring.init(kMathWarps);
     value_ring.init(kMathWarps);
     steps.init(/*loaders=*/3);
@@ -120,7 +120,7 @@ JSA_DEVICE void do_math(const TangentParams& p, Storage<C>& shared, int math_war
     settle(scores);
     settle(d_scores);
     shared.key_ring.release(key_place);
-    if (flags & kLast) shared.query_ring.release(query_place);
+    if (flags & kLast) shared.query_ring.release_each(query_place);
     const float scale = C::kVariant == Variant::kPlain ? float(p.scale) : step.scores.scale;
     uint32_t weights[C::kStepKeys / 4], d_weights[C::kStepKeys / 4];
     sums.weigh(options, kept, flags & kPartial, scale, scores, d_scores, weights, d_weights);

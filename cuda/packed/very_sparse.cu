@@ -216,10 +216,12 @@ cudaError_t launch_product(const PackedParams& p, const Launch& launch) {
 }  // namespace
 
 bool is_very_sparse(const PackedParams& p) {
-  if (const char* forced = getenv("JSA_TMP_SPARSE")) return forced[0] == '1';
-  const double visited = double{1} * p.rows * ceil_div<int64_t>(p.columns, kPanel) * kPanel;
-  return p.vectors <= 4 && p.first.capacity >= 32 && 2.0 * p.columns * p.rows >= visited &&
-         p.first.capacity <= 0.2 * p.rows * p.columns;
+  // Measured on an H200: above these densities, expanding is as fast.
+  const double limit = p.vectors == 1 ? 0.45 : p.vectors == 2 ? 0.35 : p.vectors <= 4 ? 0.25 : 0;
+  // A panel that is partly empty takes as long as a full one.
+  const double used = p.columns / (double{kPanel} * ceil_div<int64_t>(p.columns, kPanel));
+  return p.first.capacity >= 32 && used >= 0.5 &&
+         p.first.capacity <= limit * used * p.rows * p.columns;
 }
 
 cudaError_t very_sparse_product(const PackedParams& p, const Launch& launch) {
