@@ -50,7 +50,8 @@ CALLS = {
     "tiles, many lists": (WINDOW, "bfloat16", {"N": 150, "D": 8}, dict),
     "tiles, wide": (WINDOW, "float32", {"D": 9}, lambda: {"bias": normal(0, (1, 1, T, S))}),
     "blocks of 64": (partial(listed_blocks, 64, 64), "bfloat16", {"D": 72}, dict),
-    "blocks of 32": (partial(listed_blocks, 32, 32, 15), "bfloat16", {"D": 40}, dict),
+    "blocks of 32": (partial(listed_blocks, 32, 32, 3), "bfloat16", {"D": 40}, dict),
+    "blocks on tiles": (partial(listed_blocks, 32, 32, 15), "bfloat16", {"D": 40}, dict),
     "blocks of 16": (partial(listed_blocks, 16, 16), "float16", {"D": 8}, dict),
     "shared top-k": (
         lambda: TopKPattern(lists(T, 5, count=S), S, dynamic=True),

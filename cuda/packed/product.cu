@@ -51,6 +51,7 @@ class Stream {
       : p_(p),
         shares_(shares),
         matrix_(p.matrix(batch)),
+        whole_bytes_(p.all_nonzeros() * sizeof(V) / 16 * 16),
         own_row_(first_row + fragment_row(0)),
         staging_(staging + fragment_row(0) * kRowBytes<V>),
         ahead_{first_chunk, 0} {
@@ -96,11 +97,16 @@ class Stream {
     const char* const source = static_cast<const char*>(p_.nonzeros) + (begin - skew);
     const uint32_t target = staging_ + stage_ * kGroupRows * kRowBytes<V>;
     stage_ = stage_ + 1 == kStages ? 0 : stage_ + 1;
+    const int whole = lesser<int64_t>(bytes, whole_bytes_ - (begin - skew));
     JSA_LOOP
-    for (int byte = lane() % 4 * 16; byte < bytes; byte += 64) {
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target + byte),
-                   "l"(source + byte), "r"(lesser(bytes - byte, 16))
+    for (int byte = lane() % 4 * 16; byte < whole; byte += 64) {
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(target + byte),
+                   "l"(source + byte)
                    : "memory");
+    }
+    JSA_LOOP
+    for (int byte = whole + lane() % 4; byte < bytes; byte += 4) {
+      *static_cast<char*>(__cvta_shared_to_generic(target + byte)) = source[byte];
     }
     asm volatile("cp.async.commit_group;" ::: "memory");
     JSA_UNROLL
@@ -112,6 +118,7 @@ class Stream {
   const PackedParams& p_;
   const Shares& shares_;
   const PackedMatrix matrix_;
+  const int64_t whole_bytes_;  // of the buffer: those in whole pieces
   const int own_row_;
   const uint32_t staging_;
   Cursor ahead_;

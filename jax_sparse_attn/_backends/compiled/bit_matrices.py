@@ -87,9 +87,10 @@ def stored_blocks(plan: RowPlan, numbered: bool) -> jax.Array:
             lines = numbers // (len(indices) // grid[0])
         else:
             lines = entry_lines(RowLists(offsets, indices))
-        empty = jnp.full(grid, -1, np.int32) if numbered else jnp.zeros(grid, bool)
+        # On a GPU, XLA writes a flag by rewriting its word of four, which must not pass the end.
+        empty = jnp.full(grid, -1, np.int32) if numbered else pad_to(jnp.zeros(grid, bool), 4)
         places = empty.at[lines, jnp.where(indices < 0, grid[1], indices)]
-        return places.set(numbers if numbered else True, mode="drop")
+        return places.set(numbers if numbered else True, mode="drop")[:, : grid[1]]
 
     table: jax.Array = for_each_matrix(one_matrix, offsets, indices)
     return table
