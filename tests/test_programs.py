@@ -12,8 +12,16 @@ from flax import nnx
 from oracle import normal
 
 import jax_sparse_attn as jsa
-from benchmarks import block, block_cases, contestants, sparse, sparse_cases, sparse_contestants
-from examples import gpt2, packed_cache, train_block_selection, train_data_parallel
+from benchmarks import (
+    block,
+    block_cases,
+    chart,
+    contestants,
+    sparse,
+    sparse_cases,
+    sparse_contestants,
+)
+from examples import draw_masks, gpt2, packed_cache, train_block_selection, train_data_parallel
 from examples import train_graph_attention as graph_example
 from examples import train_language_model as example
 from jax_sparse_attn import masks
@@ -86,6 +94,17 @@ def test_the_packed_cache_example_attends_as_if_over_the_pruned_dense_cache():
         jsa.reference.attention(query, *whole),
         atol=2e-3,
     )
+
+
+def test_the_picture_of_masks():
+    panels = {axes.get_title(): axes.images[0].get_array() for axes in draw_masks.draw().axes}
+    assert np.array_equal(panels["image"], masks.neighborhood((16, 16), 2).to_dense((256, 256)))
+
+
+def test_the_chart_shows_speeds_over_flex_attentions():
+    times = {"window": {"ours": [1, 4], "flex": [2, 6]}, "causal": {"flex": [3, 5]}}
+    heights = [[bar.get_height() for bar in axes.patches] for axes in chart.draw(times).axes]
+    np.testing.assert_array_equal(heights, [[np.nan, 2, 1, 1], [np.nan, 1.5, 1, 1]])
 
 
 @pytest.mark.parametrize("name", ["window", "documents", "bigbird", "fixed", "strided", "image"])
