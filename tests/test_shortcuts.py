@@ -193,6 +193,8 @@ def test_small_blocks_and_shared_lists_are_gathered(name):
     inputs, _, pattern = gathered_case(name)
     assert gathers(inputs, pattern)
     assert not gathers(inputs, pattern, softcap=5.0)
+    # A list of one query is gathered only if the call has many heads in a group.
+    assert ("gathered" in repr(pattern)) != name.startswith(("top-k", "each query"))
 
 
 def test_whole_tiles_and_unshared_lists_are_not_gathered():

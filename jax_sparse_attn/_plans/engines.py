@@ -20,7 +20,8 @@ from ..masks._tables import Blocks
 from .cover import FULL
 from .limits import MOST_BIT_MASKS
 from .rows import RowPlan, entry_lines, from_row_major, plan_rows
-from .shortcuts import Shortcuts, find_shortcuts
+from .shortcuts import WORTHWHILE, Shortcuts, find_shortcuts
+from .small_blocks import pair_cost
 from .tile_blocks import touched_blocks
 from .tiles import TilePlan, plan_tiles, reshape_leading
 
@@ -28,6 +29,8 @@ from .tiles import TilePlan, plan_tiles, reshape_leading
 _EVEN_FILL_GPU_16_BITS = {32: 0.034, 64: 0.023, 128: 0.018, 256: 0.024}  # by head size
 _EVEN_FILL_GPU_WIDE = 0.28
 _EVEN_FILL_CPU = 0.09
+# With fewer rows to a list, the row kernels are as quick as the gathering ones.
+_FEWEST_ROWS_GATHERED = 8
 
 # The CPU's tile kernels skip each part of this many queries by keys that keeps nothing.
 _CPU_CELL = (16, 8)
@@ -94,6 +97,15 @@ class Plan:
             platform, dtype, head_size
         )
 
+    def rows_are_worth_gathering(self, heads: int, over_tiles: bool, is_backward: bool) -> bool:
+        """On tensor cores, where so many heads share each list and its keys."""
+        if self.rows is None or self.rows.block[0] * heads < _FEWEST_ROWS_GATHERED:
+            return False
+        height, width = self.rows.block
+        cost = pair_cost(height * heads)
+        cost = 0.4 * cost + 0.6 * pair_cost(width) if is_backward else cost
+        return not over_tiles or (self.fill is not None and cost * self.fill.of_tiles <= WORTHWHILE)
+
     def describe(self) -> str:
         """The engines, for a call with no keywords."""
         text = "tiles" if self.tiles else "rows"
@@ -102,8 +114,13 @@ class Plan:
             text = f"tiles on {' or '.join(tiled)}, else rows" if tiled else "rows"
         if parts := self.shortcuts.parts:
             return f"reordered tiles in {len(parts)} part{'s' * (len(parts) > 1)}, or {text}"
-        if (small := self.shortcuts.blocks) is not None:
-            return f"gathered blocks of {small.rows.block} on a GPU in 16 bits, or {text}"
+        small, on_tiles = (
+            self.shortcuts.blocks,
+            self.prefers_tiles("cuda", np.float16, 64, TILE + 1),
+        )
+        rows = self.rows if small is None else small.rows
+        if rows and (small or self.rows_are_worth_gathering(1, on_tiles, is_backward=False)):
+            return f"gathered blocks of {rows.block} on a GPU in 16 bits, or {text}"
         return text
 
 

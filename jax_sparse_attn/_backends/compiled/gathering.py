@@ -8,13 +8,9 @@ import jax
 from ..._inputs import Shape
 from ..._plans.engines import Plan
 from ..._plans.rows import RowPlan
-from ..._plans.shortcuts import WORTHWHILE
-from ..._plans.small_blocks import pair_cost
 from ...masks._boxes import TILE
 from ..operands import Inputs, Options, Structure, batch_shape, fits_tensor_cores, runs_on_tiles
 
-# With fewer rows to a list, the row kernels are as quick.
-_FEWEST_ROWS = 8
 # A list is one thread block's work, so none may be longer than both this many tokens and this
 # share of the call's.
 _SHORT_LIST, _LARGEST_SHARE = 4096, 1 / 256
@@ -41,12 +37,8 @@ def gathering(
     together = math.gcd(heads // key_heads, heads // plan.batch_shape[-1])
     if (small := plan.shortcuts.blocks) is not None:
         found = Gathering(small.rows, small.orders, small.heavy)
-    elif plan.rows is not None and plan.rows.block[0] * together >= _FEWEST_ROWS:
-        found, (height, width) = Gathering(plan.rows), plan.rows.block
-        cost = pair_cost(height * together)
-        cost = 0.4 * cost + 0.6 * pair_cost(width) if is_backward else cost
-        if on_tiles and (plan.fill is None or cost * plan.fill.of_tiles > WORTHWHILE):
-            return None
+    elif plan.rows is not None and plan.rows_are_worth_gathering(together, on_tiles, is_backward):
+        found = Gathering(plan.rows)
     else:
         return None
 
