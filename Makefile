@@ -26,7 +26,7 @@ SANITIZED := $(VENV)-sanitized
 sanitize-cpu:
 	JSA_SANITIZE=ON $(MAKE) JSA_CUDA=OFF VENV=$(SANITIZED) $(SANITIZED)/installed-cuda-OFF
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	  ASAN_OPTIONS=detect_leaks=0 JAX_PLATFORMS=cpu \
+	  ASAN_OPTIONS=detect_leaks=0 JAX_PLATFORMS=cpu JSA_TEST_ALL=1 \
 	  $(SANITIZED)/bin/python -m pytest -q --capture=sys tests/test_memory.py tests/test_garbage.py
 
 sanitize-gpu: $(INSTALLED)

@@ -29,7 +29,7 @@ class PackedCall : public CallBuffers {
 
     PackedMatrix& m = p.first;
     m.words = ceil_div(p.columns, kWordBits), m.chunks = ceil_div<int64_t>(p.columns, kChunk);
-    m.capacity = size(nonzeros, 1);
+    m.capacity = size(nonzeros, /*axis=*/nonzeros.dims.size() < x.dims.size() ? 0 : 1);
     m.bitmap = words<uint64_t>(bitmap, p.bitmap_batch.count, int64_t{p.rows} * m.words);
     m.offsets = words<int32_t>(offsets, p.bitmap_batch.count, int64_t{p.rows} * m.chunks + 1);
     require(size(x, 0) == p.vectors && x.element_count() && nonzeros.element_count() &&

@@ -63,8 +63,8 @@ def backend(request, monkeypatch):
 def pytest_collection_modifyitems(items):
     """Keeps the suite short, unless JSA_TEST_ALL is set.
 
-    Plain XLA has one path for all dtypes and sizes, and is slow to compile. It and the baseline
-    CPU kernels, which share their source with the others, take every third case of a long list.
+    Plain XLA has one path for all dtypes and sizes, and is slow to compile. It and the older
+    instruction sets, which share their source with the newest, take a third of a long list.
     """
 
     def backend_of(item):
@@ -80,7 +80,9 @@ def pytest_collection_modifyitems(items):
             left_out.add(item)  # avx512bf16 runs the same kernels
         elif backend_of(item) == "xla" and item.get_closest_marker("kernels_only"):
             left_out.add(item)
-        elif backend_of(item) in {"xla", "cpu_baseline"} - {DEFAULT_KERNELS[0]}:
+        elif backend_of(item) in {"xla", "cpu_baseline", "cpu_avx2"} - {DEFAULT_KERNELS[0]}:
+            if is_packed and backend_of(item) == "cpu_avx2":
+                continue  # its expansion is its own
             sampled[item.function, backend_of(item)].append(item)
     for cases in sampled.values():
         left_out.update(set(cases) - set(cases[::3]) if len(cases) > 5 else ())
