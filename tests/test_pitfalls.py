@@ -18,7 +18,7 @@ from oracle import (
 )
 
 import jax_sparse_attn as jsa
-from jax_sparse_attn import BlockPattern, masks
+from jax_sparse_attn import BlockPattern, _cpu, masks
 
 both_kinds_of_kernel = pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 
@@ -225,10 +225,9 @@ def test_a_dense_mask_of_more_than_two_billion_pairs():
 
 @pytest.mark.parametrize("long_axis", ["queries", "keys"])
 def test_more_than_two_billion_elements(backend, long_axis):
-    if backend.keyword == "xla" or backend.environment.get("JSA_CPU_KERNELS") == "baseline":
-        pytest.skip(
-            "needs 9 GB: plain XLA would need several times that, the baseline adds nothing"
-        )
+    widest = _cpu.instruction_sets()[0]
+    if backend.keyword == "xla" or backend.environment.get("JSA_CPU_KERNELS", widest) != widest:
+        pytest.skip("needs 9 GB, and plain XLA far more; all instruction sets share their indexing")
     heads, width, length, tail = 64, 256, 2**17 + 256, 128
     inputs = make_inputs("bfloat16", tail, N=heads, D=width, Dv=8)
     grown = (0, 3, 4) if long_axis == "queries" else (1, 2)
