@@ -77,20 +77,25 @@ def spread(x: jax.Array, axis: int, times: int, size: int) -> jax.Array:
 
 
 def stored_blocks(plan: RowPlan, numbered: bool) -> jax.Array:
-    """`[..., Qb, Kb]`: whether each block is stored, or its entry and else -1."""
-    grid = block_grid(plan.shape, plan.block)
+    """`[..., Qb, Kb]`: each block's entry and else -1, or whether it is stored.
+
+    Rows of flags are padded to whole words, since on a GPU XLA writes one by rewriting its word.
+    Slicing them would undo that: XLA then shrinks the table itself.
+    """
+    rows, columns = block_grid(plan.shape, plan.block)
     offsets, indices = broadcast_together(plan.by_query[:2], len(plan.batch_shape))
 
     def one_matrix(offsets: jax.Array, indices: jax.Array) -> jax.Array:
         numbers = jnp.arange(len(indices), dtype=np.int32)
         if plan.by_key is None:  # A dynamic block pattern's lists are equally long.
-            lines = numbers // (len(indices) // grid[0])
+            lines = numbers // (len(indices) // rows)
         else:
             lines = entry_lines(RowLists(offsets, indices))
-        # On a GPU, XLA writes a flag by rewriting its word of four, which must not pass the end.
-        empty = jnp.full(grid, -1, np.int32) if numbered else pad_to(jnp.zeros(grid, bool), 4)
-        places = empty.at[lines, jnp.where(indices < 0, grid[1], indices)]
-        return places.set(numbers if numbered else True, mode="drop")[:, : grid[1]]
+        empty = jnp.full((rows, columns), -1, np.int32)
+        table = empty if numbered else pad_to(empty >= 0, 4)
+        inside = (indices >= 0) & (indices < columns)
+        places = table.at[lines, jnp.where(inside, indices, table.shape[1])]
+        return places.set(numbers if numbered else True, mode="drop")
 
     table: jax.Array = for_each_matrix(one_matrix, offsets, indices)
     return table
