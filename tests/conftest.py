@@ -7,15 +7,13 @@ from dataclasses import dataclass, field
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 # The suite's time goes to compiling small programs, on one process for each core.
-QUICK_COMPILING = [
-    "--xla_backend_optimization_level=0",
-    "--xla_cpu_parallel_codegen_split_count=1",
-    "--xla_llvm_disable_expensive_passes=true",
-    "--xla_gpu_autotune_level=0",
-]
-if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones abort on this flag.
-    QUICK_COMPILING.append("--xla_cpu_use_fusion_emitters=false")
-os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILING))
+if "XLA_FLAGS" not in os.environ:
+    os.environ["XLA_FLAGS"] = (
+        "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 "
+        "--xla_llvm_disable_expensive_passes=true --xla_gpu_autotune_level=0"
+    )
+    if importlib.metadata.version("jaxlib").startswith("0.10."):  # Later ones abort on this flag.
+        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import jax
