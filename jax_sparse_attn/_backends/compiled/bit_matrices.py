@@ -82,7 +82,7 @@ def stored_blocks(plan: RowPlan, numbered: bool) -> jax.Array:
     Rows of flags are padded to whole words, since on a GPU XLA writes one by rewriting its word.
     Slicing them would undo that: XLA then shrinks the table itself.
     """
-    rows, columns = block_grid(plan.shape, plan.block)
+    grid = rows, columns = block_grid(plan.shape, plan.block)
     offsets, indices = broadcast_together(plan.by_query[:2], len(plan.batch_shape))
 
     def one_matrix(offsets: jax.Array, indices: jax.Array) -> jax.Array:
@@ -91,10 +91,9 @@ def stored_blocks(plan: RowPlan, numbered: bool) -> jax.Array:
             lines = numbers // (len(indices) // rows)
         else:
             lines = entry_lines(RowLists(offsets, indices))
-        empty = jnp.full((rows, columns), -1, np.int32)
-        table = empty if numbered else pad_to(empty >= 0, 4)
+        empty = jnp.full(grid, -1, np.int32) if numbered else pad_to(jnp.zeros(grid, bool), 4)
         inside = (indices >= 0) & (indices < columns)
-        places = table.at[lines, jnp.where(inside, indices, table.shape[1])]
+        places = empty.at[lines, jnp.where(inside, indices, empty.shape[1])]
         return places.set(numbers if numbered else True, mode="drop")
 
     table: jax.Array = for_each_matrix(one_matrix, offsets, indices)

@@ -54,7 +54,7 @@ class KernelProblem:
             layout, (height, width) = stored_blocks(plan.rows, numbered=False), plan.rows.block
             if by_row:
                 layout, height = rows_at(layout, positions, height, plan.rows.shape[0]), 1
-            columns = -(-plan.rows.shape[1] // width)
+            _, columns = block_grid(plan.rows.shape, plan.rows.block)
             matrices.append(BitMatrix.of(layout, (height, width))._replace(columns=columns))
         return KernelProblem(
             options, inputs, structure, tiles, tuple(matrices), plan.rows_cut_tiles
