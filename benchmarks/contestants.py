@@ -13,7 +13,7 @@ import jax_sparse_attn as jsa
 from . import timing
 from .block_cases import Case
 
-CALLS, ROUNDS = 5, 5
+CALLS, ROUNDS = 10, 5
 
 
 class Contestant(NamedTuple):

@@ -61,8 +61,9 @@ def run_share(with_peers: bool, share: list[tuple[str, Any]], turns: Turns) -> l
                     # One broken peer should not cost the whole table.
                     failure = traceback.format_exc(limit=-2)
                     print(f"{entry.contestant} failed on {case}:\n{failure}", file=sys.stderr)
+    jax_calls = [x.call for *_, x in ready if x.is_jax]
     with turns.gpu:
-        in_jax = iter(jax_device_milliseconds([x.call for *_, x in ready if x.is_jax], 10, 3))
+        in_jax = iter(jax_device_milliseconds(jax_calls, 10, 3, pause=0))
         in_torch = partial(milliseconds, clock=torch_device_seconds, calls=10, rounds=3, pause=0)
         times = [
             Time(suite, case, *x[:2], next(in_jax) if x.is_jax else in_torch(x.call))

@@ -15,14 +15,16 @@ Call = Callable[[], Any]
 # The seconds that so many calls take, queued back to back.
 Clock = Callable[[Call, int], float]
 
+# Before each round. A GPU that is never idle slows its clock, which would favour whoever is first.
+REST_SECONDS = 0.05
+
 
 def milliseconds(
-    call: Call, clock: Clock, calls: int, rounds: int = 5, pause: float = 0.05
+    call: Call, clock: Clock, calls: int, rounds: int = 5, pause: float = REST_SECONDS
 ) -> float:
     """The median over `rounds` of the time per call."""
     times = []
     for _ in range(rounds):
-        # A GPU that is never idle slows its clock, which would favour whoever is timed first.
         time.sleep(pause)
         # Waking from that pause can take milliseconds.
         if pause or not times:
@@ -50,7 +52,9 @@ def gpu_delay() -> Call:
     return functools.partial(square, zeros)
 
 
-def jax_device_milliseconds(calls: Sequence[Call], repeats: int, rounds: int) -> list[float]:
+def jax_device_milliseconds(
+    calls: Sequence[Call], repeats: int, rounds: int, pause: float = REST_SECONDS
+) -> list[float]:
     """Each call's median time on the GPU, the gaps between its kernels included.
 
     Every round is queued between two delays, so that dispatch does not count, and the profiler
@@ -61,19 +65,22 @@ def jax_device_milliseconds(calls: Sequence[Call], repeats: int, rounds: int) ->
     options.python_tracer_level = 0
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder, profiler_options=options):
+            gpu_delay()().block_until_ready()  # to learn its kernel's name
             for call in calls:
                 for _ in range(rounds):
+                    time.sleep(pause)
+                    jax.block_until_ready(call())
                     gpu_delay()()
                     for _ in range(repeats):
                         call()
-                gpu_delay()().block_until_ready()
+                    gpu_delay()().block_until_ready()
         profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
     device = profile.find_plane_with_name("/device:GPU:0")
     streams = (line for line in device.lines if line.name.startswith("Stream"))
     events = sorted((x.start_ns, x.duration_ns, x.name) for line in streams for x in line.events)
     delay = next(name for _, duration, name in events if duration > 1e6)
-    spans = np.array([x[:2] for x in events if x[2] == delay]).reshape(len(calls), rounds + 1, 2)
-    gaps = spans[:, 1:, 0] - spans[:, :-1].sum(axis=-1)
+    spans = np.array([x[:2] for x in events if x[2] == delay][1:]).reshape(len(calls), rounds, 2, 2)
+    gaps = spans[:, :, 1, 0] - spans[:, :, 0].sum(axis=-1)
     return list(np.median(gaps, axis=1) / repeats / 1e6)
 
 
