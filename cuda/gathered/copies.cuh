@@ -5,28 +5,35 @@
 
 namespace jsa::cuda::gathered {
 
+// In a 16-bit tensor. A negative token gives an address that must not be used.
+template <typename T>
+JSA_DEVICE T* at_token(T* start, const Tensor& tensor, int token) {
+  uint32_t stride = 2 * tensor.heads * tensor.width;
+  asm("" : "+r"(stride));  // or the compiler makes three instructions of the one below
+  return reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(start) +
+                              uint64_t{stride} * static_cast<uint32_t>(token));
+}
+
 // One example of a 16-bit tensor.
 class Source {
  public:
   JSA_DEVICE Source(const Tensor& tensor, int batch)
-      : tensor_(tensor),
-        start_(tensor.row<uint16_t>(batch, 0, 0) + threadIdx.x % 8 * 8),
-        columns_left_(tensor.width - threadIdx.x % 8 * 8) {}
+      : tensor_(tensor), start_(tensor.row<uint16_t>(batch, 0, 0) + threadIdx.x % 8 * 8) {}
 
-  // Starts to copy this lane's part of a row. A negative token, or what lies past the tensor's
-  // width, arrives as zeros.
-  template <typename Tile>
-  JSA_DEVICE void start_copy(Tile& tile, int row, int token, int head) const {
-    const uint32_t stride = 2 * tensor_.heads * tensor_.width;
-    const char* const source = reinterpret_cast<const char*>(start_ + head * tensor_.width) +
-                               uint64_t{stride} * static_cast<uint32_t>(greater(token, 0));
+  // Starts to copy this lane's part of a row, `down` rows below its first. A negative token, or
+  // what lies past the tensor's width, arrives as zeros.
+  template <int kThreads, typename Tile>
+  JSA_DEVICE void start_copy(Tile& tile, int down, int token, int head) const {
+    const int piece = threadIdx.x % 8;
+    const uint16_t* const source = at_token(start_ + head * tensor_.width, tensor_, token);
+    const uint32_t target = tile.address(threadIdx.x % kThreads / 8 + down % 8, piece);
     JSA_UNROLL
     for (int column = 0; column < Tile::kColumns; column += 64) {
       asm volatile(
-          "{\n.reg .pred absent;\nsetp.ne.b32 absent, %2, 0;\n"
+          "{\n.reg .pred absent;\nsetp.ge.u32 absent, %2, %3;\n"
           "cp.async.cg.shared.global [%0], [%1], 16, absent;\n}" ::"r"(
-              tile.address(row, column / 8 + threadIdx.x % 8)),
-          "l"(source + 2 * column), "r"(int{token < 0 || column >= columns_left_})
+              target + Tile::offset(down / 8 * 8, column)),
+          "l"(source + column), "r"(token), "r"(column + 8 * piece < tensor_.width ? 1u << 31 : 0)
           : "memory");
     }
   }
@@ -34,7 +41,6 @@ class Source {
  private:
   const Tensor& tensor_;
   const uint16_t* const start_;
-  const int columns_left_;
 };
 
 template <int kThreads, typename Tile>
@@ -42,20 +48,35 @@ JSA_DEVICE void start_copy_of_owned(Tile& tile, const Tensor& tensor, const Owne
   const Source source(tensor, owned.batch);
   JSA_UNROLL
   for (int down = 0; down < Tile::kRows; down += kThreads / 8) {
-    const int row = down + threadIdx.x / 8, token = owned.token(row);
-    source.start_copy(tile, row, token, token < 0 ? 0 : owned.head(row));
+    const int row = down + threadIdx.x / 8;
+    source.start_copy<kThreads>(tile, down, owned.token(row), owned.head(row));
   }
 }
 
-template <int kThreads, int kRows, typename Tile>
-JSA_DEVICE void start_copy_of_step(Tile& tile, const Source& source, const Step<kRows>& step,
-                                   int head) {
-  JSA_UNROLL
-  for (int down = 0; down < kRows; down += kThreads / 8) {
-    const int row = down + threadIdx.x % kThreads / 8;
-    source.start_copy(tile, row, __shfl_sync(kAllLanes, step.tokens[down / 32], row % 32), head);
+// The rows of a step that this thread helps to copy.
+template <int kThreads, int kRows>
+class StepCopy {
+ public:
+  JSA_DEVICE explicit StepCopy(const Step<kRows>& step) {
+    JSA_UNROLL
+    for (int i = 0; i < kRows / kApart; ++i) {
+      const int row = kApart * i % 32 + threadIdx.x % kThreads / 8;
+      tokens_[i] = __shfl_sync(kAllLanes, step.tokens[kApart * i / 32], row);
+    }
   }
-}
+
+  template <typename Tile>
+  JSA_DEVICE void start(Tile& tile, const Source& source, int head) const {
+    JSA_UNROLL
+    for (int i = 0; i < kRows / kApart; ++i)
+      source.start_copy<kThreads>(tile, kApart * i, tokens_[i], head);
+  }
+
+ private:
+  static constexpr int kApart = kThreads / 8;
+
+  int tokens_[kRows / kApart];
+};
 
 JSA_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
@@ -72,9 +93,8 @@ JSA_DEVICE void store_owned(const float (&fragment)[kSize], const float (&factor
   T* const start = target.result_row<T>(owned.batch, 0, 0) + first_column;
   stage_fragment<T>(fragment, factor, staging, [&](int top, int down, int column, uint4 data) {
     const int row = first_row + top + down, token = owned.token(row);
-    if (token < 0 || first_column + column >= target.width) return;
-    T* const place = start + token * target.token_stride() + owned.head(row) * target.width;
-    *reinterpret_cast<uint4*>(place + column) = data;
+    T* const place = at_token(start + (owned.head(row) * target.width + column), target, token);
+    if (token >= 0 && first_column + column < target.width) *reinterpret_cast<uint4*>(place) = data;
   });
 }
 

@@ -13,7 +13,10 @@ struct Team {
   static constexpr int kFragments = kHeadSize == 64 ? kRows / 16 : 1;
   static constexpr int kThreads = 32 * kRows / (16 * kFragments);
   static constexpr int kKeyStages = kFragments;
-  static constexpr int blocks(Pass) { return 1; }
+  // Holds registers down to what so many blocks can have, where shared memory has room for them.
+  static constexpr int blocks(Pass pass) {
+    return pass != Pass::kForward || kHeadSize > 64 ? 1 : kRows == 16 ? 16 : 12;
+  }
   template <int kHeight>
   using Tile = mma::SharedTile<kHeight, kHeadSize>;
 
@@ -22,6 +25,7 @@ struct Team {
   class Left {
    public:
     static constexpr int kPieces = Tile<kRows>::kPieces;
+    static constexpr bool kIsHeld = kOfAll * kFragments * kHeadSize <= 128;
 
     JSA_DEVICE Left(const Tile<kRows>& tile, int first_row) : tile_(tile), first_row_(first_row) {
       JSA_UNROLL
@@ -45,8 +49,6 @@ struct Team {
     }
 
    private:
-    static constexpr bool kIsHeld = kOfAll * kFragments * kHeadSize <= 128;
-
     const Tile<kRows>& tile_;
     const int first_row_;
     uint32_t held_[kFragments * kPieces / 2][4];

@@ -14,7 +14,19 @@ namespace jsa::cuda::gathered {
 
 template <typename Team>
 struct ForwardStorage {
-  typename Team::template Tile<Team::kRows> query;
+  using QueryTile = typename Team::template Tile<Team::kRows>;
+  using Query = typename Team::template Left</*kOfAll=*/1>;
+
+  // Queries follow the values. If they move on to registers, they borrow the second values' place.
+  static constexpr int bytes() {
+    return sizeof(ForwardStorage) + (Query::kIsHeld ? 0 : sizeof(QueryTile));
+  }
+
+  JSA_DEVICE QueryTile& query() {
+    static_assert(!Query::kIsHeld || sizeof(QueryTile) <= sizeof(value[1]));
+    return *reinterpret_cast<QueryTile*>(value + (Query::kIsHeld ? 1 : 2));
+  }
+
   typename Team::template Tile<Team::kStepRows> key[Team::kKeyStages], value[2];
 };
 
@@ -54,7 +66,7 @@ __global__ void __launch_bounds__(Team::kThreads, Team::blocks(Pass::kForward))
   auto& shared = shared_storage<ForwardStorage<Team>>();
   const Owned owned = shares.own(p, p.by_query, p.query_order);
   Walk<Axis::kQuery, kStep> walk(p, p.by_query, owned);
-  start_copy_of_owned<Team::kThreads>(shared.query, p.query, owned);
+  start_copy_of_owned<Team::kThreads>(shared.query(), p.query, owned);
   const Source keys(p.key, owned.batch), values(p.value, owned.batch);
   const int first_row = 16 * kFragments * warp(), key_head = p.key_head(owned.first_head);
   const float to_exponent = scale_of<float>(p, owned.batch) * float{kLog2E};
@@ -69,21 +81,21 @@ __global__ void __launch_bounds__(Team::kThreads, Team::blocks(Pass::kForward))
     softmax[f] = OnlineSoftmax<T>(sink(0), sink(1));
   }
   float out[kFragments][Team::kHeadSize / 2] = {};
-  Step<kStep> ahead;
+  Step<kStep> ahead{};
   bool more = walk.next(ahead);
   const auto load_ahead = [&](int stage) {
-    if (more)
-      start_copy_of_step<Team::kThreads>(shared.key[stage % Team::kKeyStages], keys, ahead,
-                                         key_head);
+    const StepCopy<Team::kThreads, kStep> copy(ahead);
+    if (more) copy.start(shared.key[stage % Team::kKeyStages], keys, key_head);
     commit_copies();
-    if (more) start_copy_of_step<Team::kThreads>(shared.value[stage], values, ahead, key_head);
+    if (more) copy.start(shared.value[stage], values, key_head);
     commit_copies();
   };
   // With one stage, the next keys can start only once the scores are out, and values lag behind.
   constexpr bool kLoadsEarly = Team::kKeyStages == 2;
   load_ahead(0);
   wait_for_copies<Team, kLoadsEarly ? 0 : 1>();
-  typename Team::template Left</*kOfAll=*/1> query(shared.query, first_row);
+  typename ForwardStorage<Team>::Query query(shared.query(), first_row);
+  if (query.kIsHeld) __syncthreads();
   JSA_LOOP
   for (int count = 0; more; ++count) {
     float scores[kFragments][kStep / 2];
@@ -200,11 +212,10 @@ __global__ void __launch_bounds__(Team::kThreads,
   Step<kStep> ahead;
   bool more = walk.next(ahead);
   const auto load_ahead = [&](int stage) {
+    const StepCopy<Team::kThreads, kStep> copy(ahead);
     JSA_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      start_copy_of_step<Team::kThreads>(shared.streamed[stage][i], sources[i], ahead,
-                                         kOwnsKeys ? ahead.head : key_head);
-    }
+    for (int i = 0; i < 2; ++i)
+      copy.start(shared.streamed[stage][i], sources[i], kOwnsKeys ? ahead.head : key_head);
     if (!kOwnsKeys || threadIdx.x >= kStep) return;
     const int token =
         greater(threadIdx.x < 32 ? +ahead.tokens[0] : +ahead.tokens[kStep / 32 - 1], 0);
@@ -269,20 +280,23 @@ __global__ void __launch_bounds__(Team::kThreads,
 template <typename Team, Pass kPass>
 cudaError_t launch_pass(const RowParams& forward, const Launch& launch) {
   const bool by_key = kPass == Pass::kByKey;
-  const auto start = [&](auto kernel, const auto& p, const RowLists& lists, int bytes, int halves) {
-    const Shares shares(lists, by_key ? p.key.heads : p.query.heads, by_key ? 1 : heads_together(p),
-                        Team::kRows);
+  const auto start = [&](auto kernel, const auto& p, const RowLists& lists, const LineOrder& order,
+                         int bytes, int halves) {
+    const Shares shares(p, lists, order, by_key ? p.key.heads : p.query.heads,
+                        by_key ? 1 : heads_together(p), Team::kRows);
     if (shares.blocks(p, lists) > INT32_MAX) return cudaErrorInvalidConfiguration;
     return start_kernel(kernel, dim3(shares.blocks(p, lists), halves), Team::kThreads, bytes,
                         launch, p, shares);
   };
   if constexpr (kPass == Pass::kForward) {
-    return start(forward_kernel<Team>, forward, forward.by_query, sizeof(ForwardStorage<Team>), 1);
+    return start(forward_kernel<Team>, forward, forward.by_query, forward.query_order,
+                 ForwardStorage<Team>::bytes(), 1);
   } else {
     constexpr Axis kOwn = kPass == Pass::kByKey ? Axis::kKey : Axis::kQuery;
     const auto& p = static_cast<const RowBackwardParams&>(forward);
     return start(backward_kernel<Team, kOwn>, p, by_key ? p.by_key : p.by_query,
-                 sizeof(BackwardStorage<Team>), Team::kHeadSize / kGradientColumns<Team, kOwn>);
+                 by_key ? p.key_order : p.query_order, sizeof(BackwardStorage<Team>),
+                 Team::kHeadSize / kGradientColumns<Team, kOwn>);
   }
 }
 

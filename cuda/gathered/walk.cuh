@@ -24,42 +24,48 @@ struct Owned {
 };
 
 // Numbers the thread blocks: all heads' heavy lines first, then the rest head by head.
-struct Shares {
-  int heads, heads_per_block;  // of the owned tensors
-  int rows_per_block, slices;
-
-  Shares(const RowLists& lists, int heads, int heads_per_block, int rows_per_block)
-      : heads(heads),
-        heads_per_block(heads_per_block),
-        rows_per_block(rows_per_block),
-        slices(ceil_div(heads_per_block << lists.own_shift, rows_per_block)) {}
+class Shares {
+ public:
+  // `heads` are those of the owned tensors.
+  Shares(const Problem& p, const RowLists& lists, const LineOrder& order, int heads,
+         int heads_per_block, int rows_per_block)
+      : heads_per_block_(heads_per_block),
+        query_heads_per_head_(p.query.heads / heads),
+        rows_per_block_(rows_per_block),
+        slices_(ceil_div(heads_per_block << lists.own_shift, rows_per_block)),
+        sets_(heads / heads_per_block),
+        heavy_lines_(greater(order.heavy, 1)),
+        other_lines_(greater(lists.num_lines - order.heavy, 1)) {}
 
   int64_t blocks(const Problem& p, const RowLists& lists) const {
-    return int64_t{p.batch} * (heads / heads_per_block) * lists.num_lines * slices;
+    return int64_t{p.batch} * sets_.value() * lists.num_lines * slices_.value();
   }
 
   JSA_DEVICE Owned own(const Problem& p, const RowLists& lists, const LineOrder& order) const {
-    const unsigned sets = heads / heads_per_block, all_heavy = p.batch * sets * order.heavy;
-    unsigned index = blockIdx.x / slices;
-    const bool is_heavy = index < all_heavy;
-    const unsigned lines = is_heavy ? order.heavy : lists.num_lines - order.heavy;
-    index -= is_heavy ? 0 : all_heavy;
-    const int batch = index / lines / sets, head = index / lines % sets * heads_per_block;
+    const int block = blockIdx.x, all_heavy = p.batch * sets_.value() * order.heavy;
+    const bool is_heavy = block / slices_ < all_heavy;
+    const int index = block / slices_ - (is_heavy ? 0 : all_heavy);
+    const Divisor& lines = is_heavy ? heavy_lines_ : other_lines_;
+    const int batch = index / lines / sets_, head = index / lines % sets_ * heads_per_block_;
     const int rank = index % lines + (is_heavy ? 0 : order.heavy);
     // With no order, the guess is that the pattern is causal.
     int line = lists.own == Axis::kQuery ? lists.num_lines - 1 - rank : rank;
     if (order.lines) {
-      line = order.lines.of<int32_t>(batch, head * (p.query.heads / heads))[rank];
+      line = order.lines.of<int32_t>(batch, head * query_heads_per_head_)[rank];
       line = lesser(greater(line, 0), lists.num_lines - 1);
     }
     return {batch,
             head,
             line << lists.own_shift,
-            static_cast<int>(blockIdx.x % slices) * rows_per_block,
-            heads_per_block << lists.own_shift,
+            block % slices_ * rows_per_block_,
+            heads_per_block_ << lists.own_shift,
             lists.own_shift,
             lists.own_tokens};
   }
+
+ private:
+  int heads_per_block_, query_heads_per_head_, rows_per_block_;
+  Divisor slices_, sets_, heavy_lines_, other_lines_;
 };
 
 // Lane l of every warp knows streamed rows l, l + 32 and so on.
@@ -68,6 +74,7 @@ struct Step {
   int tokens[kRows / 32];  // or -1
   int slots[kRows / 32];   // of their blocks' masks, or -1
   int head;                // of the queries
+  bool is_partial;         // some of its pairs are dropped
 };
 
 template <Axis kOwn, int kRows>
@@ -85,16 +92,18 @@ class Walk {
   JSA_DEVICE bool next(Step<kRows>& step) {
     while (fetched_.head >= 0) {
       step = fetched_;
-      bool any = false;
+      bool any = false, is_partial = false;
       JSA_UNROLL
       for (int i = 0; i < kRows / 32; ++i) {
         const unsigned block = step.tokens[i], last = lists_.other_tokens - 1;
-        const unsigned token = block << lists_.other_shift | inside(fetched_at_ + 32 * i + lane());
+        const unsigned token = block << lists_.other_shift | inside(number(i) - kRows);
         const bool is_kept = block <= last >> lists_.other_shift && token <= last;
         step.tokens[i] = is_kept ? static_cast<int>(token) : -1;
         any |= is_kept;
+        is_partial |= !is_kept || is_cut(step, i);
       }
       fetch();
+      step.is_partial = __any_sync(kAllLanes, is_partial);
       if (__any_sync(kAllLanes, any)) return true;
     }
     return false;
@@ -103,10 +112,7 @@ class Walk {
   // Sets the scores of dropped pairs to -inf, in a fragment that starts at `first_row`.
   JSA_DEVICE void drop_others(float (&scores)[kRows / 2], const Step<kRows>& step,
                               int first_row) const {
-    bool is_partial = false;
-    JSA_UNROLL
-    for (int i = 0; i < kRows / 32; ++i) is_partial |= step.tokens[i] < 0 || is_cut(step, i);
-    if (!__any_sync(kAllLanes, is_partial)) return;
+    if (__builtin_expect(!step.is_partial, true)) return;
     JSA_UNROLL
     for (int i = 0; i < kRows / 32; ++i) {
       const uint32_t rows = step.tokens[i] < 0 ? 0
@@ -126,9 +132,13 @@ class Walk {
  private:
   JSA_DEVICE int inside(int number) const { return number & ((1 << lists_.other_shift) - 1); }
 
+  // Of this lane's i-th pair in the step to be fetched.
+  JSA_DEVICE int number(int i) const { return range_.begin + 32 * i + threadIdx.x % 32; }
+
   JSA_DEVICE void open_list() {
     matrix_ = lists_.matrix(owned_.batch, head_);
     range_ = RowWalk<>(lists_, matrix_).pairs(owned_.first_token);
+    indices_ = lists_.indices + matrix_ * lists_.num_entries;
   }
 
   // Starts to load the blocks of the step after the next. `tokens` holds their indices meanwhile.
@@ -138,16 +148,20 @@ class Walk {
       open_list();
     }
     fetched_.head = range_.begin < range_.end ? head_ : -1;
-    fetched_at_ = range_.begin;
-    const int64_t first_entry = matrix_ * lists_.num_entries;
     JSA_UNROLL
     for (int i = 0; i < kRows / 32; ++i) {
-      const int number = range_.begin + 32 * i + lane(), entry = number >> lists_.other_shift;
-      fetched_.tokens[i] = fetched_.slots[i] = -1;
-      if (number >= range_.end) continue;
-      fetched_.tokens[i] = __ldg(lists_.indices + first_entry + entry);
-      if (!lists_.slots) continue;
-      fetched_.slots[i] = lists_.slots[first_entry + RowWalk<>(lists_, matrix_).place_of(entry)];
+      const int entry = number(i) >> lists_.other_shift;
+      fetched_.tokens[i] = number(i) < range_.end ? __ldg(indices_ + entry) : -1;
+      fetched_.slots[i] = -1;
+    }
+    if (lists_.slots) {
+      const int32_t* const slots = lists_.slots + matrix_ * lists_.num_entries;
+      JSA_UNROLL
+      for (int i = 0; i < kRows / 32; ++i) {
+        const int entry = number(i) >> lists_.other_shift;
+        if (number(i) < range_.end)
+          fetched_.slots[i] = slots[RowWalk<>(lists_, matrix_).place_of(entry)];
+      }
     }
     range_.begin += kRows;
   }
@@ -182,9 +196,9 @@ class Walk {
   const bool is_causal_;
   int head_, last_head_;
   int64_t matrix_;
+  const int32_t* indices_;
   PairRange range_;
   Step<kRows> fetched_;
-  int fetched_at_;
 };
 
 }  // namespace jsa::cuda::gathered

@@ -168,8 +168,8 @@ class Math {
 
     float weights[kScores], d_scores[kScores];
     shared_.query_ring.wait(query_place_);
-    start_a_bt<T>(weights, shared_.key[key_place_.stage()], first_key, shared_.query[stage]);
     const Values shift(shared_.shift[stage]);
+    start_a_bt<T>(weights, shared_.key[key_place_.stage()], first_key, shared_.query[stage]);
     start_a_bt<T>(d_scores, shared_.value[key_place_.stage()], first_key, shared_.d_out[stage]);
     if ((flags_ & (kPartial | kCut)) == kPartial) {
       const uint32_t* const bits = step.mask.plan_bits;
@@ -284,6 +284,9 @@ class Math {
     fence_async_proxy();
     __syncwarp();
     if (elect_one()) action();
+    // Or ptxas takes the lanes to have parted for good, and keeps no descriptor in uniform
+    // registers.
+    __syncwarp();
   }
 
   JSA_DEVICE void store(TileOrigin origin) {

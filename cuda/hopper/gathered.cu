@@ -23,6 +23,9 @@ struct Team {
   template <int kOfAll>
   class Left {
    public:
+    // ptxas 13.0 can overwrite a wgmma operand that a loop keeps in registers and never changes.
+    static constexpr bool kIsHeld = false;
+
     JSA_DEVICE Left(const Tile<kRows>& tile, int) : tile_(tile) {}
 
     JSA_DEVICE void start_times_transposed(float (&result)[1][kStepRows / 2],

@@ -20,6 +20,11 @@ struct alignas(128) SharedTile {
 
   char bytes[2 * kRows * kColumns];
 
+  // Before swizzling, which repeats every 8 rows and 64 columns.
+  JSA_DEVICE static constexpr int offset(int row, int column) {
+    return 2 * (row * kColumns + column);
+  }
+
   JSA_DEVICE uint32_t address(int row, int piece) const {
     const int twist = kPieces >= 8 ? row % 8 : row / 2 % 4;
     return shared_address(bytes) + (row * kPieces + (piece ^ twist)) * 16;
@@ -72,15 +77,16 @@ JSA_DEVICE void a_bt(float (&result)[kFragments][B::kRows / 2], const A& a, int 
   for (int f = 0; f < kFragments; ++f) {
     if (!kAdds) clear(result[f]);
   }
+  const unsigned at = lane();
   JSA_UNROLL
   for (int piece = 0; piece < A::kPieces; piece += 2) {
+    const uint32_t top = b.address(at / 16 * 8 + at % 8, piece % 8 + at / 8 % 2);
     uint32_t left[kFragments][4], right[4];
     JSA_UNROLL
     for (int f = 0; f < kFragments; ++f) a.load_left(left[f], first_row, f, piece);
     JSA_UNROLL
     for (int row = 0; row < B::kRows; row += 16) {
-      load_matrices<false>(right,
-                           b.address(row + lane() / 16 * 8 + lane() % 8, piece + lane() / 8 % 2));
+      load_matrices<false>(right, top + B::offset(row, piece / 8 * 64));
       JSA_UNROLL
       for (int f = 0; f < kFragments; ++f)
         multiply_add_wide<T>(result[f] + row / 2, left[f], right);
@@ -94,12 +100,13 @@ JSA_DEVICE void add_a_b(float (&sums)[kFragments][kSize],
                         const uint32_t (&a)[kFragments][B::kRows / 4], const B& b,
                         int b_column = 0) {
   uint32_t right[4];
+  const unsigned at = lane();
   JSA_UNROLL
   for (int row = 0; row < B::kRows; row += 16) {
     JSA_UNROLL
     for (int column = 0; column < 2 * kSize; column += 16) {
-      load_matrices<true>(right,
-                          b.address(row + lane() % 16, (b_column + column) / 8 + lane() / 16));
+      const uint32_t top = b.address(at % 16, (b_column + column % 64) / 8 + at / 16);
+      load_matrices<true>(right, top + B::offset(row, column / 64 * 64));
       JSA_UNROLL
       for (int f = 0; f < kFragments; ++f) {
         multiply_add_wide<T>(sums[f] + column / 2, a[f] + row / 4, right);
