@@ -203,11 +203,12 @@ def test_conforms(name, backend):
     assert_as_accurate(results_of(backend.attention, inputs, pattern, **options), plain, exact)
 
 
+@pytest.mark.parametrize(("T", "D"), [(64, 32), (200, 64)])
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_scores_that_rise_along_the_row(backend, dtype):
+def test_scores_that_rise_along_the_row(backend, dtype, T, D):
     """The running maximum moves at every step, by less and by more than kernels put up with."""
-    inputs = make_inputs(dtype, 64, 900, D=32)
-    inputs[0][..., 0] = np.linspace(-8, 8, 64)[None, :, None]
+    inputs = make_inputs(dtype, T, 900, D=D)
+    inputs[0][..., 0] = np.linspace(-8, 8, T)[None, :, None]
     inputs[1][..., 0] = np.linspace(-16, 16, 900)[None, :, None]
     # Multiples of 1/8 make the products exact, so that their order of summation plays no part.
     inputs[:2] = ((np.round(8 * x) / 8).astype(x.dtype) for x in inputs[:2])

@@ -82,10 +82,18 @@ class OnlineSoftmax {
   template <int kSize, typename Emit>
   JSA_DEVICE bool absorb(const Real (&scores)[kSize], Real to_exponent, bool is_first,
                          Real (&correction)[2], Emit emit) {
+    return absorb(scores, to_exponent, is_first, correction, emit, [](int) {});
+  }
+
+  // Unless `is_first`, `beside(i)` runs once for each even i, ahead of those weights.
+  template <int kSize, typename Emit, typename Beside>
+  JSA_DEVICE bool absorb(const Real (&scores)[kSize], Real to_exponent, bool is_first,
+                         Real (&correction)[2], Emit emit, Beside beside) {
     Real sum[2];
-    const auto weigh = [&] {
+    const auto weigh = [&](bool is_try) {
       JSA_UNROLL
       for (int i = 0; i < kSize; i += 2) {
+        if (is_try) beside(i);
         const int half = half_of(i);
         const Real a = Base<T>::power(fma(scores[i], to_exponent, -shift_[half]));
         const Real b = Base<T>::power(fma(scores[i + 1], to_exponent, -shift_[half]));
@@ -95,12 +103,12 @@ class OnlineSoftmax {
     };
     bool moves = is_first;
     if (!moves) {
-      weigh();
+      weigh(true);
       moves = __any_sync(kAllLanes, fmax(sum[0], sum[1]) > kLargestSum);
     }
     if (moves) {
       move_to_maximum(scores, to_exponent, correction);
-      weigh();
+      weigh(false);
     }
     sum_[0] += sum[0];
     sum_[1] += sum[1];

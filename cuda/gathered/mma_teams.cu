@@ -20,12 +20,16 @@ struct Team {
   template <int kHeight>
   using Tile = mma::SharedTile<kHeight, kHeadSize>;
 
-  // A warp's owned rows. They stay in registers if all kOfAll such operands fit.
+  // Whether so many operands of owned rows stay in registers.
+  JSA_INLINE static constexpr bool holds(int operands) {
+    return operands * kFragments * kHeadSize <= 128;
+  }
+
+  // A warp's owned rows: one of kOfAll such operands.
   template <int kOfAll>
   class Left {
    public:
     static constexpr int kPieces = Tile<kRows>::kPieces;
-    static constexpr bool kIsHeld = kOfAll * kFragments * kHeadSize <= 128;
 
     JSA_DEVICE Left(const Tile<kRows>& tile, int first_row) : tile_(tile), first_row_(first_row) {
       JSA_UNROLL
@@ -49,6 +53,8 @@ struct Team {
     }
 
    private:
+    static constexpr bool kIsHeld = holds(kOfAll);
+
     const Tile<kRows>& tile_;
     const int first_row_;
     uint32_t held_[kFragments * kPieces / 2][4];

@@ -15,16 +15,16 @@ namespace jsa::cuda::gathered {
 template <typename Team>
 struct ForwardStorage {
   using QueryTile = typename Team::template Tile<Team::kRows>;
-  using Query = typename Team::template Left</*kOfAll=*/1>;
+  static constexpr bool kHoldsQuery = Team::holds(1);
 
   // Queries follow the values. If they move on to registers, they borrow the second values' place.
   static constexpr int bytes() {
-    return sizeof(ForwardStorage) + (Query::kIsHeld ? 0 : sizeof(QueryTile));
+    return sizeof(ForwardStorage) + (kHoldsQuery ? 0 : sizeof(QueryTile));
   }
 
   JSA_DEVICE QueryTile& query() {
-    static_assert(!Query::kIsHeld || sizeof(QueryTile) <= sizeof(value[1]));
-    return *reinterpret_cast<QueryTile*>(value + (Query::kIsHeld ? 1 : 2));
+    static_assert(!kHoldsQuery || sizeof(QueryTile) <= sizeof(value[1]));
+    return *reinterpret_cast<QueryTile*>(value + (kHoldsQuery ? 1 : 2));
   }
 
   typename Team::template Tile<Team::kStepRows> key[Team::kKeyStages], value[2];
@@ -94,8 +94,8 @@ __global__ void __launch_bounds__(Team::kThreads, Team::blocks(Pass::kForward))
   constexpr bool kLoadsEarly = Team::kKeyStages == 2;
   load_ahead(0);
   wait_for_copies<Team, kLoadsEarly ? 0 : 1>();
-  typename ForwardStorage<Team>::Query query(shared.query(), first_row);
-  if (query.kIsHeld) __syncthreads();
+  typename Team::template Left</*kOfAll=*/1> query(shared.query(), first_row);
+  if (shared.kHoldsQuery) __syncthreads();
   JSA_LOOP
   for (int count = 0; more; ++count) {
     float scores[kFragments][kStep / 2];

@@ -149,6 +149,7 @@ class Math {
       }
       store(origin);
     }
+    wait_for_background_reads();
   }
 
  private:
@@ -291,8 +292,12 @@ class Math {
 
   JSA_DEVICE void store(TileOrigin origin) {
     const float scale = scale_of<float>(p_, origin.batch), boost = p_.scores.boost;
-    char* const staging = shared_.staging[warp_];
-    wait_for_background_reads();
+    // The copy engine is still reading the usual place. Where the warp has rows of its own in the
+    // scores' gradient, those of the step to come are free.
+    char* const staging =
+        C::kShareKeys ? shared_.staging[warp_]
+                      : shared_.d_scores[d_scores_read_ % 2].bytes + warp_ * kStoreStagingBytes;
+    if (C::kShareKeys) wait_for_background_reads();
     store_fragment<T>(d_value_, {boost, boost}, staging, p_.d_value, origin.batch, origin.token,
                       origin.head, own_value_column());
     store_fragment<T>(d_key_, {scale, scale}, staging, p_.d_key, origin.batch, origin.token,

@@ -24,6 +24,9 @@ struct Config {
   static constexpr int kQueryStages = kHeadSize <= 128 ? 2 : 1;
   static constexpr int kStages = kHeadSize <= 64 ? 4 : 2;
   static constexpr bool kStagesBits = kHeadSize != 192;  // whose tiles leave no room
+  // With small heads, the softmax outlasts the products. The values' product then starts in slices
+  // between the exponentials.
+  static constexpr bool kSlicesValues = kHeadSize <= 64 && kVariant == Variant::kPlain;
   using QueryTile = SharedTile<kTile, kHeadSize>;
   using KeyTile = SharedTile<kStepKeys, kHeadSize>;
   using ValueTile = SharedTile<kStepKeys, value_size(kHeadSize)>;
@@ -89,7 +92,8 @@ class Math {
       if (!(flags & kEnd) && (flags || C::kVariant != Variant::kPlain))
         flags = step<Kind::kAny>(flags);
     }
-    start_values();
+    shared_.value_ring.wait(value_place_);
+    start_add_a_b<T>(out_, weights_, values());
     finish_values();
     store(softmax_.totals(boost_), origin_);
   }
@@ -104,6 +108,7 @@ class Math {
   template <Kind kKind, Only kOnly = Only::kUnknown>
   JSA_DEVICE uint32_t step(uint32_t flags) {
     constexpr bool kAfterAnother = kKind != Kind::kOpening;
+    constexpr bool kInSlices = kKind == Kind::kPlain && C::kSlicesValues;
     if (flags & kFirst) shared_.query_ring.wait(query_place_);
     shared_.key_ring.wait(key_place_);
 
@@ -111,8 +116,9 @@ class Math {
     take_turn(group());
     start_a_bt<T>(scores, shared_.query[query_place_.stage()], 64 * group(),
                   shared_.key[key_place_.stage()]);
-    if (kAfterAnother) start_values();
-    pass_turn(group());
+    if (kAfterAnother) shared_.value_ring.wait(value_place_);
+    if (kAfterAnother && !kInSlices) start_add_a_b<T>(out_, weights_, values());
+    if (!kInSlices) pass_turn(group());
 
     const PostedStep& step = shared_.steps[step_place_];
     const Origin at{step.batch, step.head, step.own_start + 16 * warp_, step.start};
@@ -132,7 +138,7 @@ class Math {
     shared_.steps.pop(step_place_);
     const uint32_t next_flags = shared_.steps.wait(step_place_);
 
-    wait_for_products<kAfterAnother ? 1 : 0>();
+    wait_for_products<kAfterAnother && !kInSlices ? 1 : 0>();
     settle(scores);
     shared_.key_ring.release(key_place_);
     if (flags & kLast) shared_.query_ring.release(query_place_);
@@ -142,9 +148,19 @@ class Math {
     if (flags & kPartial) kept.drop_others(scores);
     float correction[2];
     uint32_t weights[C::kStepKeys / 4];
-    const bool rescale = softmax_.absorb(
-        scores, to_exponent, (flags & kFirst) || options.maximum_keeps_moving(), correction,
-        [&](int i, float a, float b) { weights[i / 2] = pack_pair<T>(a, b); });
+    const auto emit = [&](int i, float a, float b) { weights[i / 2] = pack_pair<T>(a, b); };
+    bool rescale;
+    if constexpr (kInSlices) {
+      const SlicedProduct<T, typename C::ValueTile> product(out_, weights_, values());
+      rescale = softmax_.absorb(scores, to_exponent, false, correction, emit, [&](int i) {
+        // Late enough that the two warpgroups' exponentials do not meet. Found by measuring.
+        if (i == 40) pass_turn(group());
+        if (i % 8 == 0) product.start_slice(2 * i);
+      });
+    } else {
+      const bool is_first = (flags & kFirst) || options.maximum_keeps_moving();
+      rescale = softmax_.absorb(scores, to_exponent, is_first, correction, emit);
+    }
     options.drop_out(weights);
     settle(weights);
 
@@ -180,9 +196,8 @@ class Math {
     sync_named<kMathThreads / 2>(3 + group());
   }
 
-  JSA_DEVICE void start_values() {
-    shared_.value_ring.wait(value_place_);
-    start_add_a_b<T>(out_, weights_, shared_.value[value_place_.stage()]);
+  JSA_DEVICE const typename C::ValueTile& values() const {
+    return shared_.value[value_place_.stage()];
   }
 
   JSA_DEVICE void finish_values() {

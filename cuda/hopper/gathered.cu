@@ -17,15 +17,14 @@ struct Team {
     if (kHeadSize == 64) return pass == gathered::Pass::kByKey ? 3 : 4;
     return kHeadSize == 128 && pass == gathered::Pass::kForward ? 3 : 2;
   }
+  // ptxas 13.0 can overwrite a wgmma operand that a loop keeps in registers and never changes.
+  JSA_INLINE static constexpr bool holds(int) { return false; }
   template <int kHeight>
   using Tile = SharedTile<kHeight, kHeadSize>;
 
   template <int kOfAll>
   class Left {
    public:
-    // ptxas 13.0 can overwrite a wgmma operand that a loop keeps in registers and never changes.
-    static constexpr bool kIsHeld = false;
-
     JSA_DEVICE Left(const Tile<kRows>& tile, int) : tile_(tile) {}
 
     JSA_DEVICE void start_times_transposed(float (&result)[1][kStepRows / 2],

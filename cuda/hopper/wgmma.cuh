@@ -148,4 +148,27 @@ JSA_DEVICE void start_add_a_b(float (&sums)[kSize], uint32_t (&a)[B::kRows / 4],
   detail::commit_product();
 }
 
+// The same, 16 rows of `b` at a time, so that other work can go between them.
+template <typename T, typename B>
+class SlicedProduct {
+ public:
+  JSA_DEVICE SlicedProduct(float (&sums)[B::kColumns / 2], uint32_t (&a)[B::kRows / 4], const B& b)
+      : sums_(sums), a_(a), right_(b.descriptor()) {
+    settle(sums);
+    settle(a);
+    detail::begin_product();
+  }
+
+  JSA_DEVICE void start_slice(int k) const {
+    detail::Instruction<T, B::kColumns>::template from_registers<1, 1>(
+        sums_, a_ + k / 4, right_.advanced(B::offset(k, 0)));
+    if (k + 16 == B::kRows) detail::commit_product();
+  }
+
+ private:
+  float* const sums_;
+  const uint32_t* const a_;
+  const Descriptor right_;
+};
+
 }  // namespace jsa::cuda::hopper

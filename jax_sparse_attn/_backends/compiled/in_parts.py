@@ -133,7 +133,13 @@ def _move_structure(part: Part, structure: Structure) -> Structure:
 
 
 def _move(order: Order | None, x: Any, axis: int = -3) -> Any:
-    return x if order is None or x is None else jnp.take(x, _first(order).tokens, axis, mode="clip")
+    if order is None or x is None:
+        return x
+    # XLA's GPU threads move four elements each, so 16-bit rows go faster as 32-bit words. That
+    # does not pay on the way back, where the move is fused with arithmetic.
+    as_words = axis == -3 and x.dtype.itemsize == 2 and x.shape[-1] % 2 == 0
+    rows = x.view(jnp.uint32) if as_words else x
+    return jnp.take(rows, _first(order).tokens, axis, mode="clip").view(x.dtype)
 
 
 def _add_back(order: Order | None, x: Array, axis: int = -3) -> Array:
