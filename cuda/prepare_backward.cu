@@ -37,15 +37,16 @@ __global__ void __launch_bounds__(kThreads)
     }
   }
 
-  const int64_t first_row = workspace_row(p, batch, head, first_query);
-  float4* const sums = reinterpret_cast<float4*>(workspace.d_query + first_row * sum_columns);
+  // Not this block's queries' sums: clearing all in the order of memory is faster.
+  float4* const sums = reinterpret_cast<float4*>(
+      workspace.d_query + int64_t{blockIdx.x} * kQueriesPerBlock * sum_columns);
   for (int i = threadIdx.x; i < kQueriesPerBlock * sum_columns / 4; i += kThreads) sums[i] = {};
   if (blockIdx.x == 0 && threadIdx.x == 0) *workspace.counter = 0;
 
   JSA_UNROLL
   for (int step = 1; step < kLanesPerQuery; step *= 2) dot += __shfl_xor_sync(kAllLanes, dot, step);
   if (part == 0) {
-    const int64_t row = first_row + query - first_query;
+    const int64_t row = workspace_row(p, batch, head, query);
     const bool empty = lse == -INFINITY;
     static_cast<Real*>(workspace.shift)[row] = empty ? INFINITY : lse * Base<T>::kPerLogit;
     static_cast<Real*>(workspace.delta)[row] = empty ? 0 : dot - d_lse;

@@ -368,7 +368,7 @@ __global__ void __launch_bounds__(32 * kRoundingWarps)
   float d_query[C::kHeadSize / 2];
   JSA_UNROLL
   for (int j = 0; j < C::kHeadSize / 8; ++j) {
-    const float4 entries = __ldcs(reinterpret_cast<const float4*>(sums) + 32 * j + lane());
+    const float4 entries = __ldg(reinterpret_cast<const float4*>(sums) + 32 * j + lane());
     memcpy(d_query + 4 * j, &entries, sizeof(entries));
   }
   const float scale = scale_of<float>(p, batch);
