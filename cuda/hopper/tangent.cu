@@ -21,16 +21,45 @@ struct Config {
   static constexpr int kStages = kHeadSize <= 128 ? 2 : 1;
   // Steps of 64 keys would otherwise be bound by shared memory.
   static constexpr bool kHoldsQuery = kHeadSize == 128 && kVariant == Variant::kPlain;
+  // So would steps of 32, where one product instead takes both the keys and their tangent.
+  static constexpr bool kStacksKeys = kHeadSize == 256;
   using QueryTile = SharedTile<kTile, kHeadSize>;
   using KeyTile = SharedTile<kStepKeys, kHeadSize>;
   using ValueTile = KeyTile;
 };
 
-// Tiles are in pairs: the operand, and its tangent.
+// An operand and its tangent.
+template <typename Tile>
+struct Pair {
+  Tile tiles[2];
+
+  JSA_DEVICE const Tile& operator[](int i) const { return tiles[i]; }
+
+  JSA_DEVICE void load(int i, const CUtensorMap& map, TileOrigin origin, Barrier& loaded) {
+    load_tile(tiles[i], map, origin, loaded);
+  }
+};
+
+// The same as the upper and lower rows of one tile. To a product, it is the operand alone.
+template <typename Tile>
+struct StackedPair : SharedTile<2 * Tile::kRows, Tile::kColumns> {
+  using Both = SharedTile<2 * Tile::kRows, Tile::kColumns>;
+  static constexpr int kRows = Tile::kRows;
+
+  JSA_DEVICE const Both& both() const { return *this; }
+
+  JSA_DEVICE void load(int i, const CUtensorMap& map, TileOrigin origin, Barrier& loaded) {
+    load_tile(*this, map, origin, loaded, i * kRows);
+  }
+};
+
 template <typename C>
 struct Storage {
-  typename C::QueryTile query[1][2];
-  typename C::KeyTile key[C::kStages][2], value[C::kStages][2];
+  using KeyTile = typename C::KeyTile;
+
+  Pair<typename C::QueryTile> query[1];
+  std::conditional_t<C::kStacksKeys, StackedPair<KeyTile>, Pair<KeyTile>> key[C::kStages];
+  Pair<KeyTile> value[C::kStages];
   char staging[kMathWarps][kStoreStagingBytes];
   Ring<1> query_ring;
   Ring<C::kStages> key_ring, value_ring;
@@ -49,9 +78,9 @@ struct Operand {
   const CUtensorMap& map;
 };
 
-template <Axis kAxis, typename Tile, int kStages>
+template <Axis kAxis, template <typename> class AnyPair, typename Tile, int kStages>
 JSA_DEVICE void load_pairs(const TangentParams& p, const Operand (&operands)[2], StepQueue& steps,
-                           Tile (&tiles)[kStages][2], Ring<kStages>& ring) {
+                           AnyPair<Tile> (&pairs)[kStages], Ring<kStages>& ring) {
   Cursor<kStages> place;
   steps.for_each([&](const PostedStep& step) {
     if (kAxis == Axis::kQuery && !(step.flags & kFirst)) return;
@@ -62,13 +91,12 @@ JSA_DEVICE void load_pairs(const TangentParams& p, const Operand (&operands)[2],
     };
     JSA_UNROLL
     for (int i = 0; i < 2; ++i) {
-      if (kAxis == Axis::kQuery) prefetch_tile_to_l2<Tile>(operands[i].map, origin(i));
+      if (kStages == 1) prefetch_tile_to_l2<Tile>(operands[i].map, origin(i));
     }
     Barrier& loaded = ring.acquire(place);
     loaded.arrive_expecting(2 * sizeof(Tile));
     JSA_UNROLL
-    for (int i = 0; i < 2; ++i)
-      load_tile(tiles[place.stage()][i], operands[i].map, origin(i), loaded);
+    for (int i = 0; i < 2; ++i) pairs[place.stage()].load(i, operands[i].map, origin(i), loaded);
     place.advance();
   });
 }
@@ -107,18 +135,33 @@ JSA_DEVICE void do_math(const TangentParams& p, Storage<C>& shared, int math_war
     }
     shared.key_ring.wait(key_place);
     take_turn(group);
-    start_a_bt<T>(d_scores, query[1], 64 * group, key[0]);
-    if constexpr (C::kHoldsQuery) {
-      start_a_bt<T>(scores, held, key[0]);
-      start_a_bt<T, /*kAdds=*/true>(d_scores, held, key[1]);
+    if constexpr (C::kStacksKeys) {
+      float stacked[C::kStepKeys];
+      start_a_bt<T>(d_scores, query[1], 64 * group, key);
+      start_a_bt<T>(stacked, query[0], 64 * group, key.both());
+      pass_turn(group);
+      wait_for_products<0>();
+      settle(stacked);
+      settle(d_scores);
+      JSA_UNROLL
+      for (int i = 0; i < C::kStepKeys / 2; ++i) {
+        scores[i] = stacked[i];
+        d_scores[i] += stacked[C::kStepKeys / 2 + i];
+      }
     } else {
-      start_a_bt<T>(scores, query[0], 64 * group, key[0]);
-      start_a_bt<T, /*kAdds=*/true>(d_scores, query[0], 64 * group, key[1]);
+      start_a_bt<T>(d_scores, query[1], 64 * group, key[0]);
+      if constexpr (C::kHoldsQuery) {
+        start_a_bt<T>(scores, held, key[0]);
+        start_a_bt<T, /*kAdds=*/true>(d_scores, held, key[1]);
+      } else {
+        start_a_bt<T>(scores, query[0], 64 * group, key[0]);
+        start_a_bt<T, /*kAdds=*/true>(d_scores, query[0], 64 * group, key[1]);
+      }
+      pass_turn(group);
+      wait_for_products<0>();
+      settle(scores);
+      settle(d_scores);
     }
-    pass_turn(group);
-    wait_for_products<0>();
-    settle(scores);
-    settle(d_scores);
     shared.key_ring.release(key_place);
     if (flags & kLast) shared.query_ring.release_each(query_place);
     const float scale = C::kVariant == Variant::kPlain ? float(p.scale) : step.scores.scale;

@@ -52,14 +52,16 @@ struct TileOrigin {
   int batch, token, head;
 };
 
+// As many rows as `map` was described for, from the tile's `first_row` on.
 template <typename Tile>
-JSA_DEVICE void load_tile(Tile& tile, const CUtensorMap& map, TileOrigin origin, Barrier& barrier) {
+JSA_DEVICE void load_tile(Tile& tile, const CUtensorMap& map, TileOrigin origin, Barrier& barrier,
+                          int first_row = 0) {
   JSA_UNROLL
   for (int column = 0; column < Tile::kColumns; column += Tile::kSlabColumns) {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(&tile) +
-                                                     Tile::offset(0, column)),
+                                                     Tile::offset(first_row, column)),
         "l"(&map), "r"(column), "r"(origin.head), "r"(origin.token), "r"(origin.batch),
         "r"(barrier.address())
         : "memory");
