@@ -60,12 +60,12 @@ JSA_DEVICE void wait_for_copies() {
 
 template <typename Team>
 __global__ void __launch_bounds__(Team::kThreads, Team::blocks(Pass::kForward))
-    forward_kernel(const __grid_constant__ RowParams p, const Shares shares) {
+    forward_kernel(const __grid_constant__ RowParams p, const Shares<Axis::kQuery> shares) {
   using T = typename Team::T;
   constexpr int kFragments = Team::kFragments, kStep = Team::kStepRows;
   auto& shared = shared_storage<ForwardStorage<Team>>();
-  const Owned owned = shares.own(p, p.by_query, p.query_order);
-  Walk<Axis::kQuery, kStep> walk(p, p.by_query, owned);
+  const Owned owned = shares.own(p);
+  Walk<Axis::kQuery, kStep> walk(p, owned);
   start_copy_of_owned<Team::kThreads>(shared.query(), p.query, owned);
   const Source keys(p.key, owned.batch), values(p.value, owned.batch);
   const int first_row = 16 * kFragments * warp(), key_head = p.key_head(owned.first_head);
@@ -190,16 +190,15 @@ constexpr int kGradientColumns =
 template <typename Team, Axis kOwn>
 __global__ void __launch_bounds__(Team::kThreads,
                                   Team::blocks(kOwn == Axis::kKey ? Pass::kByKey : Pass::kByQuery))
-    backward_kernel(const __grid_constant__ RowBackwardParams p, const Shares shares) {
+    backward_kernel(const __grid_constant__ RowBackwardParams p, const Shares<kOwn> shares) {
   using T = typename Team::T;
   constexpr bool kOwnsKeys = kOwn == Axis::kKey;
   constexpr int kFragments = Team::kFragments, kStep = Team::kStepRows;
   constexpr int kColumns = kGradientColumns<Team, kOwn>;
   using Values = QueryValues<kOwn, float, kStep / 2>;
   auto& shared = shared_storage<BackwardStorage<Team>>();
-  const RowLists& lists = kOwnsKeys ? p.by_key : p.by_query;
-  const Owned owned = shares.own(p, lists, kOwnsKeys ? p.key_order : p.query_order);
-  Walk<kOwn, kStep> walk(p, lists, owned);
+  const Owned owned = shares.own(p);
+  Walk<kOwn, kStep> walk(p, owned);
   start_copy_of_owned<Team::kThreads>(shared.owned[0], kOwnsKeys ? p.key : p.query, owned);
   start_copy_of_owned<Team::kThreads>(shared.owned[1], kOwnsKeys ? p.value : p.d_out, owned);
   const Source sources[] = {{kOwnsKeys ? p.query : p.key, owned.batch},
@@ -279,24 +278,18 @@ __global__ void __launch_bounds__(Team::kThreads,
 
 template <typename Team, Pass kPass>
 cudaError_t launch_pass(const RowParams& forward, const Launch& launch) {
-  const bool by_key = kPass == Pass::kByKey;
-  const auto start = [&](auto kernel, const auto& p, const RowLists& lists, const LineOrder& order,
-                         int bytes, int halves) {
-    const Shares shares(p, lists, order, by_key ? p.key.heads : p.query.heads,
-                        by_key ? 1 : heads_together(p), Team::kRows);
-    if (shares.blocks(p, lists) > INT32_MAX) return cudaErrorInvalidConfiguration;
-    return start_kernel(kernel, dim3(shares.blocks(p, lists), halves), Team::kThreads, bytes,
-                        launch, p, shares);
+  constexpr Axis kOwn = kPass == Pass::kByKey ? Axis::kKey : Axis::kQuery;
+  const auto start = [&](auto kernel, const auto& p, int bytes, int halves) {
+    const Shares<kOwn> shares(p, Team::kRows);
+    if (shares.blocks(p) > INT32_MAX) return cudaErrorInvalidConfiguration;
+    return start_kernel(kernel, dim3(shares.blocks(p), halves), Team::kThreads, bytes, launch, p,
+                        shares);
   };
   if constexpr (kPass == Pass::kForward) {
-    return start(forward_kernel<Team>, forward, forward.by_query, forward.query_order,
-                 ForwardStorage<Team>::bytes(), 1);
+    return start(forward_kernel<Team>, forward, ForwardStorage<Team>::bytes(), 1);
   } else {
-    constexpr Axis kOwn = kPass == Pass::kByKey ? Axis::kKey : Axis::kQuery;
-    const auto& p = static_cast<const RowBackwardParams&>(forward);
-    return start(backward_kernel<Team, kOwn>, p, by_key ? p.by_key : p.by_query,
-                 by_key ? p.key_order : p.query_order, sizeof(BackwardStorage<Team>),
-                 Team::kHeadSize / kGradientColumns<Team, kOwn>);
+    return start(backward_kernel<Team, kOwn>, static_cast<const RowBackwardParams&>(forward),
+                 sizeof(BackwardStorage<Team>), Team::kHeadSize / kGradientColumns<Team, kOwn>);
   }
 }
 

@@ -6,6 +6,7 @@
 #include "common/cuts.h"
 #include "common/row_walk.h"
 #include "cuda/device/fragment.cuh"
+#include "cuda/launch.h"
 
 namespace jsa::cuda::gathered {
 
@@ -23,25 +24,43 @@ struct Owned {
   JSA_DEVICE int head(int row) const { return first_head + ((first_row + row) >> shift); }
 };
 
-// Numbers the thread blocks: all heads' heavy lines first, then the rest head by head.
-class Shares {
- public:
-  // `heads` are those of the owned tensors.
-  Shares(const Problem& p, const RowLists& lists, const LineOrder& order, int heads,
-         int heads_per_block, int rows_per_block)
-      : heads_per_block_(heads_per_block),
-        query_heads_per_head_(p.query.heads / heads),
-        rows_per_block_(rows_per_block),
-        slices_(ceil_div(heads_per_block << lists.own_shift, rows_per_block)),
-        sets_(heads / heads_per_block),
-        heavy_lines_(greater(order.heavy, 1)),
-        other_lines_(greater(lists.num_lines - order.heavy, 1)) {}
+// What a pass reads if its thread blocks own queries, or keys.
+template <Axis kOwn>
+struct Side {
+  using Params = RowParams;
+  JSA_INLINE static const RowLists& lists(const Params& p) { return p.by_query; }
+  JSA_INLINE static const LineOrder& order(const Params& p) { return p.query_order; }
+};
 
-  int64_t blocks(const Problem& p, const RowLists& lists) const {
-    return int64_t{p.batch} * sets_.value() * lists.num_lines * slices_.value();
+template <>
+struct Side<Axis::kKey> {
+  using Params = RowBackwardParams;
+  JSA_INLINE static const RowLists& lists(const Params& p) { return p.by_key; }
+  JSA_INLINE static const LineOrder& order(const Params& p) { return p.key_order; }
+};
+
+// Numbers the thread blocks: all heads' heavy lines first, then the rest head by head.
+template <Axis kOwn>
+class Shares : Side<kOwn> {
+  using Params = typename Side<kOwn>::Params;
+
+ public:
+  Shares(const Params& p, int rows_per_block)
+      : heads_per_block_(kOwn == Axis::kKey ? 1 : heads_together(p)),
+        query_heads_per_head_(kOwn == Axis::kKey ? p.group.value() : 1),
+        rows_per_block_(rows_per_block),
+        slices_(ceil_div(heads_per_block_ << this->lists(p).own_shift, rows_per_block)),
+        sets_(p.query.heads / query_heads_per_head_ / heads_per_block_),
+        heavy_lines_(greater(this->order(p).heavy, 1)),
+        other_lines_(greater(this->lists(p).num_lines - this->order(p).heavy, 1)) {}
+
+  int64_t blocks(const Params& p) const {
+    return int64_t{p.batch} * sets_.value() * this->lists(p).num_lines * slices_.value();
   }
 
-  JSA_DEVICE Owned own(const Problem& p, const RowLists& lists, const LineOrder& order) const {
+  JSA_DEVICE Owned own(const Params& p) const {
+    const RowLists& lists = this->lists(p);
+    const LineOrder& order = this->order(p);
     const int block = blockIdx.x, all_heavy = p.batch * sets_.value() * order.heavy;
     const bool is_heavy = block / slices_ < all_heavy;
     const int index = block / slices_ - (is_heavy ? 0 : all_heavy);
@@ -49,7 +68,7 @@ class Shares {
     const int batch = index / lines / sets_, head = index / lines % sets_ * heads_per_block_;
     const int rank = index % lines + (is_heavy ? 0 : order.heavy);
     // With no order, the guess is that the pattern is causal.
-    int line = lists.own == Axis::kQuery ? lists.num_lines - 1 - rank : rank;
+    int line = kOwn == Axis::kQuery ? lists.num_lines - 1 - rank : rank;
     if (order.lines) {
       line = order.lines.of<int32_t>(batch, head * query_heads_per_head_)[rank];
       line = lesser(greater(line, 0), lists.num_lines - 1);
@@ -80,8 +99,8 @@ struct Step {
 template <Axis kOwn, int kRows>
 class Walk {
  public:
-  JSA_DEVICE Walk(const Problem& p, const RowLists& lists, const Owned& owned)
-      : lists_(lists), owned_(owned), is_causal_(p.cuts.is_causal) {
+  JSA_DEVICE Walk(const typename Side<kOwn>::Params& p, const Owned& owned)
+      : lists_(Side<kOwn>::lists(p)), owned_(owned), is_causal_(p.cuts.is_causal) {
     const int heads = kOwn == Axis::kKey ? p.group.value() : 1;
     head_ = owned.first_head * heads, last_head_ = head_ + heads - 1;
     open_list();

@@ -151,7 +151,8 @@ class Math {
     const auto emit = [&](int i, float a, float b) { weights[i / 2] = pack_pair<T>(a, b); };
     bool rescale;
     if constexpr (kInSlices) {
-      const SlicedProduct<T, typename C::ValueTile> product(out_, weights_, values());
+      using Values = typename C::ValueTile;
+      const SlicedProduct<T, Values::kColumns / 2, Values> product(out_, weights_, values());
       rescale = softmax_.absorb(scores, to_exponent, false, correction, emit, [&](int i) {
         // Late enough that the two warpgroups' exponentials do not meet. Found by measuring.
         if (i == 40) pass_turn(group());

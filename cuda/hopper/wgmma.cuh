@@ -125,50 +125,46 @@ JSA_DEVICE void start_at_b(float (&result)[kSize], const A& a, int a_column, con
   detail::commit_product();
 }
 
-// sums += a @ b[:, b_column : b_column + 2 * kSize], with `a` packed in registers.
+// sums += a @ b[:, b_column : b_column + 2 * kSize], with `a` packed in registers. It starts 16
+// rows of `b` at a time, so that other work can go between them.
 template <typename T, int kSize, typename B>
-JSA_DEVICE void start_add_a_b(float (&sums)[kSize], uint32_t (&a)[B::kRows / 4], const B& b,
-                              int b_column = 0) {
-  constexpr int kColumns = detail::kColumnsAtOnce<2 * kSize>;
-  Descriptor right[2 * kSize / kColumns];
-  JSA_UNROLL
-  for (int column = 0; column < 2 * kSize; column += kColumns)
-    right[column / kColumns] = b.descriptor(0, b_column + column);
-  settle(sums);
-  settle(a);
-  detail::begin_product();
-  JSA_UNROLL
-  for (int k = 0; k < B::kRows; k += 16) {
-    JSA_UNROLL
-    for (int column = 0; column < 2 * kSize; column += kColumns) {
-      detail::Instruction<T, kColumns>::template from_registers<1, 1>(
-          sums + column / 2, a + k / 4, right[column / kColumns].advanced(B::offset(k, 0)));
-    }
-  }
-  detail::commit_product();
-}
-
-// The same, 16 rows of `b` at a time, so that other work can go between them.
-template <typename T, typename B>
 class SlicedProduct {
  public:
-  JSA_DEVICE SlicedProduct(float (&sums)[B::kColumns / 2], uint32_t (&a)[B::kRows / 4], const B& b)
-      : sums_(sums), a_(a), right_(b.descriptor()) {
+  JSA_DEVICE SlicedProduct(float (&sums)[kSize], uint32_t (&a)[B::kRows / 4], const B& b,
+                           int b_column = 0)
+      : sums_(sums), a_(a) {
+    JSA_UNROLL
+    for (int column = 0; column < 2 * kSize; column += kColumns)
+      right_[column / kColumns] = b.descriptor(0, b_column + column);
     settle(sums);
     settle(a);
     detail::begin_product();
   }
 
   JSA_DEVICE void start_slice(int k) const {
-    detail::Instruction<T, B::kColumns>::template from_registers<1, 1>(
-        sums_, a_ + k / 4, right_.advanced(B::offset(k, 0)));
+    JSA_UNROLL
+    for (int column = 0; column < 2 * kSize; column += kColumns) {
+      detail::Instruction<T, kColumns>::template from_registers<1, 1>(
+          sums_ + column / 2, a_ + k / 4, right_[column / kColumns].advanced(B::offset(k, 0)));
+    }
     if (k + 16 == B::kRows) detail::commit_product();
   }
 
  private:
+  static constexpr int kColumns = detail::kColumnsAtOnce<2 * kSize>;
+
   float* const sums_;
   const uint32_t* const a_;
-  const Descriptor right_;
+  Descriptor right_[2 * kSize / kColumns];
 };
+
+// The same, all at once.
+template <typename T, int kSize, typename B>
+JSA_DEVICE void start_add_a_b(float (&sums)[kSize], uint32_t (&a)[B::kRows / 4], const B& b,
+                              int b_column = 0) {
+  const SlicedProduct<T, kSize, B> product(sums, a, b, b_column);
+  JSA_UNROLL
+  for (int k = 0; k < B::kRows; k += 16) product.start_slice(k);
+}
 
 }  // namespace jsa::cuda::hopper
