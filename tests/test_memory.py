@@ -48,6 +48,8 @@ CALLS = {
     # These two make every ring of buffers go round.
     "tiles, long lists": (masks.causal, "bfloat16", {"T": 1300, "S": 1300, "D": 8}, dict),
     "tiles, many lists": (WINDOW, "bfloat16", {"N": 150, "D": 8}, dict),
+    # At this size, forward mode's rings have a single stage.
+    "tiles, many lists, 256": (WINDOW, "bfloat16", {"N": 75, "D": 200}, dict),
     "tiles, wide": (WINDOW, "float32", {"D": 9}, lambda: {"bias": normal(0, (1, 1, T, S))}),
     "blocks of 64": (partial(listed_blocks, 64, 64), "bfloat16", {"D": 72}, dict),
     "blocks of 32": (partial(listed_blocks, 32, 32, 3), "bfloat16", {"D": 40}, dict),
