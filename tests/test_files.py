@@ -1,37 +1,34 @@
-"""save and load. The files in `saved/` are of format version 1, and must open for ever."""
+"""save and load. Releases wrote the files in `saved/`, which must open for ever."""
 
+import io
 import os
+import re
+import stat
+import tempfile
+import tracemalloc
+import zipfile
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
+from flax import nnx, serialization
 from oracle import coin_flips, make_inputs, normal
+from saved import cases
+from saved.cases import BIAS, LISTS, MATRIX, PACKED, PATTERNS, SHAPE
+from saved.cases import FOLDER as SAVED
 
 import jax_sparse_attn as jsa
 from jax_sparse_attn import BlockPattern, CSRPattern, TopKPattern, masks
 
-SAVED = Path(__file__).parent / "saved"
-SHAPE = (150, 300)
-ROWS, COLUMNS = np.ogrid[: SHAPE[0], : SHAPE[1]]
-LISTS = (ROWS * [7, 3, 3, 11] + [0, 5, 5, 9]) % 301 - 1
-MATRIX = np.float32((ROWS[:9] * COLUMNS) % 5 - 2) * (COLUMNS % 3 > 0) / 4
-NESTED = masks.per_head([masks.window(20, 3), masks.strided(7)])
-
-# With no random numbers, whose streams may change.
 FIXTURES = {
-    "block": lambda: BlockPattern.from_mask(NESTED, SHAPE, (16, 32)),
-    "block_lists": lambda: BlockPattern.from_indices(LISTS[:5] % 11 - 1, 32, SHAPE),
-    "block_dynamic": lambda: BlockPattern.from_layout(
-        np.eye(3, 5), 64, mask=masks.causal(), shape=SHAPE, dynamic=True
-    ),
-    "csr": lambda: CSRPattern.from_coo(LISTS[:, 0] % 150, LISTS[:, 3], SHAPE),
-    "top_k": lambda: TopKPattern(LISTS, SHAPE[1]),
-    "packed": lambda: jsa.pack(
-        np.stack([MATRIX, MATRIX[::-1] * (COLUMNS < 99)]).astype(jnp.bfloat16)
-    ),
-    "packed_int8": lambda: jsa.pack(MATRIX, quantize="int8"),
+    name: PATTERNS[name][0] for name in ("block", "block_lists", "block_dynamic", "csr", "top_k")
+} | {
+    name: partial(jsa.pack, PACKED[name][0], **PACKED[name][1])
+    for name in ("packed", "packed_int8")
 }
 OTHERS = {
     "whole blocks": lambda: BlockPattern.from_layout(
@@ -51,6 +48,9 @@ OTHERS = {
     "no edges": lambda: CSRPattern.from_dense(np.zeros(SHAPE)),
     "traced garbage": lambda: jax.jit(lambda *x: CSRPattern(*x, SHAPE))(
         np.arange(151) * 3 + 5, LISTS.ravel() * 2
+    ),
+    "column-major": lambda: CSRPattern(
+        np.tile(cases.INDPTR, (2, 1)), np.stack([LISTS.ravel()] * 2, axis=1).T, SHAPE
     ),
     "traced top-k": lambda: jax.jit(lambda x: TopKPattern(x, SHAPE[1]))(LISTS),
     "float16": lambda: jsa.pack(MATRIX.astype(np.float16), capacity=5000),
@@ -83,9 +83,64 @@ def test_round_trip(name, tmp_path):
     assert_same(jsa.load(str(tmp_path / "no suffix")), original)
 
 
-@pytest.mark.parametrize("name", FIXTURES)
-def test_files_of_version_1_open(name):
-    assert_same(jsa.load(SAVED / f"{name}.npz"), FIXTURES[name]())
+def test_every_saved_file_is_tested():
+    assert {path.stem for path in SAVED.glob("*.npz")} == {*PATTERNS, *PACKED}
+
+
+@pytest.mark.parametrize("name", PATTERNS)
+def test_a_releases_patterns_open_whole(name):
+    pattern, expected = jsa.load(SAVED / f"{name}.npz"), PATTERNS[name][1]()
+    kinds = {"block": BlockPattern, "csr": CSRPattern, "top": TopKPattern}
+    assert (type(pattern), pattern.shape) == (kinds[name.partition("_")[0]], SHAPE)
+    assert (pattern._stored.by_key is None) == name.endswith("dynamic")
+    np.testing.assert_array_equal(pattern.coords(), expected)
+
+    # With equal scores and one-hot values, attention shows the pairs that the new plan keeps.
+    leading = (1, 1, *pattern.batch_shape)[-2:]
+    counts = np.zeros((*leading, *SHAPE))
+    for index, rows, columns in zip(
+        np.ndindex(leading), *expected.reshape(2, np.prod(leading), -1), strict=True
+    ):
+        np.add.at(counts[index], (rows[rows >= 0], columns[rows >= 0]), 1)
+    q, k = (np.zeros((leading[0], n, leading[1], 1), np.float32) for n in SHAPE)
+    out = jsa.attention(q, k, k + np.eye(SHAPE[1], dtype=np.float32)[:, None], pattern)
+    weights = counts / counts.sum(axis=-1, keepdims=True).clip(1)
+    np.testing.assert_allclose(out, weights.swapaxes(1, 2), rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", PACKED)
+def test_a_releases_packed_matrices_open_whole(name):
+    packed, (w, keywords) = jsa.load(SAVED / f"{name}.npz"), PACKED[name]
+    assert (packed.scales is not None) == ("quantize" in keywords)
+    fullest = np.count_nonzero(w, axis=(-2, -1)).max()
+    assert packed.nonzeros.shape[-1] == keywords.get("capacity", fullest)
+    if "quantize" in keywords:
+        w = cases.in_int8(w.astype(np.float32)).astype(w.dtype)
+    np.testing.assert_array_equal(np.asarray(packed.unpack()), w, strict=True)
+
+
+def from_flax_bytes(state):
+    data = (SAVED / "model.msgpack").read_bytes()
+    assert jax.tree.structure(serialization.msgpack_restore(data)) == jax.tree.structure(
+        nnx.to_pure_dict(state)
+    )
+    return serialization.from_bytes(nnx.to_pure_dict(state), data)
+
+
+def from_orbax(state):
+    with ocp.StandardCheckpointer() as checkpointer:
+        return checkpointer.restore(SAVED.resolve() / "model_orbax", state)
+
+
+@pytest.mark.parametrize("restore", [from_flax_bytes, from_orbax])
+def test_a_releases_checkpoints_open_whole(restore):
+    model = cases.model(sign=-1)
+    nnx.update(model, restore(nnx.state(model)))
+    identity = np.eye(MATRIX.shape[1], dtype=np.float32)
+    results = nnx.jit(lambda model: {name: layer(identity) for name, layer in model.items()})(model)
+    np.testing.assert_array_equal(results["plain"], MATRIX.T + BIAS)
+    np.testing.assert_array_equal(results["narrow"], MATRIX.T)
+    np.testing.assert_allclose(results["quantized"], cases.in_int8(MATRIX).T + BIAS, atol=1e-6)
 
 
 def test_a_failed_save_leaves_the_earlier_file(tmp_path, monkeypatch):
@@ -101,6 +156,84 @@ def test_a_failed_save_leaves_the_earlier_file(tmp_path, monkeypatch):
     with pytest.raises(OSError, match=r"No space left.*weights\.npz"):
         jsa.save(path, jsa.pack(-MATRIX))
     assert (os.listdir(tmp_path), path.read_bytes()) == (["weights.npz"], before)
+
+
+def assert_holds_the_matrix(path):
+    np.testing.assert_array_equal(jsa.load(path).unpack(), MATRIX)
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o666, 0o750])
+def test_saving_through_a_link_keeps_the_link_the_mode_and_the_owner(mode, tmp_path):
+    file, link = tmp_path / "file", tmp_path / "link"
+    link.symlink_to("file")
+    jsa.save(link, jsa.pack(-MATRIX))
+    file.chmod(mode)
+    owner = (1234, 5678) if os.geteuid() == 0 else (os.geteuid(), os.getegid())
+    os.chown(file, *owner)
+    os.utime(file, (0, 0))
+    jsa.save(link, jsa.pack(MATRIX))
+    found = file.stat()
+    assert (stat.S_IMODE(found.st_mode), found.st_uid, found.st_gid) == (mode, *owner)
+    assert found.st_mtime > 0
+    assert link.is_symlink()
+    assert_holds_the_matrix(file)
+
+
+def test_a_fifo_stays_and_carries_the_file(tmp_path):
+    os.mkfifo(path := tmp_path / "fifo")
+    reader = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # The file fits in the pipe's buffer.
+    jsa.save(path, jsa.pack(MATRIX, quantize="int8"))
+    assert path.is_fifo()
+    with open(reader, "rb") as pipe:
+        contents = pipe.read()
+
+    reader, writer = os.pipe()
+    with open(writer, "wb") as pipe:
+        pipe.write(contents)
+    with open(reader, "rb"):
+        assert_same(jsa.load(f"/dev/fd/{reader}"), FIXTURES["packed_int8"]())
+
+
+def test_a_file_with_only_a_descriptor_is_written_into(tmp_path):
+    with tempfile.TemporaryFile(dir=tmp_path) as file:
+        jsa.save(f"/dev/fd/{file.fileno()}", jsa.pack(MATRIX))
+        assert os.listdir(tmp_path) == []
+        assert_holds_the_matrix(f"/dev/fd/{file.fileno()}")
+
+
+@pytest.mark.parametrize(
+    "name", ["file/x", "missing/x", "missing/", "folder", "loop", "x" * 300], ids=lambda x: x[:9]
+)
+def test_a_path_that_cannot_be_written_is_named(name, tmp_path):
+    (tmp_path / "file").touch()
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "loop").symlink_to("loop")
+    with pytest.raises(OSError, match=re.escape(f"'{tmp_path}/{name}'")):
+        jsa.save(f"{tmp_path}/{name}", jsa.pack(MATRIX))
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["file", "folder", "loop"]
+
+
+@contextmanager
+def not_as_root():
+    """Root may write to anything."""
+    user = os.geteuid()
+    os.seteuid(user or 65534)
+    try:
+        yield
+    finally:
+        os.seteuid(user)
+
+
+@pytest.mark.parametrize(("file_mode", "folder_mode"), [(0o444, 0o777), (0o666, 0o555)])
+def test_what_is_read_only_is_not_replaced(file_mode, folder_mode):
+    with tempfile.TemporaryDirectory() as folder:
+        path, other = Path(folder) / "x.npz", jsa.pack(-MATRIX)
+        jsa.save(path, jsa.pack(MATRIX))
+        path.chmod(file_mode)
+        path.parent.chmod(folder_mode)
+        with not_as_root(), pytest.raises(PermissionError, match=r"x\.npz"):
+            jsa.save(path, other)
+        assert_holds_the_matrix(path)
 
 
 def test_what_cannot_be_saved(tmp_path):
@@ -139,6 +272,82 @@ def test_a_compressed_copy_opens(tmp_path):
 def test_wrong_contents_are_named(name, changes, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         jsa.load(rewritten(name, tmp_path / "x.npz", **changes))
+
+
+def header(shape, dtype="<i4"):
+    stream = io.BytesIO()
+    np.lib.format.write_array_header_1_0(
+        stream, {"descr": dtype, "fortran_order": False, "shape": shape}
+    )
+    return stream.getvalue()
+
+
+def with_member(path, name, contents, method=zipfile.ZIP_STORED, **directory):
+    """A copy of a good file with one member replaced, and its entry in the directory changed."""
+    with zipfile.ZipFile(SAVED / "csr.npz") as good, zipfile.ZipFile(path, "w", method) as archive:
+        for member in good.namelist():
+            archive.writestr(member, contents if member == f"{name}.npy" else good.read(member))
+        for attribute, value in directory.items():
+            setattr(archive.getinfo(f"{name}.npy"), attribute, value)
+
+
+def bomb(path, method=zipfile.ZIP_DEFLATED, **directory):
+    with_member(path, "indices", header((2**23,)) + bytes(2**25), method, **directory)
+
+
+def empty(*shape):
+    return np.zeros(shape, np.int32)
+
+
+LIES = {
+    "entries": lambda x: with_member(x, "indices", header((2**50,))),
+    "entries that fit in memory": lambda x: with_member(x, "indices", header((2**27,))),
+    "length of a text": lambda x: with_member(x, "kind", header((), "<U400000000")),
+    "items of no size": lambda x: with_member(x, "fields", header((2**50,), "<U0")),
+    "unclosed header": lambda x: with_member(x, "indices", header((1,)).replace(b"}", b"(")),
+    "size in the directory": lambda x: with_member(
+        x, "indices", header((2**48,)), file_size=2**50 + 128, compress_size=2**50 + 128
+    ),
+    "offset in the directory": lambda x: with_member(x, "indices", b"", header_offset=2**63),
+    "bomb": bomb,
+    "bomb with a small size": lambda x: bomb(x, file_size=200),
+    "bomb in bzip2": lambda x: bomb(x, zipfile.ZIP_BZIP2, file_size=200),
+    "keys": lambda x: rewritten("csr", x, shape=[150, 2**26]),
+    "keys of lists": lambda x: rewritten("top_k", x, shape=[150, 2**26]),
+    "keys of blocks": lambda x: rewritten("block", x, shape=[2, 150, 2**28]),
+    "axes": lambda x: rewritten("csr", x, shape=[2**30] * 10**4),
+    "entries of no matrix": lambda x: rewritten(
+        "csr",
+        x,
+        shape=[0, 1, 1],
+        indptr=empty(0, 2),
+        indices=empty(0, 2**40),
+        places=empty(0, 2**40),
+    ),
+    "length of no list": lambda x: rewritten(
+        "top_k", x, shape=[0, 1], indptr=empty(1), indices=empty(0), list_length=2**40
+    ),
+}
+
+
+@pytest.mark.parametrize("lie", LIES)
+def test_a_size_that_lies_is_refused_before_its_memory_is_taken(lie, tmp_path):
+    LIES[lie](path := tmp_path / "x.npz")
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match=r"x\.npz is truncated or damaged"):
+            jsa.load(path)
+        assert tracemalloc.get_traced_memory()[1] < 2**21
+    finally:
+        tracemalloc.stop()
+
+
+def test_many_keys_open_where_they_cost_nothing_or_are_allowed(tmp_path):
+    lists = rewritten("top_k", tmp_path / "lists.npz", shape=[150, 2**30], dynamic=True)
+    assert jsa.load(lists, max_bytes=0).shape == (150, 2**30)
+    with pytest.raises(ValueError, match="pass max_bytes=2400 to load"):
+        jsa.load(SAVED / "csr.npz", max_bytes=2399)
+    assert jsa.load(SAVED / "csr.npz", max_bytes=2400).shape == SHAPE
 
 
 def test_foreign_and_missing_files(tmp_path):

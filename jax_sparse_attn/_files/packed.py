@@ -1,14 +1,18 @@
-"""A packed matrix as a file's arrays."""
+"""A packed matrix, and the bias of its layer, as a file's arrays."""
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._inputs import MAX_LENGTH
 from .._packed.matrix import DTYPES, PackedMatrix, on_device
 from .._plans.bitmap import Bitmap
 from ..masks._boxes import unpack_bits
 from .fields import Fields
+
+_BIAS_DTYPES = (*DTYPES, "float64")
 
 
 def packed_arrays(packed: PackedMatrix) -> dict[str, Any]:
@@ -28,6 +32,7 @@ def packed_arrays(packed: PackedMatrix) -> dict[str, Any]:
 
 def packed_from(fields: Fields) -> PackedMatrix:
     *batch, rows, columns = fields.sizes("shape")
+    fields.require(rows * columns <= MAX_LENGTH, f"its shape has {rows * columns} entries")
     dtype, held = fields.text("dtype"), fields.text("nonzeros_dtype")
     fields.require(
         dtype in DTYPES and held in (*DTYPES, "int8"), f"its dtypes are {dtype} and {held}"
@@ -40,6 +45,18 @@ def packed_from(fields: Fields) -> PackedMatrix:
     fields.require(fits, "its bitmap names more nonzeros than it has")
     arrays: Any = nonzeros, scales
     return on_device(PackedMatrix(arrays[0], arrays[1], bitmap, dtype))
+
+
+def bias_arrays(bias: np.ndarray) -> dict[str, Any]:
+    if str(bias.dtype) not in _BIAS_DTYPES:
+        bias = bias.astype(np.float32)
+    return {"bias": bias.view(_stored_dtype(bias.dtype)), "bias_dtype": str(bias.dtype)}
+
+
+def bias_from(fields: Fields, rows: int) -> jax.Array:
+    dtype = fields.text("bias_dtype")
+    fields.require(dtype in _BIAS_DTYPES, f"its bias_dtype is {dtype}")
+    return jnp.asarray(fields.array("bias", _stored_dtype(dtype), (rows,)).view(jnp.dtype(dtype)))
 
 
 def _stored_dtype(dtype: Any) -> np.dtype[Any]:
