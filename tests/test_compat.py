@@ -1,18 +1,21 @@
 """The acceptance cases of the ported systems. The CPU runs the larger ones with a smaller batch."""
 
 from functools import cache, partial
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from jax.experimental import sparse
 from oracle import coin_flips, exact_results, expand_layout, normal, positions
 
 from benchmarks.sparse_cases import SDDMM_CASES, random_pairs
-from jax_sparse_attn import CSRPattern
+from jax_sparse_attn import CSRPattern, load, pack, save
 from jax_sparse_attn.compat import fast_transformers, paddle, xformers
 from jax_sparse_attn.compat.blocksparse import BlocksparseTransformer
+from jax_sparse_attn.compat.sparamx import SparseLinear
 
 
 def with_gradients(function, arrays, cotangent, *others):
@@ -200,6 +203,34 @@ def test_blocksparse_masks_only_in_masked_softmax(kernels):
         )
 
 
+def test_blocksparse_takes_the_originals_keywords(kernels):
+    ops = BlocksparseTransformer(np.ones((1, 1)), 8, 2, causal_callback, name="layer")
+    assert (ops.heads, ops.blk_size, ops.blk_shape) == (2, 8, (8, 8))
+    x, w = uniform(0, (1, 8, 6), "bfloat16"), uniform(1, (1, 2, 1, 8, 8), "bfloat16")
+
+    @jax.jit
+    def run(x, w):
+        named = (
+            ops.nt_op(a=x, b=-x, name="nt", bench=3),
+            ops.query_key_op(q=x, k=-x, name="qk", bench=3),
+            ops.nn_op(a=w, b=x, name="nn", bench=3),
+            ops.weight_value_op(w=w, v=x, name="wv", bench=3),
+            ops.tn_op(a=w, b=x, name="tn", bench=3),
+        )
+        plain = *[ops.nt_op(x, -x)] * 2, *[ops.nn_op(w, x)] * 2, ops.tn_op(w, x)
+        softmaxes = ops.softmax(w, dtype=np.float32), ops.masked_softmax(w, 1, None, "float32")
+        return named, plain, softmaxes, ops.softmax(w, dtype=jnp.float16)
+
+    text = run.lower(x, w).as_text(debug_info=True)
+    assert all(f"layer/{name}/" in text for name in ("nt", "qk", "nn", "wv", "tn"))
+    named, plain, softmaxes, narrow = jax.device_get(run(x, w))
+    jax.tree.map(np.testing.assert_array_equal, named, plain)
+    for result, kept in zip(softmaxes, (1, np.tri(8)), strict=True):
+        weights = kept * np.exp(w.astype(np.float64))
+        np.testing.assert_allclose(result, weights / weights.sum(-1, keepdims=True), atol=1e-6)
+    np.testing.assert_array_equal(narrow, softmaxes[0].astype(np.float16), strict=True)
+
+
 @pytest.mark.parametrize("case", SDDMM_CASES, ids=str)
 def test_xformers_sddmm(kernels, case):
     check_sddmm(kernels.platform, case if kernels.platform == "gpu" else case._replace(batch=1))
@@ -246,6 +277,106 @@ def test_sparse_cs(kernels, batched):
     np.testing.assert_allclose(result, weights / weights.sum(axis=-1, keepdims=True) @ v, atol=1e-5)
 
 
+DENSE = coin_flips(0, (5, 7)) * normal(0, (2, 5, 7))
+
+
+def test_sparse_cs_arithmetic(kernels):
+    matrix, twin, other = (xformers.SparseCS(x) for x in (DENSE, 2 * DENSE, DENSE[..., ::-1]))
+    assert (matrix.ndim, matrix.dtype, matrix.is_sparse) == (3, np.float32, True)
+    structure = matrix.row_indices, matrix.row_offsets, matrix.column_indices, matrix._transp_info
+    wrapped = xformers.SparseCS.wrap(matrix.shape, -matrix.values, *structure)
+    add = jax.jit(lambda a, b: a + b)
+    for result, factor in [
+        (matrix * 3, 3),
+        (np.float64(0.5) * matrix, 0.5),
+        (matrix + twin, 3),
+        (twin + wrapped, 1),
+        (add(matrix, twin), 3),
+    ]:
+        np.testing.assert_allclose(result.to_dense(), factor * DENSE, rtol=1e-6)
+    for call in (lambda: matrix + other, jax.jit(lambda: matrix + other)):
+        with pytest.raises(ValueError, match="same shape and stored entries"):
+            call()
+    assert np.isnan(add(matrix, other).values).all()
+
+
+@pytest.mark.parametrize("shape", [(5, 7), (2, 5, 7), (2, 1, 7)])
+def test_sparse_cs_and_a_dense_mask(kernels, shape):
+    matrix, mask = xformers.SparseCS(DENSE), coin_flips(1, shape)
+    for result in (matrix & mask, jax.jit(lambda: matrix.logical_and(mask))()):
+        np.testing.assert_array_equal(result.to_dense(), DENSE * mask)
+        assert result.values.shape == (2, (DENSE * mask).any(axis=0).sum())
+
+
+def test_sparse_cs_moves_between_devices():
+    first, last = jax.devices("cpu")[0], jax.devices("cpu")[-1]
+    matrix = xformers.SparseCS(DENSE, "cpu")
+    for moved in (matrix.to(last), matrix.to(f"cpu:{last.id}")):
+        assert (matrix.device, moved.device, moved.column_indices.device) == (first, last, last)
+        np.testing.assert_array_equal(moved.values, matrix.values)
+
+
+W, BIAS = DENSE[0], normal(1, 5)
+
+
+def test_sparamx_takes_the_originals_arguments(kernels):
+    linear = nnx.Linear(7, 5, rngs=nnx.Rngs(0))
+    linear.kernel[...], linear.bias[...] = jnp.asarray(W.T), jnp.asarray(BIAS)
+    as_in_torch = (SimpleNamespace(detach=x.copy) for x in (W, BIAS))
+    for layer, bias in [
+        (SparseLinear.from_weights(W, 4, True), 0),
+        (SparseLinear.from_weights(W, num_threads=4, shallow=False, bias=BIAS), BIAS),
+        (SparseLinear.from_batched_weights(W[None, None], 4, False), 0),
+        (SparseLinear.from_linear(linear, 4, shallow=False), BIAS),
+        (SparseLinear.from_linear(SimpleNamespace(weight=W)), 0),
+        (
+            SparseLinear.from_linear(
+                SimpleNamespace(weight=next(as_in_torch), bias=next(as_in_torch))
+            ),
+            BIAS,
+        ),
+    ]:
+        np.testing.assert_allclose(layer(np.eye(7, dtype=np.float32)).reshape(7, 5), W.T + bias)
+
+
+@pytest.mark.parametrize("dtype", [None, "bfloat16", "float32"])
+def test_sparamx_saves_its_state(dtype, tmp_path):
+    path, bias = tmp_path / "new" / "layer.pt", dtype and BIAS.astype(jnp.dtype(dtype))
+    SparseLinear.from_weights(W, bias=bias).save_state(path)
+    loaded = SparseLinear.load_from_file(path)
+    np.testing.assert_array_equal(loaded.weight.unpack(), W)
+    np.testing.assert_array_equal(jax.device_get(loaded.bias), bias, strict=True)
+
+
+def test_a_layers_file_is_not_taken_for_another_kind(tmp_path):
+    SparseLinear(pack(W), BIAS).save_state(tmp_path / "layer")
+    with pytest.raises(ValueError, match="load_from_file"):
+        load(tmp_path / "layer")
+    save(tmp_path / "pattern", CSRPattern.from_dense(W))
+    with pytest.raises(ValueError, match="holds a pattern"):
+        SparseLinear.load_from_file(tmp_path / "pattern")
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: SparseLinear.from_weights(W, BIAS), "bias=b"),
+        (lambda: SparseLinear.from_weights(W[:1], np.array([3])), "bias=b"),
+        (lambda: SparseLinear.from_linear(W), "use from_weights"),
+        (lambda: xformers.SparseCS(DENSE) * DENSE, "one number"),
+        (lambda: xformers.SparseCS(DENSE) + 1, "unsupported operand"),
+        (lambda: jax.jit(xformers.SparseCS(DENSE).logical_and)(DENSE > 0), "outside jit"),
+        (
+            lambda: BlocksparseTransformer([[[1]]], 8).softmax(np.ones((1, 8, 8)), 1, int),
+            "dtype must",
+        ),
+    ],
+)
+def test_arguments_of_the_wrong_type(call, message):
+    with pytest.raises(TypeError, match=message):
+        call()
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -259,10 +390,12 @@ def test_sparse_cs(kernels, batched):
             ),
             r"B \* H = 4",
         ),
-        (lambda: xformers.csr_to_coo(2, 2, [0, 1, 2], [0, 2]), r"indices\[1\] is 2"),
+        (lambda: xformers.csr_to_coo(2, 2, [0, 1, 2], [0, 3]), r"indices\[1\] is 3"),
+        (lambda: xformers.SparseCS(DENSE) & np.ones((3, 5, 7), bool), "other must broadcast"),
+        (lambda: xformers.SparseCS.wrap((1, 2), [1.0], None, [0, 1], [1], None), "values, row_"),
         (
-            lambda: fast_transformers.sparse_dot_product(*np.ones((2, 1, 1, 1, 2)), [[[[1]]]]),
-            "is 1",
+            lambda: fast_transformers.sparse_dot_product(*np.ones((2, 1, 1, 1, 2)), [[[[2]]]]),
+            "is 2",
         ),
     ],
 )

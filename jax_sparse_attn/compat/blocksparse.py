@@ -1,12 +1,13 @@
 """`BlocksparseTransformer` of openai/blocksparse. Results keep their input's dtype."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 import jax_sparse_attn as jsa
 
@@ -19,7 +20,8 @@ class BlocksparseTransformer:
     """The products and softmaxes of one block layout.
 
     Dense arrays are `[batch, length, heads * state]`, and sparse ones
-    `[batch, heads, blocks, block_size, block_size]`.
+    `[batch, heads, blocks, block_size, block_size]`. A product's `name` is a `jax.named_scope`,
+    and its `bench` is ignored. A softmax's `dtype` is that of its result.
 
     Args:
       layout: `[Qb, Kb]`, `[1, Qb, Kb]` or `[heads, Qb, Kb]`; nonzero keeps a block.
@@ -27,9 +29,12 @@ class BlocksparseTransformer:
       heads: needed unless the layout gives it.
       mask_callback: `(blk_shape, head_idx, qry_idx, key_idx, blk_idx)`, in blocks, to bool
         `[block_size, block_size]`; True keeps. Only `masked_softmax` applies it.
+      name: a `jax.named_scope` around every operation.
 
     Attributes:
       blocks: the number of blocks of each head. Heads with fewer are padded at the end.
+      heads: the number of heads.
+      blk_size, blk_shape: `block_size`, and `(block_size, block_size)`.
     """
 
     def __init__(
@@ -38,6 +43,7 @@ class BlocksparseTransformer:
         block_size: int = 64,
         heads: int | None = None,
         mask_callback: Callable[..., Any] | None = None,
+        name: str | None = None,
     ) -> None:
         kept = np.asarray(layout) != 0
         if block_size not in _BLOCK_SIZES:
@@ -50,7 +56,8 @@ class BlocksparseTransformer:
                 f"layout must be [Qb, Kb], [1, Qb, Kb] or [heads, Qb, Kb] with heads={heads}, "
                 f"got {kept.shape}"
             )
-        self.block_size, self.heads = block_size, heads or len(kept)
+        self.name, self.heads = name, heads or len(kept)
+        self.blk_size, self.blk_shape = block_size, (block_size, block_size)
         self._coords = [np.argwhere(matrix) for matrix in kept]
         self.blocks = max(map(len, self._coords))
         self._pattern = jsa.BlockPattern.from_layout(kept, block_size)
@@ -61,16 +68,60 @@ class BlocksparseTransformer:
         query, key = self._coords[head if len(self._coords) > 1 else 0][block]
         return int(query), int(key)
 
-    def query_key_op(self, q: ArrayLike, k: ArrayLike) -> jax.Array:
-        """The layout's blocks of `q @ k.T`, neither scaled nor masked."""
-        return jsa.sddmm(self._split(q), self._split(k), self._pattern, precision="highest")
+    def nt_op(
+        self, a: ArrayLike, b: ArrayLike, name: str | None = None, bench: int = 0
+    ) -> jax.Array:
+        """The layout's blocks of `a @ b.T`, neither scaled nor masked."""
+        with self._scope(name):
+            return jsa.sddmm(self._split(a), self._split(b), self._pattern, precision="highest")
 
-    def softmax(self, x: ArrayLike, scale: ArrayLike = 1.0) -> jax.Array:
+    def nn_op(
+        self, a: ArrayLike, b: ArrayLike, name: str | None = None, bench: int = 0
+    ) -> jax.Array:
+        """Sparse times dense."""
+        with self._scope(name):
+            return self._join(jsa.spmm(a, self._split(b), self._pattern, precision="highest"))
+
+    def tn_op(
+        self, a: ArrayLike, b: ArrayLike, name: str | None = None, bench: int = 0
+    ) -> jax.Array:
+        """Sparse, transposed, times dense."""
+        with self._scope(name):
+            return self._join(
+                jsa.spmm(a, self._split(b), self._pattern, transpose=True, precision="highest")
+            )
+
+    def query_key_op(
+        self, q: ArrayLike, k: ArrayLike, name: str | None = None, bench: int = 0
+    ) -> jax.Array:
+        """`nt_op`, for the scores."""
+        return self.nt_op(q, k, name)
+
+    def weight_value_op(
+        self, w: ArrayLike, v: ArrayLike, name: str | None = None, bench: int = 0
+    ) -> jax.Array:
+        """`nn_op`, for the output."""
+        return self.nn_op(w, v, name)
+
+    def softmax(
+        self, x: ArrayLike, scale: ArrayLike = 1.0, dtype: DTypeLike | None = None
+    ) -> jax.Array:
         """Over all stored blocks of a row."""
-        return jsa.softmax(x, self._pattern, scale=scale)
+        with self._scope():
+            if dtype is None:
+                return jsa.softmax(x, self._pattern, scale=scale)
+            if not jnp.issubdtype(dtype, jnp.floating):
+                raise TypeError(f"dtype must be a floating dtype or None, got {dtype!r}")
+            # Widened first, so that the result is not rounded to the input's dtype on the way.
+            wide = jnp.asarray(x).astype(jnp.result_type(x, dtype))
+            return jsa.softmax(wide, self._pattern, scale=scale).astype(dtype)
 
     def masked_softmax(
-        self, x: ArrayLike, scale: ArrayLike = 1.0, autoregress_at_key: ArrayLike | None = None
+        self,
+        x: ArrayLike,
+        scale: ArrayLike = 1.0,
+        autoregress_at_key: ArrayLike | None = None,
+        dtype: DTypeLike | None = None,
     ) -> jax.Array:
         """Over the pairs that the callback keeps.
 
@@ -80,25 +131,19 @@ class BlocksparseTransformer:
         if autoregress_at_key is not None:
             rows, columns = self._pattern.coords()
             kept = ((columns < autoregress_at_key) | (columns <= rows)) & kept
-        if np.shape(x)[-3:] != (self.blocks, self.block_size, self.block_size):
+        if np.shape(x)[-3:] != (self.blocks, *self.blk_shape):
             return self.softmax(x, scale)  # which says what is wrong
         x = jnp.asarray(x)
-        return self.softmax(jnp.where(jnp.broadcast_to(kept, x.shape), x, -jnp.inf), scale)
+        with self._scope():
+            masked = jnp.where(jnp.broadcast_to(kept, x.shape), x, -jnp.inf)
+        return self.softmax(masked, scale, dtype)
 
-    def weight_value_op(self, w: ArrayLike, v: ArrayLike) -> jax.Array:
-        """Sparse times dense."""
-        return self._join(jsa.spmm(w, self._split(v), self._pattern, precision="highest"))
-
-    def tn_op(self, w: ArrayLike, x: ArrayLike) -> jax.Array:
-        """Sparse, transposed, times dense."""
-        product = jsa.spmm(w, self._split(x), self._pattern, transpose=True, precision="highest")
-        return self._join(product)
-
-    nt_op = query_key_op
-    nn_op = weight_value_op
+    def _scope(self, name: str | None = None) -> AbstractContextManager[Any]:
+        path = "/".join(filter(None, (self.name, name)))
+        return jax.named_scope(path) if path else nullcontext()
 
     def _ask(self, callback: Callable[..., Any]) -> np.ndarray:
-        shape = self.block_size, self.block_size
+        shape = self.blk_shape
         mask = np.zeros((len(self._coords), self.blocks, *shape), bool)
         for head, coords in enumerate(self._coords):
             for block, (query, key) in enumerate(coords.tolist()):

@@ -1,7 +1,11 @@
 """`SparseLinear` of IntelLabs' SparAMX, for any size, dtype and device."""
 
 import math
+import os
 from dataclasses import dataclass
+from numbers import Integral
+from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +13,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 import jax_sparse_attn as jsa
+from jax_sparse_attn._files.archive import load_linear, save_linear
 
 __all__ = ["SparseLinear"]
 
@@ -16,23 +21,64 @@ __all__ = ["SparseLinear"]
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class SparseLinear:
-    """A pytree of a packed weight `[..., N, K]`, and a bias `[N]` or None."""
+    """A pytree of a packed weight `[..., N, K]`, and a bias `[N]` or None.
+
+    `num_threads` and `shallow` are ignored: XLA owns the threads, and weights are always packed.
+    """
 
     weight: "jsa.PackedMatrix"
     bias: jax.Array | None = None
 
     @staticmethod
-    def from_weights(w: ArrayLike, bias: ArrayLike | None = None) -> "SparseLinear":
+    def from_weights(
+        w: ArrayLike, num_threads: int = 32, shallow: bool = False, *, bias: ArrayLike | None = None
+    ) -> "SparseLinear":
         """From `w` `[N, K]` and `bias` `[N]`."""
+        _check_num_threads(num_threads)
         weight = _pack("w", w, "N", "K")
         if bias is not None and np.shape(bias) != weight.shape[:1]:
             raise ValueError(f"bias must have shape {weight.shape[:1]}, got {np.shape(bias)}")
         return SparseLinear(weight, None if bias is None else jnp.asarray(bias))
 
     @staticmethod
-    def from_batched_weights(w: ArrayLike) -> "SparseLinear":
+    def from_batched_weights(
+        w: ArrayLike, num_threads: int = 32, shallow: bool = False
+    ) -> "SparseLinear":
         """From `w` `[B, H, N, K]`."""
+        _check_num_threads(num_threads)
         return SparseLinear(_pack("w", w, "B", "H", "N", "K"))
+
+    @staticmethod
+    def from_linear(layer: Any, num_threads: int = 32, shallow: bool = False) -> "SparseLinear":
+        """From a layer with a `kernel` `[K, N]`, as `nnx.Linear` has, or a `weight` `[N, K]`.
+
+        Its `bias` is kept.
+        """
+        if hasattr(layer, "kernel"):
+            _require_axes("layer.kernel", kernel := _parameter(layer.kernel), "K", "N")
+            w = kernel.T
+        elif hasattr(layer, "weight"):
+            _require_axes("layer.weight", w := _parameter(layer.weight), "N", "K")
+        else:
+            raise TypeError(
+                f"layer must have a kernel [K, N] or a weight [N, K], got {type(layer).__name__}; "
+                "for an array, use from_weights"
+            )
+        bias = getattr(layer, "bias", None)
+        return SparseLinear.from_weights(
+            w, num_threads, bias=None if bias is None else _parameter(bias)
+        )
+
+    @staticmethod
+    def load_from_file(path: str | os.PathLike[str]) -> "SparseLinear":
+        """What `save_state` wrote, or a matrix that `jax_sparse_attn.save` wrote."""
+        return SparseLinear(*load_linear(path))
+
+    def save_state(self, path: str | os.PathLike[str]) -> None:
+        """Writes the weight and the bias as `jax_sparse_attn.save` does, and makes the folders."""
+        if not (folder := Path(path).parent).exists():
+            folder.mkdir(parents=True, exist_ok=True)
+        save_linear(path, self.weight, self.bias)
 
     @staticmethod
     def batched_matmul(a: ArrayLike, b: ArrayLike) -> jax.Array:
@@ -50,6 +96,19 @@ class SparseLinear:
         if self.bias is None:
             return result
         return (result + jnp.broadcast_to(self.bias, result.shape)).astype(result.dtype)
+
+
+def _check_num_threads(num_threads: Any) -> None:
+    if not isinstance(num_threads, Integral):
+        raise TypeError(
+            f"num_threads must be an integer, got {type(num_threads).__name__}; "
+            "give a bias by name, as in from_weights(w, bias=b)"
+        )
+
+
+def _parameter(value: Any) -> Any:
+    """The array in a layer's parameter. PyTorch's must be detached, and may change later."""
+    return jnp.array(jnp.from_dlpack(value.detach())) if hasattr(value, "detach") else value[...]
 
 
 def _require_axes(name: str, array: ArrayLike, *axes: str) -> None:

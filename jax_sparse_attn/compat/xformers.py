@@ -13,6 +13,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 import jax_sparse_attn as jsa
+from jax_sparse_attn._inputs import checked_array, concrete_array
+from jax_sparse_attn._patterns.indices import is_traced
 
 __all__ = ["SparseCS", "coo_sddmm", "csr_sddmm", "csr_to_coo", "sddmm_sputnik", "spmm_sputnik"]
 
@@ -70,7 +72,7 @@ class SparseCS:
     Args:
       matrix: concrete `[M, N]` or `[B, M, N]`, bool or float. An entry is stored where any matrix
         of the batch is nonzero.
-      device: a JAX device to put it on.
+      device: where to put it, as in `to`.
 
     Attributes:
       values: `[B, nnz]`, with B = 1 for `[M, N]`; float32 ones for a bool matrix.
@@ -78,6 +80,11 @@ class SparseCS:
 
     values: jax.Array
     _pattern: "jsa.CSRPattern"
+
+    ndim = 3
+    is_sparse = True
+    _transp_info = None  # Callers hand it on to `wrap`.
+    __array_ufunc__ = None  # Makes a NumPy number on the left of `*` defer to `__rmul__`.
 
     def __init__(self, matrix: ArrayLike, device: Any = None) -> None:
         dense = np.asarray(matrix)
@@ -89,7 +96,27 @@ class SparseCS:
         if not jnp.issubdtype(values.dtype, jnp.floating):
             values = values.astype(np.float32)
         pattern = jsa.CSRPattern.from_dense(kept)
-        self.values, self._pattern = jax.device_put((values, pattern), device)
+        self.values, self._pattern = jax.device_put((values, pattern), _device(device))
+
+    @classmethod
+    def wrap(
+        cls,
+        shape: tuple[int, int],
+        values: ArrayLike,
+        row_indices: object,
+        row_offsets: ArrayLike,
+        column_indices: ArrayLike,
+        transp_info: object,
+    ) -> "SparseCS":
+        """From `(M, N)`, `values` `[B, nnz]` and their compressed rows. The rest is ignored."""
+        pattern = jsa.CSRPattern(row_offsets, column_indices, shape, dynamic=True)
+        stored = checked_array("values", values)
+        if pattern.batch_shape or stored.shape[1:] != (pattern.nnz,):
+            raise ValueError(
+                "values, row_offsets and column_indices must be [B, nnz], [M + 1] and [nnz], got "
+                f"{stored.shape}, {np.shape(row_offsets)} and {np.shape(column_indices)}"
+            )
+        return cls.tree_unflatten(None, (stored, pattern))
 
     def tree_flatten(self) -> tuple[tuple[Any, Any], None]:
         """For JAX: the values and the pattern are the children."""
@@ -106,6 +133,16 @@ class SparseCS:
     def shape(self) -> tuple[int, int]:
         """`(M, N)`."""
         return self._pattern.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """That of the values."""
+        return self.values.dtype
+
+    @property
+    def device(self) -> Any:
+        """Where the values are."""
+        return self.values.device
 
     @property
     def row_offsets(self) -> jax.Array:
@@ -147,8 +184,76 @@ class SparseCS:
         """`[B, M, N]`."""
         return self._pattern.to_dense(self.values)
 
+    def to(self, device: Any) -> "SparseCS":
+        """A copy on a JAX device, or on one named as in `"cpu"` and `"cuda:1"`."""
+        moved: SparseCS = jax.device_put(self, _device(device))
+        return moved
+
+    def logical_and(self, other: ArrayLike) -> "SparseCS":
+        """The entries that the concrete `other` `[B, M, N]`, which broadcasts, also keeps.
+
+        An entry that only some matrices of `other` keep stays stored, and is 0 in the rest.
+        """
+        if is_traced(self._pattern, other):
+            raise TypeError(
+                "logical_and changes the number of entries, so neither other nor this matrix's "
+                "structure may be traced: call it outside jit"
+            )
+        flags = concrete_array("other", other).astype(bool)
+        try:
+            flags = np.broadcast_to(flags, (flags.shape[-3:-2] or (1,)) + self.shape)
+            np.broadcast_shapes(flags.shape[:1], self.values.shape[:1])
+        except ValueError:
+            raise ValueError(
+                f"other must broadcast against [B, M, N] = {(len(self.values), *self.shape)}, "
+                f"got {np.shape(other)}"
+            ) from None
+        with jax.ensure_compile_time_eval():
+            rows, columns = jax.device_get(self._pattern.coords())
+        kept = flags[:, rows, columns] & (rows >= 0)
+        chosen = np.flatnonzero(kept.any(axis=0))
+        offsets = np.searchsorted(rows[chosen], np.arange(self.shape[0] + 1))
+        pattern = jsa.CSRPattern(offsets, columns[chosen], self.shape)
+        values = jnp.where(kept[:, chosen], self.values[:, chosen], 0)
+        return self.tree_unflatten(None, (values, pattern))
+
+    __and__ = logical_and
+
+    def __mul__(self, other: ArrayLike) -> "SparseCS":
+        factor = checked_array("the factor of a SparseCS", other)
+        if factor.ndim:
+            raise TypeError(
+                f"the factor of a SparseCS must be one number, got shape {factor.shape}"
+            )
+        return self._with((self.values * factor).astype(self.dtype))
+
+    __rmul__ = __mul__
+
+    def __add__(self, other: "SparseCS") -> "SparseCS":
+        """Another structure raises. Where that shows only in traced indices, the sum is NaN."""
+        if not isinstance(other, SparseCS):
+            return NotImplemented
+        same: Any = (self.shape, self._pattern.nnz) == (other.shape, other._pattern.nnz)
+        if same and self._pattern is not other._pattern:
+            with jax.ensure_compile_time_eval():
+                same = jnp.array_equal(self.row_offsets, other.row_offsets)
+                same &= jnp.array_equal(self.column_indices, other.column_indices)
+        if not is_traced(same) and not same:
+            raise ValueError(
+                "only matrices with the same shape and stored entries can be added: add their "
+                "to_dense(), and make a SparseCS of the sum"
+            )
+        return self._with(jnp.where(same, self.values + other.values, jnp.nan))
+
     def _with(self, values: jax.Array) -> "SparseCS":
         return self.tree_unflatten(None, (values, self._pattern))
+
+
+def _device(device: Any) -> Any:
+    if not isinstance(device, str):
+        return device
+    platform, _, number = device.partition(":")
+    return jax.local_devices(backend=platform)[int(number or 0)]
 
 
 def _rows(name: str, matrices: ArrayLike) -> int:
