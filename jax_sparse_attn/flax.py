@@ -4,7 +4,9 @@ Flax itself is imported only when `PackedLinear` is asked for.
 """
 
 import inspect
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -12,6 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ._frontend.attention import attention
+from ._inputs import concrete_array
+from ._patterns.indices import is_traced
 from ._patterns.pattern import Pattern
 from .masks import Mask
 
@@ -34,9 +38,10 @@ def __getattr__(name: str) -> Any:
 def attention_fn(pattern: Mask | Pattern | None = None, **options: Any) -> Callable[..., jax.Array]:
     """An `attention_fn` for `linen.MultiHeadDotProductAttention` and `nnx.MultiHeadAttention`.
 
-    The module's mask, dropout, dtype, precision and grouped heads are honoured. A decoding module
-    does not pass its position on, so one query with a mask is taken to stand at the last key that
-    its mask keeps. Give `query_offset` to say otherwise.
+    The module's mask, dropout, dtype, precision and grouped heads are honoured. A decoding module's
+    query stands at its cache's index. Any other single query with a mask, as when this function is
+    wrapped in another, stands at the last key that the mask keeps. If the keys contradict that, the
+    call raises, or gives NaN where they are traced: give `query_offset` then.
 
     Args:
       pattern: as in `attention`. For decoding, a pattern needs a row for every position.
@@ -80,10 +85,16 @@ def attention_fn(pattern: Mask | Pattern | None = None, **options: Any) -> Calla
         keywords["is_causal"] = is_causal or options.get("is_causal", False)
         if bias is not None:
             keywords["bias"] = _join(jnp.add, bias, options.get("bias"))
+        is_in_doubt = None
         if mask is not None:
-            keywords["mask"] = _join(jnp.logical_and, mask, options.get("mask"))
-            if "query_offset" not in options and _is_decoding(query, key, pattern):
-                keywords["query_offset"] = _last_kept_key(mask, query, key)
+            keywords["mask"] = _join_masks(mask, options.get("mask"))
+            # Under its own is_causal, Flax's default function counts queries from 0.
+            if not is_causal and _needs_position(query, key, pattern, options):
+                position = _cache_index(sys._getframe(1), key)
+                if position is None:
+                    position = _last_kept_key(mask, query, key)
+                    is_in_doubt = _refuse_doubtful(position, query, key)
+                keywords["query_offset"] = position
         if dropout_rate and not deterministic:
             keywords.update(
                 dropout_rate=dropout_rate,
@@ -93,7 +104,7 @@ def attention_fn(pattern: Mask | Pattern | None = None, **options: Any) -> Calla
         dtype = dtype or jnp.result_type(query, key, value)
         query, key, value = (x.astype(dtype) for x in (query, key, value))
         out: jax.Array = attention(query, key, value, pattern, **keywords)
-        return out
+        return out if is_in_doubt is None else jnp.where(is_in_doubt, jnp.nan, out)
 
     return sparse_attention
 
@@ -105,14 +116,65 @@ def _join(operator: Any, first: Any, second: Any) -> Any:
     return operator(*(jnp.array(x, ndmin=rank, copy=False) for x in (first, second)))
 
 
-def _is_decoding(query: jax.Array, key: jax.Array, pattern: Mask | Pattern | None) -> bool:
-    made_for_one_query = isinstance(pattern, Pattern) and pattern.shape[0] == 1
-    return query.shape[-3] == 1 and key.shape[-3] > 1 and not made_for_one_query
+def _join_masks(first: Any, second: Any) -> Any:
+    """Negative where a float mask is, so that `attention` can still tell an additive mask."""
+    if second is None:
+        return first
+    both = [x if isinstance(x, jax.Array) else concrete_array("mask", x) for x in (first, second)]
+    joined = _join(jnp.logical_and, *(x != 0 for x in both))
+    for mask in both:
+        if jnp.issubdtype(mask.dtype, jnp.floating):
+            joined = jnp.where(jnp.broadcast_to(mask < 0, joined.shape), np.float16(-1), joined)
+    return joined
+
+
+def _needs_position(
+    query: jax.Array, key: jax.Array, pattern: Mask | Pattern | None, options: dict[str, Any]
+) -> bool:
+    """Whether there is one query, whose result depends on a position that nobody gave."""
+    if query.shape[-3] != 1 or key.shape[-3] <= 1 or options.get("query_offset") is not None:
+        return False
+    has_rows = isinstance(pattern, Mask) or (isinstance(pattern, Pattern) and pattern.shape[0] > 1)
+    return has_rows or options.get("is_causal", False) or options.get("alibi_slopes") is not None
+
+
+def _cache_index(caller: FrameType, key: jax.Array) -> jax.Array | None:
+    """Where the caller has just written its cache, if it is one of Flax's modules and decodes.
+
+    Flax passes neither the index nor the module, and the arguments cannot stand in for them: a mask
+    that drops the current token looks just like a cache that was rewound by one.
+    """
+    if not caller.f_globals.get("__name__", "").startswith("flax."):
+        return None
+    index = caller.f_locals.get("cur_index")
+    # A full cache goes on writing to its last place.
+    return None if index is None else jnp.minimum(index, key.shape[-3] - 1)
 
 
 def _last_kept_key(mask: jax.Array, query: jax.Array, key: jax.Array) -> jax.Array:
+    """For each example, or -1."""
     kept = jnp.array(mask, bool, ndmin=query.ndim).any(axis=(-3, -2))
     shape = (*kept.shape[:-1], key.shape[-3])
-    return jnp.where(kept, jax.lax.broadcasted_iota(np.int32, shape, len(shape) - 1), 0).max(
-        axis=-1
+    positions = jax.lax.broadcasted_iota(np.int32, shape, len(shape) - 1)
+    return jnp.where(kept, positions, -1).max(axis=-1)
+
+
+def _refuse_doubtful(position: jax.Array, query: jax.Array, key: jax.Array) -> jax.Array:
+    """Raises if the current token may come after `position`. Traced, it says for which examples.
+
+    A cache's unwritten keys are zero. A zero token leaves its key zero too, but also its query.
+    """
+    at, axes = position[..., None, None, None], (-3, -2, -1)
+    here, after = (
+        jnp.take_along_axis(key, at + step, -3, mode="fill", fill_value=0).any(axes, keepdims=True)
+        for step in (0, 1)
     )
+    # With no key kept, the result is 0 at any position.
+    is_in_doubt = (at >= 0) & (after | here & ~query.any(axes, keepdims=True))
+    if not is_traced(is_in_doubt) and is_in_doubt.any():
+        raise ValueError(
+            "the position of this single query is not known: its mask seems to drop the current "
+            "token, or the keys are not a cache that is zero past it. Give it as "
+            "attention_fn(pattern, query_offset=position)"
+        )
+    return is_in_doubt

@@ -1,5 +1,7 @@
 """`attention_fn` in linen's and NNX's modules, against their default function."""
 
+from functools import partial, wraps
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +9,7 @@ import pytest
 from flax import linen, nnx
 from oracle import coin_flips, normal
 
-from jax_sparse_attn import BlockPattern, masks
+from jax_sparse_attn import BlockPattern, attention, masks
 from jax_sparse_attn.flax import attention_fn
 
 LENGTH = 12
@@ -83,6 +85,94 @@ def test_nnx_decoding_keeps_the_positions_of_alibi():
     step = nnx.jit(lambda module, x: module(x))
     outputs = [step(decoder, X[:, position : position + 1]) for position in range(LENGTH)]
     assert_close(np.concatenate(outputs, axis=1), step(in_nnx(function, decode=False), X))
+
+
+# Two tokens in a row are dropped from the first example, and one of them from both.
+PRESENT = ~np.stack([np.isin(np.arange(LENGTH), dropped) for dropped in ([4, 5], [5, 9])])[
+    :, None, None
+]
+
+
+def linen_decoder(function):
+    """Its variables, a step, and what the default function gives for all tokens at once."""
+    module = in_linen(function, decode=True)
+    variables = initialised(in_linen(decode=True))
+
+    def step(variables, x, mask):
+        out, cache = module.apply(variables, x, mask=mask, mutable=["cache"])
+        return out, variables | cache
+
+    return variables, step, partial(in_linen().apply, {"params": variables["params"]})
+
+
+def nnx_decoder(function):
+    module = in_nnx(function, decode=True)
+    module.init_cache(X.shape)
+    graph, state = nnx.split(module)
+
+    def step(state, x, mask):
+        module = nnx.merge(graph, state)
+        return module(x, mask=mask), nnx.state(module)
+
+    return state, step, in_nnx(decode=False)
+
+
+def decoded(state, step, x, mask):
+    def scanned(state, token):
+        return step(state, token[:, None], mask)[::-1]
+
+    state, outputs = jax.lax.scan(scanned, state, x.swapaxes(0, 1))
+    return state, np.asarray(outputs)[:, :, 0].swapaxes(0, 1)
+
+
+@pytest.mark.parametrize("decoder", [linen_decoder, nnx_decoder])
+def test_decoding_with_dropped_tokens_zero_tokens_and_a_rewound_cache(decoder):
+    state, step, default = decoder(attention_fn(RULE))
+    x = X * (np.arange(LENGTH) != 5)[:, None].astype(np.float32)
+    expected = jax.jit(lambda: default(x, mask=PRESENT & DENSE))()
+    for _ in range(2):
+        state, outputs = decoded(state, step, x, PRESENT)
+        assert_close(outputs, expected)
+        state = jax.tree.map(lambda leaf: leaf if leaf.ndim else 0 * leaf, state)  # the index
+
+
+def test_a_wrapped_function_is_right_or_nan():
+    function = attention_fn(RULE)
+    state, step, default = nnx_decoder(lambda *x, **keywords: function(*x, **keywords))
+    x = X * (np.arange(LENGTH) != 9)[:, None].astype(np.float32)
+    expected = jax.jit(lambda: default(x, mask=PRESENT & DENSE))()
+    assert_close(
+        decoded(state, step, x, PRESENT)[1], np.where(PRESENT[:, 0, 0, :, None], expected, np.nan)
+    )
+
+
+def test_a_doubtful_position_is_refused_only_where_it_matters():
+    key, kept = normal(1, (LENGTH, 1, 8)), np.arange(LENGTH) < 5
+    arrays, mask = (key[:1], key, key), kept[None, None]
+    with pytest.raises(ValueError, match="query_offset=position"):
+        attention_fn(RULE)(*arrays, mask=mask)
+    default = jax.jit(nnx.dot_product_attention, static_argnames="is_causal")
+    for function, keywords, pairs in [
+        (attention_fn(RULE, query_offset=6), {}, mask & DENSE[6]),
+        (attention_fn(), {}, mask),
+        (attention_fn(), {"is_causal": True}, mask),
+    ]:
+        assert_close(
+            function(*arrays, mask=mask, **keywords), default(*arrays, mask=pairs, **keywords)
+        )
+
+
+@pytest.mark.parametrize("additive", ["module", "option"])
+def test_joining_masks_does_not_hide_an_additive_one(additive, monkeypatch):
+    monkeypatch.setattr(
+        "jax_sparse_attn.flax.attention", wraps(attention)(lambda *_, mask, **__: mask)
+    )
+    given = {"module": np.float32([[0, 1, 1, 0]]), "option": np.array([0, 0, 2**32, 1])}
+    joined = attention_fn(mask=given["option"])(X, X, X, mask=given["module"])
+    np.testing.assert_array_equal(joined, [[0, 0, 1, 0]])
+    given[additive] = np.float32([-np.inf, -1e-9, 0, 0])
+    joined = attention_fn(mask=given["option"])(X, X, X, mask=given["module"])
+    np.testing.assert_array_equal(np.sign(joined).ravel(), [-1, -1, 0, 0])
 
 
 def test_dropout_follows_the_module():
