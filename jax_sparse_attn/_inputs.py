@@ -15,6 +15,23 @@ MAX_LENGTH = 2**31 - 1024
 BLOCK_SIDES = (8, 16, 32, 64, 128, 256, 512)
 
 
+def is_traced(*values: Any) -> bool:
+    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(values, _is_list_of_numbers))
+
+
+def _is_list_of_numbers(value: Any) -> bool:
+    """Spares a long Python list from being flattened."""
+    return isinstance(value, list) and bool(value) and isinstance(value[0], int)
+
+
+def refuse_traced(name: str, value: Any, instead: str) -> None:
+    if is_traced(value):
+        raise TypeError(
+            f"{name} is traced, but it is planned on the host. Make it from Python or NumPy "
+            f"values; or, if it must change under jit, {instead}"
+        )
+
+
 def integer(name: str, value: Any, minimum: int | None = None) -> int:
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{name} is traced; pass a Python int (under jit, make it static)")
@@ -60,6 +77,10 @@ def integer_array(name: str, value: Any) -> NDArray[np.integer[Any]]:
     array = concrete_array(name, value)
     if array.size == 0:  # NumPy makes an empty list float64.
         return array.astype(np.int64)
+    if isinstance(value, (list, tuple)) and array.dtype == float and array.max() >= 2**63:
+        exact = np.array(value, object)  # It does the same to small ints beside 64-bit hashes.
+        if all(isinstance(x, int) and x >= 0 for x in exact.flat):
+            return exact.astype(np.uint64)
     if not np.issubdtype(array.dtype, np.integer):
         raise TypeError(f"{name} must hold integers, got dtype {array.dtype}")
     return array
@@ -70,7 +91,31 @@ def flag_matrices(name: str, value: Any) -> NDArray[np.bool_]:
     array = concrete_array(name, value)
     if array.ndim < 2:
         raise ValueError(f"{name} must have shape [..., rows, columns], got {array.shape}")
+    refuse_additive(name, array)
     return array.astype(bool, copy=False)
+
+
+def additive_drops(array: Any) -> Any:
+    """The entries that `array` drops if it is an additive mask; none if it is not one.
+
+    Such a mask has very negative entries, -100 at the mildest, that dwarf all its others. Ordinary
+    signed weights have no such gap. `array` is NumPy's or traced.
+    """
+    xp = np if isinstance(array, np.ndarray) else jnp
+    values = array if array.dtype == np.float64 else array.astype(np.float32)
+    lowest = xp.min(values, initial=0, where=values < 0)
+    dropped = values <= lowest / 10
+    others = xp.max(abs(values), initial=0, where=~dropped & xp.isfinite(values))
+    return dropped & (lowest <= -100) & (others <= lowest / -1000)
+
+
+def refuse_additive(name: str, array: NDArray[Any]) -> None:
+    if array.dtype.kind not in "buc" and (array <= -100).any() and additive_drops(array).any():
+        raise ValueError(
+            f"{name} looks like an additive mask, with entries of {array[array < 0].min()}, but "
+            "here nonzero keeps. Write x == 0 to keep its zeros or x != 0 to keep the rest, or "
+            "give it to attention as bias="
+        )
 
 
 def matrix_shape(value: Any) -> Shape:

@@ -1,5 +1,6 @@
 """Index arithmetic on the host."""
 
+import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -31,6 +32,15 @@ def group_equal(*columns: Ints | Flags) -> tuple[Ints, Ints]:
 def count_between(ordered: Ints, low: Ints, high: Ints) -> Ints:
     """How many of the sorted values lie in each inclusive range."""
     return np.searchsorted(ordered, high, "right") - np.searchsorted(ordered, low, "left")
+
+
+def digest(*arrays: Any) -> bytes:
+    """Equal only for equal dtypes, shapes and contents."""
+    state = hashlib.blake2b()
+    for array in map(np.asarray, arrays):
+        state.update(repr((array.dtype, array.shape)).encode())
+        state.update(np.ascontiguousarray(array).data)
+    return state.digest()
 
 
 def stack_padded(

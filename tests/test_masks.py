@@ -1,6 +1,10 @@
 """Each mask against its definition, evaluated densely and through the planner."""
 
+import copy
+import pickle
 import tracemalloc
+from functools import partial
+from types import ModuleType, SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +12,7 @@ import numpy as np
 import pytest
 from oracle import coin_flips, expand_layout, positions
 
+import jax_sparse_attn as jsa
 from jax_sparse_attn import BlockPattern, masks
 from jax_sparse_attn._plans.tiles import plan_tiles
 
@@ -129,6 +134,54 @@ def test_a_long_chain():
     assert_keeps(mask, (i % 2 == 0) | (j % 2 == 0), (9, 9))
 
 
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        (None, 1),
+        (200, None),
+        (None, None),
+        (3, -2),
+        (-130, 300),
+        (None, -1),
+        (-5, 2),
+        (None, -(10**30)),
+    ],
+)
+def test_open_and_negative_windows(left, right):
+    i, j = positions(300, 500)
+    before, after = (np.inf if side is None else float(side) for side in (left, right))
+    assert_keeps(masks.window(left, right), (i - before <= j) & (j <= i + after), (300, 500))
+
+
+def nested(steps):
+    mask = masks.strided(64)
+    for n in range(steps):
+        mask = (mask | masks.prefix(n % 5)) & masks.causal()
+    return mask
+
+
+def test_the_deepest_mask_works_everywhere():
+    i, j = positions(700)
+    expected = (j <= i) & (((i - j) % 64 == 0) | (j < 4))
+    assert_keeps(nested(64), expected, (700, 700))
+    assert pickle.loads(pickle.dumps(nested(64))) == copy.deepcopy(nested(64))
+    assert repr(nested(64)).count("causal") == 64
+    q = jax.ShapeDtypeStruct((2048, 1, 8), "float32")
+    for _ in range(2):
+        jax.eval_shape(lambda q: jsa.attention(q, q, q, nested(64), is_causal=True), q)
+
+
+def test_masks_past_the_limits_are_refused():
+    with pytest.raises(ValueError, match="depth of 128 levels"):
+        nested(150)
+
+    def doubled(mask, times):
+        return doubled(~mask & mask, times - 1) if times else mask
+
+    with pytest.raises(ValueError, match="131,072 rules"):
+        doubled(masks.causal(), 17)
+
+
 def test_equal_masks_hash_alike():
     def build(ids, block):
         return masks.window(3) & masks.segments(ids) | masks.blocks(np.eye(2), block)
@@ -146,6 +199,99 @@ def test_a_mask_keeps_its_own_copy_of_the_data():
     mask = masks.segments(ids) & masks.blocks(layout, 8)
     ids[:], layout[:] = 0, False
     assert mask.to_dense((3, 3)).sum() == 5
+
+
+def through_a_closure(keep):
+    return lambda i, j: keep[i, j]
+
+
+def through_a_global(keep):
+    return eval("lambda i, j: np.equal(keep[i, j], True)", {"keep": keep, "np": np})
+
+
+def through(holder):
+    return lambda i, j: holder.keep[i, j]
+
+
+def through_a_module(keep):
+    settings = ModuleType("settings")
+    settings.keep = keep
+    return through(settings)
+
+
+def look_up(keep, i, j):
+    return keep[i, j]
+
+
+COPIED_RULES = {
+    "closure": through_a_closure,
+    "global": through_a_global,
+    "default": lambda keep: lambda i, j, keep=keep: keep[i, j],
+    "helper": lambda keep: lambda i, j: look_up(keep, i, j),
+    "partial": lambda keep: partial(look_up, keep),
+}
+OTHER_RULES = {
+    "object": lambda keep: through(SimpleNamespace(keep=keep)),
+    "module": through_a_module,
+    "list": lambda keep: partial(lambda held, i, j: held[0][i, j], [keep]),
+}
+
+
+@pytest.mark.parametrize("name", COPIED_RULES | OTHER_RULES)
+def test_a_rule_made_anew_sees_changed_data(name):
+    keep, q = np.eye(4, dtype=bool), np.zeros((4, 1, 8), np.float32)
+    v = np.arange(32, dtype=np.float32).reshape(q.shape)
+    rule = (COPIED_RULES | OTHER_RULES)[name](keep)
+    attend = jax.jit(lambda mask: jsa.attention(q, q, v, mask))
+    first = masks.from_function(rule)
+    np.testing.assert_array_equal(attend(first), v)
+    assert (masks.from_function(rule) == first) == (name in COPIED_RULES)
+    keep[:] = keep[::-1].copy()
+    np.testing.assert_array_equal(attend(masks.from_function(rule)), v[::-1])
+    if name in COPIED_RULES:
+        np.testing.assert_array_equal(first.to_dense((4, 4)), np.eye(4))
+
+
+def test_a_rule_keeps_the_numbers_of_its_making():
+    made = [masks.from_function(lambda i, j: j < n) for n in (1, 2, 1)]  # noqa: B023
+    assert [mask.to_dense((1, 3)).sum() for mask in made] == [1, 2, 1]
+    assert made[0] == made[2] != made[1]
+
+
+def test_a_rule_with_state_is_called_as_given_and_planned_once():
+    calls, q = 0, jax.ShapeDtypeStruct((4, 1, 8), "float32")
+
+    def rule(i, j):
+        nonlocal calls
+        calls += 1
+        return j <= i
+
+    mask, counts = masks.from_function(rule), []
+    for _ in range(2):
+        jax.eval_shape(lambda q: jsa.attention(q, q, q, mask), q)
+        counts.append(calls)
+    assert counts[0] == counts[1] > 0
+
+
+def is_before(i, j):
+    return j < i
+
+
+def test_a_rule_can_be_pickled():
+    mask = masks.from_function(is_before)
+    assert pickle.loads(pickle.dumps(mask)) == mask
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [
+        np.array([2**32, 0x1E3779B1, 0]),
+        np.array([2**64 - 1, 2**64 - 2, 2**32 - 1], np.uint64),
+        [2**63 + 1, 2**63, 1],
+    ],
+)
+def test_wide_ids_stay_apart(ids):
+    assert_keeps(masks.segments(ids), np.eye(3, dtype=bool), (3, 3))
 
 
 def test_a_function_sees_only_positions_in_range_and_may_use_jnp():

@@ -4,14 +4,13 @@ Costs are in the time of one tile on a GPU, in 16 bits.
 """
 
 import functools
-import operator
 
 import numpy as np
 
 from .._inputs import Shape
 from .._numpy import Ints
 from ..masks._boxes import TILE, Layout, unpack_bits
-from ..masks._mask import Mask
+from ..masks._mask import Complement, Mask, intersect, unite
 from ..masks._reordered import Reordered
 from .cover import FULL
 from .long_lines import split_long_lines
@@ -41,9 +40,9 @@ def reordered_parts(mask: Mask, tiles: TilePlan, shape: Shape) -> tuple[tuple[Pa
 
     parts = []
     if unmoved:
-        parts.append(_part(plan_tiles(functools.reduce(operator.or_, unmoved), shape), shape))
+        parts.append(_part(plan_tiles(functools.reduce(unite, unmoved), shape), shape))
     for term, layout in moved:
-        own = functools.reduce(operator.and_, map(operator.invert, unmoved), term)
+        own = functools.reduce(intersect, map(Complement, unmoved), term)
         places = len(layout.queries), len(layout.keys)
         orders = Order.of(layout.queries, shape[0]), Order.of(layout.keys, shape[1])
         parts.append(_part(plan_tiles(Reordered(own, layout), places), places, *orders))

@@ -20,7 +20,8 @@ class Window(Mask):
 
     def __repr__(self) -> str:
         names = {(UNBOUNDED, UNBOUNDED): "full()", (UNBOUNDED, 0): "causal()"}
-        return names.get((self.left, self.right), f"window({self.left}, {self.right})")
+        sides = tuple(None if side == UNBOUNDED else side for side in (self.left, self.right))
+        return names.get((self.left, self.right), f"window{sides}")
 
     def _keeps(self, i: Ints, j: Ints) -> Flags:
         return (i - self.left <= j) & (j <= i + self.right)

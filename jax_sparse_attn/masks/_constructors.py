@@ -7,16 +7,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._inputs import MAX_LENGTH, block_shape, flag_matrices, integer, integer_array
+from .._inputs import MAX_LENGTH, block_shape, flag_matrices, integer, integer_array, refuse_traced
 from ._arithmetic import UNBOUNDED, Chunked, Prefix, Strided, Window
 from ._mask import Mask, stack
 from ._neighborhood import EDGES, Neighborhood
 from ._tables import Blocks, Function, GlobalTokens, Segments
 
+# What takes the place of a mask whose arguments are traced.
+_USE_MASK = "give attention a bool array as mask="
+_USE_RANGE = "give attention each query's keys as key_range=(start, stop)"
+_USE_IDS = "give attention each token's id as segment_ids="
 
-def _distance(name: str, value: Any, minimum: int) -> int:
+
+def _distance(name: str, value: Any, minimum: int | None, instead: str = _USE_MASK) -> int:
+    refuse_traced(name, value, instead)
     # Clamped, so that "no limit" written as a huge number cannot overflow NumPy's integers.
-    return min(integer(name, value, minimum), UNBOUNDED)
+    return max(-UNBOUNDED, min(integer(name, value, minimum), UNBOUNDED))
 
 
 def full() -> Mask:
@@ -29,9 +35,20 @@ def causal() -> Mask:
     return Window(UNBOUNDED, 0)
 
 
-def window(left: int, right: int = 0) -> Mask:
-    """Keeps `i - left <= j <= i + right`: `window(255)` is a causal window of 256 keys."""
-    return Window(_distance("left", left, 0), _distance("right", right, 0))
+def window(left: int | None, right: int | None = 0) -> Mask:
+    """Keeps `i - left <= j <= i + right`: `window(255)` is a causal window of 256 keys.
+
+    None leaves a side open, and a side may be negative: `window(None, -1)` keeps `j < i`.
+    """
+    before, after = (
+        UNBOUNDED if side is None else _distance(name, side, None, _USE_RANGE)
+        for name, side in (("left", left), ("right", right))
+    )
+    if before + after < 0 and -1 in (before, after):  # FlashAttention's way to say "no limit".
+        raise ValueError(
+            f"window({left}, {right}) would keep nothing: write None, not -1, for an open side"
+        )
+    return Window(before, after)
 
 
 def strided(n: int) -> Mask:
@@ -41,18 +58,19 @@ def strided(n: int) -> Mask:
 
 def chunked(n: int) -> Mask:
     """Keeps `i // n == j // n`."""
-    return Chunked(_distance("n", n, 1))
+    return Chunked(_distance("n", n, 1, _USE_IDS))
 
 
 def prefix(n: int) -> Mask:
     """Keeps `j < n`."""
-    return Prefix(_distance("n", n, 0))
+    return Prefix(_distance("n", n, 0, _USE_RANGE))
 
 
 def global_tokens(positions: ArrayLike | Iterable[int]) -> Mask:
     """Keeps the pairs in which i or j is one of `positions` (ints, `[n]`)."""
     if isinstance(positions, (set, frozenset)):
         positions = list(positions)
+    refuse_traced("positions", positions, _USE_MASK)
     array = integer_array("positions", positions)
     if array.ndim > 1:
         raise ValueError(f"positions must have shape [n], got {array.shape}")
@@ -66,6 +84,7 @@ def global_tokens(positions: ArrayLike | Iterable[int]) -> Mask:
 
 def segments(ids: ArrayLike) -> Mask:
     """Keeps `ids[i] == ids[j]`, for concrete integer `ids` of shape `[max(T, S)]`, in any order."""
+    refuse_traced("ids", ids, _USE_IDS)
     array = integer_array("ids", ids)
     if array.ndim != 1:
         raise ValueError(f"ids must have shape [tokens], got {array.shape}")
@@ -85,6 +104,7 @@ def neighborhood(
       edge: at a border, "clip" cuts the window, "shift" moves it inward so that it keeps its
         size, and "wrap" continues it on the opposite side.
     """
+    refuse_traced("grid or radius", (grid, radius), _USE_MASK)
     sizes = tuple(integer("grid", size, 1) for size in np.ravel(np.array(grid, object)))
     if not sizes or math.prod(sizes) > MAX_LENGTH:
         raise ValueError(f"grid must have an axis or more and at most {MAX_LENGTH} tokens: {grid}")
@@ -105,6 +125,7 @@ def blocks(layout: ArrayLike, block_size: int | tuple[int, int]) -> Mask:
         broadcast against (batch, heads).
       block_size: an int or `(bq, bk)`, each a power of two from 8 to 512; `bq` may also be 1.
     """
+    refuse_traced("layout", layout, "use BlockPattern.from_layout")
     kept, size = flag_matrices("layout", layout), block_shape(block_size)
     batch_shape, grid = kept.shape[:-2], (kept.shape[-2], kept.shape[-1])
     members: list[Mask] = []
@@ -118,8 +139,12 @@ def from_function(fn: Callable[[Any, Any], Any]) -> Mask:
     """Keeps the pairs for which `fn(i, j)` is nonzero.
 
     `fn` gets broadcast NumPy arrays of in-range positions, piece by piece, so planning takes
-    bounded memory and time in proportion to T x S. It may not use traced values. Two such masks
-    are equal only if they hold the same function object: define it once to plan once.
+    bounded memory and time in proportion to T x S. It may not use traced values.
+
+    The mask copies the numbers, arrays and plain functions that `fn` reads, and masks of the same
+    code and equal copies are equal. If `fn` reads anything else, such as a list, an object or an
+    array over 64 MiB, nothing is copied and the mask equals only itself: make it once to plan
+    once, and anew after a change.
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function of (i, j), got {type(fn).__name__}")

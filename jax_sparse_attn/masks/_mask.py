@@ -3,11 +3,10 @@
 import functools
 import itertools
 import math
-import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import jax
 import numpy as np
@@ -21,6 +20,8 @@ from ._boxes import TILE, Bits, Boxes, Layout, TileBits, Verdict, pack_bits
 _TILES_PER_PIECE = 64
 # Each term of a union is planned on its own.
 _MOST_TERMS = 6
+# Masks are walked by recursion, within Python's limit on it, and a rule is visited at each mention.
+_MOST_LEVELS, _MOST_RULES = 128, 2**16
 
 
 class Mask(ABC):
@@ -34,13 +35,19 @@ class Mask(ABC):
         jax.tree_util.register_static(cls)
 
     def __and__(self, other: "Mask") -> "Mask":
-        return _join(Intersection, self, other)
+        return _within_limits(intersect(self, other))
 
     def __or__(self, other: "Mask") -> "Mask":
-        return _join(Union, self, other)
+        return _within_limits(unite(self, other))
 
     def __invert__(self) -> "Mask":
-        return stack([Complement(matrix) for matrix in self._matrices()], self._batch_shape)
+        inverted = [
+            x.inner if isinstance(x, Complement) else Complement(x) for x in self._matrices()
+        ]
+        return _within_limits(stack(inverted, self._batch_shape))
+
+    def __deepcopy__(self, _: Any) -> Self:
+        return self
 
     def __bool__(self) -> NoReturn:
         raise TypeError("a Mask has no truth value: write &, | and ~ for and, or and not")
@@ -69,6 +76,11 @@ class Mask(ABC):
         """Raises if the mask holds data for another shape."""
 
     # The methods below are asked of unbatched masks only.
+
+    @property
+    def _extent(self) -> tuple[int, int]:
+        """How many levels of operators it has, and how many rules they join."""
+        return 0, 1
 
     @abstractmethod
     def _keeps(self, i: Ints, j: Ints) -> Flags:
@@ -145,6 +157,11 @@ class Complement(Mask):
     def _check_shape(self, shape: Shape) -> None:
         self.inner._check_shape(shape)
 
+    @property
+    def _extent(self) -> tuple[int, int]:
+        levels, rules = self.inner._extent
+        return levels + 1, rules
+
     def _keeps(self, i: Ints, j: Ints) -> Flags:
         return ~self.inner._keeps(i, j)
 
@@ -162,6 +179,11 @@ class _Junction(Mask):
     """Any number of unbatched masks under one operator; flat, so that long chains stay shallow."""
 
     parts: tuple[Mask, ...]
+    extent: tuple[int, int]
+
+    @property
+    def _extent(self) -> tuple[int, int]:
+        return self.extent
 
     @property
     @abstractmethod
@@ -204,7 +226,7 @@ class Intersection(_Junction):
         factors = [part._terms() for part in self.parts]
         if not 1 < math.prod(map(len, factors)) <= _MOST_TERMS:
             return [self]
-        return [functools.reduce(operator.and_, each) for each in itertools.product(*factors)]
+        return [functools.reduce(intersect, each) for each in itertools.product(*factors)]
 
     def _layout(self, shape: Shape) -> Layout | None:
         layouts = filter(None, (part._layout(shape) for part in self.parts))
@@ -235,6 +257,28 @@ def broadcast_matrices(mask: Mask, batch_shape: tuple[int, ...]) -> list[Mask]:
     return [matrices[index] for index in np.broadcast_to(indices, batch_shape).flat]
 
 
+def intersect(first: Mask, second: Mask) -> Mask:
+    """`first & second` for the library's own use, which may pass the limits by a little."""
+    return _join(Intersection, first, second)
+
+
+def unite(first: Mask, second: Mask) -> Mask:
+    """`first | second`, likewise."""
+    return _join(Union, first, second)
+
+
+def _within_limits(mask: Mask) -> Mask:
+    for levels, rules in (matrix._extent for matrix in mask._matrices()):
+        if levels > _MOST_LEVELS or rules > _MOST_RULES:
+            raise ValueError(
+                f"this mask joins {rules:,} rules in {levels} levels of &, | and ~, and the limits "
+                f"are {_MOST_RULES:,} rules and a depth of {_MOST_LEVELS} levels. A chain of one "
+                "operator is one level. Write the rule as one masks.from_function, or join the "
+                "arrays from to_dense and use BlockPattern.from_dense"
+            )
+    return mask
+
+
 def _join(junction: type[_Junction], first: Mask, second: Mask) -> Mask:
     if not isinstance(second, Mask):
         raise TypeError(
@@ -252,5 +296,9 @@ def _join(junction: type[_Junction], first: Mask, second: Mask) -> Mask:
     def parts(mask: Mask) -> tuple[Mask, ...]:
         return mask.parts if isinstance(mask, junction) else (mask,)
 
+    def joined(*pair: Mask) -> Mask:
+        levels = max(x._extent[0] + (not isinstance(x, junction)) for x in pair)
+        return junction(parts(pair[0]) + parts(pair[1]), (levels, sum(x._extent[1] for x in pair)))
+
     pairs = zip(*(broadcast_matrices(mask, batch_shape) for mask in (first, second)), strict=True)
-    return stack([junction(parts(a) + parts(b)) for a, b in pairs], batch_shape)
+    return stack([joined(*pair) for pair in pairs], batch_shape)

@@ -1,6 +1,5 @@
 """Masks that look their answer up in the user's arrays, or ask the user's function."""
 
-import hashlib
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -8,20 +7,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._inputs import Shape, block_grid, concrete_array
-from .._numpy import Flags, Ints, count_between, expand_ranges
+from .._inputs import Shape, block_grid, concrete_array, refuse_additive, refuse_traced
+from .._numpy import Flags, Ints, count_between, digest, expand_ranges
 from ._arithmetic import judge_equal_labels
 from ._boxes import TILE, Bits, Boxes, Verdict, pack_bits
 from ._mask import Mask
+from ._snapshot import snapshot
 
 
 class ComparedByContent(Mask):
     def __init__(self, *content: Any) -> None:
-        digest = hashlib.blake2b()
-        for array in map(np.ascontiguousarray, content):
-            digest.update(repr((array.dtype, array.shape)).encode())
-            digest.update(array.data)
-        self._digest = digest.digest()
+        self._digest = digest(*content)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, type(self)) and self._digest == other._digest
@@ -197,22 +193,33 @@ class Dense(ComparedByContent):
 
 class Function(Mask):
     def __init__(self, rule: Callable[[Any, Any], Any]) -> None:
-        self._rule = rule
+        self._given = rule
+        self._rule, self._key = snapshot(rule)
 
     def __repr__(self) -> str:
-        return f"from_function({self._rule!r})"
+        return f"from_function({self._given!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle finds a function by its name, which leads to the user's and not to the copy."""
+        return Function, (self._given,)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Function) and self._rule is other._rule
+        return isinstance(other, Function) and self._key == other._key
 
     def __hash__(self) -> int:
-        return id(self._rule)
+        return hash(self._key)
 
     def _keeps(self, i: Ints, j: Ints) -> Flags:
         # A rule written with jax.numpy must give values even while jit traces the caller.
         with jax.ensure_compile_time_eval():
             result = self._rule(i, j)
-        kept = concrete_array("the result of masks.from_function's fn", result)
+        name = "the result of masks.from_function's fn"
+        refuse_traced(name, result, "give attention a bool array as mask=")
+        kept = concrete_array(name, result)
+        if not np.issubdtype(
+            kept.dtype, np.integer
+        ):  # Far from the diagonal, j - i looks additive.
+            refuse_additive(name, kept)
         shape = np.broadcast_shapes(i.shape, j.shape)
         try:
             return np.broadcast_to(kept.astype(bool, copy=False), shape)
