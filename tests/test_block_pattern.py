@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from oracle import coin_flips, expand_layout, normal, positions
 
-from jax_sparse_attn import BlockPattern, masks
+from jax_sparse_attn import BlockPattern, CSRPattern, masks
 
 SIZES = [(8, 8), (1, 32), (64, 16), (128, 128), (512, 256)]
 
@@ -133,6 +133,58 @@ def test_any_nonzero_keeps(dtype):
     kept = coin_flips(0, (16, 24))
     np.testing.assert_array_equal(
         BlockPattern.from_dense((3 * kept).astype(dtype)).to_dense(), kept
+    )
+
+
+READERS = [
+    BlockPattern.from_dense,
+    CSRPattern.from_dense,
+    lambda x: BlockPattern.from_layout(x, 8),
+    lambda x: BlockPattern.from_layout(x, 8, dynamic=True),
+    lambda x: masks.blocks(x, 8),
+    lambda x: masks.from_function(lambda i, j: x[i, j]).to_dense(x.shape),
+]
+KEPT = coin_flips(0, (6, 7))
+ADDITIVE = [
+    *(np.where(KEPT, 0, x) for x in (-np.inf, -1e9, -1e4, -100.0)),
+    np.where(KEPT, 0, jnp.finfo(jnp.bfloat16).min).astype(jnp.bfloat16),
+    np.where(KEPT, 0, np.finfo(np.float16).min).astype(np.float16),
+    np.where(KEPT, normal(1, KEPT.shape), -1e9),
+]
+WEIGHTS = [KEPT * x for x in (-1, 1e6 * normal(1, KEPT.shape), -1e3 * abs(normal(1, KEPT.shape)))]
+
+
+@pytest.mark.parametrize("read", READERS)
+def test_additive_masks_are_refused_and_weights_are_not(read):
+    for array in ADDITIVE:
+        with pytest.raises(ValueError, match=r"additive mask.*x == 0.*bias="):
+            read(array)
+    for array in WEIGHTS:
+        np.testing.assert_equal(*(jax.device_get(jax.tree.flatten(read(x))) for x in (array, KEPT)))
+
+
+def test_a_traced_additive_layout_keeps_what_was_meant():
+    kept = jax.jit(lambda x: BlockPattern.from_layout(x, 8).to_dense()[::8, ::8])
+    for array in ADDITIVE + WEIGHTS:
+        np.testing.assert_array_equal(kept(array.astype(np.float32)), KEPT)
+
+
+def test_repeats_in_long_traced_lists_are_padding():
+    lists = np.random.default_rng(0).integers(-1, 40, (2, 3, 50))
+    lists[0, 0] = 7
+
+    def columns(lists):
+        return BlockPattern.from_indices(lists, (1, 8), (3, 320)).coords()[1]
+
+    np.testing.assert_array_equal(jax.jit(columns)(lists), columns(lists))
+
+
+def test_repr_names_each_way_once():
+    assert repr(BlockPattern.from_layout(np.eye(4), 64, dynamic=True)).endswith("runs on tiles)")
+    listed = BlockPattern.from_indices(np.zeros((64, 2), int), 64, (4096, 4096), dynamic=True)
+    assert repr(listed).endswith(
+        "runs on gathered blocks of (64, 64) for 16-bit GPU calls, tiles for CPU calls, "
+        "and rows for the rest)"
     )
 
 

@@ -15,7 +15,7 @@ from oracle import (
 )
 
 import jax_sparse_attn as jsa
-from jax_sparse_attn import CSRPattern, TopKPattern, masks
+from jax_sparse_attn import BlockPattern, CSRPattern, TopKPattern, masks
 
 
 def assert_coords(pattern, rows, columns):
@@ -102,6 +102,23 @@ def test_traced_indices_out_of_range_are_padding(dtype):
         assert_coords(
             jax.jit(lambda x: TopKPattern(x, 9))(lists), [[0, -1, -1, -1]], [[3, -1, -1, -1]]
         )
+
+
+@pytest.mark.parametrize("padding", [16, 2**32 + 1, -2])
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda x, **how: CSRPattern.from_coo([0, x, 1], [1, 1, x], (16, 16), **how),
+        lambda x, **how: CSRPattern([0, 2], [1, x], (1, 16), **how),
+        lambda x, **how: TopKPattern([[1, x]], 16, **how),
+        lambda x, **how: TopKPattern([[1]] * 16, 16, groups=[0, x], **how),
+        lambda x, **how: BlockPattern.from_indices([[x, 1]], 8, (8, 128), **how),
+    ],
+)
+def test_a_dynamic_pattern_takes_any_index_out_of_range_for_padding(build, padding):
+    jax.tree.map(np.testing.assert_array_equal, *(build(x, dynamic=True) for x in (padding, -1)))
+    with pytest.raises(ValueError, match=f"is {padding}.*dynamic=True"):
+        build(padding)
 
 
 @pytest.mark.parametrize("shape", [(0, 4, 3), (2, 0, 3), (2, 4, 0)])

@@ -72,7 +72,8 @@ def test_bad_attention_arguments(attention, changes, error, message):
 BAD_CALLS = [
     (lambda: bool(masks.causal()), TypeError, "no truth value"),
     (lambda: masks.causal() & EYE, TypeError, "only with another Mask"),
-    (lambda: masks.window(-1), ValueError, "left must be at least 0"),
+    (lambda: masks.window(-1), ValueError, "write None, not -1"),
+    (lambda: masks.window(-1, -1), ValueError, "write None, not -1"),
     (lambda: masks.window(2.5), TypeError, "left must be an integer"),
     (lambda: masks.strided(0), ValueError, "at least 1"),
     (lambda: masks.chunked(True), TypeError, "must be an integer"),
@@ -139,9 +140,15 @@ BAD_CALLS = [
         r"dense must have shape \[..., 16, 16\]",
     ),
     (lambda: from_layout(3).to_dense(zeros(2, 4, 8, 8)), ValueError, "values must have shape"),
-    (lambda: jax.jit(BlockPattern.from_dense)(EYE), TypeError, "array is traced"),
-    (lambda: jax.jit(masks.segments)(jnp.zeros(4, int)), TypeError, "ids is traced"),
-    (lambda: jax.jit(masks.window)(3), TypeError, "left is traced"),
+    (lambda: jax.jit(BlockPattern.from_dense)(EYE), TypeError, "array is traced.*mask="),
+    (lambda: jax.jit(CSRPattern.from_dense)(EYE), TypeError, "array is traced.*mask="),
+    (lambda: jax.jit(masks.segments)(jnp.zeros(4, int)), TypeError, "ids is traced.*segment_ids"),
+    (lambda: jax.jit(masks.chunked)(3), TypeError, "n is traced.*segment_ids"),
+    (lambda: jax.jit(masks.window)(3), TypeError, "left is traced.*key_range"),
+    (lambda: jax.jit(masks.prefix)(3), TypeError, "n is traced.*key_range"),
+    (lambda: jax.jit(lambda x: masks.blocks(x, 8))(EYE), TypeError, "is traced.*from_layout"),
+    (lambda: jax.jit(masks.global_tokens)([0]), TypeError, "positions is traced.*mask="),
+    (lambda: jax.jit(lambda x: masks.neighborhood(4, x))(1), TypeError, "radius is traced.*mask="),
     (lambda: jax.jit(jsa.attention)(X, X, X, softcap=2.0), TypeError, "softcap is traced"),
     (lambda: jax.jit(jsa.attention)(X, X, X, is_causal=True), TypeError, "make it static"),
     (
@@ -149,7 +156,7 @@ BAD_CALLS = [
             3
         ),
         TypeError,
-        "from_function's fn is traced",
+        "from_function's fn is traced.*mask=",
     ),
 ]
 

@@ -16,12 +16,15 @@ KINDS = {"block": BlockPattern, "csr": CSRPattern, "top_k": TopKPattern}
 
 
 def pattern_arrays(pattern: Pattern) -> dict[str, Any]:
-    stored, list_length = pattern._stored, pattern._contents.list_length
+    contents = pattern._contents
+    stored, list_length = contents.stored, contents.list_length
     arrays = {
         "kind": next(name for name, kind in KINDS.items() if isinstance(pattern, kind)),
-        "shape": np.array(pattern.batch_shape + pattern.shape, np.int64),
+        "shape": np.array(pattern.batch_shape + stored.shape, np.int64),
         "block_size": np.array(stored.block, np.int64),
-        "dynamic": stored.by_key is None,
+        "dynamic": pattern._is_dynamic,
+        "unclear_axes": contents.unclear_axes,
+        "groups": contents.groups,
         "list_length": None if list_length is None else np.int64(list_length),
         "indptr": stored.by_query.offsets,
         "indices": stored.by_query.indices,
@@ -44,14 +47,15 @@ def pattern_from(fields: Fields) -> Pattern:
     fields.require(is_block if kind == "block" else height == width == 1, "its block_size is wrong")
     block, grid = (height, width), block_grid(shape, (height, width))
     lists, dynamic = _lists(fields, batch, grid), bool(fields.array("dynamic", bool, ()))
+    unclear = bool(fields.array("unclear_axes", bool, ())) if "unclear_axes" in fields else dynamic
     if kind == "csr":
-        return object.__new__(CSRPattern)._store_lists(lists, shape, dynamic)
+        return object.__new__(CSRPattern)._store_lists(lists, shape, dynamic, unclear)
 
     fields.require(lists.places is None, "it has places")
     if kind == "top_k" or "list_length" in fields:
         indices = _as_lists(fields, lists, fields.number("list_length"))
         if kind == "top_k":
-            return TopKPattern(indices, keys, dynamic=dynamic)
+            return TopKPattern(indices, keys, groups=_groups(fields, indices), dynamic=dynamic)
         return BlockPattern.from_indices(indices, block, shape, dynamic=dynamic)
     if dynamic:
         indices = _as_lists(fields, lists, grid[1])
@@ -60,7 +64,7 @@ def pattern_from(fields: Fields) -> Pattern:
         )
     else:
         _require_row_major(fields, lists, grid)
-    return from_stored(lists, _bits(fields, lists, block), block, shape, dynamic)
+    return from_stored(lists, _bits(fields, lists, block), block, shape, dynamic, unclear)
 
 
 def _lists(fields: Fields, batch: tuple[int, ...], grid: Shape) -> RowLists:
@@ -81,6 +85,14 @@ def _as_lists(fields: Fields, lists: RowLists, length: int) -> np.ndarray:
     is_even = (np.diff(lists.offsets) == length).all() and lists.indices.shape[-1] == lines * length
     fields.require(is_even and length >= 0, f"its lists are not all {length} long")
     return lists.indices.reshape(*lists.indices.shape[:-1], lines, length)
+
+
+def _groups(fields: Fields, lists: np.ndarray) -> np.ndarray | None:
+    if "groups" not in fields:
+        return None
+    groups = fields.array("groups", np.int32, (*lists.shape[:-2], None))
+    fields.require((groups >= -1) & (groups < lists.shape[-2]), "its groups are out of range")
+    return groups
 
 
 def _require_row_major(fields: Fields, lists: RowLists, grid: Shape) -> None:

@@ -1,1 +1,3 @@
-"""Sparsity structures that hold arrays and pass through JAX transforms."""
+from .nnx_state import register_with_nnx
+
+register_with_nnx()

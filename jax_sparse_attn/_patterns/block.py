@@ -5,12 +5,22 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
 from .. import masks
-from .._inputs import Shape, block_grid, block_shape, flag_matrices, matrix_shape
+from .._inputs import (
+    Shape,
+    additive_drops,
+    block_grid,
+    block_shape,
+    flag_matrices,
+    is_traced,
+    matrix_shape,
+    refuse_traced,
+)
 from .._numpy import Ints, group_equal
 from .._plans.engines import Plan, estimated_fill, plan_beside
 from .._plans.rows import (
@@ -27,10 +37,13 @@ from .._plans.tile_blocks import stacked_bits, touched_blocks
 from .._plans.tiles import plan_tiles
 from ..masks import Mask
 from ..masks._cut_blocks import CutBlocks
-from ..masks._mask import broadcast_matrices, stack
+from ..masks._mask import broadcast_matrices, intersect, stack
 from ..masks._tables import Blocks, Dense
-from .indices import in_range, index_array, is_traced
+from .indices import in_range, index_array
 from .pattern import Pattern, checked_mask
+
+# Up to this length, comparing all pairs of a list's entries is cheaper than sorting it twice.
+_SHORT_LIST = 32
 
 
 class BlockPattern(Pattern):
@@ -66,7 +79,8 @@ class BlockPattern(Pattern):
         `mask` cuts the pairs inside them; a block that it empties is still stored. `shape` is
         `(T, S)`, by default `(Qb * bq, Kb * bk)`, and may end inside the last blocks.
 
-        With a traced layout, or `dynamic=True`, the value layout has all `Qb * Kb` blocks.
+        With a traced layout, or `dynamic=True`, the value layout has all `Qb * Kb` blocks, and
+        `attention` refuses leading axes that could be either examples or heads.
         """
         size = block_shape(block_size)
         if dynamic or is_traced(layout):
@@ -75,7 +89,7 @@ class BlockPattern(Pattern):
         whole = kept.shape[-2] * size[0], kept.shape[-1] * size[1]
         rule = masks.blocks(kept, size)
         if mask is not None:
-            rule &= checked_mask(mask)
+            rule = intersect(rule, checked_mask(mask))
         kept = np.broadcast_to(kept, rule._batch_shape + kept.shape[-2:])
         blocks = [np.argwhere(kept[index]) for index in np.ndindex(rule._batch_shape)]
         shape = matrix_shape(whole if shape is None else shape)
@@ -89,6 +103,7 @@ class BlockPattern(Pattern):
     @staticmethod
     def from_dense(array: ArrayLike, block_size: int | Shape = 128) -> "BlockPattern":
         """The pairs where `array` `[..., T, S]` is nonzero, in the blocks that hold any."""
+        refuse_traced("array", array, "give it to attention as mask=, or its blocks to from_layout")
         kept, size = flag_matrices("array", array), block_shape(block_size)
         batch_shape = kept.shape[:-2]
         rule = stack([Dense(kept[index]) for index in np.ndindex(batch_shape)], batch_shape)
@@ -101,13 +116,14 @@ class BlockPattern(Pattern):
         """The key blocks that each query block lists in `indices` `[..., Qb, n]`, in any order.
 
         -1 is padding, and so is a block that its list has already named. The value layout has
-        `Qb * n` blocks in the order given. Any other index out of range raises if it is
-        concrete, and is padding if it is traced.
+        `Qb * n` blocks in the order given. Any other index out of range raises unless the
+        pattern is dynamic, where it is padding.
         """
         size, shape = block_shape(block_size), matrix_shape(shape)
         grid = block_grid(shape, size)
-        lists = _without_repeats(_checked_indices(indices, grid))
-        if dynamic or is_traced(lists):
+        dynamic = dynamic or is_traced(indices)
+        lists = _without_repeats(_checked_indices(indices, grid, dynamic))
+        if dynamic:
             stored = dynamic_rows(evenly_spaced(lists), shape, size, lists.shape[-1])
             fill = estimated_fill(min(lists.shape[-1] / max(grid[1], 1), 1), size)
             plan = Plan(None, stored, fill, rows_cut_tiles=True)
@@ -132,7 +148,12 @@ class BlockPattern(Pattern):
 
 
 def from_stored(
-    lists: RowLists, bits: BlockBits | None, block_size: Shape, shape: Shape, dynamic: bool
+    lists: RowLists,
+    bits: BlockBits | None,
+    block_size: Shape,
+    shape: Shape,
+    dynamic: bool,
+    unclear_axes: bool,
 ) -> BlockPattern:
     """Plans anew the concrete value layout of a pattern that was not made from index lists."""
     batch_shape, grid = lists.offsets.shape[:-1], block_grid(shape, block_size)
@@ -153,7 +174,9 @@ def from_stored(
         rules.append(rule)
     joined = stack(rules, batch_shape)
     if dynamic:
-        return _from_dynamic_layout(layout, block_size, None if bits is None else joined, shape)
+        return _from_dynamic_layout(
+            layout, block_size, None if bits is None else joined, shape, unclear_axes
+        )
     return _build(joined, shape, block_size, blocks, whole_blocks=bits is None)
 
 
@@ -178,10 +201,14 @@ def _build(
 
 
 def _from_dynamic_layout(
-    layout: Any, block_size: Shape, mask: Mask | None, shape: Shape | None
+    layout: Any,
+    block_size: Shape,
+    mask: Mask | None,
+    shape: Shape | None,
+    may_be_unclear: bool = True,
 ) -> BlockPattern:
     kept = (
-        jnp.asarray(layout).astype(bool) if is_traced(layout) else flag_matrices("layout", layout)
+        _traced_flags(jnp.asarray(layout)) if is_traced(layout) else flag_matrices("layout", layout)
     )
     if kept.ndim < 2:
         raise ValueError(f"layout must have shape [..., rows, columns], got {kept.shape}")
@@ -194,7 +221,7 @@ def _from_dynamic_layout(
             f"shape {shape} takes a layout of {block_grid(shape, block_size)} blocks of "
             f"{block_size}, got {grid}"
         )
-    xp, tiles, bits = array_module(kept), None, None
+    xp, tiles, bits, given_axes = array_module(kept), None, None, kept.shape[:-2]
     if mask is not None:
         leading = np.broadcast_shapes(kept.shape[:-2], checked_mask(mask)._batch_shape)
         kept = xp.broadcast_to(kept, leading + grid)
@@ -206,26 +233,44 @@ def _from_dynamic_layout(
     stored = replace(dynamic_rows(lists, shape, block_size, grid[1]), bits=bits)
     # Rows would step over every block that is not there.
     plan = Plan(tiles, stored, estimated_fill(1, block_size), rows_cut_tiles=True)
-    return object.__new__(BlockPattern)._store(stored, plan)
+    # Axes that come from the mask alone broadcast as a mask's do.
+    unclear_axes = may_be_unclear and (math.prod(given_axes) > 1 or math.prod(kept.shape[:-2]) == 1)
+    return object.__new__(BlockPattern)._store(stored, plan, unclear_axes=unclear_axes)
 
 
-def _checked_indices(indices: ArrayLike, grid: Shape) -> Any:
+def _traced_flags(layout: jax.Array) -> jax.Array:
+    """A traced additive mask cannot be refused, so it is read as its author meant it."""
+    if layout.dtype.kind in "buc":
+        return layout.astype(bool)
+    dropped = additive_drops(layout)
+    return jnp.where(dropped.any(), ~dropped, layout.astype(bool))
+
+
+def _checked_indices(indices: ArrayLike, grid: Shape, dynamic: bool) -> Any:
     lists = index_array("indices", indices, (str(grid[0]), "n"))
     if lists.shape[-2] != grid[0]:
         raise ValueError(
             f"indices must have shape [..., {grid[0]}, n], one list for each query block of this "
             f"shape and block_size, got {lists.shape}"
         )
-    return in_range("indices", lists, grid[1], "key blocks")
+    return in_range("indices", lists, grid[1], "key blocks", dynamic)
 
 
 def _without_repeats(lists: Any) -> Any:
     """-1 in place of what a list has already named."""
     if is_traced(lists):
-        same = lists[..., :, None] == lists[..., None, :]
-        return jnp.where(jnp.tril(same, -1).any(axis=-1), -1, lists)
+        return jnp.where(_is_repeat(lists), -1, lists)
     which_list = np.arange(lists.size) // max(lists.shape[-1], 1)
     first_mentions, _ = group_equal(which_list, lists.ravel())
     distinct = np.full(lists.shape, -1, lists.dtype)
     distinct.flat[first_mentions] = lists.flat[first_mentions]
     return distinct
+
+
+def _is_repeat(lists: jax.Array) -> jax.Array:
+    if lists.shape[-1] <= _SHORT_LIST:
+        return jnp.tril(lists[..., :, None] == lists[..., None, :], -1).any(axis=-1)
+    places = jnp.zeros_like(lists) + jax.lax.broadcasted_iota(np.int32, lists.shape, lists.ndim - 1)
+    ordered, origins = jax.lax.sort((lists, places), num_keys=2)
+    repeats = (ordered == jnp.roll(ordered, 1, axis=-1)) & (places > 0)
+    return jax.lax.sort((origins, repeats))[1]

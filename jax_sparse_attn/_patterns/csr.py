@@ -7,26 +7,27 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._inputs import Shape, flag_matrices, matrix_shape
+from .._inputs import MAX_LENGTH, Shape, flag_matrices, is_traced, matrix_shape, refuse_traced
 from .._plans.engines import plan_entries
-from .._plans.rows import RowLists, array_module, compress, dynamic_rows, from_row_major, plan_rows
+from .._plans.rows import RowLists, compress, dynamic_rows, from_row_major, plan_rows
 from .._plans.tile_blocks import touched_blocks
 from .._plans.tiles import plan_tiles
 from ..masks import Mask
-from .indices import broadcast_leading, first_true, in_range, index_array, is_traced, saturate
+from .indices import broadcast_leading, first_true, in_range, index_array, saturate
 from .pattern import Pattern, checked_mask
 
 
 class CSRPattern(Pattern):
     """Any set of pairs, such as a graph's edges. A repeated pair counts each time.
 
-    The value layout is `[..., nnz]`, in the order in which the entries were given.
+    The value layout is `[..., nnz]`, in the order in which the entries were given. In `attention`,
+    leading axes that could be either examples or heads raise: write `[B, 1, nnz]` or `[1, N, nnz]`.
 
     Args:
       indptr: ints `[..., T + 1]`: query i has the entries `indptr[i]` to `indptr[i + 1]`. Entries
         past the last are padding.
       indices: ints `[..., nnz]`: each entry's key, in any order; -1 is padding. Any other index out
-        of range raises if it is concrete, and is padding if it is traced.
+        of range raises unless the pattern is dynamic, where it is padding.
       shape: `(T, S)`.
       dynamic: plan on the device, as for traced arrays. The leaves then depend on shapes alone, so
         that patterns can be stacked and new contents never recompile.
@@ -35,49 +36,59 @@ class CSRPattern(Pattern):
     def __init__(
         self, indptr: ArrayLike, indices: ArrayLike, shape: Shape, *, dynamic: bool = False
     ) -> None:
-        shape = matrix_shape(shape)
+        shape, dynamic = matrix_shape(shape), dynamic or is_traced(indptr, indices)
         offsets, keys = broadcast_leading(
             indptr=(index_array("indptr", indptr, ("T + 1",)), 1),
             indices=(index_array("indices", indices, ("nnz",)), 1),
         )
         offsets = _checked_offsets(offsets, shape[0], keys.shape[-1])
-        if array_module(offsets, keys) is np:
+        if is_traced(offsets, keys):
+            keys = in_range("indices", keys, shape[1], "keys", dynamic)
+        else:
             covered = np.arange(keys.shape[-1]) < offsets[..., -1:]
             keys = np.where(covered, keys, np.zeros_like(keys))
-            keys = np.where(covered, in_range("indices", keys, shape[1], "keys"), np.int32(-1))
-        else:
-            keys = in_range("indices", keys, shape[1], "keys")
-        self._store_lists(RowLists(offsets, keys), shape, dynamic)
+            keys = in_range("indices", keys, shape[1], "keys", dynamic)
+            keys = np.where(covered, keys, np.int32(-1))
+        self._store_lists(RowLists(offsets, keys), shape, dynamic, keys.ndim > 1)
 
-    def _store_lists(self, lists: RowLists, shape: Shape, dynamic: bool = False) -> Self:
-        if dynamic or array_module(lists) is not np:
-            return self._store(dynamic_rows(lists, shape))
+    def _store_lists(
+        self, lists: RowLists, shape: Shape, dynamic: bool = False, unclear_axes: bool = False
+    ) -> Self:
+        if dynamic:
+            return self._store(dynamic_rows(lists, shape), unclear_axes=True)  # It may be stacked.
         stored = plan_rows(lists, shape)
-        return self._store(stored, plan_entries(stored))
+        return self._store(stored, plan_entries(stored), unclear_axes=unclear_axes)
 
     @staticmethod
     def from_coo(
         rows: ArrayLike, cols: ArrayLike, shape: Shape, *, dynamic: bool = False
     ) -> "CSRPattern":
-        """The pairs `(rows[..., e], cols[..., e])`, in any order; -1 in either is padding."""
-        shape = matrix_shape(shape)
+        """The pairs `(rows[..., e], cols[..., e])`, in any order; -1 in either is padding.
+
+        Row is query and column is key. Values follow this order, not that of `indices`.
+        """
+        shape, dynamic = matrix_shape(shape), dynamic or is_traced(rows, cols)
         queries, keys = broadcast_leading(
             rows=(index_array("rows", rows, ("nnz",)), 1),
             cols=(index_array("cols", cols, ("nnz",)), 1),
         )
         if queries.shape != keys.shape:
             raise ValueError(f"rows and cols must be equally long: {queries.shape}, {keys.shape}")
-        queries = in_range("rows", queries, shape[0], "queries")
-        lists = compress(queries, in_range("cols", keys, shape[1], "keys"), shape[0])
-        return object.__new__(CSRPattern)._store_lists(lists, shape, dynamic)
+        queries = in_range("rows", queries, shape[0], "queries", dynamic)
+        lists = compress(queries, in_range("cols", keys, shape[1], "keys", dynamic), shape[0])
+        return object.__new__(CSRPattern)._store_lists(lists, shape, dynamic, keys.ndim > 1)
 
     @staticmethod
     def from_dense(array: ArrayLike) -> "CSRPattern":
         """The pairs where the concrete `array` `[..., T, S]` is nonzero, in row-major order."""
+        refuse_traced("array", array, "give it to attention as mask=")
         kept = flag_matrices("array", array)
+        if (entries := np.count_nonzero(kept, axis=(-2, -1)).max(initial=0)) > MAX_LENGTH:
+            raise ValueError(f"array has {entries} nonzeros: past {MAX_LENGTH} entries in a matrix")
         pairs = [np.argwhere(kept[index]) for index in np.ndindex(kept.shape[:-2])]
         shape = matrix_shape(kept.shape[-2:])
-        return CSRPattern(*from_row_major(pairs, kept.shape[:-2], shape[0])[:2], shape)
+        lists = from_row_major(pairs, kept.shape[:-2], shape[0])
+        return object.__new__(CSRPattern)._store_lists(lists, shape)
 
     @staticmethod
     def from_mask(mask: Mask, shape: Shape) -> "CSRPattern":
@@ -85,7 +96,8 @@ class CSRPattern(Pattern):
         shape = matrix_shape(shape)
         plan = plan_tiles(checked_mask(mask), shape)
         pairs = [touched_blocks(lists, shape, (1, 1)) for lists in plan.matrices()]
-        return CSRPattern(*from_row_major(pairs, plan.batch_shape, shape[0])[:2], shape)
+        lists = from_row_major(pairs, plan.batch_shape, shape[0])
+        return object.__new__(CSRPattern)._store_lists(lists, shape)
 
     @staticmethod
     def from_sparse(m: Any) -> "CSRPattern":
@@ -113,7 +125,10 @@ class CSRPattern(Pattern):
 
     @property
     def indices(self) -> jax.Array:
-        """int32 `[..., nnz]`: the keys, query by query, or -1. From COO, this is a sorted order."""
+        """int32 `[..., nnz]`: the keys, query by query, or -1.
+
+        After `from_coo` this is not the order of the values: `coords()` gives that.
+        """
         return jnp.asarray(self._stored.by_query.indices)
 
     @property
@@ -156,7 +171,7 @@ def _from_jax_sparse(m: Any) -> CSRPattern:
     def padded(indices: Any, count: int) -> Any:
         """These formats pad with an index past the end."""
         indices = xp.broadcast_to(xp.asarray(indices), (*m.shape[:-2], indices.shape[-1]))
-        return xp.where(indices < count, indices.astype(np.int32), -1)
+        return xp.where(indices < count, saturate(indices), -1)
 
     if hasattr(m, "indptr"):
         return CSRPattern(m.indptr, padded(m.indices, shape[1]), shape)

@@ -1,22 +1,12 @@
-"""Index arrays from users: checked where they are concrete, made harmless where they are traced."""
+"""Index arrays from users: checked, or for a dynamic pattern made harmless."""
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._inputs import MAX_LENGTH, integer_array
+from .._inputs import MAX_LENGTH, integer_array, is_traced
 from .._plans.rows import array_module
-
-
-def is_traced(*values: Any) -> bool:
-    return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(values, _is_list_of_numbers))
-
-
-def _is_list_of_numbers(value: Any) -> bool:
-    """Spares a long Python list from being flattened."""
-    return isinstance(value, list) and bool(value) and isinstance(value[0], int)
 
 
 def integers(name: str, value: Any) -> Any:
@@ -37,17 +27,24 @@ def index_array(name: str, value: Any, layout: tuple[str, ...]) -> Any:
     return array
 
 
-def in_range(name: str, indices: Any, count: int, what: str) -> Any:
-    """`indices` as int32, with -1 for padding. There are `count` of `what` to choose from."""
-    if not isinstance(indices, np.ndarray):
+def in_range(name: str, indices: Any, count: int, what: str, dynamic: bool) -> Any:
+    """`indices` as int32, with -1 for padding. There are `count` of `what` to choose from.
+
+    In a dynamic pattern, whose indices may be traced, all that is out of range is padding.
+    """
+    if dynamic:
         narrow = saturate(indices)
-        return jnp.where((narrow >= 0) & (narrow < count), narrow, -1)
+        return array_module(narrow).where((narrow >= 0) & (narrow < count), narrow, -1)
+    require_in_range(name, indices, count, what, ". With dynamic=True, any other is padding")
+    return indices.astype(np.int32)
+
+
+def require_in_range(name: str, indices: np.ndarray, count: int, what: str, more: str = "") -> None:
     if (where := first_true((indices < -1) | (indices >= count))) is not None:
         raise ValueError(
             f"{name}{list(where)} is {indices[where]}, but there are {count} {what}: "
-            f"use 0 to {count - 1}, or -1 for padding"
+            f"use 0 to {count - 1}, or -1 for padding{more}"
         )
-    return indices.astype(np.int32)
 
 
 def saturate(values: Any) -> Any:

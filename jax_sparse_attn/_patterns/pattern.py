@@ -11,28 +11,31 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from .._inputs import Shape, integer
+from .._inputs import Shape, integer, is_traced
 from .._plans.engines import Fill, Plan, measure
+from .._plans.groups import GroupedLists
 from .._plans.rows import RowPlan, entry_lines, kept_in_blocks, pairs_in_entries
 from .._plans.shortcuts import Shortcuts
 from .._plans.tiles import TilePlan, reshape_leading
 from ..masks import Mask
 from .export import register_for_export
-from .indices import is_traced
 from .picture import draw
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Contents:
-    stored: RowPlan  # the value layout
+    stored: RowPlan  # the value layout; with `groups`, the lists that it is made from
     tiles: TilePlan | None
     rows: RowPlan | None  # a plan by rows, if it is not `stored`
     shortcuts: Shortcuts
+    groups: Any  # int32 [..., T] if a list for every query would be large, and else None
     fill: Fill | None = field(metadata={"static": True})
     rows_cut_tiles: bool = field(metadata={"static": True})
     # n, if the pattern was made from lists of n indices.
     list_length: int | None = field(metadata={"static": True})
+    # Whether it was made from arrays whose leading axes are as often examples as heads.
+    unclear_axes: bool = field(metadata={"static": True})
 
 
 register_for_export(Contents)
@@ -56,12 +59,26 @@ class Pattern(ABC):
         register_for_export(cls)
 
     def _store(
-        self, stored: RowPlan, plan: Plan | None = None, list_length: int | None = None
+        self,
+        stored: RowPlan,
+        plan: Plan | None = None,
+        list_length: int | None = None,
+        *,
+        groups: Any = None,
+        unclear_axes: bool = False,
     ) -> Self:
         plan = plan or Plan(None, stored)
         rows = None if plan.rows is stored else plan.rows
         contents = Contents(
-            stored, plan.tiles, rows, plan.shortcuts, plan.fill, plan.rows_cut_tiles, list_length
+            stored,
+            plan.tiles,
+            rows,
+            plan.shortcuts,
+            groups,
+            plan.fill,
+            plan.rows_cut_tiles,
+            list_length,
+            unclear_axes,
         )
         # NumPy leaves move now, so that passing a pattern into jit copies nothing.
         with jax.ensure_compile_time_eval():
@@ -75,7 +92,19 @@ class Pattern(ABC):
 
     @property
     def _stored(self) -> RowPlan:
-        return self._contents.stored
+        return self._contents.stored if self._grouped is None else self._grouped.rows()
+
+    @property
+    def _grouped(self) -> GroupedLists | None:
+        stored, groups = self._contents.stored, self._contents.groups
+        if groups is None:
+            return None
+        shape = (*self.batch_shape, stored.shape[0], self._contents.list_length)
+        return GroupedLists(stored.by_query.indices.reshape(shape), groups, stored.shape[1])
+
+    @property
+    def _is_dynamic(self) -> bool:
+        return self._contents.stored.by_key is None
 
     @property
     def _plan(self) -> Plan:
@@ -101,20 +130,24 @@ class Pattern(ABC):
     @property
     def shape(self) -> Shape:
         """`(T, S)`: the numbers of queries and keys."""
-        return self._stored.shape
+        (queries, keys), groups = self._contents.stored.shape, self._contents.groups
+        return queries if groups is None else groups.shape[-1], keys
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
         """The leading axes, which broadcast against (batch, heads)."""
-        return self._stored.batch_shape
+        return self._contents.stored.batch_shape
 
     @property
     def density(self) -> float | jax.Array:
         """Kept pairs over all pairs, repeats counted: a float, or a scalar array where traced."""
-        traced = is_traced(self._stored)
-        kept = pairs_in_entries(self._stored if traced else jax.device_get(self._stored)).sum(
-            dtype=float
-        )
+        traced = is_traced(self)
+        if self._contents.groups is None:
+            stored = self._stored if traced else jax.device_get(self._stored)
+            kept = pairs_in_entries(stored).sum(dtype=float)
+        else:
+            whole: Any = self if traced else jax.device_get(self)
+            kept = whole._grouped.count_pairs()
         share = kept / float(max(math.prod(self.batch_shape + self.shape), 1))
         return share if traced else float(share)
 
@@ -141,13 +174,17 @@ class Pattern(ABC):
         return draw(jax.tree.map(lambda x: np.asarray(x[chosen]), self._stored), axes)
 
     def __repr__(self) -> str:
-        text = f"{type(self).__name__}(shape={self.shape}"
-        if self._stored.block != (1, 1):
-            text += f", block_size={self._stored.block}"
+        stored, groups = self._contents.stored, self._contents.groups
         # Transforms also build patterns around leaves that are not arrays.
-        if isinstance(self._stored.by_query.indices, (jax.Array, np.ndarray)):
-            unit = "entries" if self._stored.block == (1, 1) else "blocks"
-            text += f", batch_shape={self.batch_shape}, {unit}={self._stored.num_entries}"
+        has_arrays = isinstance(stored.by_query.indices, (jax.Array, np.ndarray))
+        shape = self.shape if has_arrays or groups is None else f"(T, {stored.shape[1]})"
+        text = f"{type(self).__name__}(shape={shape}"
+        if stored.block != (1, 1):
+            text += f", block_size={stored.block}"
+        if has_arrays:
+            unit = "entries" if stored.block == (1, 1) else "blocks"
+            count = math.prod(self._value_layout) // math.prod(stored.block)
+            text += f", batch_shape={self.batch_shape}, {unit}={count}"
             if isinstance(density := self.density, float):
                 text += f", density={density:.3g}"
                 if self._contents.tiles is not None and not self._contents.rows_cut_tiles:
@@ -155,7 +192,7 @@ class Pattern(ABC):
                     text += f", tile_fill={fill.of_tiles:.3g}"
             size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self))
             text += f", memory={size / 2**20:.3g} MiB"
-        return f"{text}, runs on {self._plan.describe()})"
+        return f"{text}, runs on {self._plan.describe() if groups is None else 'rows'})"
 
     def to_dense(self, values: ArrayLike | None = None) -> jax.Array:
         """The kept pairs as bool `[..., T, S]`, or `values` `[..., *value layout]` put in place.

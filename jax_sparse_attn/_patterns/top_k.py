@@ -1,11 +1,11 @@
 """Patterns in which every query lists the same number of keys."""
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from .._inputs import MAX_LENGTH, integer, matrix_shape
+from .._inputs import MAX_LENGTH, integer, is_traced, matrix_shape
 from .._plans.engines import plan_entries
-from .._plans.rows import array_module, dynamic_rows, evenly_spaced, plan_rows
+from .._plans.groups import ENTRIES_AT_ONCE, GroupedLists, rows_of_lists
+from .._plans.rows import evenly_spaced, plan_rows
 from .indices import broadcast_leading, in_range, index_array
 from .pattern import Pattern
 
@@ -18,10 +18,10 @@ class TopKPattern(Pattern):
 
     Args:
       indices: ints `[..., T, n]`, in any order; -1 is padding. Any other index out of range raises
-        if it is concrete, and is padding if it is traced.
+        unless the pattern is dynamic, where it is padding.
       num_keys: S.
       groups: ints `[..., T]`. With it, `indices` is `[..., C, n]`, and query t uses list
-        `groups[t]`, or none for -1.
+        `groups[t]`, or none for -1. `attention` then needs no memory for T lists.
       dynamic: plan on the device, as for traced arrays. The leaves then depend on shapes alone, so
         that patterns can be stacked and new contents never recompile.
     """
@@ -34,26 +34,30 @@ class TopKPattern(Pattern):
         groups: ArrayLike | None = None,
         dynamic: bool = False,
     ) -> None:
-        num_keys = integer("num_keys", num_keys, 0)
-        keys = in_range("indices", index_array("indices", indices, ("T", "n")), num_keys, "keys")
+        num_keys, dynamic = integer("num_keys", num_keys, 0), dynamic or is_traced(indices, groups)
+        keys = index_array("indices", indices, ("T", "n"))
+        shape = matrix_shape((keys.shape[-2], num_keys))
+        keys, choice, count = (
+            in_range("indices", keys, num_keys, "keys", dynamic),
+            None,
+            keys.shape[-1],
+        )
         if groups is not None:
             choice = index_array("groups", groups, ("T",))
-            choice = in_range("groups", choice, keys.shape[-2], "lists")
-            if choice.shape[-1] * keys.shape[-1] > MAX_LENGTH:
+            if choice.shape[-1] * count > MAX_LENGTH:
                 raise ValueError(f"T x n is past the limit of {MAX_LENGTH} entries in a matrix")
+            choice = in_range("groups", choice, shape[0], "lists", dynamic)
             keys, choice = broadcast_leading(indices=(keys, 2), groups=(choice, 1))
-            xp = array_module(keys, choice)
-            # Group -1 picks an appended list of padding.
-            keys = xp.pad(keys, [(0, 0)] * (keys.ndim - 2) + [(0, 1), (0, 0)], constant_values=-1)
-            keys = xp.take_along_axis(keys, choice[..., None], axis=-2)
+            if choice.size * count <= max(ENTRIES_AT_ONCE, keys.size):
+                keys, choice = GroupedLists(keys, choice, num_keys).by_query(), None
 
-        lists, count = evenly_spaced(keys), keys.shape[-1]
-        shape = matrix_shape((keys.shape[-2], num_keys))
-        if dynamic or array_module(keys) is not np:
-            self._store(dynamic_rows(lists, shape, per_line=count), list_length=count)
+        if dynamic:
+            self._store(rows_of_lists(keys, num_keys), None, count, groups=choice)
         else:
-            stored = plan_rows(lists, shape)
-            self._store(stored, plan_entries(stored), list_length=count)
+            stored = plan_rows(evenly_spaced(keys), (keys.shape[-2], num_keys))
+            self._store(
+                stored, plan_entries(stored) if choice is None else None, count, groups=choice
+            )
 
     @property
     def _value_layout(self) -> tuple[int, ...]:

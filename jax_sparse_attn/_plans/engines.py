@@ -57,9 +57,9 @@ class Fill(NamedTuple):
     def places_for_tiles(self) -> dict[str, bool]:
         sizes = [self.suits_tiles("cuda", np.float16, size) for size in _EVEN_FILL_GPU_16_BITS]
         return {
-            "a GPU in 16 bits" + ("" if all(sizes) else " at some head sizes"): any(sizes),
-            "a CPU": self.suits_tiles("cpu", np.float32, 1),
-            "a GPU in 32 or 64 bits": self.suits_tiles("cuda", np.float32, 1),
+            ("" if all(sizes) else "some ") + "16-bit GPU calls": any(sizes),
+            "CPU calls": self.suits_tiles("cpu", np.float32, 1),
+            "wider GPU calls": self.suits_tiles("cuda", np.float32, 1),
         }
 
 
@@ -108,19 +108,22 @@ class Plan:
 
     def describe(self) -> str:
         """The engines, for a call with no keywords."""
-        text = "tiles" if self.tiles else "rows"
-        if self.fill is not None:
-            tiled = [name for name, suits in self.fill.places_for_tiles().items() if suits]
-            text = f"tiles on {' or '.join(tiled)}, else rows" if tiled else "rows"
-        if parts := self.shortcuts.parts:
-            return f"reordered tiles in {len(parts)} part{'s' * (len(parts) > 1)}, or {text}"
-        small, on_tiles = (
-            self.shortcuts.blocks,
-            self.prefers_tiles("cuda", np.float16, 64, TILE + 1),
-        )
+        small, parts = self.shortcuts.blocks, self.shortcuts.parts
+        on_tiles = self.prefers_tiles("cuda", np.float16, 64, TILE + 1)
         rows = self.rows if small is None else small.rows
-        if rows and (small or self.rows_are_worth_gathering(1, on_tiles, is_backward=False)):
-            return f"gathered blocks of {rows.block} on a GPU in 16 bits, or {text}"
+        places = {} if self.fill is None else self.fill.places_for_tiles()
+        ways = []
+        gathers = small or self.rows_are_worth_gathering(1, on_tiles, is_backward=False)
+        if rows and gathers and not parts:
+            ways.append(f"gathered blocks of {rows.block} for 16-bit GPU calls")
+            places = dict(list(places.items())[1:])
+        rest = "tiles" if (all(places.values()) if places else self.tiles) else "rows"
+        if rest == "rows" and (tiled := [name for name, suits in places.items() if suits]):
+            ways.append(f"tiles for {' and '.join(tiled)}")
+        text = f"{', '.join(ways)}, and {rest} for the rest" if ways else rest
+        if parts:
+            count = f"{len(parts)} part{'s' * (len(parts) > 1)}"
+            return f"reordered tiles in {count} where the call allows, and otherwise on {text}"
         return text
 
 
