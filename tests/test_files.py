@@ -324,6 +324,14 @@ LIES = {
         indices=empty(0, 2**40),
         places=empty(0, 2**40),
     ),
+    "keys of no matrix": lambda x: rewritten(
+        "block_whole",
+        x,
+        shape=[0, 2**29, 2**29],
+        block_size=[512, 8],
+        indptr=empty(0, 2**20 + 1),
+        indices=empty(0, 0),
+    ),
     "length of no list": lambda x: rewritten(
         "top_k", x, shape=[0, 1], indptr=empty(1), indices=empty(0), list_length=2**40
     ),

@@ -131,4 +131,6 @@ def _bytes_for_keys(fields: Fields) -> int:
     if fields.array("dynamic", bool, ()) and not is_layout:
         return 0
     has_whole_blocks = fields.text("kind") == "block" and "masks" not in fields
-    return max(math.prod(batch), 1) * max(keys - queries, 0) * (4 if has_whole_blocks else 16)
+    # An empty batch stores no list at all, yet one matrix is planned for its shapes.
+    unlisted = keys if 0 in batch else math.prod(batch) * max(keys - queries, 0)
+    return unlisted * (4 if has_whole_blocks else 16)

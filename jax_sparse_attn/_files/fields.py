@@ -12,7 +12,7 @@ from .._inputs import MAX_LENGTH
 
 _MOST_AXES = 32
 # Limits in bytes: this many, plus so many times the size of the file.
-_MOST_INFLATED = 2**24, 32
+_MOST_INFLATED = 2**16, 32
 _MOST_CLAIMED = 2**29, 256
 
 # What zipfile and NumPy raise on a malformed header, which NumPy parses as Python source.
@@ -95,7 +95,7 @@ class Fields:
             raise zipfile.BadZipFile(f"its {name} cannot be read: {error}") from None
         if array.size == 0:
             # Its other axes cost the file nothing, but planning still makes arrays along them.
-            self.claim(name, 4 * array.itemsize * math.prod(max(n, 1) for n in array.shape))
+            self.claim(name, 64 * array.itemsize * math.prod(max(n, 1) for n in array.shape))
         return array
 
     def _contents(self, member: zipfile.ZipInfo) -> bytes:
