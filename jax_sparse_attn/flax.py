@@ -14,8 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ._frontend.attention import attention
-from ._inputs import concrete_array
-from ._patterns.indices import is_traced
+from ._inputs import concrete_array, is_traced
 from ._patterns.pattern import Pattern
 from .masks import Mask
 

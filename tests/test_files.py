@@ -83,6 +83,15 @@ def test_round_trip(name, tmp_path):
     assert_same(jsa.load(str(tmp_path / "no suffix")), original)
 
 
+@pytest.mark.parametrize(("queries", "version"), [(8, 1), (2**13, 2)])
+def test_only_what_older_releases_would_misread_is_of_a_newer_version(queries, version, tmp_path):
+    pattern = TopKPattern([np.arange(1000)], 1000, groups=np.zeros(queries, int), dynamic=True)
+    jsa.save(tmp_path / "x.npz", pattern)
+    with np.load(tmp_path / "x.npz") as arrays:
+        assert (arrays["version"], "groups" in arrays) == (version, version == 2)
+    assert jsa.load(tmp_path / "x.npz").shape == (queries, 1000)
+
+
 def test_every_saved_file_is_tested():
     assert {path.stem for path in SAVED.glob("*.npz")} == {*PATTERNS, *PACKED}
 
@@ -256,7 +265,7 @@ def test_a_compressed_copy_opens(tmp_path):
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("csr", {"version": 2}, "newer format version 2"),
+        ("csr", {"version": 3}, "newer format version 3"),
         ("csr", {"format": None}, "not written by"),
         ("csr", {"kind": "mesh"}, "damaged: its kind is 'mesh'"),
         ("csr", {"indices": None}, "damaged: it has no indices"),

@@ -11,16 +11,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._inputs import integer
+from .._inputs import integer, is_traced
 from .._packed.matrix import PackedMatrix
-from .._patterns.indices import is_traced
 from .._patterns.pattern import Pattern
 from .fields import Fields
 from .packed import bias_arrays, bias_from, packed_arrays, packed_from
 from .patterns import KINDS, pattern_arrays, pattern_from
 from .writing import FilePath, write_file
 
-_FORMAT, _VERSION = "jax_sparse_attn", 1
+_FORMAT, _VERSION = "jax_sparse_attn", 2
 
 
 def save(path: FilePath, pattern_or_packed: Pattern | PackedMatrix) -> None:
@@ -88,7 +87,9 @@ def _on_host(value: Any) -> Any:
 
 
 def _write(path: FilePath, arrays: dict[str, Any]) -> None:
-    contents = {"format": _FORMAT, "version": _VERSION, "fields": [*arrays], **arrays}
+    # The oldest version that holds them, so that older releases open what they can, and no more.
+    version = 2 if "groups" in arrays or "bias" in arrays else 1
+    contents = {"format": _FORMAT, "version": version, "fields": [*arrays], **arrays}
     write_file(path, lambda file: np.savez(file, **contents))
 
 
