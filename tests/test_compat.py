@@ -390,12 +390,17 @@ def test_arguments_of_the_wrong_type(call, message):
             ),
             r"B \* H = 4",
         ),
-        (lambda: xformers.csr_to_coo(2, 2, [0, 1, 2], [0, 3]), r"indices\[1\] is 3"),
+        (lambda: xformers.csr_to_coo(2, 2, [0, 1, 2], [0, 2]), r"indices\[1\] is 2"),
+        (lambda: xformers.coo_sddmm(DENSE, DENSE, None, [5], [0]), r"row_coo\[0\] is 5"),
+        (
+            lambda: paddle.sparse_attention(*np.ones((3, 1, 1, 1, 2)), [[[0, 1]]], [[[1, 9]]]),
+            "is 1",
+        ),
         (lambda: xformers.SparseCS(DENSE) & np.ones((3, 5, 7), bool), "other must broadcast"),
         (lambda: xformers.SparseCS.wrap((1, 2), [1.0], None, [0, 1], [1], None), "values, row_"),
         (
-            lambda: fast_transformers.sparse_dot_product(*np.ones((2, 1, 1, 1, 2)), [[[[2]]]]),
-            "is 2",
+            lambda: fast_transformers.sparse_dot_product(*np.ones((2, 1, 1, 1, 2)), [[[[1]]]]),
+            "is 1",
         ),
     ],
 )

@@ -1,11 +1,12 @@
 """`sparse_product` of idiap/fast-transformers. A repeated index counts each time."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
 import jax_sparse_attn as jsa
+
+from ._indices import check_indices
 
 __all__ = [
     "clustered_sparse_dot_product",
@@ -54,10 +55,5 @@ def _lists(topk: ArrayLike, keys: ArrayLike, groups: ArrayLike | None = None) ->
             "expected keys or values [N, H, S, E] and topk [N, H, L or C, k], got "
             f"{np.shape(keys)} and {np.shape(topk)}"
         )
-    # Traced groups out of range are padding already.
-    if groups is not None and not isinstance(groups, jax.core.Tracer):
-        chosen = np.asarray(groups)
-        if jnp.issubdtype(chosen.dtype, np.integer):
-            inside = (chosen >= 0) & (chosen < np.shape(topk)[-2])
-            groups = np.where(inside, chosen.astype(np.int64), -1)
+    check_indices("topk", topk, np.shape(keys)[-2], "keys")
     return jsa.TopKPattern(topk, np.shape(keys)[-2], groups=groups, dynamic=True)

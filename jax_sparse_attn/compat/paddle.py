@@ -9,6 +9,8 @@ from jax.typing import ArrayLike
 
 import jax_sparse_attn as jsa
 
+from ._indices import csr_pattern
+
 __all__ = ["attention", "sparse_attention"]
 
 
@@ -75,5 +77,5 @@ def sparse_attention(
             f"query and key must be [B, H, L, D], got {np.shape(query)} and {np.shape(key)}"
         )
     shape = np.shape(query)[2], np.shape(key)[2]
-    pattern = jsa.CSRPattern(sparse_csr_offset, sparse_csr_columns, shape, dynamic=True)
+    pattern = csr_pattern(sparse_csr_offset, sparse_csr_columns, shape)
     return attention(query, key, value, pattern, key_padding_mask, attn_mask)

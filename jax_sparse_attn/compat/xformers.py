@@ -13,8 +13,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 import jax_sparse_attn as jsa
-from jax_sparse_attn._inputs import checked_array, concrete_array
-from jax_sparse_attn._patterns.indices import is_traced
+from jax_sparse_attn._inputs import checked_array, concrete_array, is_traced
+
+from ._indices import check_indices, csr_pattern
 
 __all__ = ["SparseCS", "coo_sddmm", "csr_sddmm", "csr_to_coo", "sddmm_sputnik", "spmm_sputnik"]
 
@@ -28,7 +29,7 @@ def sddmm_sputnik(
 ) -> jax.Array:
     """The stored entries `[B, nnz]` of `a @ b.mT`, for a `[B, M, K]` and b `[B, N, K]`."""
     shape = _rows("a", a), _rows("b", b)
-    pattern = jsa.CSRPattern(row_offsets, column_indices, shape, dynamic=True)
+    pattern = csr_pattern(row_offsets, column_indices, shape)
     return jsa.sddmm(a, b, pattern, precision="highest")
 
 
@@ -40,6 +41,8 @@ def coo_sddmm(
 ) -> jax.Array:
     """`sddmm_sputnik` with each entry's row in place of the offsets."""
     shape = _rows("a", a), _rows("b", b)
+    check_indices("row_coo", row_coo, shape[0], "rows")
+    check_indices("column_indices", column_indices, shape[1], "columns")
     pattern = jsa.CSRPattern.from_coo(row_coo, column_indices, shape, dynamic=True)
     return jsa.sddmm(a, b, pattern, precision="highest")
 
@@ -48,7 +51,7 @@ def csr_to_coo(
     m: int, n: int, row_offsets: ArrayLike, column_indices: ArrayLike
 ) -> tuple[jax.Array, jax.Array]:
     """`(row_coo, column_indices)` of an m by n matrix."""
-    return jsa.CSRPattern(row_offsets, column_indices, (m, n), dynamic=True).coords()
+    return csr_pattern(row_offsets, column_indices, (m, n)).coords()
 
 
 def spmm_sputnik(
@@ -60,7 +63,7 @@ def spmm_sputnik(
     m: int,
 ) -> jax.Array:
     """The m-row sparse matrices of `values` `[B, nnz]` times b `[B, N, K]`: `[B, m, K]`."""
-    pattern = jsa.CSRPattern(row_offsets, column_indices, (m, _rows("b", b)), dynamic=True)
+    pattern = csr_pattern(row_offsets, column_indices, (m, _rows("b", b)))
     return jsa.spmm(values, b, pattern, precision="highest")
 
 
@@ -109,7 +112,7 @@ class SparseCS:
         transp_info: object,
     ) -> "SparseCS":
         """From `(M, N)`, `values` `[B, nnz]` and their compressed rows. The rest is ignored."""
-        pattern = jsa.CSRPattern(row_offsets, column_indices, shape, dynamic=True)
+        pattern = csr_pattern(row_offsets, column_indices, shape)
         stored = checked_array("values", values)
         if pattern.batch_shape or stored.shape[1:] != (pattern.nnz,):
             raise ValueError(
