@@ -213,6 +213,7 @@ class AttentionCall : public CallBuffers {
     Scores& s = p.scores;
     s.scale = optional("scale", lse_type(), p);
     s.offsets = optional("offsets", ffi::S32, p);
+    s.positions = optional("positions", ffi::S32, p);
     s.slopes = optional("slopes", lse_type(), p);
     s.sinks = optional("sinks", lse_type(), p);
     s.bias = optional("bfloat16_bias", ffi::BF16, p);

@@ -28,13 +28,14 @@ class PairRules {
   JSA_INLINE PairRules(const Problem& p, int batch, int head, int own)
       : batch_(batch), head_(head), own_(own) {
     if (kKeywords) scores_ = HeadScores<Real>::of(p, batch, head);
+    if (kKeywords && !kOwnsQuery) offset_ = query_offset(p, batch);
   }
 
-  // `listed` is what the plan gives: a key, or a query's position.
+  // `listed` is what the plan gives: a key, or a query's row.
   JSA_INLINE Pair look_up(const Problem& p, int listed, int64_t place) const {
     Pair pair{listed, place, 0, true};
     if (kKeywords && !kOwnsQuery && listed >= 0) {
-      const int64_t token = int64_t{listed} - scores_.offset;
+      const int64_t token = int64_t{listed} - offset_;
       pair.token = token >= 0 && token < p.query.tokens ? token : -1;
     }
     const int query = query_of(pair), key = key_of(pair);
@@ -92,7 +93,7 @@ class PairRules {
   JSA_INLINE int query_of(const Pair& pair) const { return kOwnsQuery ? own_ : pair.token; }
   JSA_INLINE int key_of(const Pair& pair) const { return kOwnsQuery ? pair.token : own_; }
 
-  int batch_, head_, own_;
+  int batch_, head_, own_, offset_ = 0;
   HeadScores<Real> scores_;
 };
 

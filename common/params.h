@@ -29,8 +29,9 @@ struct Cuts {
 
 // Keywords that change scores or weights; see scores.h. Floats are float32, or float64 for float64.
 struct Scores {
-  Table scale;    // in place of Problem::scale
-  Table offsets;  // the first query's position
+  Table scale;      // in place of Problem::scale
+  Table offsets;    // the first query's row in the plan
+  Table positions;  // its position for ALiBi
   Table slopes, sinks, bias, sparse_bias;
   bool bias_is_bfloat16;
   double softcap;  // or 0

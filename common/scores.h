@@ -9,10 +9,7 @@
 namespace jsa {
 
 JSA_INLINE int query_offset(const Problem& p, int batch) {
-  // Bounded, so that no position or distance overflows.
-  constexpr int kFarthest = 1 << 30;
-  const Table& offsets = p.scores.offsets;
-  return offsets ? lesser(greater(*offsets.of<int32_t>(batch), -kFarthest), kFarthest) : 0;
+  return p.scores.offsets ? *p.scores.offsets.of<int32_t>(batch) : 0;
 }
 
 template <typename Real>
@@ -28,19 +25,19 @@ JSA_INLINE Real sink_of(const Problem& p, int batch, int head) {
 template <typename Real>
 struct HeadScores {
   Real scale, slope;
-  int offset;
+  int position;                            // of the first query
   const int32_t *query_draws, *key_draws;  // null without dropout
 
   JSA_INLINE static HeadScores of(const Problem& p, int batch, int head) {
     const Scores& s = p.scores;
     return {scale_of<Real>(p, batch), s.slopes ? *s.slopes.of<Real>(batch, head) : 0,
-            query_offset(p, batch),
+            s.positions ? *s.positions.of<int32_t>(batch) : 0,
             s.query_draws ? s.query_draws.of<int32_t>(batch, head) : nullptr,
             s.key_draws ? s.key_draws.of<int32_t>(batch) : nullptr};
   }
 
   JSA_INLINE Real distance(int query, int key) const {
-    const int64_t difference = int64_t{offset} + query - key;
+    const int64_t difference = int64_t{position} + query - key;
     return static_cast<Real>(difference < 0 ? -difference : difference);
   }
 };

@@ -85,7 +85,7 @@ class PanelOptions {
   JSA_INLINE void for_each_distance(Visit visit) const {
     const int first_query = kOwnsQueries ? at_.own : at_.streamed,
               first_key = kOwnsQueries ? at_.streamed : at_.own;
-    const Real first = int64_t{head_.offset} + first_query - first_key;
+    const Real first = int64_t{head_.position} + first_query - first_key;
     for_each_pair([&](int i, int query, int key) {
       const Real difference = first + Real((query - first_query) - (key - first_key));
       visit(i, difference < 0 ? -difference : difference);

@@ -10,7 +10,6 @@ import numpy as np
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from ._backends.operands import accumulator_dtype, survives
 from ._frontend.arguments import Arguments, check_arguments
 from ._frontend.dropout import draws
 from ._frontend.keywords import Sizes
@@ -55,7 +54,7 @@ def attention(
     """
     checked = check_arguments(**locals())
     q, k, v, given = checked.query, checked.key, checked.value, checked.keywords
-    sizes, wide = Sizes.of(q, k), accumulator_dtype(q.dtype)
+    sizes, wide = Sizes.of(q, k), jnp.promote_types(q.dtype, np.float32)
     if given.key_mask is not None:
         k, v = (jnp.where(given.key_mask[..., 0, 0, :, None, None], x, 0) for x in (k, v))
     k, v = (jnp.repeat(x, q.shape[-2] // x.shape[-2], axis=-2) for x in (k, v))
@@ -63,25 +62,27 @@ def attention(
     def product(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
         return jnp.einsum(spec, a, b, precision=checked.precision, preferred_element_type=wide)
 
-    i, j = (
+    t, j = (
         jax.lax.broadcasted_iota(np.int32, (1,) * (q.ndim - 2) + shape, q.ndim - 2 + axis)
         for axis, shape in enumerate([(sizes.queries, 1), (1, sizes.keys)])
     )
-    i = i if given.offsets is None else i + given.offsets
+    offset, excess, low_bits = given.offsets or (jnp.zeros_like(t[..., :1, :]), 0, None)
     scores = product("...tnd,...snd->...nts", q, k)
     scores *= checked.scale if given.scale is None else given.scale
     if checked.softcap:
-        scores = checked.softcap * jnp.tanh(scores / checked.softcap)
+        scores = _capped(scores, checked.softcap)
     if given.bias is not None:
         scores += given.bias.astype(wide)
     if given.slopes is not None:
-        scores -= given.slopes * abs(i - j).astype(wide)
+        scores -= given.slopes * (abs(offset.astype(wide) - (j - t).astype(wide)) + excess)
     if checked.pattern is not None:
-        scores += _pattern_logits(checked, sizes, i)
-    for condition in _conditions(checked, i, j):
+        scores += _pattern_logits(checked, sizes, t, offset)
+    for condition in _conditions(checked, j - t <= offset, j):
         scores = jnp.where(condition, scores, -jnp.inf)
 
     sink = -jnp.inf if given.sinks is None else given.sinks
+    if given.misread is not None:
+        sink = jnp.where(given.misread, np.nan, sink).astype(wide)
     maximum = jnp.maximum(scores.max(axis=-1, keepdims=True, initial=-jnp.inf), sink)
     is_empty = jnp.isneginf(maximum)
     shift = jax.lax.stop_gradient(jnp.where(is_empty, 0, maximum))
@@ -89,19 +90,27 @@ def attention(
     total = jnp.where(is_empty, 1, exponentials.sum(axis=-1, keepdims=True) + jnp.exp(sink - shift))
     weights = exponentials / total
     if rate := checked.dropout_rate:
-        by_query, by_key = draws(given.dropout_rng, sizes, given.offsets, checked.broadcast_dropout)
-        weights = jnp.where(survives(by_query.mT, by_key, rate), weights / (1 - rate), 0)
+        by_query, by_key = draws(given.dropout_rng, sizes, low_bits, checked.broadcast_dropout)
+        survives = (by_query.mT * by_key).astype(np.uint32) >= np.uint32(rate * 2**32)
+        weights = jnp.where(survives, weights / (1 - rate), 0)
 
     out = product("...nts,...snd->...tnd", weights.astype(q.dtype), v).astype(q.dtype)
     lse = jnp.where(is_empty, -jnp.inf, shift + jnp.log(total))
     return (out, lse[..., 0].mT) if checked.return_lse else out
 
 
-def _conditions(checked: Arguments, i: jax.Array, j: jax.Array) -> list[jax.Array]:
+def _capped(scores: jax.Array, cap: float) -> jax.Array:
+    """Safe from a cap that the scores' dtype cannot hold, or that they underflow beside."""
+    limits = jnp.finfo(scores.dtype)
+    cap = min(max(cap, float(limits.tiny) / float(limits.eps)), float(limits.max) / 8)
+    return jnp.where(abs(scores) < cap * float(limits.eps), scores, cap * jnp.tanh(scores / cap))
+
+
+def _conditions(checked: Arguments, is_past: jax.Array, j: jax.Array) -> list[jax.Array]:
     given = checked.keywords
     conditions = [x for x in (given.key_mask, given.mask) if x is not None]
     if checked.is_causal:
-        conditions.append(j <= i)
+        conditions.append(is_past)
     if given.query_ids is not None:
         conditions.append(given.query_ids.mT == given.key_ids)
     if given.starts is not None:
@@ -109,9 +118,10 @@ def _conditions(checked: Arguments, i: jax.Array, j: jax.Array) -> list[jax.Arra
     return conditions
 
 
-def _pattern_logits(checked: Arguments, sizes: Sizes, positions: jax.Array) -> jax.Array:
+def _pattern_logits(checked: Arguments, sizes: Sizes, t: jax.Array, offset: jax.Array) -> jax.Array:
     """What the pattern adds to each pair: the log of its entries' summed `exp(sparse_bias)`."""
-    pattern, given, wide = checked.pattern, checked.keywords, accumulator_dtype(checked.query.dtype)
+    pattern, given = checked.pattern, checked.keywords
+    wide = jnp.promote_types(checked.query.dtype, np.float32)
 
     def by_query_head(x: jax.Array, trailing: int) -> jax.Array:
         x = jax.lax.expand_dims(x, range(len(sizes.batch) + 1 + trailing - x.ndim))
@@ -132,12 +142,14 @@ def _pattern_logits(checked: Arguments, sizes: Sizes, positions: jax.Array) -> j
         values = jnp.where(rows_of >= 0, biases, -jnp.inf).astype(wide)
         each = jnp.vectorize(partial(_log_sums, pattern.shape), signature="(e),(e),(e)->(t,s)")
         logits = each(*jnp.broadcast_arrays(rows_of, columns_of, values))
-    if given.offsets is None:
+    rows = logits.shape[-2]
+    if given.offsets is None or rows == sizes.queries < sizes.keys:
         return logits
     padded = jnp.pad(
         logits, [(0, 0)] * (logits.ndim - 2) + [(0, 1), (0, 0)], constant_values=-jnp.inf
     )
-    return jnp.take_along_axis(padded, positions.clip(-1, logits.shape[-2]), axis=-2)
+    positions = t + offset.clip(-sizes.queries, rows)
+    return jnp.take_along_axis(padded, positions.clip(-1, rows), axis=-2)
 
 
 def _log_sums(shape: Shape, rows: jax.Array, columns: jax.Array, values: jax.Array) -> jax.Array:

@@ -51,7 +51,7 @@ class StepOptions {
         unit_(kAny ? head.unit : Real(p.scale)),
         unit_slope_(head.unit_slope) {
     const int64_t difference =
-        int64_t{at.own} - at.streamed + (kOwnsQueries ? head.offset : -head.offset);
+        int64_t{at.own} - at.streamed + (kOwnsQueries ? head.position : -head.position);
     is_ahead_ = difference < kTile;
     first_difference_ = Real(difference + fragment_row(0) - fragment_column(0));
     if (drops()) {

@@ -57,7 +57,8 @@ class Structure(NamedTuple):
 
     plan: Any  # a Plan
     cuts: Cuts
-    offsets: Any  # int32 [..., 1, 1, 1]: the first query's position
+    offsets: Any  # int32 [..., 1, 1, 1]: the first query's row in the plan
+    positions: Any  # int32 [..., 1, 1, 1]: its position for ALiBi, from -T to S
     scale: Any  # [..., 1, 1, 1], positive, in place of the option
     query_draws: Any  # int32 [..., N, 1, T], for dropout
     key_draws: Any  # int32 [..., 1, 1, S]
@@ -67,7 +68,7 @@ class Structure(NamedTuple):
 class Options:
     scale: float = 1.0  # in attention, positive: kernels take a row's maximum before scaling
     is_causal: bool = False  # never with offsets
-    pattern_has_rows: bool = True  # False for no pattern, which an offset does not move in
+    pattern_has_rows: bool = True  # False if the plan keeps every pair
     softcap: float = 0.0
     dropout_rate: float = 0.0
     reproducible: bool = False

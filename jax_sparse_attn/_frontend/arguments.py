@@ -12,7 +12,7 @@ from .._backends.operands import accumulator_dtype
 from .._inputs import checked_array, matrix_shape
 from .._patterns.pattern import Pattern
 from ..masks import Mask
-from .keywords import Keywords, Sizes, check_keywords, python_number
+from .keywords import Keywords, Sizes, check_keywords, check_offsets, python_number
 
 MAX_HEAD_SIZE = 576
 DTYPES = ("bfloat16", "float16", "float32", "float64")
@@ -24,6 +24,7 @@ class Arguments(NamedTuple):
     value: jax.Array
     pattern: Mask | Pattern | None
     keywords: Keywords
+    pattern_rows: int | None  # how many the pattern has, if `query_offset` moves along them
     scale: float  # unless it is among the keywords
     is_causal: bool
     softcap: float  # or 0
@@ -48,13 +49,18 @@ def check_arguments(query: Any, key: Any, value: Any, pattern: Any, **given: Any
         raise ValueError(f"softcap must be positive, or None for no cap, got {softcap}")
     rate, given["dropout_rng"] = _dropout(given["dropout_rate"], given["dropout_rng"])
     layout = pattern._value_layout if isinstance(pattern, Pattern) else None
+    sizes = Sizes.of(query, key)
+    with jax.ensure_compile_time_eval():  # keeps a concrete offset concrete
+        offsets = check_offsets(given["query_offset"], sizes.batch, query.dtype)
+        rows = None if offsets is None else _rows_by_position(pattern, sizes, offsets.nearest)
     flags = ("is_causal", "broadcast_dropout", "return_lse", "reproducible")
     return Arguments(
         query,
         key,
         value,
         pattern,
-        check_keywords(Sizes.of(query, key), query.dtype, layout, given),
+        check_keywords(sizes, query.dtype, layout, offsets, given),
+        pattern_rows=rows,
         scale=scale,
         softcap=softcap,
         dropout_rate=rate,
@@ -157,6 +163,24 @@ def _check_pattern(
             "chosen[:, None] for one list per example, or chosen[None] for one per head"
         )
     _check_leading_axes(pattern.batch_shape, query, key)
+
+
+def _rows_by_position(
+    pattern: Mask | Pattern | None, sizes: Sizes, offsets: jax.Array
+) -> int | None:
+    """None if there is no pattern, or it has a row for each query as given."""
+    if pattern is None:
+        return None
+    rows = sizes.keys if isinstance(pattern, Mask) else pattern.shape[0]
+    if rows == sizes.queries < sizes.keys:
+        return None
+    if rows and not isinstance(offsets, jax.core.Tracer) and (offsets >= rows).any():
+        raise ValueError(
+            f"query_offset is {offsets.max()}, past all {rows} rows of the pattern, so nothing "
+            "would be kept. Give a pattern with a row for each position, or with exactly one for "
+            "each query; a mask has a row for each key"
+        )
+    return rows
 
 
 def _check_leading_axes(

@@ -1,6 +1,6 @@
 """The public attention function."""
 
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -8,17 +8,15 @@ import jax.numpy as jnp
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from .._backends.compiled.kernel_problem import query_positions
 from .._backends.merging import by_head
-from .._backends.operands import Options, Outputs, leading_rank
+from .._backends.operands import Outputs, leading_rank
 from .._patterns.pattern import Pattern
-from .._plans.engines import Plan, cached_plan, cached_tiles
+from .._plans.engines import cached_plan
 from .._primitives.attention import forward
 from .._primitives.explicit_mesh import split_over
 from .._primitives.tree_primitive import any_empty
 from ..masks import Mask
 from .arguments import check_arguments
-from .keywords import Sizes
 from .problem import Problem
 
 
@@ -65,12 +63,14 @@ def attention(
       is_causal: keep `j <= i`.
       query_offset: an int or `[B]`: query t stands at position `offset + t`, for the pattern's
         rows, `is_causal`, ALiBi and dropout. A mask is then compiled for `(S, S)`, a pattern may
-        have any number of rows, and a position outside them keeps nothing.
+        have any number of rows, and a position outside them keeps nothing. But a pattern of T
+        rows, with T < S, has a row for each query as given.
       segment_ids: ints `[B, T]`, or a tuple of `[B, T]` and `[B, S]`: keep equal ids.
       key_range: `(start, stop)`, each broadcasting to `[B, T]`: keep `start <= j < stop`.
       key_mask: `[B, S]`, nonzero keeps. What the excluded keys and values hold, NaN included,
         reaches no result.
-      mask: broadcasts to `[B, N, T, S]`; nonzero keeps.
+      mask: broadcasts to `[B, N, T, S]`; nonzero keeps. An additive mask is a `bias`: negative
+        floats here, or in `key_mask`, raise, or give NaN where they are traced.
       bias: broadcasts to `[B, N, T, S]`, and is added to the scores; -inf masks.
       sparse_bias: the same for each stored entry: broadcasts to `[B, N, *value layout]`.
       alibi_slopes: `[N]`: adds `-slope * abs(i - j)`.
@@ -90,35 +90,26 @@ def attention(
       `lse` is `[..., T, N]` in float32 (float64 for float64 inputs).
     """
     checked = check_arguments(**locals())
-    out, lse = _sparse_attention(Problem.of(checked))
-    return (out, lse) if checked.return_lse else out
+    return _sparse_attention(Problem.of(checked), checked.return_lse)
 
 
-@jax.jit
-def _sparse_attention(problem: Problem) -> Outputs:
+@partial(jax.jit, static_argnums=1)
+def _sparse_attention(problem: Problem, return_lse: bool) -> Any:
     for name in ("query", "key", "value"):
         if names := split_over(getattr(problem, name), -3):
             raise ValueError(
                 f"{name} has its tokens split over the Explicit mesh axes {names}: use "
                 "sequence_parallel_attention, or gather them with jax.reshard"
             )
-    options, source = problem.options, problem.source
-    inputs, structure = problem.operands()
+    (options, inputs, structure), source = problem.operands(), problem.source
     if isinstance(source, Mask):
-        source = _plan_mask(source, Sizes.of(*inputs[:2]), options, structure.offsets)
+        keys = inputs.key.shape[-3]
+        rows = inputs.query.shape[-3] if structure.offsets is None else keys
+        source = cached_plan(source, (rows, keys))
     structure = structure._replace(plan=source.with_rank(leading_rank(inputs)))
-    if options.is_causal and structure.offsets is not None:
-        cuts = structure.cuts.up_to(query_positions(inputs, structure))
-        options, structure = replace(options, is_causal=False), structure._replace(cuts=cuts)
     outputs: Outputs = forward(options, inputs, structure)
     if inputs.sinks is not None and any_empty(inputs, structure):
-        return outputs._replace(lse=jnp.broadcast_to(by_head(inputs.sinks), outputs.lse.shape))
-    return outputs
-
-
-def _plan_mask(mask: Mask, sizes: Sizes, options: Options, offsets: jax.Array | None) -> Plan:
-    if offsets is None:
-        return cached_plan(mask, (sizes.queries, sizes.keys))
-    if options.pattern_has_rows:
-        return cached_plan(mask, (sizes.keys, sizes.keys))
-    return cached_tiles(mask, (sizes.queries, sizes.keys))  # Rows would move with the offset.
+        outputs = outputs._replace(lse=jnp.broadcast_to(by_head(inputs.sinks), outputs.lse.shape))
+    outputs = problem.finish(outputs)
+    # An lse of -inf that nobody asked for must not leave the jit: it would trip jax.debug_infs.
+    return tuple(outputs) if return_lse else outputs.out

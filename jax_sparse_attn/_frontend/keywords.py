@@ -4,6 +4,8 @@ That form is a table `[*batch, heads, rows, columns]`, with as many batch axes a
 Axes that broadcast have size 1.
 """
 
+import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -13,9 +15,7 @@ import numpy as np
 from .._backends.operands import accumulator_dtype
 from .._inputs import checked_array, concrete_array
 from .._patterns.indices import integers, saturate
-
-# Offsets are bounded, so that no position or distance overflows.
-_FARTHEST = 2**30
+from .segment_ids import as_int32
 
 
 class Sizes(NamedTuple):
@@ -29,11 +29,19 @@ class Sizes(NamedTuple):
         return Sizes(query.shape[:-3], query.shape[-2], query.shape[-3], key.shape[-3])
 
 
+class Offsets(NamedTuple):
+    """The first query's position, of any width, as tables `[..., 1, 1, 1]`."""
+
+    nearest: Any  # int32
+    excess: Any  # float: how far it lies from that
+    low_bits: Any  # uint32
+
+
 class Keywords(NamedTuple):
     """None where one was not given."""
 
     scale: Any  # only if it is a JAX array
-    offsets: Any  # int32 [..., 1, 1, 1]
+    offsets: Offsets | None
     query_ids: Any  # int32 [..., 1, 1, T]
     key_ids: Any  # int32 [..., 1, 1, S]
     starts: Any  # int32 [..., 1, 1, T or 1]
@@ -45,10 +53,16 @@ class Keywords(NamedTuple):
     slopes: Any  # [..., N, 1, 1]
     sinks: Any
     dropout_rng: Any  # only if the rate is not 0
+    # bool [..., N, 1, 1]: where a traced float mask has a negative entry. The results must be NaN.
+    misread: Any
 
 
 def check_keywords(
-    sizes: Sizes, dtype: Any, layout: tuple[int, ...] | None, given: dict[str, Any]
+    sizes: Sizes,
+    dtype: Any,
+    layout: tuple[int, ...] | None,
+    offsets: Offsets | None,
+    given: dict[str, Any],
 ) -> Keywords:
     """`layout` is the pattern's value layout, if it has one."""
     batch, heads, queries, keys = sizes
@@ -69,23 +83,22 @@ def check_keywords(
         values = table(name, floats, "[N]", (heads,))
         return None if values is None else values.reshape((1,) * len(batch) + (-1, 1, 1))
 
-    offsets = table("query_offset", _positions, "[B]", batch)
     query_ids, key_ids = _segment_ids(given["segment_ids"], sizes)
     starts, stops = _key_range(given["key_range"], sizes)
-    key_mask = given["key_mask"]
+    mask, key_mask = table("mask", _mask, *pairs), given["key_mask"]
+    if key_mask is not None:
+        key_mask = _by_token("key_mask", _mask("key_mask", key_mask), "[batch, S]", (*batch, keys))
+    floats_traced = [x for x in (mask, key_mask) if x is not None and x.dtype != bool]
+    negative = [(x < 0).any(axis=(-2, -1), keepdims=True) for x in floats_traced]
     return Keywords(
         scale=given["scale"],
-        offsets=None
-        if offsets is None
-        else offsets.clip(-_FARTHEST, _FARTHEST)[..., None, None, None],
+        offsets=offsets,
         query_ids=query_ids,
         key_ids=key_ids,
         starts=starts,
         stops=stops,
-        key_mask=None
-        if key_mask is None
-        else _by_token("key_mask", _nonzero("key_mask", key_mask), "[batch, S]", (*batch, keys)),
-        mask=table("mask", _nonzero, *pairs),
+        key_mask=None if key_mask is None else key_mask.astype(bool),
+        mask=None if mask is None else mask.astype(bool),
         bias=table("bias", floats, *pairs),
         sparse_bias=None
         if given["sparse_bias"] is None
@@ -93,28 +106,42 @@ def check_keywords(
         slopes=by_head("alibi_slopes"),
         sinks=by_head("sinks"),
         dropout_rng=given["dropout_rng"],
+        misread=functools.reduce(jnp.logical_or, negative) if negative else None,
     )
 
 
-def _broadcastable(name: str, array: jax.Array, meaning: str, shape: tuple[int, ...]) -> jax.Array:
-    padded = (1,) * (len(shape) - array.ndim) + array.shape
-    if len(padded) != len(shape) or any(
-        n not in (1, m) for n, m in zip(padded, shape, strict=True)
-    ):
+def _broadcasts(given: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    pairs = zip(given[::-1], shape[::-1], strict=False)
+    return len(given) <= len(shape) and all(n in (1, m) for n, m in pairs)
+
+
+def _broadcastable(name: str, array: Any, meaning: str, shape: tuple[int, ...]) -> Any:
+    if not _broadcasts(array.shape, shape):
         raise ValueError(f"{name} must broadcast to {meaning} = {shape}, got {array.shape}")
-    return array.reshape(padded)
+    return array.reshape((1,) * (len(shape) - array.ndim) + array.shape)
 
 
-def _by_token(name: str, array: jax.Array, meaning: str, shape: tuple[int, ...]) -> jax.Array:
+def _by_token(name: str, array: Any, meaning: str, shape: tuple[int, ...]) -> Any:
     """Only the batch axes broadcast."""
     if array.shape[-1:] != shape[-1:]:
         raise ValueError(f"{name} must have shape {meaning} = {shape}, got {array.shape}")
     return _broadcastable(name, array, meaning, shape)[..., None, None, :]
 
 
-def _nonzero(name: str, value: Any) -> jax.Array:
-    # Compared on the host first: without x64, JAX would wrap an int64 such as 2**32 to zero.
-    return checked_array(name, value != 0 if isinstance(value, np.ndarray) else value).astype(bool)
+def _mask(name: str, value: Any) -> jax.Array:
+    """As bool, unless it is traced and holds floats, whose signs cannot be checked yet."""
+    with jax.ensure_compile_time_eval():
+        # NumPy's stay on the host: without x64, JAX would wrap an int64 such as 2**32 to zero.
+        array = value if isinstance(value, np.ndarray) else checked_array(name, value)
+        if jnp.issubdtype(array.dtype, jnp.floating):
+            if isinstance(array, jax.core.Tracer):
+                return jnp.asarray(array)
+            if (array < 0).any():
+                raise ValueError(
+                    f"{name} keeps the pairs where it is nonzero, but has negative entries, as an "
+                    f"additive mask does. Pass that as bias=, or write {name}=(x == 0)"
+                )
+    return checked_array(name, array != 0 if isinstance(array, np.ndarray) else array).astype(bool)
 
 
 def _integers(name: str, value: Any) -> Any:
@@ -123,17 +150,14 @@ def _integers(name: str, value: Any) -> Any:
     return value if is_ready else integers(name, value)
 
 
-def _positions(name: str, value: Any) -> jax.Array:
-    return jnp.asarray(saturate(_integers(name, value)))
-
-
-def _ids(value: Any) -> jax.Array:
-    """As int32. Wider ids, such as hashes, have their high half mixed in."""
-    ids = _integers("segment_ids", value)
-    if ids.dtype.itemsize == 8:
-        ids = ids.astype(np.int64)
-        ids = ids + ((ids - ids.astype(np.int32).astype(np.int64)) >> 32) * 0x1E3779B1
-    return jnp.asarray(ids.astype(np.int32))
+def check_offsets(value: Any, batch: tuple[int, ...], dtype: Any) -> Offsets | None:
+    if value is None:
+        return None
+    offsets = _broadcastable("query_offset", _integers("query_offset", value), "[B]", batch)
+    offsets = offsets[..., None, None, None]
+    nearest = saturate(offsets)
+    excess = abs((offsets - nearest.astype(offsets.dtype)).astype(accumulator_dtype(dtype)))
+    return Offsets(*map(jnp.asarray, (nearest, excess, offsets.astype(np.uint32))))
 
 
 def _segment_ids(value: Any, sizes: Sizes) -> tuple[Any, Any]:
@@ -148,9 +172,10 @@ def _segment_ids(value: Any, sizes: Sizes) -> tuple[Any, Any]:
         value = value, value
     if len(value) != 2:
         raise ValueError(f"segment_ids must be an array or a tuple of two, got {len(value)} items")
-    return (
-        _by_token("segment_ids", _ids(value[0]), "[B, T]", (*sizes.batch, sizes.queries)),
-        _by_token("segment_ids", _ids(value[1]), "[B, S]", (*sizes.batch, sizes.keys)),
+    query_ids, key_ids = (_integers("segment_ids", x) for x in value)
+    return as_int32(
+        _by_token("segment_ids", query_ids, "[B, T]", (*sizes.batch, sizes.queries)),
+        _by_token("segment_ids", key_ids, "[B, S]", (*sizes.batch, sizes.keys)),
     )
 
 
@@ -159,12 +184,20 @@ def _key_range(value: Any, sizes: Sizes) -> tuple[Any, Any]:
         return None, None
     if not isinstance(value, (tuple, list)) or len(value) != 2:
         raise TypeError(f"key_range must be a tuple (start, stop), got {type(value).__name__}")
-    shape = (*sizes.batch, sizes.queries)
-    starts, stops = (
-        _broadcastable(f"key_range's {name}", _positions("key_range", x), "[B, T]", shape)
-        for name, x in zip(("start", "stop"), value, strict=True)
-    )
-    return starts[..., None, None, :], stops[..., None, None, :]
+
+    def bound(name: str, given: Any) -> jax.Array:
+        array = jnp.asarray(saturate(_integers("key_range", given)))
+        name = f"key_range's {name}"
+        table = _broadcastable(name, array, "[B, T]", (*sizes.batch, sizes.queries))
+        if math.prod(array.shape) > 1 and _broadcasts(array.shape, sizes.batch):
+            raise ValueError(
+                f"{name} has shape {array.shape}, which fits both the batch {sizes.batch} and "
+                f"the {sizes.queries} queries. Write x[..., None] for one bound per example, or "
+                f"x.reshape{table.shape} for one per query"
+            )
+        return jnp.asarray(table[..., None, None, :])
+
+    return bound("start", value[0]), bound("stop", value[1])
 
 
 def _stored(values: jax.Array, sizes: Sizes, layout: tuple[int, ...] | None) -> jax.Array:

@@ -1,11 +1,15 @@
 """From checked arguments to the operands of the attention primitives."""
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from .._backends.operands import Cuts, Inputs, Options, Structure
+from .._backends.merging import by_head, merge_parts
+from .._backends.operands import Cuts, Inputs, Options, Outputs, Structure, accumulator_dtype
 from .._patterns.pattern import Pattern
 from .._plans.engines import Plan
 from ..masks import Mask, causal, full
@@ -13,8 +17,10 @@ from .arguments import Arguments
 from .dropout import draws
 from .keywords import Keywords, Sizes
 
-# Kernels hold the scale in float32, and divide by it.
-_SMALLEST_SCALE = 2.0**-60
+# Kernels multiply the scale by log2(e), divide by it, and divide it by the softcap. These limits
+# keep that in range.
+_SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-60, 2.0**120
+_SOFTCAP_LIMITS = {"float32": 2.0**60, "float64": 2.0**900}
 
 
 @jax.tree_util.register_dataclass
@@ -27,21 +33,12 @@ class Problem:
     keywords: Keywords
     options: Options = field(metadata={"static": True})
     broadcast_dropout: bool = field(metadata={"static": True})
+    pattern_rows: int | None = field(metadata={"static": True})  # as in Arguments
 
     @staticmethod
     def of(checked: Arguments) -> "Problem":
-        query, pattern, keywords, factor = (
-            checked.query,
-            checked.pattern,
-            checked.keywords,
-            checked.scale,
-        )
-        # Kernels take a positive scale. Negating the query instead is exact.
-        if abs(factor) < _SMALLEST_SCALE:
-            query, factor = query * factor, 1.0
-        elif factor < 0:
-            query, factor = -query, -factor
-
+        pattern, keywords = checked.pattern, checked.keywords
+        query, scale = _fold_scale(checked.query, checked.scale)
         source: Mask | Plan
         if isinstance(pattern, Pattern):
             source = pattern._plan if keywords.sparse_bias is None else pattern._plan_with_places
@@ -53,47 +50,108 @@ class Problem:
             assert isinstance(source, Mask)
             source &= causal()
         options = Options(
-            scale=factor,
+            scale=scale,
             is_causal=checked.is_causal and not in_plan,
             pattern_has_rows=has_rows,
-            softcap=checked.softcap,
+            softcap=_bounded_softcap(checked.softcap, query.dtype),
             dropout_rate=checked.dropout_rate,
             reproducible=checked.reproducible,
             precision=checked.precision,
             backend=checked.backend,
         )
-        return Problem(
-            query, checked.key, checked.value, source, keywords, options, checked.broadcast_dropout
-        )
+        static = options, checked.broadcast_dropout, checked.pattern_rows
+        return Problem(query, checked.key, checked.value, source, keywords, *static)
 
-    def operands(self) -> tuple[Inputs, Structure]:
-        """With no plan yet."""
-        query, given, scale = self.query, self.keywords, None
+    def operands(self) -> tuple[Options, Inputs, Structure]:
+        """With no plan yet. Pass the outputs on them through `finish`."""
+        query, given, options, scale = self.query, self.keywords, self.options, None
         sizes = Sizes.of(query, self.key)
         if given.scale is not None:
             query, scale = _take_out_scale(query, given.scale)
-        scores = given.bias, given.sparse_bias, given.slopes, given.sinks
+        sinks = None if self._has_excess else self._sinks()
+        scores = given.bias, given.sparse_bias, given.slopes, sinks
 
         cuts = Cuts(given.key_mask, given.mask, None, given.query_ids, given.key_ids)
         if given.starts is not None:
             starts = jnp.broadcast_to(given.starts, (*given.starts.shape[:-1], sizes.queries))
             cuts = cuts.within(starts, given.stops)
-        query_draws = key_draws = None
-        if self.options.dropout_rate:
-            query_draws, key_draws = draws(
-                given.dropout_rng, sizes, given.offsets, self.broadcast_dropout
-            )
-        structure = Structure(None, cuts, given.offsets, scale, query_draws, key_draws)
-        return Inputs(query, self.key, self.value, *scores), structure
+        rows = positions = low_bits = None
+        if given.offsets is not None:
+            low_bits = given.offsets.low_bits
+            if self.pattern_rows is not None:
+                rows = given.offsets.nearest.clip(-sizes.queries, self.pattern_rows)
+            if given.slopes is not None:
+                positions = self._near_offsets()
+            if options.is_causal:
+                tokens = jnp.arange(sizes.queries, dtype=np.int32)[(None,) * (query.ndim - 1)]
+                # The last key bounds the sum, which might otherwise overflow.
+                last = tokens + jnp.minimum(self._near_offsets(), sizes.keys - tokens)
+                options, cuts = replace(options, is_causal=False), cuts.up_to(last)
+        dropout: Any = None, None
+        if options.dropout_rate:
+            dropout = draws(given.dropout_rng, sizes, low_bits, self.broadcast_dropout)
+        structure = Structure(None, cuts, rows, positions, scale, *dropout)
+        return options, Inputs(query, self.key, self.value, *scores), structure
+
+    def finish(self, outputs: Outputs) -> Outputs:
+        """Adds the part of ALiBi that `operands` left out, and the sinks, which must follow it."""
+        given = self.keywords
+        if given.offsets is None or not self._has_excess:
+            return outputs
+        cut_off = abs(given.offsets.nearest - self._near_offsets()).astype(outputs.lse.dtype)
+        lse = outputs.lse - by_head(given.slopes * (given.offsets.excess + cut_off))
+        if (sinks := self._sinks()) is None:
+            return outputs._replace(lse=lse)
+        return merge_parts(outputs.out[None], lse[None], by_head(sinks))
+
+    @property
+    def _has_excess(self) -> bool:
+        return self.keywords.offsets is not None and self.keywords.slopes is not None
+
+    def _near_offsets(self) -> jax.Array:
+        """No farther out than puts all queries before, or after, all keys.
+
+        Going on from there adds the same to all of a query's distances. Left in the scores, that
+        term would round them away.
+        """
+        assert self.keywords.offsets is not None
+        near: jax.Array = self.keywords.offsets.nearest.clip(
+            -self.query.shape[-3], self.key.shape[-3]
+        )
+        return near
+
+    def _sinks(self) -> Any:
+        """A NaN sink spoils all of its head's results, at no cost to the others."""
+        sinks, misread = self.keywords.sinks, self.keywords.misread
+        if misread is None:
+            return sinks
+        absent = np.array(-np.inf, accumulator_dtype(self.query.dtype))
+        return jnp.where(misread, np.nan, absent if sinks is None else sinks)
+
+
+def _bounded_softcap(softcap: float, dtype: Any) -> float:
+    """A cap above the limit leaves scores as they are, and all below its inverse flatten them."""
+    limit = _SOFTCAP_LIMITS[str(accumulator_dtype(dtype))]
+    return max(softcap, 1 / limit) if 0 < softcap <= limit else 0.0
+
+
+def _fold_scale(query: jax.Array, scale: float) -> tuple[jax.Array, float]:
+    """A query and a positive scale within the limits, with the same product."""
+    if abs(scale) < _SMALLEST_SCALE:
+        return query * scale, 1.0
+    halvings = max(math.frexp(scale / _LARGEST_SCALE)[1], 0)
+    factor = math.copysign(2.0**halvings, scale)  # rounds nothing
+    return (query if factor == 1 else query * factor), scale / factor
 
 
 def _take_out_scale(query: jax.Array, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """A query and a positive constant with the same product.
+    """The same for a traced scale.
 
-    The query's factor is exactly 1 or -1, so it rounds nothing, yet it carries every derivative.
+    The query's factor is a power of two, so it rounds nothing, yet it carries every derivative.
     """
     fixed = jax.lax.stop_gradient(scale)
     is_tiny = abs(fixed) < _SMALLEST_SCALE
-    size = jnp.where(is_tiny, 1, abs(fixed))
-    factor = jnp.where(is_tiny, fixed, jnp.sign(fixed)) + (scale - fixed) / size
+    power = jnp.sign(fixed) * jnp.where(abs(fixed) > _LARGEST_SCALE, 256, 1)
+    size = jnp.where(is_tiny, 1, fixed / jnp.where(is_tiny, 1, power))
+    factor = jnp.where(is_tiny, fixed, power) + (scale - fixed) / size
     return (query.astype(factor.dtype) * factor).astype(query.dtype), size

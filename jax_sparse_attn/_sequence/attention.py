@@ -119,7 +119,7 @@ def _schedule_of_pattern(pattern: Pattern, *arguments: Any) -> Schedule:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _across_devices(mesh: Any, axis: str, problem: Problem, schedule: Schedule) -> Outputs:
-    (inputs, structure), options = problem.operands(), problem.options
+    options, inputs, structure = problem.operands()
     cuts, rank = structure.cuts, leading_rank(inputs)
     if options.is_causal:
         cuts = cuts.up_to(query_positions(inputs, structure))

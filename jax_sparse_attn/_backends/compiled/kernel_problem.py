@@ -121,6 +121,7 @@ class KernelProblem:
             **{f"matrix{i}": matrix.words for i, matrix in enumerate(self.matrices)},
             "scale": structure.scale,
             "offsets": structure.offsets,
+            "positions": structure.positions,
             "slopes": inputs.slopes,
             "sinks": inputs.sinks,
             "bfloat16_bias" if is_narrow else "bias": inputs.bias,

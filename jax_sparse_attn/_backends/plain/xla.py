@@ -54,7 +54,7 @@ class Step:
     def __init__(self, head: Head, tiles: Tiles) -> None:
         self._inputs, self._options, structure = head.inputs, head.options, head.structure
         self.tiles = tiles = tiles.cut(self._kept(tiles, structure))
-        self._offset = 0 if structure.offsets is None else structure.offsets[0, 0]
+        self._position = 0 if structure.positions is None else structure.positions[0, 0]
         self.scale = head.options.scale if structure.scale is None else structure.scale[0, 0]
         scores = tiles.pair_products(head.inputs.query, head.inputs.key) * self.scale
         self.product_slope = self.scale
@@ -81,7 +81,7 @@ class Step:
         return conditions
 
     def distances(self) -> Array:
-        differences = self._offset + self.tiles.queries - self.tiles.keys
+        differences = self._position + self.tiles.queries - self.tiles.keys
         return jnp.where(self.tiles.kept, abs(differences), 0).astype(self._inputs.query.dtype)
 
     def terms(self, of: Inputs) -> list[Array]:
@@ -241,8 +241,7 @@ def _for_each_head(
         return x.reshape(x.shape[: len(batch)] + groups + x.shape[len(batch) + 1 :])
 
     def one_matrix(plan: Any, structure: Any, inputs: Inputs, *arrays: Any) -> Any:
-        shifts = structure.offsets is not None and options.pattern_has_rows
-        offset = structure.offsets[0, 0] if shifts else None
+        offset = None if structure.offsets is None else structure.offsets[0, 0]
         lengths = len(inputs.query), len(inputs.key)
         walk = Walk(options, plan, lengths, math.prod(batch) * heads, offset)
         return one_head(Head(options, walk, inputs, structure), *arrays)
