@@ -15,7 +15,7 @@ class Arena {
   template <typename Real>
   Real* take(int64_t count) {
     Real* const piece = start_ ? reinterpret_cast<Real*>(start_ + used_) : nullptr;
-    used_ += ceil_div(count * sizeof(Real), kScratchAlignment) * kScratchAlignment;
+    used_ += ceil_div<size_t>(count * sizeof(Real), kScratchAlignment) * kScratchAlignment;
     return piece;
   }
 

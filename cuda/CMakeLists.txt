@@ -1,31 +1,28 @@
-nanobind_add_module(_cuda STABLE_ABI NOMINSIZE NB_DOMAIN jax_sparse_attn module.cc handlers.cc)
-target_link_libraries(_cuda PRIVATE jsa_headers)
+add_module(_cuda module.cc handlers.cc)
 target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-list(JOIN jsa_cuda_archs ", " arch_names)
+list(JOIN JSA_CUDA_ARCHS ", " arch_names)
 target_compile_definitions(_cuda PRIVATE JSA_CUDA_ARCHS="${arch_names}")
-install(TARGETS _cuda LIBRARY DESTINATION jax_sparse_attn)
 
 function(add_kernels name architectures)
   add_library(${name} STATIC ${ARGN})
   set_target_properties(${name} PROPERTIES
     CUDA_ARCHITECTURES "${architectures}" CUDA_RUNTIME_LIBRARY Static)
-  target_link_libraries(${name} PRIVATE jsa_headers)
   target_compile_options(${name} PRIVATE -Xfatbin=-compress-all)
   target_link_libraries(_cuda PRIVATE ${name})
 endfunction()
 
-if("90a" IN_LIST jsa_cuda_archs)
+if("90a" IN_LIST JSA_CUDA_ARCHS)
   add_kernels(jsa_hopper 90a-real hopper/forward.cu hopper/backward.cu hopper/query_gradient.cu
     hopper/tangent.cu hopper/gathered.cu)
   target_compile_definitions(_cuda PRIVATE JSA_HAS_HOPPER_KERNELS)
 endif()
 
-# The oldest architecture also goes in as PTX, which the driver compiles for newer chips.
-list(TRANSFORM jsa_cuda_archs APPEND "-real" OUTPUT_VARIABLE portable_archs)
-list(GET jsa_cuda_archs 0 oldest)
-if(oldest MATCHES "^[0-9]+$")
-  list(APPEND portable_archs ${oldest}-virtual)
-endif()
+# These kernels need nothing that is special to one chip, as 90a's instructions are. So the oldest
+# architecture also goes in as PTX, which the driver compiles for any newer one.
+list(TRANSFORM JSA_CUDA_ARCHS REPLACE "[af]$" "" OUTPUT_VARIABLE portable_archs)
+list(GET portable_archs 0 oldest)
+list(TRANSFORM portable_archs APPEND "-real")
+list(APPEND portable_archs ${oldest}-virtual)
 add_kernels(jsa_portable "${portable_archs}"
   prepare_backward.cu mma/forward.cu mma/backward.cu general/forward.cu general/backward.cu
   rows/forward.cu rows/backward.cu rows/products.cu rows/softmax.cu rows/transpose.cu
