@@ -31,7 +31,7 @@ class TreePrimitive:
         self._primitive.multiple_results = True
         self._primitive.def_impl(partial(xla.apply_primitive, self._primitive))
         self._primitive.def_abstract_eval(self._abstract_eval)
-        batching.primitive_batchers[self._primitive] = self._batch
+        batching.fancy_primitive_batchers[self._primitive] = self._batch
 
     def __call__(self, options: Any, *trees: Any) -> Any:
         leaves, tree = jax.tree.flatten(trees)
@@ -121,13 +121,15 @@ class TreePrimitive:
             for x, sharding in zip(jax.tree.leaves(types), shardings, strict=True)
         ]
 
-    def _batch(self, leaves: Any, axes: Any, **params: Any) -> tuple[Any, list[int]]:
-        leaves = [
-            jnp.expand_dims(x, 0) if axis is None else jnp.moveaxis(x, axis, 0)
-            for x, axis in zip(leaves, axes, strict=True)
-        ]
+    def _batch(self, _axis: Any, leaves: Any, axes: Any, **params: Any) -> tuple[Any, list[Any]]:
+        is_mapped = any(axis is not None for axis in axes)
+        if is_mapped:
+            leaves = [
+                jnp.expand_dims(x, 0) if axis is None else jnp.moveaxis(x, axis, 0)
+                for x, axis in zip(leaves, axes, strict=True)
+            ]
         results = self._primitive.bind(*leaves, **params)
-        return results, [0] * len(results)
+        return results, [0 if is_mapped else None] * len(results)
 
 
 def is_sought(operand: Any) -> bool:
