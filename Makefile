@@ -1,7 +1,12 @@
 # Every target sets up what it needs in $(VENV), and rebuilds the kernels when they change.
 PYTHON ?= python3
 VENV ?= .venv
+BUILD ?= build/kernels
 BIN := $(VENV)/bin
+
+# Python compiles the few modules that are imported, once, where pip would compile them all.
+export PIP_COMPILE := false
+unexport PYTHONDONTWRITEBYTECODE
 
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
             | sed -n '1s/^\([0-9]*\)\..*/\1/p')
@@ -10,24 +15,31 @@ export JSA_CUDA ?= $(if $(DRIVER),ON,OFF)
 CUDA_JAX := $(if $(DRIVER),'jax[cuda$(shell [ $(DRIVER) -ge 580 ] && echo 13 || echo 12)]')
 
 NATIVE := $(shell find common cpu cuda -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
-BUILD_FILES := pyproject.toml CMakeLists.txt $(wildcard */CMakeLists.txt */*.cmake build_backend/*.py)
+BUILD_FILES := pyproject.toml CMakeLists.txt $(wildcard */CMakeLists.txt build_backend/*.py)
 INSTALLED := $(VENV)/installed-cuda-$(JSA_CUDA)
 
-.PHONY: demo test sanitize-cpu sanitize-gpu lint format benchmark-gpu benchmark-cpu
+PYTEST := -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+.PHONY: demo install test fuzz sanitize-cpu sanitize-gpu lint format benchmark-gpu benchmark-cpu
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/train_language_model.py $(ARGS)
 
+install: $(INSTALLED)
+
 test: $(INSTALLED)
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 $(ARGS)
+	$(BIN)/python $(PYTEST) $(ARGS)
+
+fuzz: $(INSTALLED)
+	$(BIN)/python tests/fuzz.py $(ARGS)
 
 # In an environment of its own, since its kernels are built differently. Python itself leaks.
 SANITIZED := $(VENV)-sanitized
 sanitize-cpu:
-	JSA_SANITIZE=ON $(MAKE) JSA_CUDA=OFF VENV=$(SANITIZED) $(SANITIZED)/installed-cuda-OFF
+	JSA_SANITIZE=ON $(MAKE) install JSA_CUDA=OFF VENV=$(SANITIZED) BUILD=$(BUILD)-sanitized
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 JAX_PLATFORMS=cpu JSA_TEST_ALL=1 \
-	  $(SANITIZED)/bin/python -m pytest -q --capture=sys tests/test_memory.py tests/test_garbage.py
+	  $(SANITIZED)/bin/python $(PYTEST) --capture=sys tests/test_memory.py tests/test_garbage.py
 
 sanitize-gpu: $(INSTALLED)
 	PYTHON=$(BIN)/python tests/sanitize_gpu.sh $(ARGS)
@@ -53,10 +65,14 @@ benchmark-cpu: $(INSTALLED)
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
+# The dependencies are installed while the kernels compile.
 $(INSTALLED): $(NATIVE) $(BUILD_FILES) | $(BIN)/python
 	rm -f $(VENV)/installed-*
-	$(BIN)/python -m pip install --quiet --no-compile --editable '.[test]' \
-	  $(if $(filter OFF,$(JSA_CUDA)),,$(CUDA_JAX))
+	$(BIN)/python build_backend/dependencies.py >$(VENV)/requirements.txt
+	$(BIN)/python -m pip install --quiet --requirement $(VENV)/requirements.txt \
+	  $(if $(filter OFF,$(JSA_CUDA)),,$(CUDA_JAX)) & \
+	$(BIN)/python -m pip install --quiet --no-deps --editable . --config-settings build-dir=$(BUILD); \
+	built=$$?; wait $$! && exit $$built
 	touch $@
 
 $(VENV)/linters: requirements-lint.txt | $(BIN)/python
