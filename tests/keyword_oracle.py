@@ -1,26 +1,87 @@
-"""Attention with every keyword in NumPy float64, and random calls to hold against it."""
+"""Attention with every keyword in NumPy float64, and how far rounding may move each result.
 
-from dataclasses import dataclass
+It reads a call's arguments itself, so it also sees the faults that `jsa.reference` shares with the
+kernels. A result's *noise* is the root of the summed squares of the most that each rounding on the
+way can move it. The roundings allowed are FlashAttention's: sums and the softmax in float32 or
+wider; weights, dS and results in the inputs' dtype; delta from the rounded output.
+"""
+
+import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from oracle import count_listed, expand_layout, make_inputs
 
-from jax_sparse_attn import BlockPattern, CSRPattern, TopKPattern, masks
 from jax_sparse_attn._frontend.dropout import draws
 from jax_sparse_attn._frontend.keywords import Sizes
 
-DIFFERENTIABLE = ("scale", "bias", "sparse_bias", "alibi_slopes", "sinks")
-STATIC = ("is_causal", "softcap", "dropout_rate", "broadcast_dropout", "reproducible")
+# Independent, uniform roundings add up to this many times their noise once in 10^10 results.
+SPREAD = 4
 
 
-@dataclass
-class Call:
-    inputs: list  # as from `make_inputs`, with one batch axis
-    pattern: object
-    counts: np.ndarray  # how often the pattern keeps each pair: broadcasts to [B, N, rows, S]
-    keywords: dict
+class Units(NamedTuple):
+    """The largest relative error of one rounding."""
+
+    wide: float  # in sums and the softmax
+    narrow: float  # of weights, dS and results
+    operand: float  # of what enters any product
+    tanh: float
+    underflow: float  # absolute, in the inputs' dtype
+
+    @staticmethod
+    def of(dtype, on_gpu=False, precision="highest"):
+        info = jnp.finfo(dtype)
+        wide, narrow = min(float(info.eps), 2.0**-23) / 2, float(info.eps) / 2
+        if info.bits == 64:  # The oracle then rounds as much as what it checks.
+            wide = narrow = math.sqrt(2) * wide
+        is_tf32 = on_gpu and dtype == "float32" and precision != "highest"
+        operand = 2.0**-10 if is_tf32 else 0.0  # Tensor cores truncate to TF32.
+        tanh = 2.0**-11 if on_gpu and info.bits == 16 else 4 * wide
+        return Units(wide, max(narrow, operand), operand, tanh, float(info.tiny) * narrow)
+
+
+class Estimate(NamedTuple):
+    value: np.ndarray
+    noise: np.ndarray
+
+    def map(self, function):
+        return Estimate(*map(function, self))
+
+
+def disagreement(result, truth, noise):
+    """Says how `result` is further from `truth` than rounding explains, or gives None."""
+    if result.shape != truth.shape:
+        return f"shape {result.shape}, not {truth.shape}"
+    info, result = jnp.finfo(result.dtype), np.asarray(result, np.float64)
+    # Weights far below the largest are flushed to 0, whatever they then multiply.
+    flushed = math.sqrt(np.finfo(np.float64 if info.bits == 64 else np.float32).tiny)
+    size = np.where(np.isfinite(truth), abs(truth), 0)
+    noise = noise + float(info.eps) / 2 * (size / SPREAD + float(info.tiny)) + flushed
+    with np.errstate(invalid="ignore", over="ignore"):
+        overflows = np.isinf(result) & (size + SPREAD * noise > float(info.max))
+        overflows &= info.bits == 16
+        ratios = np.where((result == truth) | overflows, 0, abs(result - truth) / noise)
+    wrong = ~(ratios <= SPREAD)
+    if wrong.any():
+        at = np.unravel_index(np.argmax(ratios), ratios.shape)
+        return (
+            f"{wrong.sum()} of {wrong.size} entries are off; {list(map(int, at))} is "
+            f"{result[at]:.9g}, not {truth[at]:.9g} ± {SPREAD * noise[at]:.2g}"
+        )
+    # Over many rows, errors that all lean one way show long before any one is too large.
+    typical = math.sqrt(np.mean(ratios**2))
+    if typical > 1 + (SPREAD - 1) / math.sqrt(math.prod(ratios.shape[:-1])):
+        return f"the typical error is {typical:.2f} times the noise"
+    return None
+
+
+def squares(x):
+    return (x * x).sum(axis=-1, keepdims=True)
+
+
+def total(x):
+    return x.sum(axis=-1, keepdims=True)
 
 
 def sum_to(x, shape):
@@ -28,214 +89,377 @@ def sum_to(x, shape):
     return x.sum(axis=tuple(i for i, n in enumerate(shape) if n == 1), keepdims=True)
 
 
-def exact(call):
-    """Each result and gradient, with the size of the terms that it sums where those cancel."""
-    q, k, v, d_out = (np.asarray(x, np.float64).swapaxes(1, 2) for x in call.inputs[:4])
-    d_lse, get = np.asarray(call.inputs[4], np.float64).mT[..., None], call.keywords.get
-    (B, N, T, D), (K, S) = q.shape, k.shape[1:3]
-    k, v = (x.repeat(N // K, axis=1) for x in (k, v))
-    offsets = np.reshape(get("query_offset", 0), (-1, 1, 1, 1))
-    i, j = np.broadcast_to(offsets + np.arange(T)[:, None], (B, N, T, 1)), np.arange(S)
+def swap_heads(x):
+    return x.swapaxes(-2, -3)
 
-    counts = call.counts
-    if "sparse_bias" in call.keywords:
-        leading = call.pattern.batch_shape
+
+_draws = jax.jit(draws, static_argnums=(1, 3))
+
+
+class Oracle:
+    """For the queries in `call.rows`. Tables over pairs are `[..., N, rows, S]`."""
+
+    def __init__(self, call, units):
+        self.call, self.units, self.given = call, units, call.keywords
+        *batch, self.T, self.N, D = call.inputs[0].shape
+        self.batch, (self.S, self.K) = tuple(batch), call.inputs[1].shape[-3:-1]
+        self.shape = (*batch, self.N, len(call.rows), self.S)
+        offsets = np.broadcast_to(np.int64(self.given.get("query_offset", 0)), self.batch)
+        self.offsets = offsets[..., None, None, None]
+        self.i, self.j = self.offsets + call.rows[:, None], np.arange(self.S)
+        self.distance = abs(self.i - self.j).astype(np.float64)
+        self.scale = float(self.given.get("scale", D**-0.5))
+        self.q, self.k, self.v = self.queries(call.inputs[0]), *map(self.keys, call.inputs[1:3])
+        self._read_pattern()
+        self._softmax(*self._logits())
+        self.dropout = self._dropout()
+        self.dropped = self.weights.map(lambda x: x * self.dropout)
+        self.out = self.product(self.dropped, self.v)
+
+    def queries(self, x):
+        return swap_heads(np.asarray(x[..., self.call.rows, :, :], np.float64))
+
+    def keys(self, x):
+        used = np.asarray(self.given.get("key_mask", 1))[..., None, None] != 0
+        return self.by_head(swap_heads(np.where(used, np.asarray(x, np.float64), 0)))
+
+    def by_head(self, x, axis=-3):
+        return x.repeat(self.N // x.shape[axis], axis=axis)
+
+    def pairs(self, x):
+        """From what broadcasts to `[..., N, T, S]`."""
+        x = np.atleast_2d(x)
+        return np.asarray(x if x.shape[-2] == 1 else x[..., self.call.rows, :], np.float64)
+
+    def all_rows(self, x):
+        whole = np.zeros((*x.shape[:-2], self.T, x.shape[-1]))
+        whole[..., self.call.rows, :] = x
+        return whole
+
+    def dot(self, a, b):
+        """Over the channels. Each partial sum is rounded."""
+        value, size = a @ b.mT, math.sqrt(a.shape[-1])
+        norms, units = np.sqrt(squares(a)) * np.sqrt(squares(b)).mT, self.units
+        noise = (units.wide * (1 + size / 2) + units.operand) * abs(value)
+        return Estimate(value, noise + (units.wide / 2 + units.operand / size) * norms)
+
+    def product(self, a, b, underflow=1):
+        """Over the tokens, with `a` rounded to the inputs' dtype."""
+        value, units = a.value @ b, self.units
+        unit = units.narrow**2 + units.operand**2 + units.wide**2 * total(a.value != 0) / 2
+        lost = np.minimum(abs(a.value), units.underflow * underflow)
+        variance = (a.noise**2 + unit * a.value**2 + lost**2) @ (b * b) + unit * value**2
+        # What all of a row's weights have in common does not average out.
+        variance += (self.common_noise * value) ** 2
+        if units.underflow > 1e-20:  # In float16, many small weights may be lost together.
+            variance += (np.copysign(lost, a.value) @ b) ** 2
+        return Estimate(value, np.sqrt(variance) + units.underflow)
+
+    def _read_pattern(self):
+        """How often each pair counts, and the largest `sparse_bias` among its entries."""
+        counts = self.call.counts
+        counts = counts.reshape((1,) * (len(self.shape) - counts.ndim) + counts.shape)
+        height = counts.shape[-2]
+        is_own = self.call.has_layout and height == self.T < self.S
+        first = self.offsets * (not is_own)
+        self.sparse_bias, self.repeats = 0.0, False
+        if self.call.pattern is None:
+            self.counts = 1
+        elif "sparse_bias" not in self.given:
+            rows = first + self.call.rows[:, None]
+            inside = (rows >= 0) & (rows < height)
+            self.counts = self.by_head(inside * np.take_along_axis(counts, rows * inside, axis=-2))
+        else:
+            self._read_entries(counts.shape[:-2], first[..., 0])
+
+    def _read_entries(self, leading, first):
+        coords = jax.device_get(self.call.pattern.coords())
+        self.layout = coords[0].shape[len(self.call.pattern.batch_shape) :]
+        shape = (*self.shape[:-2], math.prod(self.layout))
         rows, columns = (
-            by_head(x, len(leading), B, N) for x in jax.device_get(call.pattern.coords())
+            np.broadcast_to(self.by_head(x.reshape(*leading, shape[-1]), -2), shape) for x in coords
         )
-        stored = rows >= 0
-        places = (*np.nonzero(stored)[:2], rows[stored], columns[stored])
-        factors = np.exp(np.broadcast_to(get("sparse_bias"), rows.shape)[stored].astype(np.float64))
-        counts = np.zeros((B, N, *call.pattern.shape))
-        np.add.at(counts, places, factors)
-    if call.pattern is not None:
-        counts = np.broadcast_to(counts, (B, N, *counts.shape[-2:]))
-        inside = (i >= 0) & (i < counts.shape[2])
-        whole, counts = counts, inside * np.take_along_axis(counts, i * inside, axis=2)
+        place_of_row = np.full(self.T + 1, -1)
+        place_of_row[self.call.rows] = np.arange(len(self.call.rows))
+        places = place_of_row[np.clip(rows - first, -1, self.T)]
+        self.stored = (rows >= 0) & (places >= 0)
+        where = *np.nonzero(self.stored)[:-1], places[self.stored], columns[self.stored]
+        self.pair_of = np.ravel_multi_index(where, self.shape)
 
-    kept = np.broadcast_to((counts > 0) & (np.asarray(get("mask", 1)) != 0), (B, N, T, S))
-    if get("is_causal"):
-        kept = kept & (j <= i)
-    if "key_mask" in call.keywords:
-        used = get("key_mask")[:, None, None] != 0
-        kept, k, v = kept & used, np.where(used.mT, k, 0), np.where(used.mT, v, 0)
-    if "segment_ids" in call.keywords:
-        kept = kept & (
-            get("segment_ids")[0][:, None, :, None] == get("segment_ids")[1][:, None, None]
-        )
-    if "key_range" in call.keywords:
-        start, stop = (np.broadcast_to(x, (B, T))[:, None, :, None] for x in get("key_range"))
-        kept = kept & (start <= j) & (j < stop)
+        biases = self.entries(self.given["sparse_bias"])
+        largest = np.full(math.prod(self.shape), -np.inf)
+        np.maximum.at(largest, self.pair_of, biases)
+        largest[np.isneginf(largest)] = 0
+        factors = np.exp(biases - largest[self.pair_of])
+        self.sparse_bias, self.counts = largest.reshape(self.shape), self.by_pair(factors)
+        self.repeats = self.by_pair(np.ones_like(factors)) > 1
+        self.shares = factors / np.maximum(self.counts.ravel()[self.pair_of], 1)
 
-    scale, cap, products = float(get("scale", D**-0.5)), get("softcap"), q @ k.mT
-    scores = cap * np.tanh(scale * products / cap) if cap else scale * products
-    cap_slope = 1 - (scores / cap) ** 2 if cap else 1
-    slopes, sinks = (
-        np.reshape(x, (-1, 1, 1)) for x in (get("alibi_slopes", 0), get("sinks", -np.inf))
-    )
-    scores = np.where(kept, scores + np.float64(get("bias", 0)) - slopes * abs(i - j), -np.inf)
-    top = np.maximum(scores.max(axis=-1, keepdims=True), sinks)
-    shift = np.where(np.isneginf(top), 0, top)
-    weights, sunk = counts * np.exp(scores - shift), np.exp(sinks - shift)
-    total = np.where(np.isneginf(top), 1, weights.sum(axis=-1, keepdims=True) + sunk)
-    weights, dropout = weights / total, 1
-    if rate := get("dropout_rate"):
-        first = offsets.astype(np.int32)
-        words = draws(
-            get("dropout_rng"), Sizes((B,), N, T, S), first, get("broadcast_dropout", False)
+    def entries(self, x):
+        whole = np.broadcast_to(np.asarray(x, np.float64), (*self.shape[:-2], *self.layout))
+        return whole.reshape(self.stored.shape)[self.stored]
+
+    def by_pair(self, entries):
+        return np.bincount(self.pair_of, entries, math.prod(self.shape)).reshape(self.shape)
+
+    def _kept(self):
+        given, rows, j = self.given, self.call.rows, self.j
+        kept = np.broadcast_to(self.counts > 0, self.shape) & (
+            self.pairs(given.get("mask", 1)) != 0
         )
+        if given.get("is_causal"):
+            kept &= j <= self.i
+        if "key_mask" in given:
+            kept &= given["key_mask"][..., None, None, :] != 0
+        if "segment_ids" in given:
+            ids = given["segment_ids"]
+            of_queries, of_keys = ids if isinstance(ids, tuple) else (ids, ids)
+            kept &= of_queries[..., None, rows, None] == of_keys[..., None, None, :]
+        if "key_range" in given:
+            start, stop = (
+                np.broadcast_to(x, (*self.batch, self.T))[..., None, rows, None]
+                for x in given["key_range"]
+            )
+            kept &= (start <= j) & (j < stop)
+        return kept
+
+    def _scores(self):
+        self.products = self.dot(self.q, self.k)
+        scores, noise = self.scale * self.products.value, abs(self.scale) * self.products.noise
+        self.cap_slope = Estimate(1.0, 0.0)
+        if cap := self.given.get("softcap"):
+            tanh = np.tanh(scores / cap)
+            steepest = 1 - np.tanh(np.maximum(abs(scores) - SPREAD * noise, 0) / cap) ** 2
+            slope = 1 - tanh**2
+            slope_noise = (steepest - slope) / 2 + 2 * self.units.tanh * tanh**2 + self.units.wide
+            self.cap_slope, scores = Estimate(slope, slope_noise), cap * tanh
+            noise = np.minimum(noise * steepest, cap) + self.units.tanh * abs(scores)
+        return scores, noise
+
+    def _logits(self):
+        """Their values, their noise, and what is added to the scores."""
+        (scores, noise), unit = self._scores(), self.units.wide
+        bias = self.pairs(self.given.get("bias", 0))
+        kept, bias = self._kept() & (bias > -np.inf), np.where(bias > -np.inf, bias, 0)
+        added, size = bias + self.sparse_bias, abs(scores)
+        if "alibi_slopes" in self.given:
+            alibi = np.reshape(self.given["alibi_slopes"], (-1, 1, 1)) * self.distance
+            added, size = added - alibi, size + 2 * abs(alibi)
+        larger = np.where(abs(bias) > abs(self.sparse_bias), bias, self.sparse_bias)
+        size = size + np.minimum(abs(bias), abs(self.sparse_bias))
+        logits, noise = scores + added, noise + unit * (size + abs(larger))
+        # A bias such as -1e9 rounds all else away, in jax.nn too: the rounded logit is the truth.
+        absorbed = kept & (size < unit / 4 * abs(larger)) & ~np.asarray(self.repeats)
+        self.logit_noise = np.where(absorbed | ~kept, 0, np.minimum(noise, 1e100))
+        self.absorbed = absorbed
+        return np.where(kept, np.where(absorbed, larger, logits), -np.inf), added
+
+    def _softmax(self, logits, added):
+        def with_sink(x, sink):
+            sinks = np.broadcast_to(sink, (*self.shape[:-1], 1))
+            return np.concatenate([np.broadcast_to(x, self.shape), sinks], axis=-1)
+
+        def at(x, places):
+            return np.take_along_axis(
+                np.broadcast_to(x, (*self.shape[:-1], x.shape[-1])), places, -1
+            )
+
+        # Equal keys with equal biases round alike, so nothing moves weight between them.
+        best, unit = logits.argmax(axis=-1, keepdims=True), self.units.wide
+        fingerprints = total(self.k * np.cos(np.arange(self.k.shape[-1]))).mT
+        added = np.broadcast_to(added, self.shape)
+        tied = (fingerprints == at(fingerprints, best)) & (added == at(added, best))
+        tied &= ~(self.repeats | at(np.broadcast_to(self.repeats, self.shape), best))
+        tied |= self.j == best
+
+        sinks = np.float64(self.given.get("sinks", -np.inf)).reshape(-1, 1, 1)
+        logits = with_sink(logits, sinks)
+        noise = with_sink(self.logit_noise, unit * abs(np.nan_to_num(sinks, neginf=0)))
+        best = logits.argmax(axis=-1, keepdims=True)
+        top, sink_wins = at(logits, best), best == self.S
+        tied, is_empty = with_sink(tied & ~sink_wins, sink_wins), np.isneginf(top)
+        gaps, counts = logits - np.where(is_empty, 0, top), with_sink(self.counts, 1)
+        weights = counts * np.exp(gaps)
+        sums = np.where(is_empty, 1, total(weights))
+        weights /= sums
+        lse = top + np.log(sums)
+
+        # Not linearised: a logit's noise may be far above 1, and its gap larger still.
+        highest = gaps + SPREAD * ~tied * np.sqrt(noise**2 + at(noise, best) ** 2)
+        rise = (counts * np.exp(np.minimum(highest, 50)) / sums - weights) / SPREAD
+        self.common_noise = 8 * unit
+        own = unit * (4 + np.sqrt(total(weights != 0)) / 2 + np.minimum(abs(lse), 16))
+        moved = np.minimum(rise + weights * (total(rise) + own), 1)
+        most = np.minimum(weights + SPREAD * moved, 1)
+        self.weights = Estimate(weights[..., :-1], moved[..., :-1])
+        self.sink_weights, self.most = Estimate(weights[..., -1:], moved[..., -1:]), most[..., :-1]
+        self.lse = Estimate(lse, total(most * noise) + own + unit * np.where(is_empty, 0, abs(lse)))
+        # The reference in float64 rounds no score away, and adds log(count) to a logit of any size.
+        loses_count = (self.counts > 1) & (abs(top) > 16 * unit / np.finfo(np.float64).eps)
+        self.suits_reference = not ((self.absorbed | loses_count) & (self.most > 0)).any()
+
+    def _dropout(self):
+        if not (rate := self.given.get("dropout_rate")):
+            return 1.0
+        sizes, shared = Sizes(self.batch, self.N, self.T, self.S), self.given["broadcast_dropout"]
+        words = _draws(self.given["dropout_rng"], sizes, self.offsets.astype(np.int32), shared)
         by_query, by_key = (np.asarray(x).view(np.uint32) for x in words)
-        dropout = (by_query.mT * by_key >= int(rate * 2**32)) / (1 - rate)
+        return (by_query[..., self.call.rows].mT * by_key >= int(rate * 2**32)) / (1 - rate)
 
-    out, d_weights = (weights * dropout) @ v, (d_out @ v.mT) * dropout
-    delta = (out * d_out).sum(axis=-1, keepdims=True) - d_lse
-    d_logits = weights * (d_weights - delta)
-    # What rounding the inputs of `delta` or the weights can move.
-    rough = weights * (
-        abs(d_weights) + np.linalg.norm(out * d_out, axis=-1, keepdims=True) + abs(d_lse)
-    )
+    def outputs(self):
+        return {"out": self.out.map(swap_heads), "lse": self.lse.map(lambda x: x[..., 0].mT)}
 
-    def by_key(x):
-        return x.reshape(B, K, -1, *x.shape[2:]).sum(axis=2).swapaxes(1, 2)
-
-    def reduced(terms, sizes, shape):
-        rows_too = sizes.sum(axis=-1, keepdims=True) if shape[-1] == 1 else sizes
-        return sum_to(terms, shape), np.sqrt(sum_to(rows_too**2, shape))
-
-    results = {
-        "out": (out.swapaxes(1, 2), 0),
-        "lse": ((top + np.log(total))[..., 0].mT, 1),
-        "query": ((scale * (d_logits * cap_slope) @ k).swapaxes(1, 2), abs(scale)),
-        "key": (by_key(scale * (d_logits * cap_slope).mT @ q), abs(scale)),
-        "value": (by_key((weights * dropout).mT @ d_out), 0),
-        "scale": reduced(d_logits * cap_slope * products, rough * abs(products), (1, 1)),
-        "alibi_slopes": reduced(-d_logits * abs(i - j), rough * abs(i - j), (N, 1, 1)),
-        "sinks": reduced(-sunk / total * delta, sunk / total * (abs(delta) + 1), (N, 1, 1)),
-    }
-    if "bias" in call.keywords:
-        results["bias"] = reduced(d_logits, rough, get("bias").shape)
-    if "sparse_bias" in call.keywords:
-
-        def by_entry(pairs):
-            at_rows, entries = np.zeros((B, N, whole.shape[2] + 1, S)), np.zeros(rows.shape)
-            np.put_along_axis(at_rows, np.where(inside, i, -1), pairs, axis=2)
-            entries[stored] = at_rows[places] * factors / whole[places]
-            return entries
-
-        results["sparse_bias"] = reduced(
-            by_entry(d_logits), by_entry(rough), get("sparse_bias").shape
+    def gradients(self, is_delta_rounded=False):
+        """The gradients of biases and slopes are held to a delta that is not rounded."""
+        p, units, scale = self.weights, self.units, self.scale
+        d_out, d_lse = (
+            self.queries(x) for x in (self.call.inputs[3], self.call.inputs[4][..., None])
         )
-    return results
+        d_weights = self.dot(d_out, self.v).map(lambda x: x * self.dropout)
+        terms = p.value * d_weights.value
+        delta = total(terms) - d_lse
+        fine = squares(p.noise * d_weights.value) + total(self.most * d_weights.noise) ** 2
+        fine += (self.common_noise + total(p.noise)) ** 2 * total(terms) ** 2
+        fine += (units.wide * d_lse) ** 2
+        rough = fine + squares(self.out.noise * d_out) + units.narrow**2 * squares(terms)
+        rough += (units.narrow * total(terms)) ** 2
+        fine, rough = np.sqrt(rough if is_delta_rounded else fine), np.sqrt(rough)
 
-
-def by_head(x, leading_rank, B, N):
-    """Broadcasts the leading axes to (B, N), a head axis serving each group."""
-    x = x.reshape((1,) * (2 - leading_rank) + x.shape)
-    return np.broadcast_to(x.repeat(N // x.shape[1], axis=1), (B, N, *x.shape[2:]))
-
-
-def assert_near(name, result, truth, rough, dtype):
-    """Within a few roundings of the largest entry, and fewer over the whole array."""
-    result = np.asarray(result, np.float64).reshape(truth.shape)
-    finite = np.isfinite(truth)
-    np.testing.assert_array_equal(result[~finite], truth[~finite], err_msg=name)
-    unit = {"float32": 32, "float64": 256}.get(dtype, 1) * float(jnp.finfo(dtype).eps)
-    errors, sizes = np.abs(result[finite] - truth[finite]), (np.abs(truth) + rough)[finite]
-    assert errors.max(initial=0) <= 3 * unit * sizes.max(initial=0), name
-    assert np.linalg.norm(errors) <= 1.5 * unit * np.linalg.norm(sizes), name
-
-
-PATTERN_KINDS = ("none", "mask", "blocks", "traced layout", "traced lists", "csr", "top-k")
-
-
-def random_pattern(rng, kind, leading, shape):
-    """The pattern, and its counts `[*leading, *shape]`."""
-    size = [8, 16, 32, 64, 128, 256, (1, 32), (64, 128), (16, 8)][rng.integers(9)]
-    grid = tuple(-(-np.array(shape) // size))
-    layout = rng.random(leading + grid) < rng.choice([0.03, 0.5, 0.8] if min(grid) > 8 else [0.7])
-    rule = masks.window(int(rng.integers(0, 300)), 20) | masks.prefix(int(rng.integers(3)))
-    if kind == "none":
-        return None, np.ones((1,) * (len(leading) + 2))
-    if kind == "mask":
-        return rule, rule.to_dense(shape).reshape((1,) * len(leading) + shape)
-    if kind in ("blocks", "traced layout"):
-        cut = rule if rng.random() < 0.5 else None
-        pattern = BlockPattern.from_layout(
-            layout, size, mask=cut, shape=shape, dynamic=kind != "blocks"
+        centred = d_weights.value - delta
+        d_logits = Estimate(p.value * centred, p.noise * abs(centred) + self.most * d_weights.noise)
+        slope = self.cap_slope
+        d_scores = Estimate(
+            d_logits.value * slope.value,
+            d_logits.noise * (slope.value + slope.noise) + abs(d_logits.value) * slope.noise,
         )
-        return pattern, expand_layout(layout, size, shape) & (
-            True if cut is None else rule.to_dense(shape)
+        # An error in delta moves a whole row of dS in proportion to the weights.
+        by_delta = self.most * (slope.value + slope.noise) * rough
+        # dS may be rounded before or after it is scaled.
+        underflow = 1 / min(abs(scale) or 1, 1)
+        d_query = self.product(d_scores, self.k, underflow)
+        noise = d_query.noise + abs(by_delta @ self.k) + np.sqrt(by_delta**2 @ self.k**2)
+        d_query = Estimate(d_query.value, noise + units.underflow * underflow)
+        by_key = Estimate(d_scores.value.mT, (d_scores.noise + by_delta).mT)
+        d_key = self.product(by_key, self.q, underflow)
+
+        def scaled(x):
+            return Estimate(scale * x.value, abs(scale) * x.noise)
+
+        def over_groups(x):
+            def add(y):
+                return y.reshape(*self.batch, self.K, -1, *y.shape[-2:]).sum(axis=-3)
+
+            return Estimate(add(x.value), np.sqrt(add(x.noise**2))).map(swap_heads)
+
+        def summed(x, shape, by_delta):
+            count = x.value.size / math.prod(shape)
+            value, unit = sum_to(x.value, shape), units.wide**2 * (count + 2) / 2
+            by_delta = total(by_delta) if shape[-1] == 1 else by_delta
+            variance = sum_to(x.noise**2 + unit * x.value**2, shape) + sum_to(by_delta**2, shape)
+            return Estimate(value, np.sqrt(variance + unit * value**2))
+
+        def times(x, factor):
+            return Estimate(x.value * factor, x.noise * abs(factor))
+
+        results = {
+            "query": scaled(d_query).map(self.all_rows).map(swap_heads),
+            "key": over_groups(scaled(d_key)),
+            "value": over_groups(self.product(self.dropped.map(np.matrix_transpose), d_out)),
+        }
+        if "scale" in self.given:  # It may be taken from the query's gradient, or pair by pair.
+            first = summed(times(d_query, self.q), (1, 1), np.zeros_like(delta))
+            products = self.products.value
+            second = summed(times(d_scores, products), (1, 1), by_delta * abs(products))
+            rounding = units.narrow * math.sqrt(squares(d_scores.value * products).sum())
+            results["scale"] = Estimate(first.value, first.noise + second.noise + rounding)
+        if "alibi_slopes" in self.given:
+            by_pair = times(d_logits, -self.distance)
+            results["alibi_slopes"] = summed(
+                by_pair, (self.N, 1, 1), self.most * fine * self.distance
+            )
+        if "sinks" in self.given:
+            sunk = self.sink_weights
+            most = sunk.value + SPREAD * sunk.noise
+            results["sinks"] = summed(times(sunk, -delta), (self.N, 1, 1), most * rough)
+        if "bias" in self.given:
+            shape = self.pairs(self.given["bias"]).shape
+            results["bias"] = summed(d_logits, shape, self.most * fine)
+            if np.atleast_2d(self.given["bias"]).shape[-2] > 1:
+                results["bias"] = results["bias"].map(self.all_rows)
+        if "sparse_bias" in self.given:
+
+            def by_entry(pairs, shares):
+                entries = np.zeros(self.stored.shape)
+                entries[self.stored] = pairs.ravel()[self.pair_of] * shares
+                return entries.reshape(*self.shape[:-2], *self.layout)
+
+            # Rounding also moves weight between the entries of one pair.
+            between = self.repeats * np.minimum(2 * self.logit_noise, 1) * abs(d_logits.value)
+            noise = by_entry(d_logits.noise + between + self.most * fine, 1)
+            entries = Estimate(by_entry(d_logits.value, self.shares), noise)
+            results["sparse_bias"] = summed(entries, self.given["sparse_bias"].shape, 0 * noise)
+        shapes = {name: np.shape(self.given[name]) for name in results if name in self.given}
+        for name, shape in shapes.items():
+            results[name] = Estimate(*(x.reshape(shape) for x in results[name]))
+        return results
+
+    def logit_tangents(self):
+        """Along `call.directions`."""
+        along, unit = self.call.directions, self.units.wide
+        value = noise = np.zeros(self.shape)
+        if "query" in along or "scale" in along:
+            by_scale = self.q * float(along.get("scale", 0))
+            d_query = by_scale + (
+                self.scale * self.queries(along["query"]) if "query" in along else 0
+            )
+            value, noise = self.dot(d_query, self.k)
+            if "scale" in along:  # Its tangent joins the query's, in the query's dtype.
+                rounding = self.units.narrow * (abs(d_query) + abs(by_scale)) + self.units.underflow
+                noise = noise + np.sqrt(rounding**2 @ (self.k**2).mT)
+        if "key" in along:
+            by_key = self.dot(self.scale * self.q, self.keys(along["key"]))
+            value, noise = value + by_key.value, noise + by_key.noise
+        slope = self.cap_slope
+        noise = noise * (slope.value + slope.noise) + abs(value) * slope.noise
+        terms = [value * slope.value]
+        if "bias" in along:
+            terms.append(self.pairs(along["bias"]))
+        if "alibi_slopes" in along:
+            terms.append(-along["alibi_slopes"].reshape(-1, 1, 1) * self.distance)
+        if "sparse_bias" in along:
+            entries = self.entries(along["sparse_bias"])
+            terms.append(self.by_pair(entries * self.shares))
+            between = self.repeats * np.minimum(2 * self.logit_noise, 1) + unit
+            noise = noise + between * self.by_pair(abs(entries))
+        return Estimate(sum(terms), noise + 2 * unit * sum(map(abs, terms)))
+
+    def tangents(self):
+        along, p, d_logits = self.call.directions, self.weights, self.logit_tangents()
+        terms = Estimate(
+            p.value * d_logits.value, p.noise * abs(d_logits.value) + self.most * d_logits.noise
         )
-    if kind == "traced lists":
-        lists = rng.integers(-1, grid[1], (*leading, grid[0], rng.integers(1, 6)))
-        pattern = BlockPattern.from_indices(lists, size, shape, dynamic=True)
-        return pattern, expand_layout(count_listed(lists, grid[1]) > 0, size, shape)
-    if kind == "csr":
-        kept = rng.random(leading + shape) < rng.choice([0.01, 0.4])
-        return CSRPattern.from_dense(kept), kept
-    lists = rng.integers(-1, shape[1], (*leading, shape[0], 20))
-    return TopKPattern(lists, shape[1], dynamic=bool(rng.integers(2))), count_listed(
-        lists, shape[1]
-    )
+        d_sinks = np.float64(along.get("sinks", 0)).reshape(-1, 1, 1)
+        d_lse = total(terms.value) + self.sink_weights.value * d_sinks
+        lse_noise = total(terms.noise) + self.sink_weights.noise * abs(d_sinks)
 
+        d_out = self.product(terms.map(lambda x: x * self.dropout), self.v)
+        value = d_out.value - d_lse * self.out.value
+        noise = d_out.noise + (abs(d_lse) + lse_noise) * self.out.noise
+        noise += lse_noise * abs(self.out.value)
+        if "value" in along:
+            by_value = self.product(self.dropped, self.keys(along["value"]))
+            value, noise = value + by_value.value, np.hypot(noise, by_value.noise)
+        return {
+            "tangent of out": Estimate(value, noise).map(swap_heads),
+            "tangent of lse": Estimate(d_lse, lse_noise).map(lambda x: x[..., 0].mT),
+        }
 
-def random_call(seed, dtype, kind, names=None, sizes=None):
-    """With the keywords in `names`, or with each by chance."""
-    rng = np.random.default_rng(seed)
+    def second_order_noise(self):
+        """Where no direction is larger than the entry that it moves.
 
-    def one_of(*choices):
-        return choices[rng.integers(len(choices))]
-
-    def has(name, chance=0.3):
-        return rng.random() < chance if names is None else name in names
-
-    def some_axes(shape):
-        return tuple(one_of(n, n, 1) for n in shape)[rng.integers(len(shape) - 1) :]
-
-    B, (N, K) = 2, one_of((2, 2), (4, 2), (3, 1))
-    T, S = sizes or one_of((1, 300), (5, 2200), (150, 270), (260, 260), (300, 140))
-    D = one_of(8, 20, 64, 64, 128, 128, 160)
-    inputs = make_inputs(dtype, T, S, batch=(B,), N=N, K=K, D=D, Dv=one_of(D, 24))
-    keywords, rows, wide = {}, T, np.float64 if dtype == "float64" else np.float32
-    if has("query_offset", 0.4):
-        rows = S if kind == "mask" else T + int(rng.integers(200))
-        keywords["query_offset"] = rng.integers(-2, max(rows - T, 0) + 4, one_of((), (B,)))
-    leading = one_of((1, 1), (B, 1), (1, K), (B, N))
-    pattern, counts = random_pattern(rng, kind, leading, (rows, S))
-    if has("segment_ids"):
-        labels = rng.permutation(40)[np.cumsum(rng.random((B, max(T, S))) < 0.006, axis=-1)] - 5
-        keywords["segment_ids"] = labels[:, -T:], labels[:, :S]
-    if has("key_range"):
-        start = rng.integers(-20, S // 2, one_of((), (B, 1), (B, T)))
-        keywords["key_range"] = start, rng.integers(S // 3, S + 50, one_of((B, 1), (T,)))
-    if has("key_mask"):
-        keywords["key_mask"] = used = (rng.random((B, S)) < 0.9) | (np.arange(S) < 128)
-        used[0, 140:] = False
-        inputs[1][~used] = inputs[2][~used] = np.nan
-    if has("mask"):
-        keywords["mask"] = (rng.random(some_axes((B, N, T, S))) < 0.85).astype(np.float32)
-    if has("bias"):
-        bias = rng.standard_normal(some_axes((B, N, T, S)))
-        keywords["bias"] = np.where(bias < -2, -np.inf, bias).astype(one_of(wide, inputs[0].dtype))
-    if has("sparse_bias") and kind not in ("none", "mask"):
-        layout = pattern.coords()[0].shape[2:]
-        keywords["sparse_bias"] = rng.standard_normal(one_of((), (N,), (B, 1)) + layout).astype(
-            wide
-        )
-    for name, value in {
-        "scale": wide(one_of(-1.3, 0.0, 0.7, 1.1) * D**-0.5),
-        "alibi_slopes": (rng.random(N) / 20).astype(wide),
-        "sinks": (3 * rng.standard_normal(N)).astype(wide),
-        "is_causal": True,
-        "softcap": one_of(1.5, 30.0),
-        "reproducible": True,
-    }.items():
-        if has(name):
-            keywords[name] = value
-    if has("dropout_rate"):
-        keywords["dropout_rate"], keywords["broadcast_dropout"] = (
-            one_of(0.1, 0.6),
-            one_of(False, True),
-        )
-        keywords["dropout_rng"] = jax.random.PRNGKey(seed)
-    return Call(inputs, jax.device_get(pattern), by_head(counts, 2, B, N), keywords)
+        A term of a gradient's derivative is then a term of the gradient, times at most 1 for each
+        of its four linear factors, and twice the logits' tangent for its weight.
+        """
+        growth = 4 + 2 * abs(self.logit_tangents().value * (self.most > 0)).max()
+        gradients = self.gradients(is_delta_rounded=True)
+        return {name: growth * x.noise for name, x in gradients.items()}
