@@ -147,12 +147,12 @@ class Oracle:
         """Over the tokens, with `a` rounded to the inputs' dtype."""
         value, units = a.value @ b, self.units
         unit = units.narrow**2 + units.operand**2 + units.wide**2 * total(a.value != 0) / 2
-        lost = np.minimum(abs(a.value), units.underflow * underflow)
-        variance = (a.noise**2 + unit * a.value**2 + lost**2) @ (b * b) + unit * value**2
-        # What all of a row's weights have in common does not average out.
-        variance += (self.common_noise * value) ** 2
+        of_terms = a.noise**2 + unit * a.value**2
+        variance = (unit + self.common_noise**2) * value**2
         if units.underflow > 1e-20:  # In float16, many small weights may be lost together.
-            variance += (np.copysign(lost, a.value) @ b) ** 2
+            lost = a.value.clip(-units.underflow * underflow, units.underflow * underflow)
+            of_terms, variance = of_terms + lost**2, variance + (lost @ b) ** 2
+        variance += of_terms @ (b * b)
         return Estimate(value, np.sqrt(variance) + units.underflow)
 
     def _read_pattern(self):
@@ -287,7 +287,7 @@ class Oracle:
         # Not linearised: a logit's noise may be far above 1, and its gap larger still.
         highest = gaps + SPREAD * ~tied * np.sqrt(noise**2 + at(noise, best) ** 2)
         rise = (counts * np.exp(np.minimum(highest, 50)) / sums - weights) / SPREAD
-        self.common_noise = 8 * unit
+        self.common_noise = 8 * unit  # shared by all weights of a row, so it never averages out
         own = unit * (4 + np.sqrt(total(weights != 0)) / 2 + np.minimum(abs(lse), 16))
         moved = np.minimum(rise + weights * (total(rise) + own), 1)
         most = np.minimum(weights + SPREAD * moved, 1)

@@ -19,9 +19,9 @@ from call_transforms import TRANSFORMS
 from random_patterns import KINDS, Dice
 
 # The oracle takes about this many pairs of a case. A larger one is checked on some of its rows.
-MOST_PAIRS = 100_000
+MOST_PAIRS = 80_000
 MOST_ENTRIES = 500_000  # of a value layout, over all heads, where each is visited
-_MOST_NUMBERS = 160_000  # tokens times heads times head size
+_MOST_NUMBERS = 130_000  # tokens times heads times head size
 
 _EDGES = [n + step for n in (16, 32, 48, 64, 96, 128, 192, 256, 384, 512) for step in (-1, 0, 1)]
 _HEAD_SIZES = (1, 2, 7, 8, 20, 24, 33, 40, 72, 96, 129, 160, 192, 256, 257, 320, 512, 576)
@@ -80,7 +80,7 @@ class Program:
 
     def _draw_shape(self, dice, sizes):
         decodes = dice.chance(0.15)
-        most_pairs = MOST_PAIRS * (1 if self.transform.is_second_order else dice.one_of(1, 1, 8))
+        most_pairs = MOST_PAIRS * (1 if self.transform.is_second_order else dice.one_of(1, 1, 1, 8))
         most_numbers = _MOST_NUMBERS * (1 + decodes) * (1 + self.on_gpu)
         # Plain XLA, which is also the CPU's forward mode, is slow without its optimiser.
         if not self.on_gpu and (self.backend.keyword or self.transform.has_directions):

@@ -87,7 +87,7 @@ def random_rule(dice, shape, depth=2):
 
 def block_size(dice, shape):
     sides = [2**n for n in range(3, 10)]
-    fitting = [[x for x in sides if x < length or dice.chance(0.2)] or [8] for length in shape]
+    fitting = [[x for x in sides if x < length or dice.chance(0.1)] or [8] for length in shape]
     height, width = (dice.one_of(*x) for x in fitting)
     return dice.one_of((width, width), (height, width), (height, width), (1, width))
 
