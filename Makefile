@@ -33,12 +33,13 @@ test: $(INSTALLED)
 fuzz: $(INSTALLED)
 	$(BIN)/python tests/fuzz.py $(ARGS)
 
-# In an environment of its own, since its kernels are built differently. Python itself leaks.
+# In an environment of its own, since its kernels are built differently. Python itself leaks,
+# and recording a stack for each of XLA's allocations is slow.
 SANITIZED := $(VENV)-sanitized
 sanitize-cpu:
 	JSA_SANITIZE=ON $(MAKE) install JSA_CUDA=OFF VENV=$(SANITIZED) BUILD=$(BUILD)-sanitized
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	  ASAN_OPTIONS=detect_leaks=0 JAX_PLATFORMS=cpu JSA_TEST_ALL=1 \
+	  ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0 JAX_PLATFORMS=cpu JSA_TEST_ALL=1 \
 	  $(SANITIZED)/bin/python $(PYTEST) --capture=sys tests/test_memory.py tests/test_garbage.py
 
 sanitize-gpu: $(INSTALLED)

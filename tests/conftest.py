@@ -1,3 +1,4 @@
+import gc
 import importlib.metadata
 import os
 from collections import defaultdict
@@ -23,6 +24,10 @@ import jax_sparse_attn as jsa
 from jax_sparse_attn import _cpu
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
+# Lowering would record pytest's deep stack for every operation.
+jax.config.update("jax_traceback_in_locations_limit", 0)
+# Tracing makes many small objects that JAX keeps, and the collector would walk them over and over.
+gc.set_threshold(100_000)
 
 HAS_GPU = jax.default_backend() == "gpu"
 if os.environ.get("JSA_TEST_GPU") and not HAS_GPU:
@@ -74,17 +79,16 @@ def pytest_collection_modifyitems(items):
         parameters = getattr(getattr(item, "callspec", None), "params", {})
         return parameters.get("backend", parameters.get("lowering"))
 
+    if DEFAULT_KERNELS[0] == "cpu_avx512bf16":  # which differs in packed products only
+        items[:] = [x for x in items if backend_of(x) != "cpu_avx512" or "packed" in x.nodeid]
     if os.environ.get("JSA_TEST_ALL"):
         return
     sampled, left_out = defaultdict(list), set()
     for item in items:
-        is_packed = item.path.name == "test_packed.py"
-        if backend_of(item) == "cpu_avx512" != DEFAULT_KERNELS[0] and not is_packed:
-            left_out.add(item)  # avx512bf16 runs the same kernels
-        elif backend_of(item) == "xla" and item.get_closest_marker("kernels_only"):
+        if backend_of(item) == "xla" and item.get_closest_marker("kernels_only"):
             left_out.add(item)
         elif backend_of(item) in {"xla", "cpu_baseline", "cpu_avx2"} - {DEFAULT_KERNELS[0]}:
-            if is_packed and backend_of(item) == "cpu_avx2":
+            if item.path.name == "test_packed.py" and backend_of(item) == "cpu_avx2":
                 continue  # its expansion is its own
             sampled[item.function, backend_of(item)].append(item)
     for cases in sampled.values():

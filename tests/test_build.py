@@ -4,6 +4,7 @@ import os
 import platform
 import subprocess
 import sys
+import sysconfig
 import tomllib
 from pathlib import Path
 
@@ -181,3 +182,9 @@ def test_the_cpu_kernels_compile_where_int64_t_is_long_long():
     compiler = os.environ.get("CXX", "c++").split()
     done = subprocess.run([*compiler, *flags], input=source, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="Python has a GIL")
+def test_importing_leaves_the_gil_off(tmp_path):
+    program = "import sys, jax_sparse_attn; sys.exit(sys._is_gil_enabled())"
+    assert subprocess.run([sys.executable, "-c", program], cwd=tmp_path).returncode == 0

@@ -37,6 +37,7 @@ class Case:
 
 CASES = {}
 IN_PLAIN_XLA = set()
+IN_FURTHER_DTYPES = set()
 
 
 def case(dtypes, **variants):
@@ -48,6 +49,7 @@ def case(dtypes, **variants):
             name = build.__name__ + (f"-{value}".replace(" ", "") if variants else "")
             for dtype in dtypes:
                 CASES[f"{name}-{dtype}"] = dtype, build, (value,) if variants else ()
+            IN_FURTHER_DTYPES.update(f"{name}-{dtype}" for dtype in dtypes[:-1])
             if value == values[0] or parameter not in ("head_size", "sizes"):
                 IN_PLAIN_XLA.add(f"{name}-{dtypes[len(IN_PLAIN_XLA) % len(dtypes)]}")
         return build
@@ -184,7 +186,13 @@ def prepared(name):
     found = build(*arguments)
     inputs, options = make_inputs(dtype, **found.sizes), {"precision": "highest", **found.options}
     exact = exact_results(inputs, found.kept, options.get("scale"))
-    return inputs, found.pattern, options, plain_results(inputs, found.pattern, **options), exact
+    # The reference is slow to scatter a pattern's entries, and does it alike in every dtype.
+    is_stored = isinstance(found.pattern, (BlockPattern, CSRPattern))
+    if is_stored and name in IN_FURTHER_DTYPES:
+        plain = plain_results(inputs, mask=found.kept, **options)
+    else:
+        plain = plain_results(inputs, found.pattern, **options)
+    return inputs, found.pattern, options, plain, exact
 
 
 @pytest.fixture(

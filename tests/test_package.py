@@ -6,13 +6,16 @@ import re
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
+from jax.interpreters import batching
 from matplotlib.figure import Figure
 
 import jax_sparse_attn as jsa
 from jax_sparse_attn import BlockPattern, CSRPattern, masks
 from jax_sparse_attn.__main__ import main
+from jax_sparse_attn._primitives.tree_primitive import TreePrimitive
 
 # From the top down.
 LAYERS = [
@@ -38,6 +41,14 @@ def test_imports_run_one_way():
             if isinstance(node, ast.ImportFrom) and node.level == len(parts):
                 for name in [node.module] if node.module else [x.name for x in node.names]:
                     assert depth[name.partition(".")[0]] > depth[parts[0]], (path, name)
+
+
+def test_primitives_batch_without_jaxs_deprecated_table(monkeypatch):
+    monkeypatch.delattr(batching, "primitive_batchers", raising=False)
+    same = TreePrimitive("same", lambda _, x: [jax.ShapeDtypeStruct(x.shape, x.dtype)], lambda _: 0)
+    both = jax.vmap(lambda x, y: same(None, x) + same(None, y), (1, None), out_axes=[0, None])
+    results = jax.eval_shape(both, np.ones((2, 3)), np.ones(4))
+    assert [x.shape for x in results] == [(3, 2), (4,)]
 
 
 def public_objects(owner):

@@ -143,7 +143,7 @@ def test_unpack_returns_every_bit(dtype):
 
 @pytest.mark.parametrize("density", [0.1, 0.5])
 def test_size(density):
-    w = coin_flips(0, (14336, 4096), density).astype(jnp.bfloat16)
+    w = np.tile(coin_flips(0, (1024, 4096), density).astype(jnp.bfloat16), (14, 1))
     assert 8 * jsa.pack(w).nbytes / w.size <= 1.25 + 16 * density
 
 
@@ -347,9 +347,10 @@ def test_sparamx_linear(kernels, size, zeros):
 
 @pytest.mark.parametrize("tokens", [2, 16, 128, 256, 512, 1024])
 def test_sparamx_scores(kernels, tokens):
-    q = normal(0, (1, 32, tokens, 128), "bfloat16")
+    q, dense = (normal(seed, (1, 32, tokens, 128), "bfloat16") for seed in range(2))
+    draws = np.random.default_rng(2).random(q.shape)
     for zeros in np.arange(10) / 10 if tokens <= 128 else (0, 0.5, 0.9):
-        k = sparse(q.shape, "bfloat16", zeros)
+        k = np.where(draws < zeros, dense.dtype.type(0), dense)
         scores = SparseLinear.from_batched_weights(k).matmul(q)
         assert_product(scores[:, ::15], q[:, ::15], k[:, ::15], rtol=1.6e-2)
 

@@ -1,5 +1,6 @@
 """The batch and the heads split over four CPU devices: values, gradients and collectives."""
 
+import itertools
 import math
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -55,15 +56,16 @@ def assert_close(results, expected, tolerance=1e-5):
         np.testing.assert_allclose(a, b, atol=tolerance * np.abs(b).max(initial=1))
 
 
-def assert_splits(mesh, function, specs, operands, shards=4):
+def assert_splits(function, specs, operands, shards=4, kinds=("auto", "explicit")):
     """The results are those of one device, and our kernels each make one shard of them."""
     whole = jax.jit(function).lower(*operands).compile()
-    placed = place(mesh, specs, operands)
-    split = jax.jit(function).lower(*placed).compile()
-    assert_close(split(*placed), whole(*operands))
-    assert gathered_floats(split.as_text()) == []
-    sizes = sorted(kernel_results(whole.as_text()))
-    assert sorted(kernel_results(split.as_text())) == [size // shards for size in sizes]
+    expected, sizes = whole(*operands), sorted(kernel_results(whole.as_text()))
+    for kind in kinds:
+        placed = place(mesh_of(kind), specs, operands)
+        split = jax.jit(function).lower(*placed).compile()
+        assert_close(split(*placed), expected)
+        assert gathered_floats(split.as_text()) == [], kind
+        assert sorted(kernel_results(split.as_text())) == [n // shards for n in sizes], kind
 
 
 def random_indices(*shape, count=T):
@@ -117,16 +119,14 @@ PATTERNS = {
 }
 
 
-@pytest.mark.parametrize("kind", ["auto", "explicit"])
 @pytest.mark.parametrize("name", PATTERNS)
-def test_jit_splits_attention(kind, name):
+def test_jit_splits_attention(name):
     make, spec, finish = PATTERNS[name]
     attend = with_gradients(lambda q, k, v, x: jsa.attention(q, k, v, finish(x)))
-    assert_splits(mesh_of(kind), attend, (DENSE, spec), (inputs(), make()))
+    assert_splits(attend, (DENSE, spec), (inputs(), make()))
 
 
-@pytest.mark.parametrize("kind", MESHES)
-def test_keywords_and_dropout_do_not_depend_on_the_split(kind):
+def test_keywords_and_dropout_do_not_depend_on_the_split():
     def attend(q, k, v, bias, slopes, sinks, scale, ids, key_mask, mask):
         return jsa.attention(
             *(q, k, v, WINDOW),
@@ -141,49 +141,44 @@ def test_keywords_and_dropout_do_not_depend_on_the_split(kind):
     ids = np.sort(random_indices(B, T, count=2))
     operands = (*inputs(), *floats), ids, coin_flips(0, (B, T), 0.9), coin_flips(1, (T, T), 0.9)
     specs = (*[DENSE] * 3, P(None, "y"), BY_HEAD, BY_HEAD, P()), BY_EXAMPLE, P(), P()
-    assert_splits(mesh_of(kind), with_gradients(attend), specs, operands)
+    assert_splits(with_gradients(attend), specs, operands, kinds=MESHES)
 
 
-@pytest.mark.parametrize("kind", ["auto", "explicit"])
 @pytest.mark.parametrize(
     ("heads", "key_heads", "key_spec"),
     [(8, 1, P()), (8, 2, P(None, None, "x")), (8, 4, P(None, None, ("x", "y")))],
 )
-def test_query_heads_may_be_split_further_than_key_heads(kind, heads, key_heads, key_spec):
+def test_query_heads_may_be_split_further_than_key_heads(heads, key_heads, key_spec):
     attend = with_gradients(partial(jsa.attention, pattern=WINDOW))
     specs = ((P(None, None, ("x", "y")), key_spec, key_spec),)
-    assert_splits(mesh_of(kind), attend, specs, (inputs((1,), heads, key_heads),))
+    assert_splits(attend, specs, (inputs((1,), heads, key_heads),))
 
 
-@pytest.mark.parametrize("kind", ["auto", "explicit"])
-def test_decoding_is_split(kind):
+def test_decoding_is_split():
     def decode(q, k, v, at):
         return jsa.attention(q[:, :1], k, v, WINDOW, query_offset=at)
 
     operands = *inputs(), np.int32([3, 50, 100, 159])
-    assert_splits(mesh_of(kind), decode, (DENSE, DENSE, DENSE, BY_EXAMPLE), operands)
+    assert_splits(decode, (DENSE, DENSE, DENSE, BY_EXAMPLE), operands)
 
 
-@pytest.mark.parametrize("kind", MESHES)
-def test_vmap_over_a_split_axis_that_the_keys_lack(kind):
+def test_vmap_over_a_split_axis_that_the_keys_lack():
     attend = jax.vmap(partial(jsa.attention, pattern=WINDOW), (0, None, None))
     q, (_, k, v) = inputs((8,))[0], inputs(())
     specs = ((DENSE, P(None, "y"), P(None, "y")),)
-    assert_splits(mesh_of(kind), with_gradients(attend), specs, ((q, k, v),))
+    assert_splits(with_gradients(attend), specs, ((q, k, v),), kinds=MESHES)
 
 
-@pytest.mark.parametrize("kind", ["auto", "explicit"])
-def test_second_derivatives_and_plain_xla_are_split(kind):
+def test_second_derivatives_and_plain_xla_are_split():
     def attend(q, k, v):
         gradient = jax.grad(lambda q: jnp.sin(jsa.attention(q, k, v, WINDOW)).sum())(q)
         return gradient + jsa.attention(q, k, v, WINDOW, backend="xla")
 
-    assert_splits(mesh_of(kind), with_gradients(attend), (DENSE,), (inputs(),))
+    assert_splits(with_gradients(attend), (DENSE,), (inputs(),))
 
 
-@pytest.mark.parametrize("kind", ["auto", "explicit"])
 @pytest.mark.parametrize("name", ["shared graph", "blocks for each example", "traced top-k"])
-def test_jit_splits_the_three_steps(kind, name):
+def test_jit_splits_the_three_steps(name):
     make, spec, finish = PATTERNS[name]
 
     def attend(q, k, v, x):
@@ -192,19 +187,18 @@ def test_jit_splits_the_three_steps(kind, name):
 
     arrays = normal(0, (B, N, T, 8)), normal(1, (B, 1, T, 8)), normal(2, (N, T, 8))
     specs = (BOTH, BY_EXAMPLE, BY_HEAD), spec
-    assert_splits(mesh_of(kind), with_gradients(attend), specs, (arrays, make()))
+    assert_splits(with_gradients(attend), specs, (arrays, make()))
 
 
-@pytest.mark.parametrize("kind", ["auto", "explicit"])
-def test_jit_splits_packed_products(kind):
+def test_jit_splits_packed_products():
     def multiply(x, nonzeros, packed):
         return jsa.packed_matmul(x, packed.with_nonzeros(nonzeros))
 
     x, packed = normal(0, (B, N, 3, 70)), jsa.pack(jsa.prune(normal(1, (B, N, 9, 70)), 0.5))
     operands = (x, packed.nonzeros), packed
-    assert_splits(mesh_of(kind), with_gradients(multiply), ((BOTH, BOTH), BOTH), operands)
+    assert_splits(with_gradients(multiply), ((BOTH, BOTH), BOTH), operands)
     one = jsa.pack(normal(1, (9, 70)))
-    assert_splits(mesh_of(kind), jsa.packed_matmul, (BY_EXAMPLE, P()), (x[:, 0], one), shards=2)
+    assert_splits(jsa.packed_matmul, (BY_EXAMPLE, P()), (x[:, 0], one), shards=2)
 
 
 @pytest.mark.parametrize("spec", [P(None, "x"), P("x", "y"), P(("x", "y")), P(None, None, "x")])
@@ -247,12 +241,9 @@ def test_outside_jit_and_under_set_mesh(kind):
     assert math.prod(results[0].sharding.shard_shape(results[0].shape)) == results[0].size // 4
 
 
-@pytest.mark.parametrize("manual", [{"x", "y"}, {"x"}])
-@pytest.mark.parametrize("kind", ["auto", "explicit"])
 @pytest.mark.parametrize("backend", [None, "xla"])
-def test_shard_map(kind, manual, backend):
+def test_shard_map(backend):
     """With keys that the devices share, keywords, and lists that are transposed on the device."""
-    mesh = mesh_of(kind)
 
     def attend(q, k, v, chosen):
         options = {"key_mask": np.arange(T) % 7, "query_offset": 0, "backend": backend}
@@ -260,20 +251,23 @@ def test_shard_map(kind, manual, backend):
         return listed + jsa.attention(q, k, v, WINDOW, **options)
 
     specs = (DENSE, BY_EXAMPLE, BY_EXAMPLE), BOTH
-    own = (*specs[0], specs[1]) if "y" in manual else BY_EXAMPLE
-    mapped = jax.shard_map(
-        attend,
-        mesh=mesh,
-        in_specs=own,
-        out_specs=own[0] if "y" in manual else own,
-        axis_names=manual,
-    )
     operands = inputs(key_heads=1), random_indices(B, N, T, 3)
-    split = jax.jit(with_gradients(mapped)).lower(*place(mesh, specs, operands)).compile()
-    assert_close(split(*place(mesh, specs, operands)), jax.jit(with_gradients(attend))(*operands))
-    # JAX 0.10 itself gathers inside a shard_map over only some of a mesh's Explicit axes.
-    if jax.__version_info__ >= (0, 11) or (kind, manual) != ("explicit", {"x"}):
-        assert gathered_floats(split.as_text()) == []
+    expected = jax.jit(with_gradients(attend))(*operands)
+    for kind, manual in itertools.product(["auto", "explicit"], [{"x", "y"}, {"x"}]):
+        mesh = mesh_of(kind)
+        own = (*specs[0], specs[1]) if "y" in manual else BY_EXAMPLE
+        mapped = jax.shard_map(
+            attend,
+            mesh=mesh,
+            in_specs=own,
+            out_specs=own[0] if "y" in manual else own,
+            axis_names=manual,
+        )
+        split = jax.jit(with_gradients(mapped)).lower(*place(mesh, specs, operands)).compile()
+        assert_close(split(*place(mesh, specs, operands)), expected)
+        # JAX 0.10 itself gathers inside a shard_map over only some of a mesh's Explicit axes.
+        if jax.__version_info__ >= (0, 11) or (kind, manual) != ("explicit", {"x"}):
+            assert gathered_floats(split.as_text()) == [], (kind, manual)
 
 
 def test_pmap_keeps_dropouts_indices_local():

@@ -58,7 +58,7 @@ REORDERED = {
 
 
 def pairs_of(part, shape):
-    """How often a part keeps each pair."""
+    """The pairs that a part keeps, as indices into the flattened matrix."""
     places = [
         n if x is None else len(x.tokens)
         for x, n in zip((part.queries, part.keys), shape, strict=True)
@@ -66,7 +66,12 @@ def pairs_of(part, shape):
     rows, columns = touched_blocks(part.tiles.matrices()[0], tuple(places), (1, 1)).T
     rows = rows if part.queries is None else part.queries.tokens[rows]
     columns = columns if part.keys is None else part.keys.tokens[columns]
-    return np.bincount(rows * np.int64(shape[1]) + columns, minlength=np.prod(shape)).reshape(shape)
+    return rows * np.int64(shape[1]) + columns
+
+
+def assert_keep_each_pair_once(parts, mask, shape):
+    pairs = np.concatenate([pairs_of(part, shape) for part in parts])
+    assert np.array_equal(np.sort(pairs), np.flatnonzero(mask.to_dense(shape)))
 
 
 @pytest.mark.parametrize("name", REORDERED)
@@ -74,7 +79,7 @@ def test_reordered_parts_keep_each_pair_once(name):
     mask, shape = REORDERED[name]
     parts = cached_plan(mask, shape).shortcuts.parts
     assert parts
-    assert np.array_equal(sum(pairs_of(part, shape) for part in parts), mask.to_dense(shape))
+    assert_keep_each_pair_once(parts, mask, shape)
 
 
 @pytest.mark.parametrize("name", ["strided, wide", "summaries", "global tokens"])
@@ -123,7 +128,7 @@ LONG_LINES = (
 def test_long_lines_are_cut_into_pieces_that_keep_each_pair_once():
     mask, shape = LONG_LINES
     split = cached_plan(mask, shape).shortcuts.split
-    assert np.array_equal(pairs_of(split.part, shape), mask.to_dense(shape))
+    assert_keep_each_pair_once([split.part], mask, shape)
     assert split.part.tiles.longest <= 16 < cached_plan(mask, shape).tiles.longest
     arrays = make_inputs("bfloat16", *shape, N=1)[:3]
     places = len(split.part.queries.tokens)

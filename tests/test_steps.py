@@ -1,5 +1,7 @@
 """sddmm, softmax and spmm against dense NumPy, and against fused attention under each transform."""
 
+from functools import cache
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +20,7 @@ def blocks(size, shape=SHAPE, mask=None):
     return BlockPattern.from_layout(coin_flips(0, (2, *grid), 0.6), size, shape=shape, mask=mask)
 
 
+@cache
 def hubs(dynamic):
     kept = coin_flips(1, (2, 1300, 5000), 0.001)
     kept[0, 7] = kept[1, -1] = kept[1, :, 3] = True
@@ -125,6 +128,7 @@ def test_each_step_against_dense(backend, name, dtype, width):
     assert_rounds_to(results[4], stored(tangent), stored(4 * rounded), "tangent")
 
 
+@cache
 def same_pairs():
     """As each class of pattern, on each engine."""
     chosen = np.random.default_rng(0).random((120, 120)).argsort(axis=-1)[:, :60]
