@@ -358,5 +358,5 @@ def test_sparamx_scores(kernels, tokens):
 def test_sparamx_adds_its_bias_and_packs_inside_jit(kernels):
     x, w, bias = normal(0, (2, 3, 5, 20)), sparse((2, 3, 7, 20)), normal(2, 7)
     assert_product(jax.jit(SparseLinear.batched_matmul)(x, w.mT), x, w)
-    result = jax.jit(SparseLinear.__call__)(SparseLinear.from_weights(w[0, 0], bias), x)
+    result = jax.jit(SparseLinear.__call__)(SparseLinear.from_weights(w[0, 0], bias=bias), x)
     np.testing.assert_allclose(result, x @ w[0, 0].T + bias, atol=1e-5)
