@@ -93,7 +93,7 @@ def _find_nvcc(gpus: list[_Gpu]) -> tuple[str | None, list[str]]:
         candidates, gpus = [nvcc], []
     else:
         candidates = _installed_compilers()
-    faults = []
+    faults: list[str] = []
     for nvcc in candidates:
         if (fault := _fault(nvcc, gpus)) is None:
             return nvcc, faults
