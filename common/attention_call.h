@@ -34,9 +34,9 @@ class AttentionCall : public CallBuffers {
     constexpr bool kTangent = std::is_same_v<TangentParams, Params>;
     constexpr size_t kListArrays = kByRows ? kRowListArrays : 4, kFirstList = 3;
     constexpr size_t kOperands =
-        kFirstList + (kBackward ? 2 * kListArrays + 4 : kListArrays + 5 * kTangent);
+        kFirstList + (kBackward ? 2 * kListArrays + 5 : kListArrays + 6 * kTangent);
     first_optional_operand_ = kOperands;
-    first_optional_result_ = kBackward ? 3 + kByRows : 2;
+    first_optional_result_ = kBackward ? 3 + kByRows : 3 - kTangent;
     if (!read_problem(p)) return error();
     read_cuts(p, kBackward && !kByRows);
     read_scores(p, kByRows);
@@ -44,34 +44,40 @@ class AttentionCall : public CallBuffers {
     if constexpr (kByRows)
       p.query_order = line_order("query_lines", attributes_.heavy_queries, p, p.by_query);
     if constexpr (kTangent) {
-      read_tangents(p, kOperands - 5);
+      read_tangents(p, kOperands - 6);
     } else if constexpr (kBackward) {
       read_lists(p.by_key, kFirstList + kListArrays, p, Axis::kKey);
-      read_gradients(p, p, kOperands - 4);
+      read_gradients(p, p, kOperands - 5);
       if constexpr (kByRows) {
         require(p.d_key.heads == p.key.heads && p.by_key.num_entries == p.by_query.num_entries,
                 "the shapes by key");
         p.key_order = line_order("key_lines", attributes_.heavy_keys, p, p.by_key);
-        p.totals = p.lse;
-        p.totals.width = 2;
+        p.totals = p.log_sum;
+        p.totals.width = 4;
         p.totals = full_result(3, p.totals, lse_type());
       }
     } else {
       p.out = full_result(0, p.out, data_type_);
-      p.lse = full_result(1, p.lse, lse_type());
+      p.log_sum = full_result(1, p.log_sum, lse_type());
+      p.row_max = full_result(2, p.row_max, lse_type());
     }
     return error();
   }
 
  private:
+  void read_outputs(Problem& p, size_t first) {
+    p.out = shaped_like(operand(first), p.out, data_type_);
+    p.log_sum = shaped_like(operand(first + 1), p.log_sum, lse_type());
+    p.row_max = shaped_like(operand(first + 2), p.row_max, lse_type());
+  }
+
   void read_tangents(TangentParams& p, size_t first) {
     p.d_out = full_result(0, p.out, data_type_);
-    p.d_lse = full_result(1, p.lse, lse_type());
-    p.out = shaped_like(operand(first), p.out, data_type_);
-    p.lse = shaped_like(operand(first + 1), p.lse, lse_type());
-    p.d_query = shaped_like(operand(first + 2), p.query, data_type_);
-    p.d_key = shaped_like(operand(first + 3), p.key, data_type_);
-    p.d_value = shaped_like(operand(first + 4), p.value, data_type_);
+    p.d_lse = full_result(1, p.log_sum, lse_type());
+    read_outputs(p, first);
+    p.d_query = shaped_like(operand(first + 3), p.query, data_type_);
+    p.d_key = shaped_like(operand(first + 4), p.key, data_type_);
+    p.d_value = shaped_like(operand(first + 5), p.value, data_type_);
   }
 
   LineOrder line_order(std::string_view name, int heavy, const Problem& p, const RowLists& lists) {
@@ -80,10 +86,9 @@ class AttentionCall : public CallBuffers {
   }
 
   void read_gradients(Problem& p, Gradients& g, size_t first) {
-    p.out = shaped_like(operand(first), p.out, data_type_);
-    p.lse = shaped_like(operand(first + 1), p.lse, lse_type());
-    g.d_out = shaped_like(operand(first + 2), p.out, data_type_);
-    g.d_lse = shaped_like(operand(first + 3), p.lse, lse_type());
+    read_outputs(p, first);
+    g.d_out = shaped_like(operand(first + 3), p.out, data_type_);
+    g.d_lse = shaped_like(operand(first + 4), p.log_sum, lse_type());
     g.d_query = full_result(0, p.query, data_type_);
 
     Tensor key_like = p.key, value_like = p.value;
@@ -98,13 +103,14 @@ class AttentionCall : public CallBuffers {
     };
     g.d_bias = sums("d_bias");
     g.d_sparse_bias = sums("d_sparse_bias");
-    g.d_slopes = sums("d_slopes");
+    g.only_measures = find(attributes_.results, "row_sums") >= 0;
+    g.row_sums = sums(g.only_measures ? "row_sums" : "d_slopes");
     require(!g.d_sparse_bias ||
                 (p.scores.sparse_bias && g.d_sparse_bias.columns == p.scores.sparse_bias.columns),
             "the sparse bias's gradient");
   }
 
-  // Decodes what both passes share, and the shapes that out and lse must have.
+  // Decodes what both passes share, and the shapes that the outputs must have.
   bool read_problem(Problem& p) {
     const auto count = [](std::string_view names) {
       return std::count(names.begin(), names.end(), ' ');
@@ -126,9 +132,10 @@ class AttentionCall : public CallBuffers {
     const int64_t lines = ceil_div(std::max(p.query.tokens, p.key.tokens), kTile);
     require(int64_t{p.batch} * p.query.heads <= INT_MAX / 4 / lines,
             "more than 2^29 lines of tiles");
-    p.out = p.lse = p.query;
+    p.out = p.log_sum = p.query;
     p.out.width = p.value.width;
-    p.lse.width = 1;
+    p.log_sum.width = 1;
+    p.row_max = p.log_sum;
 
     p.scale = attributes_.scale;
     p.allow_tf32 = attributes_.allow_tf32;

@@ -1,22 +1,16 @@
 // The XLA FFI handlers that each compiled module defines.
 #pragma once
 
+#include <vector>
+
 namespace jsa {
 
-struct Handlers {
-  void* tile_forward;
-  void* tile_backward;
-  void* row_forward;
-  void* row_backward;
-  void* sddmm;
-  void* spmm;
-  void* softmax;
-  void* softmax_tangent;
-  void* transpose;
-  void* packed_product;
-  void* tile_tangent = nullptr;  // CUDA's only
+struct Handler {
+  const char* name;
+  void* execute;
+  void* prepare = nullptr;
 };
 
-Handlers handlers();
+std::vector<Handler> handlers();
 
 }  // namespace jsa

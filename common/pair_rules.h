@@ -56,13 +56,10 @@ class PairRules {
     return kKeywords ? scores_.scale : Real(p.scale);
   }
 
-  // What a Logit's value must be multiplied by. Scaling only differences rounds less.
-  JSA_INLINE Real unit(const Problem& p) const { return changes(p) ? 1 : scale(p); }
-
+  // Rounded once, and alike in every pass: at 1e7, a unit in the last place is a factor of e.
   JSA_INLINE Logit logit(const Problem& p, const Pair& pair, Real product) const {
-    if (!changes(p)) return {product, 1};
-    const Real cap = p.scores.softcap;
-    if (cap == 0) return {product * scores_.scale + pair.addend, 1};
+    const Real cap = kKeywords ? p.scores.softcap : 0;
+    if (cap == 0) return {product * scale(p) + pair.addend, 1};
     const Real capped = tanh(product * scores_.scale / cap);
     return {cap * capped + pair.addend, 1 - capped * capped};
   }
@@ -72,24 +69,20 @@ class PairRules {
     return !kKeywords ? 1 : pair.survives ? Real(p.scores.boost) : 0;
   }
 
-  // Returns the pair's share of the slope's gradient.
+  // Returns the pair's term of the row sum.
   JSA_INLINE Real add_gradients(const Problem& p, const Gradients& g, const Pair& pair,
                                 Real d_logit) const {
     if (!kKeywords || !g.any_of_scores() || pair.token < 0) return 0;
     Biases<Real>(p, batch_, head_)
         .add_gradient(g, query_of(pair), key_of(pair), pair.place, d_logit);
-    return -d_logit * scores_.distance(query_of(pair), key_of(pair));
+    return g.row_term(d_logit, scores_.distance(query_of(pair), key_of(pair)));
   }
 
-  JSA_INLINE void add_slope_gradient(const Problem& p, const Gradients& g, Real sum) const {
-    if (kKeywords && g.d_slopes) Biases<Real>(p, batch_, head_).add_slope_gradient(g, own_, sum);
+  JSA_INLINE void add_row_sum(const Problem& p, const Gradients& g, Real sum) const {
+    if (kKeywords && g.row_sums) Biases<Real>(p, batch_, head_).add_row_sum(g, own_, sum);
   }
 
  private:
-  JSA_INLINE static bool changes(const Problem& p) {
-    return kKeywords && p.scores.changes_logits();
-  }
-
   JSA_INLINE int query_of(const Pair& pair) const { return kOwnsQuery ? own_ : pair.token; }
   JSA_INLINE int key_of(const Pair& pair) const { return kOwnsQuery ? pair.token : own_; }
 

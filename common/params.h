@@ -1,6 +1,8 @@
 // What a handler hands to a launcher: plain structs, free of XLA, usable on host and device.
 #pragma once
 
+#include <cfloat>
+
 #include "common/arrays.h"
 
 namespace jsa {
@@ -46,15 +48,22 @@ struct Scores {
   double boost;  // 1 / (1 - rate)
 
   JSA_INLINE bool any_biases() const { return bias || sparse_bias; }
-  JSA_INLINE bool changes_logits() const { return softcap != 0 || slopes || any_biases(); }
-  JSA_INLINE bool any_options() const { return scale || query_draws || changes_logits(); }
+  JSA_INLINE bool any_options() const {
+    return scale || query_draws || softcap != 0 || slopes || any_biases();
+  }
 };
+
+// A query's softmax is saved as two numbers: a weight is exp((logit - row_max) - log_sum). Their
+// sum, the lse, would round log_sum away beside large logits. row_max is a logit near the largest.
+// Both are kLowest for a query that keeps nothing.
+template <typename Real>
+constexpr Real kLowest = sizeof(Real) == 4 ? -FLT_MAX : -DBL_MAX;
 
 // What every kernel is told, whichever engine it belongs to.
 struct Problem {
   DType dtype;
   int batch;
-  Tensor query, key, value, out, lse;
+  Tensor query, key, value, out, log_sum, row_max;
   Divisor group;  // the query heads that share a key head
   Cuts cuts;
   Scores scores;
@@ -68,10 +77,19 @@ struct Problem {
 
 struct Gradients {
   Tensor d_out, d_lse, d_query, d_key, d_value;
-  // Sums, for those that are wanted. The slopes' is for each query.
-  Table d_bias, d_sparse_bias, d_slopes;
+  // Sums, for those that are wanted.
+  Table d_bias, d_sparse_bias;
+  Table row_sums;  // for each query, of its `row_term`s
+  // The call only measures the row sums of the logits' gradient, in the pass by query.
+  bool only_measures;
 
-  JSA_INLINE bool any_of_scores() const { return d_bias || d_sparse_bias || d_slopes; }
+  JSA_INLINE bool any_of_scores() const { return d_bias || d_sparse_bias || row_sums; }
+
+  // Unless the call only measures, a pair's share of the ALiBi slope's gradient.
+  template <typename Real>
+  JSA_INLINE Real row_term(Real d_logit, Real distance) const {
+    return only_measures ? d_logit : -d_logit * distance;
+  }
 };
 
 struct AttentionParams : Problem {
@@ -83,7 +101,7 @@ struct BackwardParams : AttentionParams, Gradients {
   TileLists by_key;
 };
 
-// Forward mode. out and lse are operands, and so are the tangents of query, key and value.
+// Forward mode. The outputs are operands, and so are the tangents of query, key and value.
 struct TangentParams : AttentionParams {
   Tensor d_query, d_key, d_value, d_out, d_lse;
 };
@@ -98,12 +116,15 @@ struct LineOrder {
 struct RowParams : Problem {
   RowLists by_query;
   LineOrder query_order;
+  // If positive, the forward pass only renews log_sum and row_max, where |row_max| is above this.
+  float renews_above;
 };
 
 struct RowBackwardParams : RowParams, Gradients {
   RowLists by_key;
   LineOrder key_order;
-  Tensor totals;  // lse, and dot(d_out, out) - d_lse: the pass by query leaves them for the other
+  // What the pass by query leaves for the other: row_max, log_sum, delta and a spare number.
+  Tensor totals;
 };
 
 enum class StepKind { kSddmm, kSpmm, kSoftmax, kSoftmaxTangent };

@@ -83,8 +83,8 @@ class Biases {
     if (g.d_sparse_bias) add_atomically(stored(g.d_sparse_bias, place), d_score);
   }
 
-  JSA_INLINE void add_slope_gradient(const Gradients& g, int query, Real sum) const {
-    if (g.d_slopes && sum != 0) add_atomically(element<Real>(g.d_slopes, query, 0), sum);
+  JSA_INLINE void add_row_sum(const Gradients& g, int query, Real sum) const {
+    if (g.row_sums && sum != 0) add_atomically(element<Real>(g.row_sums, query, 0), sum);
   }
 
  private:
@@ -114,20 +114,27 @@ class Biases {
   int batch_, head_, offset_;
 };
 
-// The end of a softmax, from its largest logit and the sum of its weights relative to that.
+// The end of a softmax, from a logit near its largest and the sum of its weights relative to that.
 template <typename Real>
 struct RowResult {
-  Real factor, lse;  // the factor is for the weighted values
+  Real factor;  // for the weighted values
+  Real row_max, log_sum;
 
   JSA_INLINE RowResult(const Problem& p, int batch, int head, Real top, Real total)
-      : factor(total == 0 ? 0 : static_cast<Real>(p.scores.boost) / total),
-        lse(total == 0 ? -INFINITY : top + Real(log(total))) {
-    const Real sink = sink_of<Real>(p, batch, head);
-    if (sink == -INFINITY) return;
-    const Real larger = greater(lse, sink), own = exp(lse - larger),
-               both = own + exp(sink - larger);
-    factor *= own / both;
-    lse = larger + log(both);
+      : factor(p.scores.boost), row_max(top) {
+    if (const Real sink = sink_of<Real>(p, batch, head); sink != -INFINITY) {
+      row_max = greater(top, sink);
+      const Real correction = exp(top - row_max);
+      factor *= correction;
+      total = total * correction + Real(exp(sink - row_max));
+    }
+    factor = total == 0 ? 0 : factor / total;
+    log_sum = total == 0 ? kLowest<Real> : Real(log(total));
+  }
+
+  JSA_INLINE void store_statistics(const Problem& p, int batch, int token, int head) const {
+    *p.row_max.result_row<Real>(batch, token, head) = row_max;
+    *p.log_sum.result_row<Real>(batch, token, head) = log_sum;
   }
 };
 

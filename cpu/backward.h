@@ -18,12 +18,12 @@ class Backward {
  public:
   static Tasks<BackwardParams> tasks(const BackwardParams& p, int threads) {
     const int64_t key_heads = int64_t{p.batch} * p.key.heads;
+    const int64_t query_lines = int64_t{p.batch} * p.query.heads * p.by_query.num_lines;
+    if (p.only_measures) return tasks</*kWholeHeads=*/false>(p, query_lines);
     if (5 * ceil_div<int64_t>(key_heads, threads) * threads <= 7 * key_heads) {
       return tasks</*kWholeHeads=*/true>(p, key_heads);
     }
-    return tasks</*kWholeHeads=*/false>(
-        p,
-        key_heads * p.by_key.num_lines + int64_t{p.batch} * p.query.heads * p.by_query.num_lines);
+    return tasks</*kWholeHeads=*/false>(p, key_heads * p.by_key.num_lines + query_lines);
   }
 
  private:
@@ -52,7 +52,8 @@ class Backward {
         d_scores_(arena.take<Real>(kTile * kWidth)),
         cap_slopes_(p.scores.softcap == 0 ? nullptr : arena.take<Real>(kTile * kWidth)),
         num_rows_(whole_heads ? int64_t{group_} * p.query.tokens : kTile),
-        lse_(arena.take<Real>(num_rows_)),
+        row_max_(arena.take<Real>(num_rows_)),
+        log_sum_(arena.take<Real>(num_rows_)),
         delta_(arena.take<Real>(num_rows_)),
         key_columns_(whole_heads ? arena.take<Real>(kTile * pitch_) : nullptr),
         d_query_(whole_heads ? arena.take<Real>(num_rows_ * pitch_) : nullptr) {}
@@ -79,7 +80,8 @@ class Backward {
   }
 
   void run_line(int64_t task) {
-    const int64_t key_tasks = int64_t{p_.batch} * p_.key.heads * p_.by_key.num_lines;
+    const int64_t key_tasks =
+        p_.only_measures ? 0 : int64_t{p_.batch} * p_.key.heads * p_.by_key.num_lines;
     const bool by_key = task < key_tasks;
     const TileLists& lists = by_key ? p_.by_key : p_.by_query;
     const int heads = by_key ? p_.key.heads : p_.query.heads;
@@ -121,7 +123,8 @@ class Backward {
     own_.load(p_.query, queries);
     own_values_.load(p_.d_out, queries);
     read_totals(queries, count, 0);
-    for (int row = count; row < kTile; ++row) lse_[row] = kInfinity, delta_[row] = 0;
+    for (int row = count; row < kTile; ++row)
+      row_max_[row] = delta_[row] = 0, log_sum_[row] = kInfinity;
     gradient_.clear();
     TileWalk<Axis::kQuery> walk(p_, p_.by_query, queries.batch, queries.head,
                                 queries.token / kTile);
@@ -136,7 +139,7 @@ class Backward {
     gradient_.store(p_.d_query, queries, [&](int) { return scale_of<Real>(p_, queries.batch); });
   }
 
-  // `first_total` is the index in lse_ and delta_ of the tile's first query.
+  // `first_total` is the index in row_max_, log_sum_ and delta_ of the tile's first query.
   template <Axis kOwn>
   void add_tile(const TileMask& mask, Origin tile, int own_rows, int streamed_rows,
                 int64_t first_total) {
@@ -154,9 +157,10 @@ class Backward {
                                    count, value_width);
         const int64_t first_query = first_total + (kOwn == Axis::kKey ? first : row);
         options.drop_out(d_scores_, p_.scores.boost);
-        pull_back_softmax<kOwn>(first_query, count, options.unit(p_, at.batch));
+        pull_back_softmax<kOwn>(first_query, count);
         // One task then has all of a query's pairs, whichever way the work is cut.
         if (kOwn == Axis::kQuery || d_query_) options.add_gradients(p_, d_scores_);
+        if (p_.only_measures) return;
         for (int i = 0; cap_slopes_ && i < count * kWidth; i += kLanes<Real>)
           vector_at(d_scores_ + i) *= vector_at(cap_slopes_ + i);
         multiply<Into::kAdd>(gradient_.panel(row), streamed_.transposed(first), d_scores_, width,
@@ -174,10 +178,11 @@ class Backward {
     }
   }
 
-  // Turns scores into weights, and the weights' gradient into the scores', before the scale.
+  // Turns logits into weights, and the weights' gradient into the logits'.
   template <Axis kOwn>
-  void pull_back_softmax(int64_t first_query, int count, Real scale) {
-    const Real *lse = lse_ + first_query, *delta = delta_ + first_query;
+  void pull_back_softmax(int64_t first_query, int count) {
+    const Real *row_max = row_max_ + first_query, *log_sum = log_sum_ + first_query;
+    const Real* delta = delta_ + first_query;
     Real *weights = weights_, *d_scores = d_scores_;
     for (int token = 0; token < count; ++token, weights += kWidth, d_scores += kWidth) {
       JSA_UNROLL
@@ -186,13 +191,15 @@ class Backward {
           return kOwn == Axis::kKey ? splat(values[token]) : vector_at(values + lane);
         };
         Vector<Real>&weight = vector_at(weights + lane), &gradient = vector_at(d_scores + lane);
-        weight = power_of_two<Real>((weight * scale - of_query(lse)) * Real(kLog2E));
+        weight =
+            power_of_two<Real>((weight - of_query(row_max) - of_query(log_sum)) * Real(kLog2E));
         gradient = weight * (gradient - of_query(delta));
       }
     }
   }
 
-  // Fills lse_ and delta_ from index `first` on. A query with no kept key gets weights of 0.
+  // Fills row_max_, log_sum_ and delta_ from index `first` on. A query with no kept key gets
+  // weights of 0.
   void read_totals(TileOrigin queries, int count, int64_t first) {
     const int width = p_.out.width;
     for (int row = 0; row < count; ++row) {
@@ -206,9 +213,11 @@ class Backward {
       for (int i = 0; i < width; ++i) {
         dot += out[i].widen() * d_out[i].widen();
       }
-      const Real lse = *p_.lse.row<Real>(batch, token, head);
-      lse_[first + row] = lse == -kInfinity ? kInfinity : lse;
-      delta_[first + row] = lse == -kInfinity ? 0 : dot - *p_.d_lse.row<Real>(batch, token, head);
+      const Real log_sum = *p_.log_sum.row<Real>(batch, token, head);
+      const bool is_empty = log_sum == kLowest<Real>;
+      row_max_[first + row] = *p_.row_max.row<Real>(batch, token, head);
+      log_sum_[first + row] = is_empty ? kInfinity : log_sum;
+      delta_[first + row] = is_empty ? 0 : dot - *p_.d_lse.row<Real>(batch, token, head);
     }
   }
 
@@ -233,7 +242,7 @@ class Backward {
   RowTile<T> streamed_, streamed_values_;
   Real *weights_, *d_scores_, *cap_slopes_;
   const int64_t num_rows_;
-  Real *lse_, *delta_;
+  Real *row_max_, *log_sum_, *delta_;
   Real *key_columns_, *d_query_;  // null unless the task is a whole head
 };
 

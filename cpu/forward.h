@@ -40,10 +40,9 @@ class Forward {
     const int line = line_by_rank(p_.by_query, batch, head, task % lines);
     const TileOrigin origin{batch, line * kTile, head};
     const int queries = origin.rows_in(p_.query);
-    const Real unit = Options::unit(p_, batch);
     query_.load(p_.query, origin);
     out_.clear();
-    for (int row = 0; row < kTile; ++row) maximum_[row] = Simd<Real>::kLowest, sum_[row] = 0;
+    for (int row = 0; row < kTile; ++row) maximum_[row] = kLowest<Real>, sum_[row] = 0;
 
     TileWalk<Axis::kQuery> walk(p_, p_.by_query, batch, head, line);
     int tile;
@@ -61,7 +60,7 @@ class Forward {
           const Options options(p_, {batch, head, at.own, at.streamed + first}, count);
           options.to_logits(scores_);
           kept.drop_others(scores_, first, count);
-          absorb(row, count, unit * Real(kLog2E));
+          absorb(row, count);
           options.drop_out(scores_);
           multiply<Into::kAdd>(out_.panel(row), value_.transposed(first), scores_, p_.value.width,
                                count);
@@ -70,14 +69,14 @@ class Forward {
     }
 
     out_.store(p_.out, origin, [&](int row) {
-      const RowResult<Real> result(p_, batch, head, maximum_[row] * unit, sum_[row]);
-      *p_.lse.result_row<Real>(batch, origin.token + row, head) = result.lse;
+      const RowResult<Real> result(p_, batch, head, maximum_[row], sum_[row]);
+      result.store_statistics(p_, batch, origin.token + row, head);
       return result.factor;
     });
   }
 
-  // Turns the scores of a panel into weights, and rescales what came before them.
-  void absorb(int first_row, int count, Real scale_log2) {
+  // Turns the logits of a panel into weights, and rescales what came before them.
+  void absorb(int first_row, int count) {
     Vector<Real> top[kPanelVectors], correction[kPanelVectors], sum[kPanelVectors] = {};
     const auto each_vector = [](Real* row, auto visit) {
       JSA_UNROLL
@@ -91,13 +90,13 @@ class Forward {
     }
     for (int key = 0; key < count; ++key) {
       each_vector(scores_ + key * kWidth, [&](int v, Vector<Real>& score) {
-        score = power_of_two<Real>((score - top[v]) * scale_log2);
+        score = power_of_two<Real>((score - top[v]) * Real(kLog2E));
         sum[v] += score;
       });
     }
 
     each_vector(maximum_ + first_row, [&](int v, Vector<Real>& maximum) {
-      correction[v] = power_of_two<Real>((maximum - top[v]) * scale_log2);
+      correction[v] = power_of_two<Real>((maximum - top[v]) * Real(kLog2E));
       maximum = top[v];
     });
     each_vector(sum_ + first_row,

@@ -90,7 +90,7 @@ ffi::Error attend(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remain
   JSA_RETURN_IF_FAILED(AttentionCall(operands, results, attributes).decode(p));
   JSA_RETURN_IF_FAILED(find_kernels(attributes.kernels, kernels));
   if constexpr (std::is_base_of_v<Gradients, Params>) {
-    for (const Table& sums : {p.d_bias, p.d_sparse_bias, p.d_slopes}) {
+    for (const Table& sums : {p.d_bias, p.d_sparse_bias, p.row_sums}) {
       if (sums) std::memset(sums.data, 0, sums.size() * greater(element_bytes(p.dtype), 4));
     }
   }
@@ -101,6 +101,7 @@ ffi::Error attend(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remain
     return run(pool, p, kernels.backward(p, threads_of(pool)));
   } else if constexpr (std::is_same_v<Params, RowBackwardParams>) {
     JSA_RETURN_IF_FAILED(run(pool, p, kernels.row_backward(p, Axis::kQuery)));
+    if (p.only_measures) return ffi::Error::Success();
     return run(pool, p, kernels.row_backward(p, Axis::kKey));
   } else if constexpr (std::is_same_v<Params, RowParams>) {
     return run(pool, p, kernels.row_forward(p));
@@ -145,17 +146,17 @@ void* handler() {
 
 }  // namespace
 
-Handlers handlers() {
-  return {handler<attend<AttentionParams>, AttentionAttributes>(),
-          handler<attend<BackwardParams>, AttentionAttributes>(),
-          handler<attend<RowParams>, AttentionAttributes>(),
-          handler<attend<RowBackwardParams>, AttentionAttributes>(),
-          handler<step<StepKind::kSddmm>, StepAttributes>(),
-          handler<step<StepKind::kSpmm>, StepAttributes>(),
-          handler<step<StepKind::kSoftmax>, StepAttributes>(),
-          handler<step<StepKind::kSoftmaxTangent>, StepAttributes>(),
-          handler<transpose, TransposeAttributes>(),
-          handler<packed_product, PackedAttributes>()};
+std::vector<Handler> handlers() {
+  return {{"tile_forward", handler<attend<AttentionParams>, AttentionAttributes>()},
+          {"tile_backward", handler<attend<BackwardParams>, AttentionAttributes>()},
+          {"row_forward", handler<attend<RowParams>, AttentionAttributes>()},
+          {"row_backward", handler<attend<RowBackwardParams>, AttentionAttributes>()},
+          {"sddmm", handler<step<StepKind::kSddmm>, StepAttributes>()},
+          {"spmm", handler<step<StepKind::kSpmm>, StepAttributes>()},
+          {"softmax", handler<step<StepKind::kSoftmax>, StepAttributes>()},
+          {"softmax_tangent", handler<step<StepKind::kSoftmaxTangent>, StepAttributes>()},
+          {"transpose", handler<transpose, TransposeAttributes>()},
+          {"packed_product", handler<packed_product, PackedAttributes>()}};
 }
 
 }  // namespace jsa

@@ -16,15 +16,11 @@ class PanelOptions {
   PanelOptions(const Problem& p, Origin at, int count)
       : p_(p), at_(at), count_(count), head_(HeadScores<Real>::of(p, at.batch, at.head)) {}
 
-  // What the results of `to_logits` must be multiplied by.
-  static Real unit(const Problem& p, int batch) {
-    return p.scores.changes_logits() ? 1 : scale_of<Real>(p, batch);
-  }
-
-  // With a cap, also leaves its slopes, if there is a place for them.
+  // With a cap, also leaves its slopes, if there is a place for them. The scale is a pass too:
+  // fused with the softmax's subtraction, it would not cancel against a large maximum.
   void to_logits(Real* scores, Real* cap_slopes = nullptr) const {
-    if (!p_.scores.changes_logits()) return;
-    const Real cap = p_.scores.softcap, factor = cap == 0 ? head_.scale : head_.scale / cap;
+    const Real cap = p_.scores.softcap;
+    const Real factor = cap == 0 ? head_.scale : lesser(head_.scale / cap, -kLowest<Real>);
     for (int i = 0; i < count_ * kWidth; i += kLanes<Real>) {
       Vector<Real>& score = vector_at(scores + i);
       score *= factor;
@@ -59,13 +55,13 @@ class PanelOptions {
         biases.add_gradient(g, query, key, biases.place(query, key), d_logits[i]);
       });
     }
-    if (!g.d_slopes) return;
+    if (!g.row_sums) return;
     Real sums[kTile] = {};
     for_each_distance([&](int i, Real distance) {
-      sums[kOwnsQueries ? i % kWidth : i / kWidth] -= d_logits[i] * distance;
+      sums[kOwnsQueries ? i % kWidth : i / kWidth] += g.row_term(d_logits[i], distance);
     });
     for (int i = 0; i < (kOwnsQueries ? kWidth : count_); ++i) {
-      biases.add_slope_gradient(g, (kOwnsQueries ? at_.own : at_.streamed) + i, sums[i]);
+      biases.add_row_sum(g, (kOwnsQueries ? at_.own : at_.streamed) + i, sums[i]);
     }
   }
 

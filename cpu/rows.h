@@ -54,9 +54,8 @@ class RowEngine {
     const Head values(p.value, query.batch, p.key_head(query.head));
     Rows::load(own_, p.query, query);
     std::memset(value_sums_, 0, values.width * sizeof(Real));
-    Real maximum = Simd<Real>::kLowest, total = 0;
+    Real maximum = kLowest<Real>, total = 0;
     Line<Axis::kQuery> line(p, query);
-    const Real unit = line.rules.unit(p);
     for_each_batch(p, p.by_query, line, keys, values, [&] {
       rows_.dot(weights_, own_, keys);
       const Real before = maximum;
@@ -64,10 +63,9 @@ class RowEngine {
         weights_[e] = line.rules.logit(p, line.pairs[e], weights_[e]).value;
         maximum = greater(maximum, weights_[e]);
       }
-      for (int e = 0; e < rows_.count(); ++e) weights_[e] = (weights_[e] - maximum) * unit;
+      for (int e = 0; e < rows_.count(); ++e) weights_[e] -= maximum;
       rows_.exponentiate(weights_);
-      const Real correction =
-          power_of_two<Real>(splat((before - maximum) * unit * Real(kLog2E)))[0];
+      const Real correction = power_of_two<Real>(splat((before - maximum) * Real(kLog2E)))[0];
       Real sum = 0;
       for (int e = 0; e < rows_.count(); ++e) {
         sum += weights_[e];
@@ -76,9 +74,9 @@ class RowEngine {
       total = total * correction + sum;
       rows_.add_weighted(value_sums_, weights_, values, correction);
     });
-    const RowResult<Real> result(p, query.batch, query.head, maximum * unit, total);
+    const RowResult<Real> result(p, query.batch, query.head, maximum, total);
     Rows::store(p.out, query, value_sums_, result.factor);
-    *p.lse.result_row<Real>(query.batch, query.token, query.head) = result.lse;
+    result.store_statistics(p, query.batch, query.token, query.head);
   }
 
   void query_gradient(const RowBackwardParams& p, TileOrigin query) {
@@ -86,17 +84,17 @@ class RowEngine {
     const Head keys(p.key, batch, p.key_head(head)), values(p.value, batch, p.key_head(head));
     Rows::load(own_, p.query, query);
     Rows::load(own_values_, p.d_out, query);
-    const Real lse = *p.lse.row<Real>(batch, token, head);
-    const Real delta = rows_.dot(own_values_, p.out.row<T>(batch, token, head), values.width) -
-                       *p.d_lse.row<Real>(batch, token, head);
     Real* const totals = p.totals.result_row<Real>(batch, token, head);
-    totals[0] = lse, totals[1] = delta;
+    totals[0] = *p.row_max.row<Real>(batch, token, head);
+    totals[1] = *p.log_sum.row<Real>(batch, token, head);
+    totals[2] = rows_.dot(own_values_, p.out.row<T>(batch, token, head), values.width) -
+                *p.d_lse.row<Real>(batch, token, head);
 
     std::memset(sums_, 0, keys.width * sizeof(Real));
     Line<Axis::kQuery> line(p, query);
     for_each_batch(p, p.by_query, line, keys, values, [&] {
       pull_back_softmax(p, line, keys, values);
-      rows_.add_weighted(sums_, d_scores_, keys);
+      if (!p.only_measures) rows_.add_weighted(sums_, d_scores_, keys);
     });
     Rows::store(p.d_query, query, sums_, line.rules.scale(p));
   }
@@ -150,21 +148,21 @@ class RowEngine {
     };
     rows_.dot(weights_, own_, of_scores);
     rows_.dot(d_scores_, own_values_, of_d_weights);
-    Real cap_slopes[Rows::kBatch], d_slope = 0;
+    Real cap_slopes[Rows::kBatch], row_sum = 0;
     for (int e = 0; e < rows_.count(); ++e) {
       const auto logit = line.rules.logit(p, line.pairs[e], weights_[e]);
-      weights_[e] = logit.value * line.rules.unit(p) - totals(e)[0];
+      weights_[e] = logit.value - totals(e)[0] - totals(e)[1];
       cap_slopes[e] = logit.slope;
     }
     rows_.exponentiate(weights_);
     for (int e = 0; e < rows_.count(); ++e) {
       const Real dropout = line.rules.dropout(p, line.pairs[e]);
-      const Real d_logit = weights_[e] * (d_scores_[e] * dropout - totals(e)[1]);
-      if (kOwn == Axis::kQuery) d_slope += line.rules.add_gradients(p, p, line.pairs[e], d_logit);
+      const Real d_logit = weights_[e] * (d_scores_[e] * dropout - totals(e)[2]);
+      if (kOwn == Axis::kQuery) row_sum += line.rules.add_gradients(p, p, line.pairs[e], d_logit);
       d_scores_[e] = d_logit * cap_slopes[e];
       weights_[e] *= dropout;
     }
-    if (kOwn == Axis::kQuery) line.rules.add_slope_gradient(p, p, d_slope);
+    if (kOwn == Axis::kQuery) line.rules.add_row_sum(p, p, row_sum);
   }
 
   // By query: its query and d_out. By key: its key and value.

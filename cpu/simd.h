@@ -35,7 +35,6 @@ struct Simd<float> {
   typedef float Vector __attribute__((vector_size(kVectorBytes), may_alias));
   typedef int32_t Integers __attribute__((vector_size(kVectorBytes)));
   static constexpr int kMantissaBits = 23, kExponentBias = 127, kExpTerms = 7;
-  static constexpr float kLowest = -__FLT_MAX__;
 };
 
 template <>
@@ -44,7 +43,6 @@ struct Simd<double> {
   typedef double Vector __attribute__((vector_size(kVectorBytes), may_alias));
   typedef int64_t Integers __attribute__((vector_size(kVectorBytes)));
   static constexpr int kMantissaBits = 52, kExponentBias = 1023, kExpTerms = 13;
-  static constexpr double kLowest = -__DBL_MAX__;
 };
 
 template <typename Real>
@@ -54,7 +52,6 @@ template <typename Real>
 constexpr int kLanes = kVectorBytes / sizeof(Real);
 
 constexpr double kLog2E = 1.4426950408889634;
-constexpr double kLn2 = 0.6931471805599453;
 constexpr float kInfinity = __builtin_inff();
 
 template <typename Real>

@@ -59,7 +59,7 @@ class Steps {
       return pair.token >= 0 && values[pair.place].widen() != -kInfinity;
     };
     const auto score = [&](int e) { return sign * values[rows_.place(e)].widen(); };
-    Real top = Simd<Real>::kLowest;
+    Real top = kLowest<Real>;
     const auto weigh = [&] {
       for (int e = 0; e < rows_.count(); ++e) numbers_[e] = (score(e) - top) * scale;
       rows_.exponentiate(numbers_);

@@ -1,6 +1,9 @@
 // The only CUDA file that sees XLA: decodes a call and picks the kernels for the device at hand.
-#include "common/handlers.h"
+#include <mutex>
+#include <set>
+
 #include "common/attention_call.h"
+#include "common/handlers.h"
 #include "common/packed_call.h"
 #include "common/step_call.h"
 #include "cuda/launch.h"
@@ -30,9 +33,11 @@ ffi::Error to_error(cudaError_t status) {
 ffi::Error describe_device(cuda::Launch& launch) {
   int device = 0;
   cudaError_t status = cudaGetDevice(&device);
-  for (auto [value, attribute] : {std::pair{&launch.major, cudaDevAttrComputeCapabilityMajor},
-                                  {&launch.multiprocessors, cudaDevAttrMultiProcessorCount},
-                                  {&launch.l2_bytes, cudaDevAttrL2CacheSize}}) {
+  for (auto [value, attribute] :
+       {std::pair{&launch.major, cudaDevAttrComputeCapabilityMajor},
+        {&launch.multiprocessors, cudaDevAttrMultiProcessorCount},
+        {&launch.l2_bytes, cudaDevAttrL2CacheSize},
+        {&launch.most_shared_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin}}) {
     if (status == cudaSuccess) status = cudaDeviceGetAttribute(value, attribute, device);
   }
   if (status != cudaSuccess) return to_error(status);
@@ -44,18 +49,13 @@ ffi::Error describe_device(cuda::Launch& launch) {
   return ffi::Error::Success();
 }
 
-// Null if the build lacks them.
-Kernels tile_kernels(const AttentionParams& p, int major, std::string_view choice,
-                     bool score_gradients) {
+// A build made without Hopper's own kernels runs the mma.sync ones there.
+Kernels tile_kernels(const AttentionParams& p, [[maybe_unused]] bool may_use_hopper) {
   if (!cuda::tensor_core_head_size(p)) return {cuda::general::forward, cuda::general::backward};
-  if (major != 9 || choice == "mma" || p.scores.any_biases() || score_gradients) {
-    return {cuda::mma::forward, cuda::mma::backward, cuda::mma::tangent};
-  }
 #ifdef JSA_HAS_HOPPER_KERNELS
-  return {cuda::hopper::forward, cuda::hopper::backward, cuda::hopper::tangent};
-#else
-  return {};
+  if (may_use_hopper) return {cuda::hopper::forward, cuda::hopper::backward, cuda::hopper::tangent};
 #endif
+  return {cuda::mma::forward, cuda::mma::backward, cuda::mma::tangent};
 }
 
 ffi::Error check_padding(int first_width, int second_width) {
@@ -79,9 +79,8 @@ cudaError_t run_on_tiles(const Params& p, cuda::Launch launch, const CallBuffers
   if (call.workspace().size_bytes() < needed) return cudaErrorInvalidValue;
   launch.workspace = {reinterpret_cast<int*>(start), arrays, arrays + bytes,
                       reinterpret_cast<float*>(arrays + 2 * bytes)};
-  const Kernels kernels =
-      tile_kernels(p, launch.major, attributes.kernels, !attributes.results.empty());
-  if (!kernels.forward) return cudaErrorNoKernelImageForDevice;
+  const Kernels kernels = tile_kernels(p, launch.major == 9 && attributes.kernels != "mma" &&
+                                              !p.scores.any_biases() && attributes.results.empty());
   if constexpr (kBackward) {
     return kernels.backward(p, launch);
   } else if constexpr (std::is_same_v<Params, TangentParams>) {
@@ -103,20 +102,30 @@ cudaError_t gather(Pass pass, int rows, const RowParams& p, const cuda::Launch& 
   return cuda::gathered::on_mma(pass, rows, p, launch);
 }
 
+// The row kernels round a product otherwise than the tensor cores did, which shows in the weights
+// of large logits. So for those rows, they replace the statistics in `totals` with their own.
+cudaError_t renew_large_rows(const RowBackwardParams& backward, const cuda::Launch& launch) {
+  RowParams p = backward;
+  p.renews_above = cuda::kLargeLogitIn16Bits;
+  p.row_max = p.log_sum = backward.totals;
+  p.log_sum.data = static_cast<float*>(backward.totals.data) + 1;
+  return cuda::rows::forward(p, launch, {});
+}
+
 template <typename Params>
 cudaError_t run_on_rows(const Params& p, cuda::Launch launch, const CallBuffers& call,
                         const AttentionAttributes& attributes) {
   const cuda::rows::Scratch by_query = scratch_of(call, attributes.query_pieces);
   const int rows = cuda::gathered::heads_together(p) << p.by_query.own_shift;
   if constexpr (std::is_same_v<Params, RowBackwardParams>) {
-    const cudaError_t status = attributes.gathers
-                                   ? gather(Pass::kByQuery, rows, p, launch, attributes.kernels)
-                                   : cuda::rows::backward(Axis::kQuery, p, launch, by_query);
-    if (status != cudaSuccess) return status;
-    return attributes.gathers && !cuda::gathered::keys_run_on_rows(p)
-               ? gather(Pass::kByKey, 1 << p.by_key.own_shift, p, launch, attributes.kernels)
-               : cuda::rows::backward(Axis::kKey, p, launch,
-                                      scratch_of(call, attributes.key_pieces));
+    cudaError_t status = attributes.gathers
+                             ? gather(Pass::kByQuery, rows, p, launch, attributes.kernels)
+                             : cuda::rows::backward(Axis::kQuery, p, launch, by_query);
+    if (status != cudaSuccess || p.only_measures) return status;
+    if (attributes.gathers && !cuda::gathered::keys_run_on_rows(p))
+      return gather(Pass::kByKey, 1 << p.by_key.own_shift, p, launch, attributes.kernels);
+    if (attributes.gathers && (status = renew_large_rows(p, launch)) != cudaSuccess) return status;
+    return cuda::rows::backward(Axis::kKey, p, launch, scratch_of(call, attributes.key_pieces));
   } else {
     return attributes.gathers ? gather(Pass::kForward, rows, p, launch, attributes.kernels)
                               : cuda::rows::forward(p, launch, by_query);
@@ -133,7 +142,7 @@ ffi::Error attend(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Remaini
   JSA_RETURN_IF_FAILED(check_padding(p.query.width, p.value.width));
   JSA_RETURN_IF_FAILED(describe_device(launch));
   if constexpr (std::is_base_of_v<Gradients, Params>) {
-    for (const Table& sums : {p.d_bias, p.d_sparse_bias, p.d_slopes}) {
+    for (const Table& sums : {p.d_bias, p.d_sparse_bias, p.row_sums}) {
       const size_t bytes = sums.size() * greater(element_bytes(p.dtype), 4);
       if (sums) JSA_RETURN_IF_FAILED(to_error(cudaMemsetAsync(sums.data, 0, bytes, stream)));
     }
@@ -180,32 +189,75 @@ ffi::Error packed_product(cudaStream_t stream, ffi::RemainingArgs operands,
   return to_error(cuda::packed::product(p, launch));
 }
 
-template <auto kFunction, typename Attributes>
-void* handler() {
-  XLA_FFI_DEFINE_HANDLER(kHandler, kFunction,
+// CUDA would load a kernel at its first launch, which can wait for running kernels: beside a
+// collective that waits for this very call, for ever. XLA prepares a program before it starts any.
+template <typename... Params>
+ffi::Error load_kernels(int32_t device, ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary) {
+  static std::mutex mutex;
+  static std::set<int32_t> done;
+  // Not held while loading, which may wait for another device's thread to get past here.
+  if (std::lock_guard lock(mutex); done.count(device)) return ffi::Error::Success();
+  JSA_RETURN_IF_FAILED(to_error(cudaSetDevice(device)));
+  // Some are for other architectures. A kernel that is needed and missing fails at its launch.
+  cudaFuncAttributes unused;
+  for (const auto* kernels : {&cuda::kernels_of<Params>()...}) {
+    for (const void* kernel : *kernels) cudaFuncGetAttributes(&unused, kernel);
+  }
+  cudaGetLastError();
+  if constexpr ((std::is_same_v<Params, TransposeParams> || ...)) {
+    JSA_RETURN_IF_FAILED(to_error(cuda::rows::load_sort()));
+  }
+  std::lock_guard lock(mutex);
+  done.insert(device);
+  return ffi::Error::Success();
+}
+
+// `Params` are those of all kernels that `kFunction` may launch.
+template <auto kFunction, typename Attributes, typename... Params>
+Handler handler(const char* name) {
+  XLA_FFI_DEFINE_HANDLER(kExecute, kFunction,
                          ffi::Ffi::Bind()
                              .Ctx<ffi::PlatformStream<cudaStream_t>>()
                              .RemainingArgs()
                              .RemainingRets()
                              .Attrs<Attributes>(),
                          {ffi::Traits::kCmdBufferCompatible});
-  return reinterpret_cast<void*>(kHandler);
+  XLA_FFI_DEFINE_HANDLER(
+      kPrepare, load_kernels<Params...>,
+      ffi::Ffi::BindPrepare().Ctx<ffi::DeviceOrdinal>().RemainingArgs().RemainingRets().Attrs(),
+      {ffi::Traits::kCmdBufferCompatible});
+  return {name, reinterpret_cast<void*>(kExecute), reinterpret_cast<void*>(kPrepare)};
+}
+
+template <typename Params>
+Handler tile_handler(const char* name) {
+  return handler<attend<Params, run_on_tiles<Params>>, AttentionAttributes, Params>(name);
+}
+
+template <typename Params, typename... More>
+Handler row_handler(const char* name) {
+  return handler<attend<Params, run_on_rows<Params>>, AttentionAttributes, Params, More...>(name);
+}
+
+template <StepKind kKind>
+Handler step_handler(const char* name) {
+  return handler<step<kKind>, StepAttributes, StepParams>(name);
 }
 
 }  // namespace
 
-Handlers handlers() {
-  return {handler<attend<AttentionParams, run_on_tiles<AttentionParams>>, AttentionAttributes>(),
-          handler<attend<BackwardParams, run_on_tiles<BackwardParams>>, AttentionAttributes>(),
-          handler<attend<RowParams, run_on_rows<RowParams>>, AttentionAttributes>(),
-          handler<attend<RowBackwardParams, run_on_rows<RowBackwardParams>>, AttentionAttributes>(),
-          handler<step<StepKind::kSddmm>, StepAttributes>(),
-          handler<step<StepKind::kSpmm>, StepAttributes>(),
-          handler<step<StepKind::kSoftmax>, StepAttributes>(),
-          handler<step<StepKind::kSoftmaxTangent>, StepAttributes>(),
-          handler<transpose, TransposeAttributes>(),
-          handler<packed_product, PackedAttributes>(),
-          handler<attend<TangentParams, run_on_tiles<TangentParams>>, AttentionAttributes>()};
+std::vector<Handler> handlers() {
+  return {tile_handler<AttentionParams>("tile_forward"),
+          tile_handler<BackwardParams>("tile_backward"),
+          tile_handler<TangentParams>("tile_tangent"),
+          row_handler<RowParams>("row_forward"),
+          row_handler<RowBackwardParams, RowParams>("row_backward"),
+          step_handler<StepKind::kSddmm>("sddmm"),
+          step_handler<StepKind::kSpmm>("spmm"),
+          step_handler<StepKind::kSoftmax>("softmax"),
+          step_handler<StepKind::kSoftmaxTangent>("softmax_tangent"),
+          handler<transpose, TransposeAttributes, TransposeParams>("transpose"),
+          handler<packed_product, PackedAttributes, PackedParams>("packed_product")};
 }
 
 }  // namespace jsa

@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include <numeric>
+#include <vector>
 
 #include "common/params.h"
 
@@ -19,7 +20,7 @@ struct Workspace {
   static constexpr int64_t kCounterBytes = 256;
 
   int* counter;    // work items handed out so far
-  void* shift;     // lse as an exponent; +inf where there is no query, or it keeps no key
+  void* shift;     // see Base::shift; +inf where there is no query
   void* delta;     // dot(d_out, out) - d_lse
   float* d_query;  // Hopper's running sums: blocks of 16 queries, in accumulator order
 };
@@ -32,9 +33,20 @@ struct Launch {
   cudaStream_t stream;
   int multiprocessors;
   int l2_bytes;
-  int major;  // of the compute capability
+  int most_shared_bytes;  // of a thread block
+  int major;              // of the compute capability
   Workspace workspace;
 };
+
+// Every kernel that takes these parameters.
+template <typename Params>
+std::vector<const void*>& kernels_of() {
+  static std::vector<const void*> kernels;
+  return kernels;
+}
+
+// Up to here, float32 holds an lse far more exactly than 16 bits hold a weight.
+constexpr float kLargeLogitIn16Bits = 256;
 
 // The head size that the tensor-core kernels pad to, or 0 if they cannot take the call.
 inline int tensor_core_head_size(const Problem& p) {
@@ -111,6 +123,7 @@ cudaError_t sddmm(const StepParams& p, const Launch& launch, const Scratch& scra
 cudaError_t spmm(const StepParams& p, const Launch& launch, const Scratch& scratch);
 cudaError_t softmax(const StepParams& p, const Launch& launch);
 cudaError_t softmax_tangent(const StepParams& p, const Launch& launch);
+cudaError_t load_sort();  // the kernels that `transpose` takes from CUB
 cudaError_t transpose(const TransposeParams& p, const Launch& launch, void* scratch,
                       size_t scratch_bytes);
 

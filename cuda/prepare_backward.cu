@@ -23,9 +23,10 @@ __global__ void __launch_bounds__(kThreads)
   const int batch = blockIdx.x / p.query.heads / blocks_per_head;
   const int query = first_query + threadIdx.x / kLanesPerQuery, part = threadIdx.x % kLanesPerQuery;
 
-  Real dot = 0, lse = -INFINITY, d_lse = 0;
+  Real dot = 0, row_max = 0, log_sum = kLowest<Real>, d_lse = 0;
   if (query < p.query.tokens) {
-    lse = *p.lse.row<Real>(batch, query, head);
+    row_max = *p.row_max.row<Real>(batch, query, head);
+    log_sum = *p.log_sum.row<Real>(batch, query, head);
     d_lse = *p.d_lse.row<Real>(batch, query, head);
     const auto* out = reinterpret_cast<const Octet<T>*>(p.out.row<T>(batch, query, head));
     const auto* d_out = reinterpret_cast<const Octet<T>*>(p.d_out.row<T>(batch, query, head));
@@ -47,9 +48,8 @@ __global__ void __launch_bounds__(kThreads)
   for (int step = 1; step < kLanesPerQuery; step *= 2) dot += __shfl_xor_sync(kAllLanes, dot, step);
   if (part == 0) {
     const int64_t row = workspace_row(p, batch, head, query);
-    const bool empty = lse == -INFINITY;
-    static_cast<Real*>(workspace.shift)[row] = empty ? INFINITY : lse * Base<T>::kPerLogit;
-    static_cast<Real*>(workspace.delta)[row] = empty ? 0 : dot - d_lse;
+    static_cast<Real*>(workspace.shift)[row] = Base<T>::shift(row_max, log_sum);
+    static_cast<Real*>(workspace.delta)[row] = log_sum == kLowest<Real> ? 0 : dot - d_lse;
   }
 }
 
@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(kThreads)
 cudaError_t prepare_backward(const BackwardParams& p, const Launch& launch, int sum_columns) {
   const unsigned blocks = workspace_row(p, p.batch, 0, 0) / kQueriesPerBlock;
   return with_dtype(p.dtype, [&](auto element) {
-    return start_kernel(prepare_kernel<decltype(element)>, blocks, kThreads, 0, launch, p,
+    return start_kernel(kListed<prepare_kernel<decltype(element)>>, blocks, kThreads, 0, launch, p,
                         launch.workspace, sum_columns);
   });
 }

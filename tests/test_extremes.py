@@ -39,7 +39,7 @@ def test_a_huge_softcap_caps_nothing(lowering, softcap, dtype):
     assert_conforms(lowering, make_inputs(dtype, 20, D=8), True, softcap=softcap)
 
 
-@pytest.mark.parametrize("scale", [None, 1e10])
+@pytest.mark.parametrize("scale", [None, 1e30])
 def test_a_tiny_softcap_flattens_the_scores(attend, scale):
     q = Q * np.float32([1, 0, 1, 1])[:, None, None]
     close(attend(q, K, V, softcap=1e-300, scale=scale), dense(True, 0 * Q))

@@ -12,8 +12,8 @@ import jax_sparse_attn as jsa
 from jax_sparse_attn import masks
 from jax_sparse_attn._backends import extensions
 
-FORWARD, BACKWARD = "jsa_tile_forward_v1", "jsa_tile_backward_v1"
-ROW_CALLS = ["jsa_row_backward_v1", "jsa_row_forward_v1"]
+FORWARD, BACKWARD = "jsa_tile_forward_v2", "jsa_tile_backward_v2"
+ROW_CALLS = ["jsa_row_backward_v2", "jsa_row_forward_v2"]
 
 
 def arrays(length, dtype=jnp.bfloat16):
@@ -71,7 +71,7 @@ def test_the_three_steps_and_their_gradients_are_our_own_calls(platform):
 
     names = ["sddmm", "softmax", "softmax_tangent", "spmm", "transpose"]
     calls = custom_calls(jax.grad(total, (0, 1, 2)), platform)
-    assert set(calls) == {f"jsa_{name}_v1" for name in names}
+    assert set(calls) == {f"jsa_{name}_v2" for name in names}
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -128,4 +128,4 @@ def test_a_source_folder_without_kernels_is_an_error(monkeypatch):
 
 def test_the_cuda_module_has_the_targets_that_are_lowered():
     module = pytest.importorskip("jax_sparse_attn._cuda")
-    assert set(module.handlers()) == {*extensions.cpu_module().handlers(), "jsa_tile_tangent_v1"}
+    assert set(module.handlers()) == {*extensions.cpu_module().handlers(), "tile_tangent"}

@@ -204,8 +204,8 @@ __global__ void __launch_bounds__(32 * kWarps)
   }
 }
 
-cudaError_t launch_bands(void (*kernel)(StepParams, Grid), const StepParams& p,
-                         const Launch& launch, int slabs) {
+cudaError_t launch_bands(Kernel<StepParams, Grid> kernel, const StepParams& p, const Launch& launch,
+                         int slabs) {
   const int band_tokens = lesser(1 << p.lists.own_shift, 16);
   const int bands = p.lists.padded_tokens() / band_tokens;
   const int64_t warps = int64_t{p.batch} * slabs * bands;
@@ -218,13 +218,15 @@ cudaError_t launch_bands(void (*kernel)(StepParams, Grid), const StepParams& p,
 
 cudaError_t sddmm(const StepParams& p, const Launch& launch) {
   const bool is_half = p.dtype == DType::kFloat16;
-  return launch_bands(is_half ? sddmm_kernel<__half> : sddmm_kernel<__nv_bfloat16>, p, launch, 1);
+  return launch_bands(
+      is_half ? kListed<sddmm_kernel<__half>> : kListed<sddmm_kernel<__nv_bfloat16>>, p, launch, 1);
 }
 
 cudaError_t spmm(const StepParams& p, const Launch& launch) {
   const auto of_type = [&](auto element) {
     using T = decltype(element);
-    return p.lists.own == Axis::kQuery ? spmm_kernel<T, Axis::kQuery> : spmm_kernel<T, Axis::kKey>;
+    return p.lists.own == Axis::kQuery ? kListed<spmm_kernel<T, Axis::kQuery>>
+                                       : kListed<spmm_kernel<T, Axis::kKey>>;
   };
   return launch_bands(p.dtype == DType::kFloat16 ? of_type(__half{}) : of_type(__nv_bfloat16{}), p,
                       launch, ceil_div(p.result.width, kSlabColumns));

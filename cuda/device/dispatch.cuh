@@ -45,15 +45,30 @@ cudaError_t with_variant(const AttentionParams& p, Body body) {
                                 : with_config<Config, Variant::kPlain>(p, body);
 }
 
+// Made by `kListed`.
+template <typename Params, typename... More>
+struct Kernel {
+  void (*const function)(Params, More...);
+
+  explicit Kernel(void (*kernel)(Params, More...)) : function(kernel) {
+    kernels_of<Params>().push_back(reinterpret_cast<const void*>(kernel));
+  }
+};
+
+// Naming a kernel so puts it in `kernels_of` its parameters, when the module is imported.
+template <auto kFunction>
+inline const Kernel kListed{kFunction};
+
 template <typename... Parameters, typename... Arguments>
-cudaError_t start_kernel(void (*kernel)(Parameters...), dim3 blocks, int threads, int shared_bytes,
+cudaError_t start_kernel(Kernel<Parameters...> kernel, dim3 blocks, int threads, int shared_bytes,
                          const Launch& launch, const Arguments&... arguments) {
   if (shared_bytes > 0) {
-    const cudaError_t status =
-        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+    // The limit is shared by all threads, so it is always the device's and never this call's.
+    const cudaError_t status = cudaFuncSetAttribute(
+        kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, launch.most_shared_bytes);
     if (status != cudaSuccess) return status;
   }
-  kernel<<<blocks, threads, shared_bytes, launch.stream>>>(arguments...);
+  kernel.function<<<blocks, threads, shared_bytes, launch.stream>>>(arguments...);
   return cudaGetLastError();
 }
 

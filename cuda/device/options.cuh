@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/device/kept.cuh"
-#include "cuda/device/softmax.cuh"
+#include "cuda/device/saved_softmax.cuh"
 #include "cuda/launch.h"
 
 namespace jsa::cuda {
@@ -18,8 +18,11 @@ struct HeadFactors : HeadScores<RealOf<T>> {
   JSA_DEVICE static HeadFactors of(const Problem& p, int batch, int head) {
     const auto scores = HeadScores<Real>::of(p, batch, head);
     const Real cap = p.scores.softcap, unit = cap == 0 ? scores.scale : cap;
-    return {scores, cap == 0 ? 0 : divide<T>(scores.scale, cap), unit,
-            divide<T>(scores.slope, unit)};
+    // Finite, since they may meet a score or a distance of 0.
+    const auto ratio = [](Real a, Real b) {
+      return greater(lesser(divide<T>(a, b), -kLowest<Real>), kLowest<Real>);
+    };
+    return {scores, cap == 0 ? 0 : ratio(scores.scale, cap), unit, ratio(scores.slope, unit)};
   }
 };
 
@@ -60,8 +63,11 @@ class StepOptions {
     }
   }
 
-  // Tiles fall under ALiBi, so the maximum rises until they have passed the queries.
-  JSA_DEVICE bool maximum_keeps_moving() const { return slopes() && is_ahead_; }
+  // Under ALiBi, keys are met from last to first, so the maximum rises until they have passed the
+  // queries. A bias may be so low that the softmax's try would take all of a row for dropped.
+  JSA_DEVICE bool needs_maximum() const {
+    return (slopes() && is_ahead_) || (kBiases && p_.scores.any_biases());
+  }
 
   // Leaves the tanh, without the cap's factor.
   JSA_DEVICE void cap(Fragment& scores) const {
@@ -76,18 +82,16 @@ class StepOptions {
     for (int i = 0; i < kColumns / 2; ++i) tangent[i] *= fma(-capped[i], capped[i], Real(1));
   }
 
-  // After `cap`. Returns what turns the scores into exponents.
+  // After `cap`. Returns what turns the scores into logits.
   JSA_DEVICE Real add_terms(Fragment& scores) const {
     if (slopes()) {
       JSA_UNROLL
-      for (int i = 0; i < kColumns / 2; ++i) scores[i] -= unit_slope_ * distance(i);
+      for (int i = 0; i < kColumns / 2; ++i) scores[i] = fma(-unit_slope_, distance(i), scores[i]);
     }
-    if (!kBiases || !p_.scores.any_biases()) return unit_ * Base<T>::kPerLogit;
-    // Exponents in full: beside a bias like -1e9, a later product's rounding would overflow.
+    if (!kBiases || !p_.scores.any_biases()) return unit_;
     const Biases<Real> biases(p_, at_.batch, at_.head);
     for_each_pair([&](int i, int query, int key) {
-      const Real logit = fma(scores[i], unit_, biases.at(query, key, biases.place(query, key)));
-      scores[i] = logit * Base<T>::kPerLogit;
+      scores[i] = fma(scores[i], unit_, biases.at(query, key, biases.place(query, key)));
     });
     return 1;
   }
@@ -122,14 +126,10 @@ class StepOptions {
         if (!kSums) gradient[i] *= cap_slope[i];
       }
     }
-    const Real to_exponent = add_terms(scores);
+    const Real unit = add_terms(scores);
     if (partial) kept.drop_others(scores);
-    recompute_weights<T>(scores, to_exponent, Values(shift));
-    if (kBiases && p_.scores.any_biases()) {
-      // Where a whole row has a huge bias, the lse's rounding could give any weight.
-      JSA_UNROLL
-      for (int i = 0; i < kColumns / 2; ++i) scores[i] = scores[i] > 2 ? 2 : scores[i];
-    }
+    SavedSoftmax<T, kOwn, kColumns / 2>(Values(shift))
+        .to_weights(scores, unit, p_, at_.batch, queries_from<kOwn>(at_));
     JSA_UNROLL
     for (int i = 0; i < kColumns / 2; ++i) gradient[i] *= scores[i];
     if (kSums && g.any_of_scores()) add_gradients(g, gradient);
@@ -174,16 +174,16 @@ class StepOptions {
   JSA_DEVICE void add_gradients(const Gradients& g, const Fragment& d_logits) const {
     if (blockIdx.y != 0) return;  // The others repeat these scores for further columns of a result.
     const Biases<Real> biases(p_, at_.batch, at_.head);
-    Real d_slope[2] = {};
+    Real row_sum[2] = {};
     for_each_pair([&](int i, int query, int key) {
       biases.add_gradient(g, query, key, biases.place(query, key), d_logits[i]);
-      d_slope[half_of(i)] -= d_logits[i] * distance(i);
+      row_sum[half_of(i)] += g.row_term(d_logits[i], distance(i));
     });
     JSA_UNROLL
     for (int half = 0; half < 2; ++half) {
-      Real sum = d_slope[half] + __shfl_xor_sync(kAllLanes, d_slope[half], 1);
+      Real sum = row_sum[half] + __shfl_xor_sync(kAllLanes, row_sum[half], 1);
       sum += __shfl_xor_sync(kAllLanes, sum, 2);
-      if (lane() % 4 == 0) biases.add_slope_gradient(g, at_.own + fragment_row(half), sum);
+      if (lane() % 4 == 0) biases.add_row_sum(g, at_.own + fragment_row(half), sum);
     }
   }
 

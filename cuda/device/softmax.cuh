@@ -1,19 +1,17 @@
-// The softmax and its derivative on fragments.
+// The online softmax on fragments.
 #pragma once
 
-#include <cfloat>
-
+#include "common/cuts.h"
 #include "cuda/device/fragment.cuh"
 #include "cuda/launch.h"
 
 namespace jsa::cuda {
 
 constexpr double kLog2E = 1.4426950408889634;
-constexpr double kLn2 = 0.6931471805599453;
 
-// Where a running maximum starts: finite, so that dropped scores give weights of 0 and not NaN.
-template <typename Real>
-constexpr Real kLowest = std::is_same_v<Real, float> ? -FLT_MAX : -DBL_MAX;
+// Never fused with an addition that follows.
+JSA_DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
+JSA_DEVICE double rounded_product(double a, double b) { return __dmul_rn(a, b); }
 
 JSA_DEVICE double power_of_two(double x) { return exp2(x); }
 
@@ -30,35 +28,51 @@ JSA_DEVICE RealOf<T> divide(RealOf<T> a, RealOf<T> b) {
 
 // The base of the exponents, for inputs of type T. In 16 bits it is 2, as the hardware has it.
 // Wider types stay in base e: converting a large lse there and back would cost them two bits.
+//
+// An exponent normally takes one instruction, fma(score, factor, -shift), and carries the shift's
+// rounding error. In a row whose maximum is large, that error would show, or even overflow. There,
+// every pass rounds the logit first, and subtracts the maximum, which then cancels exactly.
 template <typename T>
 struct Base {
   using Real = RealOf<T>;
   static constexpr bool kIsTwo = sizeof(T) == 2;
   static constexpr Real kPerLogit = kIsTwo ? kLog2E : 1;
+  static constexpr Real kLarge = kIsTwo ? kLargeLogitIn16Bits : 8;
 
   JSA_DEVICE static Real power(Real x) { return power_of_two(kIsTwo ? x : x * Real(kLog2E)); }
+  JSA_DEVICE static Real logarithm(Real x) { return kIsTwo ? __logf(x) : log(x); }
 
-  JSA_DEVICE static Real lse(Real shift, Real sum) {
-    return kIsTwo ? (shift + __log2f(sum)) * Real(kLn2) : shift + log(sum);
+  // The lse as an exponent, for the derivatives. NaN marks a large row.
+  JSA_DEVICE static Real shift(Real row_max, Real log_sum) {
+    if (log_sum == kLowest<Real>) return INFINITY;
+    return fabs(row_max) <= kLarge ? (row_max + log_sum) * kPerLogit : Real(NAN);
   }
 };
 
+// Of a thread's two rows.
 template <typename Real>
 struct RowTotals {
   Real inverse[2];  // 0 for a row with no kept key
-  Real lse[2];
+  Real log_sum[2], row_max[2];
 
-  JSA_DEVICE void store_lse(const Tensor& target, int batch, int first_token, int head) const {
-    const int half = lane() % 4, token = first_token + fragment_row(half);
-    if (half < 2 && token < target.tokens) {
-      *target.result_row<Real>(batch, token, head) = half ? lse[1] : lse[0];
-    }
+  // The four lanes of a row take a number each. `token` and `head` are those of half `lane() % 2`.
+  JSA_DEVICE void store_statistics(const Problem& p, int batch, int token, int head) const {
+    const bool is_lower = lane() % 2, is_max = lane() & 2;
+    Tensor target = p.log_sum;
+    target.data = is_max ? p.row_max.data : p.log_sum.data;
+    if (static_cast<unsigned>(token) >= static_cast<unsigned>(target.tokens)) return;
+    *target.result_row<Real>(batch, token, head) =
+        is_max ? (is_lower ? row_max[1] : row_max[0]) : (is_lower ? log_sum[1] : log_sum[0]);
+  }
+
+  JSA_DEVICE void store_statistics(const Problem& p, Origin at) const {
+    store_statistics(p, at.batch, at.own + fragment_row(lane() % 2), at.head);
   }
 };
 
-// Weights are base^(score - shift). Any shift gives the same softmax, so it need not be the row's
-// maximum: a step first tries the shift that it has, and looks for the maximum only if the weights
-// come out too large. Most steps then take no maximum and rescale nothing.
+// Weights are exp(logit - max). Any number will do for max, so it need not be the row's maximum: a
+// step first tries the one that it has, and looks for the maximum only if the weights come out too
+// large. Most steps then take no maximum and rescale nothing.
 template <typename T>
 class OnlineSoftmax {
   using Real = RealOf<T>;
@@ -67,36 +81,36 @@ class OnlineSoftmax {
   // A sink is the first logit of each row.
   JSA_DEVICE explicit OnlineSoftmax(Real sink = -INFINITY) : OnlineSoftmax(sink, sink) {}
 
-  JSA_DEVICE OnlineSoftmax(Real upper_sink, Real lower_sink) {
+  JSA_DEVICE OnlineSoftmax(Real upper_sink, Real lower_sink) : max_{upper_sink, lower_sink} {
     JSA_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const Real sink = half ? lower_sink : upper_sink;
-      shift_[half] = fmax(sink * Base<T>::kPerLogit, kLowest<Real>);
-      sum_[half] = sink == -INFINITY ? 0 : 0.25;
+      sum_[half] = max_[half] == -INFINITY ? 0 : isnan(max_[half]) ? max_[half] : Real(0.25);
     }
+    is_large_ = has_large_row();
   }
 
+  // A logit is a score times `unit`. The scores are used up.
   // Calls `emit(i, weight i, weight i + 1)` for each even i, and again if it has to start over.
   // If it returns true, what was accumulated from earlier weights must be multiplied by
-  // `correction`. `is_first` only saves a try that is sure to fail.
+  // `correction`. `is_first` skips the try.
   template <int kSize, typename Emit>
-  JSA_DEVICE bool absorb(const Real (&scores)[kSize], Real to_exponent, bool is_first,
-                         Real (&correction)[2], Emit emit) {
-    return absorb(scores, to_exponent, is_first, correction, emit, [](int) {});
+  JSA_DEVICE bool absorb(Real (&scores)[kSize], Real unit, bool is_first, Real (&correction)[2],
+                         Emit emit) {
+    return absorb(scores, unit, is_first, correction, emit, [](int) {});
   }
 
   // Unless `is_first`, `beside(i)` runs once for each even i, ahead of those weights.
   template <int kSize, typename Emit, typename Beside>
-  JSA_DEVICE bool absorb(const Real (&scores)[kSize], Real to_exponent, bool is_first,
-                         Real (&correction)[2], Emit emit, Beside beside) {
-    Real sum[2];
+  JSA_DEVICE bool absorb(Real (&scores)[kSize], Real unit, bool is_first, Real (&correction)[2],
+                         Emit emit, Beside beside) {
+    Real sum[2], to_exponent = unit * Base<T>::kPerLogit, shift[] = {shift_of(0), shift_of(1)};
     const auto weigh = [&](bool is_try) {
       JSA_UNROLL
       for (int i = 0; i < kSize; i += 2) {
         if (is_try) beside(i);
         const int half = half_of(i);
-        const Real a = Base<T>::power(fma(scores[i], to_exponent, -shift_[half]));
-        const Real b = Base<T>::power(fma(scores[i + 1], to_exponent, -shift_[half]));
+        const Real a = Base<T>::power(fma(scores[i], to_exponent, -shift[half]));
+        const Real b = Base<T>::power(fma(scores[i + 1], to_exponent, -shift[half]));
         sum[half] = i < 4 ? a + b : sum[half] + (a + b);
         emit(i, a, b);
       }
@@ -104,10 +118,19 @@ class OnlineSoftmax {
     bool moves = is_first;
     if (!moves) {
       weigh(true);
-      moves = __any_sync(kAllLanes, fmax(sum[0], sum[1]) > kLargestSum);
+      moves = __any_sync(kAllLanes, is_large_ | (fmax(sum[0], sum[1]) > kLargestSum));
     }
     if (moves) {
-      move_to_maximum(scores, to_exponent, correction);
+      move_to_maximum(scores, unit, correction);
+      shift[0] = shift_of(0), shift[1] = shift_of(1);
+      is_large_ = has_large_row();
+      if (__builtin_expect(__any_sync(kAllLanes, is_large_), false)) {
+        JSA_UNROLL
+        for (int i = 0; i < kSize; ++i) {
+          scores[i] = rounded_product(scores[i], unit) - finite_max(half_of(i));
+        }
+        to_exponent = Base<T>::kPerLogit, shift[0] = shift[1] = 0;
+      }
       weigh(false);
     }
     sum_[0] += sum[0];
@@ -123,25 +146,36 @@ class OnlineSoftmax {
       Real sum = sum_[half] + __shfl_xor_sync(kAllLanes, sum_[half], 1);
       sum += __shfl_xor_sync(kAllLanes, sum, 2);
       totals.inverse[half] = sum == 0 ? 0 : divide<T>(boost, sum);
-      totals.lse[half] = Base<T>::lse(shift_[half], sum);
+      totals.log_sum[half] = sum == 0 ? kLowest<Real> : Base<T>::logarithm(sum);
+      totals.row_max[half] = finite_max(half);
     }
     return totals;
   }
 
  private:
+  // Finite, so that dropped scores give weights of 0 and not NaN.
+  JSA_DEVICE Real finite_max(int half) const { return fmax(max_[half], kLowest<Real>); }
+  JSA_DEVICE Real shift_of(int half) const {
+    return fmax(max_[half] * Base<T>::kPerLogit, kLowest<Real>);
+  }
+
+  JSA_DEVICE bool has_large_row() const {
+    const auto is_large = [](Real x) { return (fabs(x) > Base<T>::kLarge) & (x != -INFINITY); };
+    return is_large(max_[0]) | is_large(max_[1]);
+  }
+
   template <int kSize>
-  JSA_DEVICE void move_to_maximum(const Real (&scores)[kSize], Real to_exponent,
-                                  Real (&correction)[2]) {
+  JSA_DEVICE void move_to_maximum(const Real (&scores)[kSize], Real unit, Real (&correction)[2]) {
     Real peak[4] = {scores[0], scores[1], scores[2], scores[3]};
     JSA_UNROLL
     for (int i = 4; i < kSize; ++i) peak[i % 4] = fmax(peak[i % 4], scores[i]);
     JSA_UNROLL
     for (int half = 0; half < 2; ++half) {
-      Real top = fmax(fmax(peak[2 * half], peak[2 * half + 1]) * to_exponent, shift_[half]);
+      const Real before = max_[half];
+      Real top = fmax(rounded_product(fmax(peak[2 * half], peak[2 * half + 1]), unit), before);
       top = fmax(top, __shfl_xor_sync(kAllLanes, top, 1));
-      top = fmax(top, __shfl_xor_sync(kAllLanes, top, 2));
-      correction[half] = Base<T>::power(shift_[half] - top);
-      shift_[half] = top;
+      max_[half] = fmax(top, __shfl_xor_sync(kAllLanes, top, 2));
+      correction[half] = power_of_two((before - finite_max(half)) * Real(kLog2E));
       sum_[half] *= correction[half];
     }
   }
@@ -149,52 +183,9 @@ class OnlineSoftmax {
   // Of one thread's weights in one row and step. Each of them then fits in float16.
   static constexpr Real kLargestSum = 4096;
 
-  Real shift_[2];
+  Real max_[2];
   Real sum_[2];  // of this thread's quarter of the columns
+  bool is_large_;
 };
-
-// One of the workspace's per-query arrays, for each entry of a fragment. Queries are its rows when
-// they are owned, and its columns when they are streamed.
-template <Axis kOwn, typename Real, int kSize>
-class QueryValues {
- public:
-  // `values` starts at the fragment's first query.
-  JSA_DEVICE explicit QueryValues(const Real* values) {
-    if constexpr (kOwn == Axis::kQuery) {
-      pairs_[0] = {{values[fragment_row(0)], values[fragment_row(1)]}};
-    } else {
-      JSA_UNROLL
-      for (int i = 0; i < kSize; i += 4) {
-        pairs_[i / 4] = *reinterpret_cast<const Pair*>(values + fragment_column(i));
-      }
-    }
-  }
-
-  JSA_DEVICE Real operator[](int entry) const {
-    return kOwn == Axis::kQuery ? pairs_[0].value[half_of(entry)]
-                                : pairs_[entry / 4].value[entry % 2];
-  }
-
- private:
-  struct alignas(2 * sizeof(Real)) Pair {
-    Real value[2];
-  } pairs_[kSize / 4];
-};
-
-template <typename T, Axis kOwn, typename Real, int kSize>
-JSA_DEVICE void recompute_weights(Real (&scores)[kSize], Real to_exponent,
-                                  const QueryValues<kOwn, Real, kSize>& shift) {
-  JSA_UNROLL
-  for (int i = 0; i < kSize; ++i)
-    scores[i] = Base<T>::power(fma(scores[i], to_exponent, -shift[i]));
-}
-
-// Turns the weights' gradient into the scores', before the scale.
-template <Axis kOwn, typename Real, int kSize>
-JSA_DEVICE void pull_back_softmax(Real (&gradient)[kSize], const Real (&weights)[kSize],
-                                  const QueryValues<kOwn, Real, kSize>& delta) {
-  JSA_UNROLL
-  for (int i = 0; i < kSize; ++i) gradient[i] = weights[i] * (gradient[i] - delta[i]);
-}
 
 }  // namespace jsa::cuda

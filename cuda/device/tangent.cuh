@@ -1,4 +1,4 @@
-// Forward mode on fragments. With weights P from the saved lse, and the logits' tangent dS,
+// Forward mode on fragments. With weights P from the saved statistics, and the logits' tangent dS,
 //   d_lse = sum(P * dS)    d_out = (P * dS) V + P dV - d_lse * out
 #pragma once
 
@@ -15,9 +15,10 @@ class TangentSums {
     JSA_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int token = at.own + fragment_row(half);
-      const float lse =
-          token < p.lse.tokens ? *p.lse.row<float>(at.batch, token, at.head) : -INFINITY;
-      shift_[half] = lse == -INFINITY ? INFINITY : lse * float{kLog2E};
+      shift_[half] = token < p.query.tokens
+                         ? Base<T>::shift(*p.row_max.row<float>(at.batch, token, at.head),
+                                          *p.log_sum.row<float>(at.batch, token, at.head))
+                         : INFINITY;
       d_lse[half] = 0;
     }
   }
@@ -25,18 +26,22 @@ class TangentSums {
   // From the scores and their tangent, both before the scale, to P and P * dS, less the dropped
   // out.
   template <typename Options, int kSize>
-  JSA_DEVICE void weigh(const Options& options, const KeptEntries<2 * kSize>& kept, bool partial,
-                        float scale, float (&scores)[kSize], float (&d_scores)[kSize],
+  JSA_DEVICE void weigh(const Problem& p, Origin at, const Options& options,
+                        const KeptEntries<2 * kSize>& kept, bool partial, float scale,
+                        float (&scores)[kSize], float (&d_scores)[kSize],
                         uint32_t (&weights)[kSize / 2], uint32_t (&d_weights)[kSize / 2]) {
     options.cap(scores);
     options.push_through_cap(scores, d_scores);
-    const float to_exponent = options.add_terms(scores);
+    const float unit = options.add_terms(scores);
     if (partial) kept.drop_others(scores);
+    QueryValues<Axis::kQuery, float, kSize> shift;
+    shift.of_row(0) = shift_[0], shift.of_row(1) = shift_[1];
+    SavedSoftmax<T, Axis::kQuery, kSize> softmax(shift);
+    softmax.normalize(scores, unit, p, at.batch, queries_from<Axis::kQuery>(at));
     JSA_UNROLL
     for (int i = 0; i < kSize; i += 2) {
       const int half = half_of(i);
-      const float a = power_of_two(fma(scores[i], to_exponent, -shift_[half]));
-      const float b = power_of_two(fma(scores[i + 1], to_exponent, -shift_[half]));
+      const float a = softmax.weight(scores, i), b = softmax.weight(scores, i + 1);
       const float d_a = d_scores[i] * scale * a, d_b = d_scores[i + 1] * scale * b;
       d_lse[half] += d_a + d_b;
       weights[i / 2] = pack_pair<T>(a, b), d_weights[i / 2] = pack_pair<T>(d_a, d_b);
@@ -46,11 +51,13 @@ class TangentSums {
   }
 
   JSA_DEVICE void store(const TangentParams& p, Origin at, char* staging) {
-    RowTotals<float> totals;
     JSA_UNROLL
     for (int half = 0; half < 2; ++half) {
       float sum = d_lse[half] + __shfl_xor_sync(kAllLanes, d_lse[half], 1);
-      totals.lse[half] = sum += __shfl_xor_sync(kAllLanes, sum, 2);
+      sum += __shfl_xor_sync(kAllLanes, sum, 2);
+      if (lane() % 4 == 0 && at.own + fragment_row(half) < p.query.tokens) {
+        *p.d_lse.result_row<float>(at.batch, at.own + fragment_row(half), at.head) = sum;
+      }
       const int token = lesser(at.own + fragment_row(half), p.out.tokens - 1);
       const T* const out = p.out.row<T>(at.batch, token, at.head) + fragment_column(0);
       JSA_UNROLL
@@ -65,7 +72,6 @@ class TangentSums {
       }
     }
     store_fragment<T>(d_out[0], {1, 1}, staging, p.d_out, at.batch, at.own, at.head);
-    totals.store_lse(p.d_lse, at.batch, at.own, at.head);
   }
 
   float d_out[1][kHeadSize / 2], d_lse[2];

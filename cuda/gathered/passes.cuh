@@ -7,7 +7,7 @@
 
 #include "common/scores.h"
 #include "cuda/device/dispatch.cuh"
-#include "cuda/device/softmax.cuh"
+#include "cuda/device/saved_softmax.cuh"
 #include "cuda/gathered/copies.cuh"
 
 namespace jsa::cuda::gathered {
@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(Team::kThreads, Team::blocks(Pass::kForward))
   start_copy_of_owned<Team::kThreads>(shared.query(), p.query, owned);
   const Source keys(p.key, owned.batch), values(p.value, owned.batch);
   const int first_row = 16 * kFragments * warp(), key_head = p.key_head(owned.first_head);
-  const float to_exponent = scale_of<float>(p, owned.batch) * float{kLog2E};
+  const float scale = scale_of<float>(p, owned.batch);
 
   OnlineSoftmax<T> softmax[kFragments];
   JSA_UNROLL
@@ -117,7 +117,7 @@ __global__ void __launch_bounds__(Team::kThreads, Team::blocks(Pass::kForward))
       walk.drop_others(scores[f], step, first_row + 16 * f);
       float correction[2];
       const auto emit = [&](int i, float a, float b) { weights[f][i / 2] = pack_pair<T>(a, b); };
-      if (softmax[f].absorb(scores[f], to_exponent, count == 0, correction, emit)) {
+      if (softmax[f].absorb(scores[f], scale, count == 0, correction, emit)) {
         scale_rows(out[f], correction);
       }
     }
@@ -132,11 +132,8 @@ __global__ void __launch_bounds__(Team::kThreads, Team::blocks(Pass::kForward))
   for (int f = 0; f < kFragments; ++f) {
     const RowTotals<float> totals = softmax[f].totals(1);
     store_owned<T>(out[f], totals.inverse, staging(shared), p.out, owned, first_row + 16 * f);
-    const int half = lane() % 4, row = first_row + 16 * f + fragment_row(half);
-    if (half < 2 && owned.token(row) >= 0) {
-      *p.lse.result_row<float>(owned.batch, owned.token(row), owned.head(row)) =
-          half ? totals.lse[1] : totals.lse[0];
-    }
+    const int row = first_row + 16 * f + fragment_row(lane() % 2);
+    totals.store_statistics(p, owned.batch, owned.token(row), owned.head(row));
   }
 }
 
@@ -153,9 +150,10 @@ JSA_DEVICE void prepare_queries(const RowBackwardParams& p, const Owned& owned, 
   JSA_UNROLL
   for (int down = 0; down < Team::kRows; down += Team::kThreads / 4) {
     const int row = down + threadIdx.x / 4, token = owned.token(row), head = owned.head(row);
-    float lse = -INFINITY, dot = 0;
+    float row_max = 0, log_sum = kLowest<float>, dot = 0;
     if (token >= 0) {
-      lse = *p.lse.row<float>(owned.batch, token, head);
+      row_max = *p.row_max.row<float>(owned.batch, token, head);
+      log_sum = *p.log_sum.row<float>(owned.batch, token, head);
       if (threadIdx.x % 4 == 0) dot = -*p.d_lse.row<float>(owned.batch, token, head);
       const auto* out = reinterpret_cast<const Octet*>(p.out.row<T>(owned.batch, token, head));
       const auto* d_out = reinterpret_cast<const Octet*>(p.d_out.row<T>(owned.batch, token, head));
@@ -171,10 +169,11 @@ JSA_DEVICE void prepare_queries(const RowBackwardParams& p, const Owned& owned, 
     dot += __shfl_xor_sync(kAllLanes, dot, 1);
     dot += __shfl_xor_sync(kAllLanes, dot, 2);
     if (threadIdx.x % 4 != 0) continue;
-    const float shift = shared.shift[0][row] = lse == -INFINITY ? INFINITY : lse * float{kLog2E};
-    const float delta = shared.delta[0][row] = lse == -INFINITY ? 0 : dot;
+    const float shift = shared.shift[0][row] = Base<T>::shift(row_max, log_sum);
+    const float delta = shared.delta[0][row] = log_sum == kLowest<float> ? 0 : dot;
     if (token >= 0 && keys_run_on_rows(p)) {
-      *reinterpret_cast<float2*>(p.totals.result_row<float>(owned.batch, token, head)) = {lse, dot};
+      *reinterpret_cast<float4*>(p.totals.result_row<float>(owned.batch, token, head)) = {
+          row_max, log_sum, dot, 0};
     } else if (token >= 0) {
       shifts_of(p, owned.batch, head)[token] = shift;
       shifts_of(p, owned.batch, head)[p.query.tokens + token] = delta;
@@ -249,7 +248,14 @@ __global__ void __launch_bounds__(Team::kThreads,
     JSA_UNROLL
     for (int f = 0; f < kFragments; ++f) {
       walk.drop_others(weights[f], step, first_row + 16 * f);
-      recompute_weights<T>(weights[f], scale * float{kLog2E}, values(shared.shift, f));
+      const auto query_of = [&](int entry) {
+        const int row = first_row + 16 * f + fragment_row(half_of(entry));
+        if (!kOwnsKeys) return QueryIndex{owned.token(row), owned.head(row)};
+        const int token = step.tokens[entry / 16];
+        return QueryIndex{__shfl_sync(kAllLanes, token, fragment_column(entry % 16)), step.head};
+      };
+      SavedSoftmax<T, kOwn, kStep / 2>(values(shared.shift, f))
+          .to_weights(weights[f], scale, p, owned.batch, query_of);
     }
     Team::template wait<0>(d_scores);
     uint32_t packed_weights[kFragments][kStep / 4], packed_d_scores[kFragments][kStep / 4];
@@ -286,10 +292,11 @@ cudaError_t launch_pass(const RowParams& forward, const Launch& launch) {
                         shares);
   };
   if constexpr (kPass == Pass::kForward) {
-    return start(forward_kernel<Team>, forward, ForwardStorage<Team>::bytes(), 1);
+    return start(kListed<forward_kernel<Team>>, forward, ForwardStorage<Team>::bytes(), 1);
   } else {
-    return start(backward_kernel<Team, kOwn>, static_cast<const RowBackwardParams&>(forward),
-                 sizeof(BackwardStorage<Team>), Team::kHeadSize / kGradientColumns<Team, kOwn>);
+    return start(kListed<backward_kernel<Team, kOwn>>,
+                 static_cast<const RowBackwardParams&>(forward), sizeof(BackwardStorage<Team>),
+                 Team::kHeadSize / kGradientColumns<Team, kOwn>);
   }
 }
 

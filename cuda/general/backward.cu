@@ -41,6 +41,7 @@ __global__ void __launch_bounds__(kThreads)
     options.pull_back(p, weights, d_scores, kept, step.mask.partial(),
                       static_cast<Real*>(workspace.shift) + row,
                       static_cast<Real*>(workspace.delta) + row);
+    if (p.only_measures) continue;
     if (Side::kOwnsKeys) products.add_a_b(d_value, weights, of_d_weights, first_column, active);
     products.add_a_b(gradient, d_scores, of_scores, first_column, active);
   }
@@ -56,7 +57,7 @@ template <typename P, Axis kOwn>
 cudaError_t launch_side(const BackwardParams& p, const Launch& launch, int columns) {
   const Schedule schedule = BackwardSide<kOwn>::schedule(p, launch, kOwnRows);
   const dim3 blocks(schedule.num_items, ceil_div(columns, P::kResultColumns));
-  return start_kernel(backward_kernel<P, kOwn>, blocks, kThreads, 0, launch, p, schedule,
+  return start_kernel(kListed<backward_kernel<P, kOwn>>, blocks, kThreads, 0, launch, p, schedule,
                       launch.workspace);
 }
 
@@ -66,6 +67,7 @@ cudaError_t backward(const BackwardParams& p, const Launch& launch) {
   JSA_RETURN_IF_ERROR(prepare_backward(p, launch, /*sum_columns=*/0));
   return with_products(p, [&](auto* products) {
     using P = std::remove_pointer_t<decltype(products)>;
+    if (p.only_measures) return launch_side<P, Axis::kQuery>(p, launch, /*columns=*/1);
     JSA_RETURN_IF_ERROR((launch_side<P, Axis::kQuery>(p, launch, p.query.width)));
     return launch_side<P, Axis::kKey>(p, launch, greater(p.key.width, p.value.width));
   });

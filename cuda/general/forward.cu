@@ -32,11 +32,11 @@ __global__ void __launch_bounds__(kThreads)
     const StepOptions<typename P::T, Variant::kEverything, Axis::kQuery, P::kChunk> options(
         p, head_scores, at);
     options.cap(scores);
-    const Real to_exponent = options.add_terms(scores);
+    const Real unit = options.add_terms(scores);
     if (step.mask.partial()) kept.drop_others(scores);
     Real correction[2];
     const auto emit = [&](int i, Real a, Real b) { weights[i] = a, weights[i + 1] = b; };
-    if (softmax.absorb(scores, to_exponent, options.maximum_keeps_moving(), correction, emit)) {
+    if (softmax.absorb(scores, unit, options.needs_maximum(), correction, emit)) {
       JSA_UNROLL
       for (int chunk = 0; chunk < P::kResultChunks; ++chunk) scale_rows(out[chunk], correction);
     }
@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kThreads)
 
   const RowTotals<Real> totals = softmax.totals(p.scores.boost);
   P::store(out, totals.inverse, {p.out, item.batch, own_start, head}, first_column);
-  if (first_column == 0) totals.store_lse(p.lse, item.batch, own_start, head);
+  if (first_column == 0) totals.store_statistics(p, {item.batch, head, own_start});
 }
 
 }  // namespace
@@ -58,7 +58,7 @@ cudaError_t forward(const AttentionParams& p, const Launch& launch) {
     using P = std::remove_pointer_t<decltype(products)>;
     const auto schedule = Schedule::make<Axis::kQuery>(p, launch, p.query.heads, kOwnRows);
     const dim3 blocks(schedule.num_items, ceil_div(p.out.width, P::kResultColumns));
-    return start_kernel(forward_kernel<P>, blocks, kThreads, 0, launch, p, schedule);
+    return start_kernel(kListed<forward_kernel<P>>, blocks, kThreads, 0, launch, p, schedule);
   });
 }
 

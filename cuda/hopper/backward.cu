@@ -121,11 +121,7 @@ class Math {
  public:
   JSA_DEVICE Math(const BackwardParams& p, const Workspace& workspace, Storage<C>& shared,
                   int math_warp)
-      : p_(p),
-        workspace_(workspace),
-        shared_(shared),
-        warp_(math_warp),
-        scale_log2_(p.scale * kLog2E) {}
+      : p_(p), workspace_(workspace), shared_(shared), warp_(math_warp), scale_(p.scale) {}
 
   JSA_DEVICE void run() {
     for (flags_ = shared_.steps.wait(step_place_); !(flags_ & kEnd);) {
@@ -177,11 +173,14 @@ class Math {
       __builtin_assume(__isGlobal(bits));
       kept.load_plan_bits(bits, own_row() + step.own_start, step.start);
     }
+    SavedSoftmax<T, Axis::kKey, kScores> softmax(C::kVariant == Variant::kPlain ? shift : Values());
     wait_for_products<1>();
     settle(weights);
     if constexpr (C::kVariant == Variant::kPlain) {
       if (flags_ & kPartial) kept.drop_others(weights);
-      recompute_weights<T>(weights, scale_log2_, shift);
+      // Read again, so that no registers hold it through the products.
+      const Origin now{step.batch, step.head, 0, step.start};
+      softmax.to_weights(weights, scale_, p_, now.batch, queries_from<Axis::kKey>(now));
     } else {
       options.cap(weights);
     }
@@ -321,7 +320,7 @@ class Math {
   const Workspace& workspace_;
   Storage<C>& shared_;
   const int warp_;
-  const float scale_log2_;
+  const float scale_;
 
   StepQueue::Place step_place_;
   Cursor<C::kKeyStages> key_place_;
@@ -383,11 +382,11 @@ cudaError_t launch_backward(const BackwardParams& p, const Launch& launch) {
   JSA_RETURN_IF_ERROR(prepare_backward(p, launch, p.reproducible ? 0 : C::kHeadSize));
   const auto schedule = Schedule::make<Axis::kKey>(p, launch, p.d_key.heads, C::kOwnKeys);
   JSA_RETURN_IF_ERROR(
-      start_kernel(backward_kernel<C>, lesser(schedule.num_items, launch.multiprocessors), kThreads,
-                   sizeof(Storage<C>), launch, p, maps, schedule, launch.workspace));
+      start_kernel(kListed<backward_kernel<C>>, lesser(schedule.num_items, launch.multiprocessors),
+                   kThreads, sizeof(Storage<C>), launch, p, maps, schedule, launch.workspace));
   if (p.reproducible) return query_gradient(p, launch);
   const unsigned blocks = workspace_row(p, p.batch, 0, 0) / (16 * kRoundingWarps);
-  return start_kernel(round_sums_kernel<C>, blocks, 32 * kRoundingWarps, 0, launch, p,
+  return start_kernel(kListed<round_sums_kernel<C>>, blocks, 32 * kRoundingWarps, 0, launch, p,
                       launch.workspace);
 }
 

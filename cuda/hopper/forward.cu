@@ -71,7 +71,7 @@ class Math {
       : p_(p),
         shared_(shared),
         warp_(math_warp),
-        scale_log2_(p.scale * kLog2E),
+        scale_(p.scale),
         boost_(C::kVariant == Variant::kPlain ? 1 : p.scores.boost) {}
 
   JSA_DEVICE void run() {
@@ -95,7 +95,9 @@ class Math {
     shared_.value_ring.wait(value_place_);
     start_add_a_b<T>(out_, weights_, values());
     finish_values();
-    store(softmax_.totals(boost_), origin_);
+    const RowTotals<float> totals = softmax_.totals(boost_);
+    totals.store_statistics(p_, origin_);
+    store(totals, origin_);
   }
 
  private:
@@ -128,12 +130,13 @@ class Math {
         C::kStagesBits ? shared_.bits[step_place_.stage()] : step.mask.plan_bits);
     const StepOptions<T, C::kVariant, Axis::kQuery, C::kStepKeys, kOnly> options(p_, step.scores,
                                                                                  at);
-    const TileOrigin finished_origin = origin_;
+    const Origin finished_origin = origin_;
     RowTotals<float> finished;
     if (flags & kFirst) {
       finished = softmax_.totals(boost_);
+      if (kAfterAnother) finished.store_statistics(p_, origin_);
       softmax_ = OnlineSoftmax<T>(step.sink);
-      origin_ = {at.batch, at.own, at.head};
+      origin_ = at;
     }
     shared_.steps.pop(step_place_);
     const uint32_t next_flags = shared_.steps.wait(step_place_);
@@ -143,8 +146,7 @@ class Math {
     shared_.key_ring.release(key_place_);
     if (flags & kLast) shared_.query_ring.release(query_place_);
     options.cap(scores);
-    const float to_exponent =
-        C::kVariant == Variant::kPlain ? scale_log2_ : options.add_terms(scores);
+    const float unit = C::kVariant == Variant::kPlain ? scale_ : options.add_terms(scores);
     if (flags & kPartial) kept.drop_others(scores);
     float correction[2];
     uint32_t weights[C::kStepKeys / 4];
@@ -153,14 +155,14 @@ class Math {
     if constexpr (kInSlices) {
       using Values = typename C::ValueTile;
       const SlicedProduct<T, Values::kColumns / 2, Values> product(out_, weights_, values());
-      rescale = softmax_.absorb(scores, to_exponent, false, correction, emit, [&](int i) {
+      rescale = softmax_.absorb(scores, unit, false, correction, emit, [&](int i) {
         // Late enough that the two warpgroups' exponentials do not meet. Found by measuring.
         if (i == 40) pass_turn(group());
         if (i % 8 == 0) product.start_slice(2 * i);
       });
     } else {
-      const bool is_first = (flags & kFirst) || options.maximum_keeps_moving();
-      rescale = softmax_.absorb(scores, to_exponent, is_first, correction, emit);
+      const bool is_first = (flags & kFirst) || options.needs_maximum();
+      rescale = softmax_.absorb(scores, unit, is_first, correction, emit);
     }
     options.drop_out(weights);
     settle(weights);
@@ -208,10 +210,9 @@ class Math {
     shared_.value_ring.release(value_place_);
   }
 
-  JSA_DEVICE void store(const RowTotals<float>& totals, TileOrigin origin) {
+  JSA_DEVICE void store(const RowTotals<float>& totals, Origin origin) {
     store_fragment<T>(out_, totals.inverse, shared_.staging[warp_], p_.out, origin.batch,
-                      origin.token, origin.head);
-    totals.store_lse(p_.lse, origin.batch, origin.token, origin.head);
+                      origin.own, origin.head);
   }
 
   JSA_DEVICE int group() const { return warp_ / 4; }
@@ -219,13 +220,13 @@ class Math {
   const AttentionParams& p_;
   Storage<C>& shared_;
   const int warp_;
-  const float scale_log2_, boost_;
+  const float scale_, boost_;
 
   StepQueue::Place step_place_;
   Cursor<C::kQueryStages> query_place_;
   Cursor<C::kStages> key_place_, value_place_;
 
-  TileOrigin origin_{};  // of this warp's queries
+  Origin origin_{};  // of this warp's queries
   OnlineSoftmax<T> softmax_;
   uint32_t weights_[C::kStepKeys / 4];
   float out_[C::ValueTile::kColumns / 2];
@@ -258,9 +259,9 @@ cudaError_t launch_forward(const AttentionParams& p, const Launch& launch) {
   JSA_RETURN_IF_ERROR(describe_tensors<C>(maps, p));
   const auto schedule = Schedule::make<Axis::kQuery>(p, launch, p.query.heads, kTile);
   JSA_RETURN_IF_ERROR(clear_counter_if_used(schedule, launch));
-  return start_kernel(forward_kernel<C>, lesser(schedule.num_items, launch.multiprocessors),
-                      kThreads, sizeof(Storage<C>), launch, p, maps, schedule,
-                      launch.workspace.counter);
+  return start_kernel(kListed<forward_kernel<C>>,
+                      lesser(schedule.num_items, launch.multiprocessors), kThreads,
+                      sizeof(Storage<C>), launch, p, maps, schedule, launch.workspace.counter);
 }
 
 }  // namespace

@@ -136,7 +136,7 @@ cudaError_t query_gradient(const BackwardParams& p, const Launch& launch) {
     JSA_RETURN_IF_ERROR(describe_tensors<C>(maps, p, &p.d_out));
     const auto schedule = Schedule::make<Axis::kQuery>(p, launch, p.query.heads, kTile);
     JSA_RETURN_IF_ERROR(clear_counter_if_used(schedule, launch));
-    return start_kernel(query_gradient_kernel<C>,
+    return start_kernel(kListed<query_gradient_kernel<C>>,
                         lesser(schedule.num_items, launch.multiprocessors), kThreads,
                         sizeof(Storage<C>), launch, p, maps, schedule, launch.workspace);
   });

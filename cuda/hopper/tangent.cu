@@ -166,7 +166,7 @@ JSA_DEVICE void do_math(const TangentParams& p, Storage<C>& shared, int math_war
     if (flags & kLast) shared.query_ring.release_each(query_place);
     const float scale = C::kVariant == Variant::kPlain ? float(p.scale) : step.scores.scale;
     uint32_t weights[C::kStepKeys / 4], d_weights[C::kStepKeys / 4];
-    sums.weigh(options, kept, flags & kPartial, scale, scores, d_scores, weights, d_weights);
+    sums.weigh(p, at, options, kept, flags & kPartial, scale, scores, d_scores, weights, d_weights);
     settle(sums.d_lse);
     settle(weights);
     settle(d_weights);
@@ -223,9 +223,9 @@ cudaError_t tangent(const TangentParams& p, const Launch& launch) {
     half_the_cache.l2_bytes /= 2;
     const auto schedule = Schedule::make<Axis::kQuery>(p, half_the_cache, p.query.heads, kTile);
     JSA_RETURN_IF_ERROR(clear_counter_if_used(schedule, launch));
-    return start_kernel(tangent_kernel<C>, lesser(schedule.num_items, launch.multiprocessors),
-                        kThreads, sizeof(Storage<C>), launch, p, maps, d_maps, schedule,
-                        launch.workspace.counter);
+    return start_kernel(
+        kListed<tangent_kernel<C>>, lesser(schedule.num_items, launch.multiprocessors), kThreads,
+        sizeof(Storage<C>), launch, p, maps, d_maps, schedule, launch.workspace.counter);
   });
 }
 

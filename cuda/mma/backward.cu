@@ -72,6 +72,7 @@ __global__ void __launch_bounds__(kThreads)
     options.pull_back(p, weights[0], d_scores[0], kept, step.mask.partial(),
                       static_cast<float*>(workspace.shift) + row,
                       static_cast<float*>(workspace.delta) + row);
+    if (C::kVariant == Variant::kEverything && p.only_measures) return;
     uint32_t packed[1][C::kStepRows / 4];
     if (Side::kOwnsKeys) {
       pack<T>(packed[0], weights[0]);
@@ -96,8 +97,8 @@ template <typename C, Axis kOwn>
 cudaError_t launch_side(const BackwardParams& p, const Launch& launch) {
   const Schedule schedule = BackwardSide<kOwn>::schedule(p, launch, kOwnRows);
   const dim3 blocks(schedule.num_items, C::kHeadSize / C::template kColumns<kOwn>);
-  return start_kernel(backward_kernel<C, kOwn>, blocks, kThreads, sizeof(typename C::Storage),
-                      launch, p, schedule, launch.workspace);
+  return start_kernel(kListed<backward_kernel<C, kOwn>>, blocks, kThreads,
+                      sizeof(typename C::Storage), launch, p, schedule, launch.workspace);
 }
 
 }  // namespace
@@ -107,7 +108,7 @@ cudaError_t backward(const BackwardParams& p, const Launch& launch) {
   return with_variant<Config, Variant::kEverything>(p, [&](auto config) {
     using C = decltype(config);
     JSA_RETURN_IF_ERROR((launch_side<C, Axis::kQuery>(p, launch)));
-    return launch_side<C, Axis::kKey>(p, launch);
+    return p.only_measures ? cudaSuccess : launch_side<C, Axis::kKey>(p, launch);
   });
 }
 

@@ -64,12 +64,11 @@ __global__ void __launch_bounds__(kThreads)
       const StepOptions<T, C::kVariant, Axis::kQuery, C::kStepKeys> options(p, head_scores,
                                                                             origin(f));
       options.cap(scores[f]);
-      const float to_exponent = options.add_terms(scores[f]);
+      const float unit = options.add_terms(scores[f]);
       if (step.mask.partial()) kept[f].drop_others(scores[f]);
       float correction[2];
       const auto emit = [&](int i, float a, float b) { weights[f][i / 2] = pack_pair<T>(a, b); };
-      if (softmax[f].absorb(scores[f], to_exponent, options.maximum_keeps_moving(), correction,
-                            emit)) {
+      if (softmax[f].absorb(scores[f], unit, options.needs_maximum(), correction, emit)) {
         scale_rows(out[f], correction);
       }
       options.drop_out(weights[f]);
@@ -84,7 +83,7 @@ __global__ void __launch_bounds__(kThreads)
     const int query = item.own_start + own_row + 16 * f;
     const RowTotals<float> totals = softmax[f].totals(p.scores.boost);
     store_fragment<T>(out[f], totals.inverse, staging(shared), p.out, item.batch, query, head);
-    totals.store_lse(p.lse, item.batch, query, head);
+    totals.store_statistics(p, {item.batch, head, query});
   }
 }
 
@@ -94,7 +93,7 @@ cudaError_t forward(const AttentionParams& p, const Launch& launch) {
   return with_variant<Config, Variant::kEverything>(p, [&](auto config) {
     using C = decltype(config);
     const auto schedule = Schedule::make<Axis::kQuery>(p, launch, p.query.heads, C::kOwnQueries);
-    return start_kernel(forward_kernel<C>, schedule.num_items, kThreads,
+    return start_kernel(kListed<forward_kernel<C>>, schedule.num_items, kThreads,
                         sizeof(typename C::Storage), launch, p, schedule);
   });
 }

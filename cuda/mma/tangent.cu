@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(kThreads)
 
     load(p.value, p.d_value);
     uint32_t weights[1][kStepKeys / 4], d_weights[1][kStepKeys / 4];
-    sums.weigh(options, kept, step.mask.partial(), head_scores.scale, scores[0], d_scores[0],
+    sums.weigh(p, at, options, kept, step.mask.partial(), head_scores.scale, scores[0], d_scores[0],
                weights[0], d_weights[0]);
     wait_for_loads();
     add_a_b<T>(sums.d_out, d_weights, shared.streamed);
@@ -70,7 +70,7 @@ cudaError_t tangent(const TangentParams& p, const Launch& launch) {
   return with_config<Config, Variant::kOptions>(p, [&](auto config) {
     using C = decltype(config);
     const auto schedule = Schedule::make<Axis::kQuery>(p, launch, p.query.heads, kOwnQueries);
-    return start_kernel(tangent_kernel<C>, schedule.num_items, kThreads,
+    return start_kernel(kListed<tangent_kernel<C>>, schedule.num_items, kThreads,
                         sizeof(typename C::Storage), launch, p, schedule);
   });
 }

@@ -189,7 +189,7 @@ cudaError_t launch_product(const PackedParams& p, const Launch& launch) {
   const int64_t blocks = int64_t{p.batch} * s.row_blocks * s.vector_blocks;
   if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
   const int sums = kWarps * s.groups * lesser(Multiplier::kVectors, p.vectors) * kGroupRows;
-  return start_kernel(product_kernel<Multiplier>, blocks, 32 * kWarps,
+  return start_kernel(kListed<product_kernel<Multiplier>>, blocks, 32 * kWarps,
                       kStagingBytes<typename Multiplier::V> + sums * sizeof(float), launch, p, s);
 }
 

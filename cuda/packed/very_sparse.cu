@@ -209,7 +209,7 @@ cudaError_t launch_product(const PackedParams& p, const Launch& launch) {
   const int rows = lesser<int64_t>(greater<int64_t>(even_share, kWarps), kMostRows);
   const int64_t blocks = passes * ceil_div(p.rows, rows);
   if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
-  return start_kernel(very_sparse_kernel<T, V, kVectors>, blocks, 32 * kWarps,
+  return start_kernel(kListed<very_sparse_kernel<T, V, kVectors>>, blocks, 32 * kWarps,
                       sizeof(Shared<T, kVectors>), launch, p, rows);
 }
 

@@ -39,8 +39,9 @@ class Backward {
     of_scores_ = Head(kOwnsKey ? p.key : p.query, batch, head)[token];
     of_d_weights_ = Head(kOwnsKey ? p.value : p.d_out, batch, head)[token];
     if (!kOwnsKey) {
-      totals_.value[0] = *p.lse.row<Real>(batch, token, head);
-      totals_.value[1] = Team::dot(of_d_weights_, Head(p.out, batch, head)[token]) -
+      totals_.value[0] = *p.row_max.row<Real>(batch, token, head);
+      totals_.value[1] = *p.log_sum.row<Real>(batch, token, head);
+      totals_.value[2] = Team::dot(of_d_weights_, Head(p.out, batch, head)[token]) -
                          *p.d_lse.row<Real>(batch, token, head);
     }
   }
@@ -64,18 +65,18 @@ class Backward {
   JSA_DEVICE void absorb(const Item& item) {
     const auto logit = rules_.logit(p_, item, Team::dots(of_scores_, first_));
     const Real d_weight = Team::dots(of_d_weights_, second_), dropout = Rules::dropout(p_, item);
-    const auto [lse, delta] = totals_.value;
-    const Real weight = power_of_two(fma(logit.value, rules_.unit(p_), -lse) * Real(kLog2E));
+    const auto [row_max, log_sum, delta, spare] = totals_.value;
+    const Real weight = power_of_two((logit.value - row_max - log_sum) * Real(kLog2E));
     const Real d_logit = weight * (d_weight * dropout - delta);
-    if (!kOwnsKey && Team::leads_pair()) d_slope_ += rules_.add_gradients(p_, p_, item, d_logit);
+    if (!kOwnsKey && Team::leads_pair()) row_sum_ += rules_.add_gradients(p_, p_, item, d_logit);
     Team::add(gradient_, item.token < 0 ? 0 : d_logit * logit.slope, first_);
     if (kOwnsKey) Team::add(d_value_, item.token < 0 ? 0 : weight * dropout, second_);
   }
 
   JSA_DEVICE void finish_sums() {
     if (kOwnsKey || Team::kIsPlain) return;
-    d_slope_ = Team::over_pairs(d_slope_, [](Real a, Real b) { return a + b; });
-    if (Team::member() == 0) rules_.add_slope_gradient(p_, p_, d_slope_);
+    row_sum_ = Team::over_pairs(row_sum_, [](Real a, Real b) { return a + b; });
+    if (Team::member() == 0) rules_.add_row_sum(p_, p_, row_sum_);
   }
 
   JSA_DEVICE void save(Real* piece) const {
@@ -101,7 +102,7 @@ class Backward {
   }
 
  private:
-  using Totals = Vector<Real, 2>;
+  using Totals = Vector<Real, 4>;
 
   JSA_DEVICE Totals* totals_of(int head) const {
     return reinterpret_cast<Totals*>(p_.totals.result_row<Real>(line_.batch, 0, head));
@@ -115,7 +116,7 @@ class Backward {
   typename Team::Round first_ = {}, second_ = {};
   Rules rules_;
   Totals totals_ = {};
-  Real d_slope_ = 0;
+  Real row_sum_ = 0;
   typename Team::Sums gradient_ = {}, d_value_ = {};
 };
 

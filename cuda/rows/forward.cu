@@ -26,6 +26,11 @@ class Forward {
   }
   JSA_INLINE static const RowLists& lists(const Params& p) { return p.by_query; }
 
+  JSA_DEVICE static bool is_wanted(const Params& p, Line line) {
+    if (p.renews_above == 0) return true;
+    return fabs(*p.row_max.result_row<Real>(line.batch, line.token, line.head)) > p.renews_above;
+  }
+
   static Grid grid(const Params& p) {
     return {p.batch, 1, Divisor(p.query.heads), Divisor(p.query.tokens)};
   }
@@ -34,7 +39,6 @@ class Forward {
       : p_(p),
         line_(line),
         rules_(p, line.batch, line.head, line.token),
-        scale_log2_(rules_.unit(p) * Real(kLog2E)),
         query_(Head(p.query, line.batch, line.head)[line.token]) {}
 
   JSA_DEVICE void begin_head(int head) {
@@ -53,9 +57,9 @@ class Forward {
     const Real logit = rules_.logit(p_, item, Team::dots(query_, key_)).value;
     const Real score = item.token < 0 ? -INFINITY : logit;
     // Any shift near the maximum will do, so most rounds leave it alone.
-    if (__any_sync(kAllLanes, (score - shift_) * scale_log2_ > kHeadroom)) {
+    if (__any_sync(kAllLanes, score - shift_ > kHeadroom)) {
       const Real top = Team::over_pairs(score, [](Real a, Real b) { return fmax(a, b); });
-      raise_shift((top - shift_) * scale_log2_ > kHeadroom ? top : shift_);
+      raise_shift(top - shift_ > kHeadroom ? top : shift_);
     }
     const Real weight = weight_of(score);
     total_ += weight;
@@ -80,20 +84,21 @@ class Forward {
 
   JSA_DEVICE void store() const {
     const auto [batch, token, head] = line_;
-    const RowResult<Real> result(p_, batch, head, shift_ * rules_.unit(p_), total_);
+    const RowResult<Real> result(p_, batch, head, shift_, total_);
+    if (Team::member() == 0) result.store_statistics(p_, batch, token, head);
+    if (p_.renews_above > 0) return;
     Team::store(p_.out.result_row<T>(batch, token, head), p_.out.width, out_, result.factor);
-    if (Team::member() == 0) *p_.lse.result_row<Real>(batch, token, head) = result.lse;
   }
 
  private:
-  static constexpr Real kHeadroom = 4;  // in powers of two
+  static constexpr Real kHeadroom = 3;
 
   JSA_DEVICE Real weight_of(Real score) const {
-    return power_of_two((score - shift_) * scale_log2_);
+    return power_of_two((score - shift_) * Real(kLog2E));
   }
 
   JSA_DEVICE void raise_shift(Real shift) {
-    const Real correction = power_of_two((shift_ - shift) * scale_log2_);
+    const Real correction = power_of_two((shift_ - shift) * Real(kLog2E));
     shift_ = shift;
     total_ *= correction;
     JSA_UNROLL
@@ -103,7 +108,6 @@ class Forward {
   const Params& p_;
   const Line line_;
   const Rules rules_;
-  const Real scale_log2_;
   const typename Team::Row query_;
   Head keys_, values_;
   typename Team::Round key_ = {}, value_ = {};

@@ -107,6 +107,9 @@ __global__ void __launch_bounds__(Pass::kThreads, 65536 / Pass::kThreads / Pass:
         later.begin <= piece && piece < later.end && token >= 0 && token < grid.tokens.value();
     line.token = needed ? token : 0;
   }
+  if constexpr (std::is_same_v<typename Pass::Params, RowParams>) {
+    needed = needed && Pass::is_wanted(p, line);
+  }
   if (!__any_sync(kAllLanes, needed)) return;
   const int row =
       Team::kIsPlain ? line.token : pattern_row(lists, Pass::offset(p, line.batch), line.token);
@@ -156,8 +159,8 @@ cudaError_t run_pass(const typename Pass::Params& p, const Launch& launch, const
     if (teams > INT32_MAX) return cudaErrorInvalidConfiguration;
     const unsigned blocks = ceil_div<int64_t>(teams, Pass::kThreads / Pass::Team::kLanes);
     if (blocks == 0) return cudaSuccess;
-    return start_kernel(gather_kernel<Pass>, blocks, Pass::kThreads, 0, launch, p, grid, pieces,
-                        of_pieces, teams);
+    return start_kernel(kListed<gather_kernel<Pass>>, blocks, Pass::kThreads, 0, launch, p, grid,
+                        pieces, of_pieces, teams);
   };
   JSA_RETURN_IF_ERROR(start(true, piece_teams));
   return start(false, int64_t{grid.batch} * grid.own_heads.value() * grid.tokens.value());

@@ -187,9 +187,10 @@ cudaError_t launch_step(const StepParams& p, const Launch& launch) {
   while (lanes < 32 && 4 * lanes < average) lanes *= 2;
   return with_dtype(p.dtype, [&](auto element) {
     using T = decltype(element);
-    return start_kernel(in_runs ? softmax_kernel<T, 8, Step> : softmax_kernel<T, 1, Step>,
-                        ceil_div<int64_t>(rows, kThreads / lanes), kThreads, 0, launch, p,
-                        Divisor(lists.padded_tokens()), lanes, rows);
+    return start_kernel(
+        in_runs ? kListed<softmax_kernel<T, 8, Step>> : kListed<softmax_kernel<T, 1, Step>>,
+        ceil_div<int64_t>(rows, kThreads / lanes), kThreads, 0, launch, p,
+        Divisor(lists.padded_tokens()), lanes, rows);
   });
 }
 

@@ -165,7 +165,7 @@ struct Team {
   JSA_DEVICE static Real partial_dot(const Row& a, const Row& b) {
     Real sum = a[0] * b[0];
     JSA_UNROLL
-    for (int i = 1; i < kSize; ++i) sum += a[i] * b[i];
+    for (int i = 1; i < kSize; ++i) sum = fma(a[i], b[i], sum);
     return sum;
   }
 

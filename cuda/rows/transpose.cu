@@ -56,6 +56,26 @@ __global__ void entries_kernel(const __grid_constant__ TransposeParams p, Sectio
 
 }  // namespace
 
+// CUB's kernels have no public names, so this runs them: it has some for short inputs, and some
+// for long.
+cudaError_t load_sort() {
+  constexpr int kLong = 1 << 16;
+  constexpr size_t kRoom = 1 << 20, kBytes = 4 * kLong * sizeof(uint32_t) + kRoom;
+  uint32_t* words;
+  JSA_RETURN_IF_ERROR(cudaMalloc(&words, kBytes));
+  cudaError_t status = cudaMemset(words, 0, kBytes);
+  for (const int count : {2, kLong}) {
+    cub::DoubleBuffer keys(words, words + kLong);
+    cub::DoubleBuffer values(reinterpret_cast<int32_t*>(words + 2 * kLong),
+                             reinterpret_cast<int32_t*>(words + 3 * kLong));
+    size_t room = kRoom;
+    if (status == cudaSuccess)
+      status = cub::DeviceRadixSort::SortPairs(words + 4 * kLong, room, keys, values, count);
+  }
+  cudaFree(words);
+  return status;
+}
+
 cudaError_t transpose(const TransposeParams& p, const Launch& launch, void* scratch,
                       size_t scratch_bytes) {
   const int entries = p.lists.num_entries, lines = p.num_lines + 1;
@@ -75,13 +95,13 @@ cudaError_t transpose(const TransposeParams& p, const Launch& launch, void* scra
                            reinterpret_cast<uint32_t*>(spare));
     cub::DoubleBuffer values(p.places + first * entries,
                              reinterpret_cast<int32_t*>(spare + array_bytes));
-    JSA_RETURN_IF_ERROR(over(keys_kernel, count, s, keys.Current(), values.Current()));
+    JSA_RETURN_IF_ERROR(over(kListed<keys_kernel>, count, s, keys.Current(), values.Current()));
     size_t room = scratch_bytes - 2 * array_bytes;  // The sort refuses too little.
     const int key_bits = 32 - __builtin_clz(matrices * lines - 1);
     JSA_RETURN_IF_ERROR(cub::DeviceRadixSort::SortPairs(spare + 2 * array_bytes, room, keys, values,
                                                         count, 0, key_bits, launch.stream));
-    JSA_RETURN_IF_ERROR(over(offsets_kernel, matrices * lines, s, keys.Current()));
-    JSA_RETURN_IF_ERROR(over(entries_kernel, count, s, keys.Current(), values.Current()));
+    JSA_RETURN_IF_ERROR(over(kListed<offsets_kernel>, matrices * lines, s, keys.Current()));
+    JSA_RETURN_IF_ERROR(over(kListed<entries_kernel>, count, s, keys.Current(), values.Current()));
   }
   return cudaSuccess;
 }

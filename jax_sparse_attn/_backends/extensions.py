@@ -11,6 +11,11 @@ import jax
 _OLDEST_JAXLIB = (0, 10, 2)
 
 
+def target_name(call: str) -> str:
+    """Exported programs hold these names: a change to any call's operands takes a new version."""
+    return f"jsa_{call}_v2"
+
+
 @functools.cache
 def _load(name: str, platform: str) -> ModuleType | None:
     qualified = f"{__name__.partition('.')[0]}.{name}"
@@ -20,8 +25,8 @@ def _load(name: str, platform: str) -> ModuleType | None:
     if jax.__version_info__ < _OLDEST_JAXLIB:
         raise ImportError(f"jax_sparse_attn needs JAX 0.10.2 or newer, found {jax.__version__}")
     module = importlib.import_module(qualified)
-    for target, handler in module.handlers().items():
-        jax.ffi.register_ffi_target(target, handler, platform=platform)
+    for call, stages in module.handlers().items():
+        jax.ffi.register_ffi_target(target_name(call), stages, platform=platform)
     return module
 
 
@@ -65,7 +70,7 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
 
 def _targets() -> list[str]:
     """Those of CUDA too, which a build without its kernels can still lower for."""
-    return [*cpu_module().handlers(), "jsa_tile_tangent_v1"]
+    return [*map(target_name, (*cpu_module().handlers(), "tile_tangent"))]
 
 
 def chosen_cpu_kernels() -> str:

@@ -29,8 +29,27 @@ class Inputs(NamedTuple):
 
 
 class Outputs(NamedTuple):
+    """A weight is `exp((logit - row_max) - log_sum)`: their sum would round `log_sum` away.
+
+    `row_max` is a logit near the row's largest. It has no tangent, so that of `log_sum` is the
+    lse's. For a query that keeps nothing, both are `lowest`, since -inf trips `jax.debug_infs`.
+    """
+
     out: Any  # [..., T, N, Dv]
-    lse: Any  # [..., T, N]
+    log_sum: Any  # [..., T, N]
+    row_max: Any = None  # [..., T, N]
+
+    @property
+    def lse(self) -> Any:
+        return self.row_max + self.log_sum
+
+    @property
+    def is_empty(self) -> Any:
+        return self.log_sum == lowest(self.log_sum)
+
+
+def lowest(like: Any) -> Any:
+    return jnp.finfo(like.dtype).min
 
 
 class Cuts(NamedTuple):
@@ -74,6 +93,8 @@ class Options:
     reproducible: bool = False
     # Derivatives magnify the output's error, so then the keys are not split and merged.
     is_differentiated: bool = False
+    # For a derivative: the outputs are of a softmax over more keys than the call has.
+    is_partial: bool = False
     # For the backward pass: None for each of both biases, the slopes and the sinks, or whether
     # its gradient is shared along each of the last leading axes. It is then summed as it is made.
     wanted: tuple[tuple[bool, ...] | None, ...] = (None,) * 4
@@ -136,10 +157,12 @@ def batch_shape(inputs: Inputs, *others: Any) -> tuple[int, ...]:
 def output_types(_: Options | None, inputs: Inputs, *others: Any) -> Outputs:
     query, value = inputs.query, inputs.value
     rows = batch_shape(inputs, *others) + query.shape[-3:-1]
-    return Outputs(
-        jax.ShapeDtypeStruct((*rows, value.shape[-1]), query.dtype),
-        jax.ShapeDtypeStruct(rows, accumulator_dtype(query.dtype)),
-    )
+    statistic = jax.ShapeDtypeStruct(rows, accumulator_dtype(query.dtype))
+    return Outputs(jax.ShapeDtypeStruct((*rows, value.shape[-1]), query.dtype), *[statistic] * 2)
+
+
+def tangent_types(options: Options, inputs: Inputs, *others: Any) -> Outputs:
+    return output_types(options, inputs, *others)._replace(row_max=None)
 
 
 def gradient_types(options: Options, inputs: Inputs, *others: Any) -> Inputs:

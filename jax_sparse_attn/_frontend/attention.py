@@ -4,11 +4,10 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from .._backends.merging import by_head
+from .._backends.merging import by_head, merge_parts
 from .._backends.operands import Outputs, leading_rank
 from .._patterns.pattern import Pattern
 from .._plans.engines import cached_plan
@@ -109,7 +108,7 @@ def _sparse_attention(problem: Problem, return_lse: bool) -> Any:
     structure = structure._replace(plan=source.with_rank(leading_rank(inputs)))
     outputs: Outputs = forward(options, inputs, structure)
     if inputs.sinks is not None and any_empty(inputs, structure):
-        outputs = outputs._replace(lse=jnp.broadcast_to(by_head(inputs.sinks), outputs.lse.shape))
+        outputs = merge_parts([outputs], by_head(inputs.sinks))
     outputs = problem.finish(outputs)
     # An lse of -inf that nobody asked for must not leave the jit: it would trip jax.debug_infs.
-    return tuple(outputs) if return_lse else outputs.out
+    return (outputs.out, outputs.lse) if return_lse else outputs.out

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from .._backends.merging import merge_parts
+from .._backends.merging import merge_stacked
+from .._backends.operands import Outputs, lowest
 from .._inputs import checked_array
 
 
@@ -30,5 +31,8 @@ def merge(outs: Sequence[ArrayLike], lses: Sequence[ArrayLike]) -> tuple[jax.Arr
             "merge takes one or more outs of one shape [..., T, N, Dv], and as many lses "
             f"[..., T, N], got {shapes[0]} and {shapes[1]}"
         )
-    out, lse = merge_parts(jnp.stack(outputs), jnp.stack(totals))
-    return out, lse
+    lse = jnp.stack(totals)
+    row_max = jax.lax.stop_gradient(jnp.maximum(lse, lowest(lse)))
+    log_sum = jnp.where(jnp.isneginf(lse), lowest(lse), lse - row_max)
+    merged = merge_stacked(Outputs(jnp.stack(outputs), log_sum, row_max))
+    return merged.out, merged.lse

@@ -9,7 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._backends.merging import by_head, merge_parts
-from .._backends.operands import Cuts, Inputs, Options, Outputs, Structure, accumulator_dtype
+from .._backends.operands import (
+    Cuts,
+    Inputs,
+    Options,
+    Outputs,
+    Structure,
+    accumulator_dtype,
+    lowest,
+)
 from .._patterns.pattern import Pattern
 from .._plans.engines import Plan
 from ..masks import Mask, causal, full
@@ -98,11 +106,14 @@ class Problem:
         given = self.keywords
         if given.offsets is None or not self._has_excess:
             return outputs
-        cut_off = abs(given.offsets.nearest - self._near_offsets()).astype(outputs.lse.dtype)
-        lse = outputs.lse - by_head(given.slopes * (given.offsets.excess + cut_off))
-        if (sinks := self._sinks()) is None:
-            return outputs._replace(lse=lse)
-        return merge_parts(outputs.out[None], lse[None], by_head(sinks))
+        cut_off = abs(given.offsets.nearest - self._near_offsets()).astype(given.slopes.dtype)
+        term = by_head(given.slopes * (given.offsets.excess + cut_off))
+        fixed = jax.lax.stop_gradient(term)
+        row_max = jnp.maximum(outputs.row_max - fixed, lowest(term))
+        log_sum = jnp.where(outputs.is_empty, outputs.log_sum, outputs.log_sum - (term - fixed))
+        outputs = Outputs(outputs.out, log_sum, jnp.where(outputs.is_empty, lowest(term), row_max))
+        sinks = self._sinks()
+        return outputs if sinks is None else merge_parts([outputs], by_head(sinks))
 
     @property
     def _has_excess(self) -> bool:

@@ -1,7 +1,8 @@
 """Attention as three primitives.
 
 `forward`'s JVP is `tangent`, and `tangent` and `backward` are each other's transposes. So `grad`
-runs one forward and one backward kernel, and keeps only the inputs, the output and the lse.
+runs one forward and one backward kernel, and keeps only the inputs, the output and two
+numbers for each query.
 """
 
 from dataclasses import replace
@@ -12,25 +13,28 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from .._backends.compiled import in_parts
-from .._backends.merging import sink_weights
+from .._backends.compiled import delta, in_parts
+from .._backends.merging import sink_gradients
 from .._backends.operands import (
     Inputs,
     Options,
     Outputs,
     gradient_types,
     leading_rank,
+    lowest,
     output_types,
     sum_to_type,
+    tangent_types,
 )
 from .._backends.plain import xla
+from .shared_gradients import summed_in_turns
 from .tree_primitive import Rule, TreePrimitive, any_empty, filled, is_sought
 
 _CHECKPOINT_NAME = "jax_sparse_attn.attention"
 checkpoint_policy = jax.checkpoint_policies.save_only_these_names(_CHECKPOINT_NAME)
 
 forward = TreePrimitive("sparse_attention", output_types, leading_rank)
-tangent = TreePrimitive("sparse_attention_tangent", output_types, leading_rank)
+tangent = TreePrimitive("sparse_attention_tangent", tangent_types, leading_rank)
 backward = TreePrimitive("sparse_attention_backward", gradient_types, leading_rank)
 
 
@@ -65,7 +69,7 @@ def _linear_map_jvp(
     def as_function_of_point(*moved: jax.Array) -> Any:
         replaced = dict(zip(moving, moved, strict=True))
         x = [replaced.get(index, fixed) for index, fixed in enumerate(point)]
-        trees = Inputs(*x[:-2]), structure, Outputs(*x[-2:]), linear
+        trees = Inputs(*x[: len(inputs)]), structure, Outputs(*x[len(inputs) :]), linear
         return primitive.on_shards(formula, options, *trees)
 
     if moving:
@@ -79,8 +83,9 @@ def _linear_map_jvp(
 def _empty_forward(options: Options, inputs: Inputs, *rest: Any) -> Outputs | None:
     if not any_empty(inputs, rest):
         return None
-    out, lse = output_types(options, inputs, *rest)
-    return Outputs(filled(inputs.query, out), filled(inputs.query, lse, -jnp.inf))
+    out, statistic, _ = output_types(options, inputs, *rest)
+    empty = filled(inputs.query, statistic, lowest(statistic))
+    return Outputs(filled(inputs.query, out), empty, empty)
 
 
 def _zeros_if_empty(types: Rule, options: Options, inputs: Inputs, *rest: Any) -> Any:
@@ -92,16 +97,25 @@ def _zeros_if_empty(types: Rule, options: Options, inputs: Inputs, *rest: Any) -
 def _whole_backward(rule: Rule, *operands: Any) -> Inputs:
     """`rule`, extended to cotangents that are None, and to the sinks' gradient."""
     options, inputs, structure, outputs, given = operands[-5:]
-    pairs = zip(outputs, given, strict=True)
+    pairs = zip(outputs[:2], given[:2], strict=True)
     d_outputs = Outputs(*(jnp.zeros_like(x) if dx is None else dx for x, dx in pairs))
     gradients: Inputs = rule(*operands[:-1], d_outputs)
     types = gradient_types(options, inputs, structure, outputs, given)
     if types.sinks is None:
         return gradients
-    out, d_out = (x.out.astype(outputs.lse.dtype) for x in (outputs, d_outputs))
-    terms = sink_weights(inputs.sinks, outputs.lse) * (d_outputs.lse - (out * d_out).sum(axis=-1))
+    terms = sink_gradients(inputs.sinks, outputs, d_outputs)
     table = jnp.broadcast_to(terms, types.query.shape[:-1]).mT[..., None]
     return gradients._replace(sinks=sum_to_type(table, types.sinks))
+
+
+def _plain_backward(options: Options, *trees: Any) -> Inputs:
+    return summed_in_turns(partial(xla.backward, forward), options, *trees)
+
+
+def _kernel_backward(platform: str, options: Options, *trees: Any) -> Inputs:
+    if options.reproducible:  # Only then do kernels keep each example's gradients apart.
+        return summed_in_turns(partial(delta.backward, platform), options, *trees)
+    return delta.backward(platform, options, *trees)
 
 
 def _define_linear_map(primitive: TreePrimitive, types: Rule, plain: Rule, kernel: Rule) -> None:
@@ -122,12 +136,12 @@ def _tangent_transpose(options: Options, *trees: Any) -> Any:
 
 forward.define_jvp(_forward_jvp)
 forward.define_backends(xla.forward, in_parts.forward, _empty_forward)
-_define_linear_map(tangent, output_types, xla.tangent, in_parts.tangent)
+_define_linear_map(tangent, tangent_types, partial(xla.tangent, forward), in_parts.tangent)
 _define_linear_map(
     backward,
     gradient_types,
-    partial(_whole_backward, xla.backward),
-    partial(_whole_backward, in_parts.backward),
+    partial(_whole_backward, _plain_backward),
+    partial(_whole_backward, _kernel_backward),
 )
 tangent.define_transpose(_tangent_transpose)
 backward.define_transpose(lambda *x: tangent(*x[:-2], x[-1]))

@@ -33,7 +33,7 @@ class Split:
         if mesh is None or not mesh.explicit_axes:
             return Split(leaves[0].sharding.mesh if mesh is None else mesh, ((),) * rank)
         names: list[Names] = []
-        for axes in zip(*_leading_axes(rank, trees), strict=True):
+        for axes in zip(*leading_axes(rank, trees), strict=True):
             given = map(split_over, leaves, axes)
             names.append(next((x for x in given if x and not {*x} & {*sum(names, without)}), ()))
         return Split(mesh, tuple(names))
@@ -91,7 +91,7 @@ class Split:
         return math.prod(self.mesh.shape[name] for name in names)
 
     def _each(self, function: Callable[[Any, Axes], Any], trees: Any) -> list[Any]:
-        return list(map(function, jax.tree.leaves(trees), _leading_axes(len(self.names), trees)))
+        return list(map(function, jax.tree.leaves(trees), leading_axes(len(self.names), trees)))
 
     def _spread_type(self, x: Any, axes: Axes) -> jax.ShapeDtypeStruct:
         shape = list(x.shape)
@@ -144,7 +144,7 @@ def _type_of(x: Any) -> Any:
     return x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x)
 
 
-def _leading_axes(rank: int, trees: Any) -> list[Axes]:
+def leading_axes(rank: int, trees: Any) -> list[Axes]:
     """For each leaf. Attention's dense arrays have their tokens before their heads."""
     axes = []
     for node in jax.tree.leaves(trees, lambda x: isinstance(x, (Inputs, Outputs))):

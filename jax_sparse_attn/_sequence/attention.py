@@ -79,8 +79,8 @@ def sequence_parallel_attention(
     else:
         assert isinstance(pattern, Pattern)
         schedule = _schedule_of_pattern(pattern, *sizes, problem.options.is_causal)
-    out, lse = _across_devices(mesh, axis, replace(problem, source=full()), schedule)
-    return (out, lse) if checked.return_lse else out
+    outputs = _across_devices(mesh, axis, replace(problem, source=full()), schedule)
+    return (outputs.out, outputs.lse) if checked.return_lse else outputs.out
 
 
 def _checked_devices(mesh: Any, axis: Any, shape: Shape) -> int:
@@ -131,7 +131,7 @@ def _across_devices(mesh: Any, axis: str, problem: Problem, schedule: Schedule) 
     outputs = map_over_tokens(local, mesh, axis, *operands, schedule)
     if inputs.sinks is None:
         return outputs
-    return merge_parts(outputs.out[None], outputs.lse[None], by_head(inputs.sinks))
+    return merge_parts([outputs], by_head(inputs.sinks))
 
 
 def _on_device(

@@ -22,7 +22,8 @@ def map_inputs(by_query: Move, by_key: Move, inputs: Inputs) -> Inputs:
 
 
 def map_outputs(by_query: Callable[..., Any], *outputs: Outputs) -> Outputs:
-    return Outputs(*(by_query(*x, axis) for *x, axis in zip(*outputs, (-3, -2), strict=True)))
+    arrays = zip(*outputs, (-3, -2, -2), strict=True)
+    return Outputs(*(by_query(*x, axis) for *x, axis in arrays if x[0] is not None))
 
 
 def map_structure(by_query: Move, by_key: Move, structure: Structure) -> Structure:

@@ -1,6 +1,6 @@
 """One device's attention over a schedule's steps, and its derivative.
 
-A derivative taken with the final output and lse is a plain sum over the steps. So the backward
+A derivative taken with the final outputs is a plain sum over the steps. So the backward
 pass keeps nothing from them: it fetches each step's keys again.
 """
 
@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._backends.merging import merge_parts
-from .._backends.operands import Inputs, Options, Outputs, Structure, accumulator_dtype
+from .._backends.operands import Inputs, Options, Outputs, Structure, accumulator_dtype, lowest
 from .._primitives.attention import as_residuals, forward, tangent
 from .exchange import Exchange, map_outputs
 from .schedule import Schedule
@@ -31,30 +31,32 @@ def attend_in_steps(
         part = forward(options, *exchange.operands(inputs, structure))
         part = part._replace(out=part.out.astype(total.out.dtype))
         if exchange.step is not schedule.steps[0]:
-            both = map_outputs(exchange.take_queries, total), part
-            part = merge_parts(*map(jnp.stack, zip(*both, strict=True)))
+            part = merge_parts([map_outputs(exchange.take_queries, total), part])
         return map_outputs(exchange.put_queries, total, part)
 
-    total = _fold(merge_step, mesh_axis, schedule, _nothing(inputs, schedule, lse=-jnp.inf))
+    zeros = _zeros(inputs, schedule)
+    empty = zeros.log_sum + lowest(zeros.log_sum)
+    total = _fold(merge_step, mesh_axis, schedule, Outputs(zeros.out, empty, empty))
     return total._replace(out=total.out.astype(inputs.query.dtype))
 
 
 @attend_in_steps.defjvp
 def _jvp(options: Options, mesh_axis: str, primals: Any, tangents: Any) -> tuple[Outputs, Outputs]:
-    options, (inputs, structure, schedule) = replace(options, is_differentiated=True), primals
+    options = replace(options, is_differentiated=True, is_partial=True)
+    inputs, structure, schedule = primals
     outputs = as_residuals(attend_in_steps(options, mesh_axis, *primals))
-    zeros, dtype = _nothing(inputs, schedule, lse=0), inputs.query.dtype
+    zeros, dtype = _zeros(inputs, schedule), inputs.query.dtype
     d_inputs = jax.tree.map(lambda x: x.astype(zeros.out.dtype), tangents[0])
 
     def add_step(exchange: Exchange, total: Outputs) -> Outputs:
         own_outputs = map_outputs(exchange.take_queries, outputs)
         operands = *exchange.operands(inputs, structure), own_outputs
-        out, lse = tangent(options, *operands, exchange.tangents(d_inputs, dtype))
-        part = Outputs(out.astype(total.out.dtype), lse)
+        part = tangent(options, *operands, exchange.tangents(d_inputs, dtype))
+        part = part._replace(out=part.out.astype(total.out.dtype))
         return map_outputs(partial(exchange.put_queries, add=True), total, part)
 
     total = _fold(add_step, mesh_axis, schedule, zeros)
-    return outputs, total._replace(out=total.out.astype(dtype))
+    return outputs, Outputs(total.out.astype(dtype), total.log_sum, zeros.log_sum)
 
 
 def _fold(
@@ -81,11 +83,11 @@ def _fold(
     return end
 
 
-def _nothing(inputs: Inputs, schedule: Schedule, lse: float) -> Outputs:
+def _zeros(inputs: Inputs, schedule: Schedule) -> Outputs:
     """Sums of more than two steps are kept wide, so that their rounding does not add up."""
     query, wide = inputs.query, accumulator_dtype(inputs.query.dtype)
     dtype, rows = wide if len(schedule.steps) > 2 else query.dtype, query.shape[:-1]
     return Outputs(
         jnp.zeros_like(query, dtype, (*rows, inputs.value.shape[-1])),
-        jnp.full_like(query, lse, wide, rows),
+        jnp.zeros_like(query, wide, rows),
     )

@@ -1,6 +1,7 @@
 """Attention on the compiled kernels: shapes their operands, and finishes their results."""
 
 import math
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 from ..._plans.engines import Plan
 from ..._plans.tiles import TilePlan
 from ...masks._boxes import TILE
-from ..merging import by_head, merge_parts, sink_weights
+from ..merging import by_head, merge_parts, merge_stacked, sink_weights
 from ..operands import (
     Inputs,
     Options,
@@ -20,10 +21,10 @@ from ..operands import (
     batch_shape,
     fits_tensor_cores,
     gradient_types,
-    output_types,
     runs_on_tiles,
     sum_head_groups,
     sum_to_type,
+    tangent_types,
     without_excluded_keys,
 )
 from ..plain import xla
@@ -74,17 +75,17 @@ def forward(platform: str, options: Options, inputs: Inputs, structure: Structur
     results: list[Any] = [*map(ByToken, call.output_types)]
     if platform == "cuda":
         results.append(_workspace(0) if on_tiles else call.piece_scratch())
-    out, lse = call(*results)
+    out, *statistics = call(*results)
 
     if packs:
-        out, lse = (_heads_from_rows(x, group) for x in (out, lse[..., None]))
-        lse = lse[..., 0]
-    out = out[..., : inputs.value.shape[-1]]
-    if parts == 1 and late_sinks is None:
-        return Outputs(out, lse)
-    axis = inputs.query.ndim - 3
-    outs, lses = (x[None] if parts == 1 else jnp.moveaxis(x, axis, 0) for x in (out, lse))
-    return merge_parts(outs, lses, None if late_sinks is None else by_head(late_sinks))
+        out = _heads_from_rows(out, group)
+        statistics = [_heads_from_rows(x[..., None], group)[..., 0] for x in statistics]
+    outputs = Outputs(out[..., : inputs.value.shape[-1]], *statistics)
+    sinks = None if late_sinks is None else by_head(late_sinks)
+    if parts > 1:
+        axis = inputs.query.ndim - 3
+        return merge_stacked(Outputs(*(jnp.moveaxis(x, axis, 0) for x in outputs)), sinks)
+    return outputs if sinks is None else merge_parts([outputs], sinks)
 
 
 def tangent(
@@ -98,7 +99,9 @@ def tangent(
     """A kernel for 16-bit tiles with no bias and constant slopes, and plain XLA for the rest."""
     has_kernel = fits_tensor_cores(platform, inputs) and runs_on_tiles(platform, inputs, structure)
     if not has_kernel or jax.tree.leaves((inputs.bias, inputs.sparse_bias, d_inputs.slopes)):
-        return xla.tangent(options, inputs, structure, outputs, d_inputs)
+        return xla.tangent(
+            partial(forward, platform), options, inputs, structure, outputs, d_inputs
+        )
     pairs = zip(inputs[:3], d_inputs, strict=False)
     moving = Inputs(*(jnp.zeros_like(x) if dx is None else dx for x, dx in pairs))
     padded, d_padded = (
@@ -108,16 +111,16 @@ def tangent(
         )
         for x in (inputs, moving)
     )
-    more = pad_rows(outputs.out), outputs.lse, *d_padded[:3]
+    more = pad_rows(outputs.out), *outputs[1:], *d_padded[:3]
     call = KernelCall(
         platform, "tangent", KernelProblem.of(platform, options, padded, structure), *more
     )
-    d_out, d_lse = call(*map(ByToken, call.output_types), _workspace(0))
+    d_out, d_lse = call(*map(ByToken, call.output_types[:2]), _workspace(0))
     d_out = d_out[..., : inputs.value.shape[-1]]
     if d_inputs.sinks is not None:
-        change = sink_weights(inputs.sinks, outputs.lse) * by_head(d_inputs.sinks)
+        change = sink_weights(inputs.sinks, outputs) * by_head(d_inputs.sinks)
         d_out, d_lse = d_out - change[..., None] * outputs.out, d_lse + change
-    like = output_types(options, inputs, structure, outputs, d_inputs)
+    like = tangent_types(options, inputs, structure, outputs, d_inputs)[:2]
     return Outputs(
         *(
             jnp.broadcast_to(x, y.shape).astype(y.dtype)
@@ -136,42 +139,68 @@ def backward(
 ) -> Inputs:
     """All but the sinks' gradient."""
     wanted = gradient_types(options, inputs, structure, outputs, d_outputs)
+    sums = _sum_types(options, inputs, wanted)
+    named = {f"d_{name}": x for name, x in sums.items()}
+    gradients, tables = _run_backward(
+        named, platform, options, inputs, structure, outputs, d_outputs
+    )
+    query, key, value = (
+        sum_head_groups(gradient[..., : like.shape[-1]], like)
+        for gradient, like in zip(gradients, inputs[:3], strict=True)
+    )
+    others = zip(sums, tables, strict=True)
+    return Inputs(
+        query, key, value, **{name: sum_to_type(x, getattr(wanted, name)) for name, x in others}
+    )
+
+
+def row_sums(
+    platform: str, options: Options, inputs: Inputs, structure: Structure, *outputs: Outputs
+) -> jax.Array:
+    """Of the logits' gradient as `backward` forms it, `[..., T, N]`."""
+    like = tangent_types(options, inputs, structure, outputs).log_sum
+    table = like.update(shape=(*like.shape[:-2], like.shape[-1], like.shape[-2], 1))
+    _, (sums,) = _run_backward({"row_sums": table}, platform, options, inputs, structure, *outputs)
+    return sums[..., 0].mT
+
+
+def _run_backward(
+    sums: dict[str, jax.ShapeDtypeStruct],
+    platform: str,
+    options: Options,
+    inputs: Inputs,
+    structure: Structure,
+    outputs: Outputs,
+    d_outputs: Outputs,
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    """The three gradients as the kernels leave them, and the optional results in `sums`."""
     gathers = gathering(platform, options, inputs, structure, is_backward=True)
     structure = _gathered(structure, gathers)
     on_tiles = runs_on_tiles(platform, inputs, structure)
     cleaned = without_excluded_keys(inputs, structure) if on_tiles else inputs
     padded = _padded(platform, _with_keys_for_each_device(options.devices, cleaned))
     pad = pad_rows if platform == "cuda" else lambda x: x
-    more = pad(outputs.out), outputs.lse, pad(d_outputs.out), d_outputs.lse
+    more = pad(outputs.out), *outputs[1:], pad(d_outputs.out), d_outputs.log_sum
     call = KernelCall(
         platform,
         "backward",
         KernelProblem.of(platform, options, padded, structure),
         *more,
         gathers=gathers,
+        sums_rows="d_slopes" in sums or "row_sums" in sums,
     )
 
-    lse = call.output_types.lse
+    rows = call.output_types.log_sum
     results: tuple[Any, ...] = gradient_types(options, padded, structure, more)[:3]
     last: tuple[Any, ...] = ()
     if not on_tiles:
-        # The pass by query leaves two numbers a query for the pass by key.
-        results += (jax.ShapeDtypeStruct((*lse.shape, 2), lse.dtype),)
+        # The pass by query leaves four numbers a query for the pass by key.
+        results += (jax.ShapeDtypeStruct((*rows.shape, 4), rows.dtype),)
         last = (call.piece_scratch(),) if platform == "cuda" else ()
     elif platform == "cuda":
         results, last = _cuda_tile_results(options.devices, *results)
-    sums = _sum_types(options, inputs, wanted, lse.shape[:-2])
-    names = [f"d_{name}" for name in sums]
-    arrays = call(*map(ByToken, results), *sums.values(), *last, optional_results=names)
-
-    query, key, value = (
-        sum_head_groups(gradient[..., : like.shape[-1]], like)
-        for gradient, like in zip(arrays, inputs[:3], strict=False)
-    )
-    others = zip(sums, arrays[len(results) :], strict=True)
-    return Inputs(
-        query, key, value, **{name: sum_to_type(x, getattr(wanted, name)) for name, x in others}
-    )
+    arrays = call(*map(ByToken, results), *sums.values(), *last, optional_results=list(sums))
+    return arrays[:3], arrays[len(results) :]
 
 
 def _gathered(structure: Structure, gathers: Gathering | None) -> Structure:
@@ -213,14 +242,12 @@ def _heads_from_rows(x: jax.Array, group: int) -> jax.Array:
     return grouped.reshape(*batch, rows // group, key_heads * group, width)
 
 
-def _sum_types(
-    options: Options, inputs: Inputs, wanted: Inputs, batch: tuple[int, ...]
-) -> dict[str, jax.ShapeDtypeStruct]:
+def _sum_types(options: Options, inputs: Inputs, wanted: Inputs) -> dict[str, jax.ShapeDtypeStruct]:
     """Where kernels add up the gradients of the scores' terms, with atomics.
 
     For reproducible results every pair gets a place of its own, and XLA adds those up.
     """
-    queries, heads = inputs.query.shape[-3:-1]
+    *batch, queries, heads, _ = wanted.query.shape
     shapes = {}
     for name, whole in (
         ("bias", (queries, inputs.key.shape[-3])),

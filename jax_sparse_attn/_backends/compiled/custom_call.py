@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ..extensions import target_name
 from .buffers import ByToken, Grid, Scratch
 from .partitioned_call import partitioned_call
 
@@ -17,8 +18,7 @@ def custom_call(
 
     A bare array, or type of one, is a table `[*batch, heads, ...]`. Any of those axes broadcasts.
     """
-    # Exported programs hold these names: a change to the operands takes a new version.
-    target = f"jsa_{name}_v1"
+    target = target_name(name)
     if grid.may_be_split:
         return partitioned_call(target, grid, operands, results, attributes)
 

@@ -42,7 +42,13 @@ def gathering(
     else:
         return None
 
+    # Derivatives need large logits rounded as the forward pass had them, and the row kernels round
+    # otherwise. For single keys they renew the statistics, which takes all of a row's keys.
     rows = found.rows
+    if options.is_partial and rows.block[1] == 1:
+        return None
+    if options.is_differentiated and not (is_backward or on_tiles):
+        return gathering(platform, options, inputs, structure, is_backward=True)
     pairs = math.prod((*batch_shape(inputs, structure), heads, rows.num_entries, *rows.block))
     limit = max(
         pairs / options.devices / min(rows.block[0] * together, 64) * _LARGEST_SHARE, _SHORT_LIST

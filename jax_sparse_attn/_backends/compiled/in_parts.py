@@ -1,11 +1,12 @@
 """Runs attention through a plan's parts, where it has any that suit the call.
 
-XLA moves the tokens. Outputs are merged by lse, and derivatives, which are taken with the final
-output and lse, are added up.
+XLA moves the tokens. Outputs are merged, and derivatives, which are taken with the final outputs,
+are added up.
 """
 
 import functools
 import math
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ import jax.numpy as jnp
 from ..._plans.engines import Fill, Plan
 from ..._plans.parts import Order, Part
 from ..._plans.shortcuts import Shortcuts
-from ..merging import by_head, merge_parts
+from ..merging import by_head, merge_parts, merge_stacked
 from ..operands import (
     Inputs,
     Options,
@@ -22,6 +23,7 @@ from ..operands import (
     Structure,
     accumulator_dtype,
     batch_shape,
+    lowest,
     runs_on_tiles,
 )
 from . import attention_calls
@@ -31,6 +33,7 @@ Array = jax.Array
 
 # A line is cut up once it is this share of a call's work: about twice a multiprocessor's.
 _LARGEST_SHARE = 1 / 80
+_TOKEN_AXES = (-3, -2, -2)  # of Outputs
 
 
 def forward(platform: str, options: Options, inputs: Inputs, structure: Structure) -> Outputs:
@@ -44,7 +47,7 @@ def forward(platform: str, options: Options, inputs: Inputs, structure: Structur
     if len(results) == 1 and inputs.sinks is None:
         return results[0]
     sinks = None if inputs.sinks is None else by_head(inputs.sinks)
-    return merge_parts([x.out for x in results], [x.lse for x in results], sinks)
+    return merge_parts(results, sinks)
 
 
 def tangent(
@@ -58,12 +61,12 @@ def tangent(
     parts = _parts_for(platform, options, inputs, structure, is_backward=False)
     if not parts or d_inputs.sinks is not None:
         return attention_calls.tangent(platform, options, inputs, structure, outputs, d_inputs)
-    terms = []
+    terms, options = [], replace(options, is_partial=True)
     for part in parts:
-        moved = _move_inputs(part, inputs), _move_structure(part, structure)
+        moved = _move_inputs(part, inputs._replace(sinks=None)), _move_structure(part, structure)
         more = _move_outputs(part, outputs), _move_inputs(part, d_inputs)
-        out, lse = tangent(platform, options, *moved, *more)
-        terms.append((_add_back(part.queries, out), _add_back(part.queries, lse, axis=-2)))
+        d_out, d_lse, _ = tangent(platform, options, *moved, *more)
+        terms.append((_add_back(part.queries, d_out), _add_back(part.queries, d_lse, axis=-2)))
     return Outputs(*map(_total, *terms))
 
 
@@ -80,6 +83,20 @@ def backward(
         gradients = backward(platform, options, *moved, *(_move_outputs(part, x) for x in outputs))
         terms.append([*map(_add_back, (part.queries, part.keys, part.keys), gradients)])
     return Inputs(*map(_total, *terms))
+
+
+def row_sums(
+    platform: str, options: Options, inputs: Inputs, structure: Structure, *outputs: Outputs
+) -> Array:
+    parts = _parts_for(platform, options, inputs, structure, is_backward=True)
+    if not parts:
+        return attention_calls.row_sums(platform, options, inputs, structure, *outputs)
+    terms = []
+    for part in parts:
+        moved = _move_inputs(part, inputs), _move_structure(part, structure)
+        sums = row_sums(platform, options, *moved, *(_move_outputs(part, x) for x in outputs))
+        terms.append(_add_back(part.queries, sums, axis=-2))
+    return _total(*terms)
 
 
 def _parts_for(
@@ -114,7 +131,7 @@ def _move_inputs(part: Part, inputs: Inputs) -> Inputs:
 
 
 def _move_outputs(part: Part, outputs: Outputs) -> Outputs:
-    return Outputs(_move(part.queries, outputs.out), _move(part.queries, outputs.lse, axis=-2))
+    return Outputs(*map(functools.partial(_move, part.queries), outputs, _TOKEN_AXES))
 
 
 def _move_structure(part: Part, structure: Structure) -> Structure:
@@ -156,11 +173,9 @@ def _merge_back(order: Order | None, outputs: Outputs) -> Outputs:
         return outputs
     order, joined = _first(order), Outputs(None, None)
     if order.copies is not None:
-        joined = merge_parts(_copies(order, outputs.out, -3), _copies(order, outputs.lse, -2))
-    return Outputs(
-        _restore(order, outputs.out, -3, 0, joined.out),
-        _restore(order, outputs.lse, -2, -math.inf, joined.lse),
-    )
+        joined = merge_stacked(Outputs(*map(_copies, [order] * 3, outputs, _TOKEN_AXES)))
+    absent = 0, lowest(outputs.log_sum), lowest(outputs.row_max)
+    return Outputs(*map(_restore, [order] * 3, outputs, _TOKEN_AXES, absent, joined))
 
 
 def _copies(order: Order, x: Array, axis: int) -> Array:

@@ -26,6 +26,7 @@ class KernelCall:
         *more: Any,
         parts: int = 1,
         gathers: Gathering | None = None,
+        sums_rows: bool = False,
     ) -> None:
         self._platform, self._problem, self._more, self._parts = platform, problem, more, parts
         self._direction, self._is_backward, self._gathers = (
@@ -35,7 +36,7 @@ class KernelCall:
         )
         self._rank = problem.inputs.query.ndim - 3
         self.output_types = output_types(problem.options, problem.inputs, problem.structure, more)
-        *batch, _, heads = self.output_types.lse.shape
+        *batch, _, heads = self.output_types.log_sum.shape
         devices, key_heads = problem.options.devices, problem.inputs.key.shape[-2]
         self._grid = Grid(devices, tuple(batch), key_heads, whole_axes=int(parts > 1))
         if parts > 1:
@@ -46,8 +47,8 @@ class KernelCall:
         self._heads, self._pieces = math.prod(batch) * heads, (0, 0)
         if isinstance(problem.plan, RowPlan):
             self._pieces = count_pieces(problem.plan, self._heads, devices)
-            if problem.options.reproducible and problem.inputs.slopes is not None:
-                self._pieces = 0, self._pieces[1]  # Pieces would add to one slope in any order.
+            if problem.options.reproducible and sums_rows:
+                self._pieces = 0, self._pieces[1]  # Pieces would add to one sum in any order.
             if gathers:
                 self._pieces = 0, self._pieces[1] if problem.plan.block[1] == 1 else 0
 

@@ -2,6 +2,9 @@
 
 The mathematics is written for one head. A scan walks the plan a few tiles at a time, so that no
 weight outlives its step.
+
+The derivatives form their own softmax. Saved statistics may come from a kernel, which rounds large
+logits otherwise, and a saved output is too coarse to take a mean from.
 """
 
 import math
@@ -12,6 +15,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
+from ..merging import cotangent_through_merge, tangent_through_merge
 from ..operands import (
     Inputs,
     Options,
@@ -20,6 +24,7 @@ from ..operands import (
     accumulator_dtype,
     batch_shape,
     gradient_types,
+    lowest,
     runs_on_tiles,
     sum_head_groups,
     sum_to_type,
@@ -30,6 +35,7 @@ from .xla_walks import Tiles, Walk, broadcasting_vmap
 
 Array = jax.Array
 Carry = TypeVar("Carry")
+Forward = Callable[[Options, Inputs, Structure], Outputs]
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,33 @@ class Head:
     def zero_rows(self, width: int) -> Array:
         return jnp.zeros_like(self.inputs.query, shape=(len(self.inputs.query), width))
 
+    def maximum_and_sink(self) -> tuple[Array, Array]:
+        """Each row's largest logit, and its sink's weight relative to that."""
+
+        def raise_maximum(maximum: Array, step: Step) -> Array:
+            largest = jax.lax.stop_gradient(step.logits).max(axis=-1, keepdims=True)
+            return maximum.at[step.tiles.rows].max(largest, mode="drop")
+
+        sinks = self.zero_rows(1) + (-jnp.inf if self.inputs.sinks is None else self.inputs.sinks)
+        start = jax.lax.stop_gradient(jnp.maximum(sinks, lowest(sinks)))
+        maximum = self.fold(raise_maximum, start)
+        return maximum, jnp.exp(sinks - maximum)
+
+    def softmax_and_mean(
+        self, of_pairs: Callable[["Step"], Array], of_sink: Any = None
+    ) -> tuple[Callable[["Step"], Array], Array]:
+        """What gives a step's weights, and each row's mean of these numbers under them."""
+        maximum, sink = self.maximum_and_sink()
+
+        def accumulate(sums: tuple[Array, Array], step: Step) -> tuple[Array, Array]:
+            weights, add = step.weights(maximum), step.tiles.add_row_sums
+            return add(sums[0], weights), add(sums[1], weights * of_pairs(step))
+
+        start = sink, self.zero_rows(1) if of_sink is None else sink * of_sink
+        total, weighted = self.fold(accumulate, start)
+        total = jnp.where(total == 0, 1, total)
+        return lambda step: step.weights(maximum) * step.tiles.at_rows(1 / total), weighted / total
+
 
 class Step:
     """The logits of one step's tiles, and their derivatives."""
@@ -56,10 +89,12 @@ class Step:
         self.tiles = tiles = tiles.cut(self._kept(tiles, structure))
         self._position = 0 if structure.positions is None else structure.positions[0, 0]
         self.scale = head.options.scale if structure.scale is None else structure.scale[0, 0]
-        scores = tiles.pair_products(head.inputs.query, head.inputs.key) * self.scale
-        self.product_slope = self.scale
+        products = tiles.pair_products(head.inputs.query, head.inputs.key)
+        scores, self.product_slope = products * self.scale, self.scale
         if cap := head.options.softcap:
-            capped = jnp.tanh(scores / cap)
+            # Finite, since it may meet a product of 0.
+            to_cap = jnp.minimum(jnp.asarray(self.scale, products.dtype) / cap, -lowest(products))
+            capped = jnp.tanh(products * to_cap)
             scores, self.product_slope = cap * capped, self.scale * (1 - capped**2)
         self.logits = jnp.where(tiles.kept, sum(self.terms(head.inputs), scores), -jnp.inf)
         self.dropout: Any = 1
@@ -103,21 +138,42 @@ class Step:
 
 
 def forward(options: Options, inputs: Inputs, structure: Structure) -> Outputs:
-    return _as_outputs(_for_each_head(_forward, options, structure, inputs), inputs.query)
+    batch = batch_shape(inputs, structure)
+    outputs = _as_outputs(_for_each_head(_forward, options, batch, structure, inputs))
+    return outputs._replace(out=outputs.out.astype(inputs.query.dtype))
 
 
 def tangent(
-    options: Options, inputs: Inputs, structure: Structure, outputs: Outputs, d_inputs: Inputs
+    run_forward: Forward,
+    options: Options,
+    inputs: Inputs,
+    structure: Structure,
+    outputs: Outputs,
+    d_inputs: Inputs,
 ) -> Outputs:
-    by_head = _for_each_head(_tangent, options, structure, inputs, outputs, d_inputs)
-    return _as_outputs(by_head, inputs.query)
+    """`run_forward` is what made `outputs`. It tells a partial call its share of them."""
+    batch = batch_shape(inputs, structure, outputs, d_inputs)
+    d_outputs = _as_outputs(_for_each_head(_tangent, options, batch, structure, inputs, d_inputs))
+    if options.is_partial:
+        own = run_forward(options, inputs, structure)
+        d_outputs = tangent_through_merge(own, outputs, d_outputs)
+    return d_outputs._replace(out=d_outputs.out.astype(inputs.query.dtype))
 
 
 def backward(
-    options: Options, inputs: Inputs, structure: Structure, outputs: Outputs, d_outputs: Outputs
+    run_forward: Forward,
+    options: Options,
+    inputs: Inputs,
+    structure: Structure,
+    outputs: Outputs,
+    d_outputs: Outputs,
 ) -> Inputs:
     """All but the sinks' gradient."""
-    gradients = _for_each_head(_backward, options, structure, inputs, outputs, d_outputs)
+    if options.is_partial:
+        own = run_forward(options, inputs, structure)
+        d_outputs = cotangent_through_merge(own, outputs, d_outputs)
+    batch = batch_shape(inputs, structure, outputs, d_outputs)
+    gradients = _for_each_head(_backward, options, batch, structure, inputs, d_outputs)
     wanted = gradient_types(options, inputs, structure, outputs, d_outputs)
     return Inputs(
         *(
@@ -132,61 +188,56 @@ def backward(
 
 
 def _forward(head: Head) -> Outputs:
-    def raise_maximum(maximum: Array, step: Step) -> Array:
-        return maximum.at[step.tiles.rows].max(step.logits.max(axis=-1, keepdims=True), mode="drop")
+    maximum, sink = head.maximum_and_sink()
 
-    zeros = Outputs(head.zero_rows(head.inputs.value.shape[-1]), head.zero_rows(1))
-    sinks = zeros.lse + (-jnp.inf if head.inputs.sinks is None else head.inputs.sinks)
-    shift = _finite(head.fold(raise_maximum, sinks))
-
-    def accumulate(sums: Outputs, step: Step) -> Outputs:
-        weights = step.weights(shift)
-        return Outputs(
-            step.tiles.add_to_rows(sums.out, weights * step.dropout, head.inputs.value),
-            step.tiles.add_row_sums(sums.lse, weights),
+    def accumulate(sums: tuple[Array, Array], step: Step) -> tuple[Array, Array]:
+        weights = step.weights(maximum)
+        return (
+            step.tiles.add_to_rows(sums[0], weights * step.dropout, head.inputs.value),
+            step.tiles.add_row_sums(sums[1], weights),
         )
 
-    weighted, total = head.fold(accumulate, Outputs(zeros.out, jnp.exp(sinks - shift)))
-    return Outputs(weighted / jnp.where(total == 0, 1, total), shift + jnp.log(total))
+    weighted, total = head.fold(accumulate, (head.zero_rows(head.inputs.value.shape[-1]), sink))
+    log_sum = jnp.maximum(jnp.log(total), lowest(total))
+    return Outputs(weighted / jnp.where(total == 0, 1, total), log_sum, maximum)
 
 
-def _tangent(head: Head, outputs: Outputs, d_inputs: Inputs) -> Outputs:
+def _tangent(head: Head, d_inputs: Inputs) -> Outputs:
     query, key, value = head.inputs[:3]
-    shift = _finite(outputs.lse)
 
-    def accumulate(sums: Outputs, step: Step) -> Outputs:
-        (d_out, d_lse), tiles, weights = sums, step.tiles, step.weights(shift)
-        d_logits = step.terms(d_inputs) + [
-            tiles.pair_products(a, b) * step.product_slope
+    def d_logits(step: Step) -> Array:
+        terms = step.terms(d_inputs) + [
+            step.tiles.pair_products(a, b) * step.product_slope
             for a, b in ((d_inputs.query, key), (query, d_inputs.key))
             if a is not None and b is not None
         ]
-        if d_logits:
-            d_weights = weights * sum(d_logits[1:], d_logits[0])
-            d_out = tiles.add_to_rows(d_out, d_weights * step.dropout, value)
-            d_lse = tiles.add_row_sums(d_lse, d_weights)
+        return sum(terms, jnp.zeros_like(step.logits))
+
+    softmax, d_lse = head.softmax_and_mean(d_logits, d_inputs.sinks)
+
+    def accumulate(d_out: Array, step: Step) -> Array:
+        tiles, weights = step.tiles, softmax(step) * step.dropout
         if d_inputs.value is not None:
-            d_out = tiles.add_to_rows(d_out, weights * step.dropout, d_inputs.value)
-        return Outputs(d_out, d_lse)
+            d_out = tiles.add_to_rows(d_out, weights, d_inputs.value)
+        return tiles.add_to_rows(d_out, weights * (d_logits(step) - tiles.at_rows(d_lse)), value)
 
-    d_out, d_lse = head.fold(accumulate, jax.tree.map(jnp.zeros_like, outputs))
-    if d_inputs.sinks is not None:
-        d_lse += jnp.exp(head.inputs.sinks - shift) * d_inputs.sinks
-    return Outputs(d_out - d_lse * outputs.out, d_lse)
+    return Outputs(head.fold(accumulate, head.zero_rows(value.shape[-1])), d_lse)
 
 
-def _backward(head: Head, outputs: Outputs, d_outputs: Outputs) -> Inputs:
-    query, key, value = head.inputs[:3]
-    d_out, d_lse = d_outputs
-    shift = _finite(outputs.lse)
-    delta = (d_out * outputs.out).sum(axis=-1, keepdims=True) - d_lse
-    delta = jnp.where(jnp.isneginf(outputs.lse), 0, delta)
+def _backward(head: Head, d_outputs: Outputs) -> Inputs:
+    (query, key, value), d_out = head.inputs[:3], d_outputs.out
+
+    def d_weights(step: Step) -> Array:
+        products: Array = step.tiles.pair_products(d_out, value) * step.dropout
+        return products
+
+    softmax, mean = head.softmax_and_mean(d_weights)
 
     def accumulate(sums: Inputs, step: Step) -> Inputs:
-        tiles, weights = step.tiles, step.weights(shift)
-        d_logits = weights * (
-            tiles.pair_products(d_out, value) * step.dropout - tiles.at_rows(delta)
-        )
+        tiles, weights = step.tiles, softmax(step)
+        centred = d_weights(step) - tiles.at_rows(mean) + tiles.at_rows(d_outputs.log_sum)
+        # The lse of a query that keeps nothing may get a cotangent of NaN.
+        d_logits = weights * jnp.where(jnp.isneginf(step.logits), 0, centred)
         d_products = d_logits * step.product_slope
         bias, sparse_bias, slopes = sums[3:6]
         if bias is not None:
@@ -210,26 +261,26 @@ def _backward(head: Head, outputs: Outputs, d_outputs: Outputs) -> Inputs:
     return head.fold(accumulate, zeros)
 
 
-def _finite(lse: Array) -> Array:
-    """A row with no kept key has nothing to shift."""
-    return jnp.where(jnp.isneginf(lse), 0, lse)
-
-
-def _as_outputs(by_head: Outputs, query: Array) -> Outputs:
-    return Outputs(by_head.out.swapaxes(-2, -3).astype(query.dtype), by_head.lse[..., 0].mT)
+def _as_outputs(by_head: Outputs) -> Outputs:
+    statistics = (x[..., 0].mT for x in by_head[1:] if x is not None)
+    return Outputs(by_head.out.swapaxes(-2, -3), *statistics)
 
 
 def _for_each_head(
-    one_head: Callable[..., Any], options: Options, structure: Structure, inputs: Inputs, *more: Any
+    one_head: Callable[..., Any],
+    options: Options,
+    batch: tuple[int, ...],
+    structure: Structure,
+    inputs: Inputs,
+    *more: Any,
 ) -> Any:
     """Maps over the batch and the query heads. Results are `[*batch, N, rows, columns]`."""
-    batch = batch_shape(inputs, structure, more)
     heads, key_heads = inputs.query.shape[-2], inputs.key.shape[-2]
     wide = accumulator_dtype(inputs.query.dtype)
 
     def as_tables(group: Inputs | Outputs) -> Any:
         if isinstance(group, Outputs):
-            tables: Any = Outputs(group.out.swapaxes(-2, -3), group.lse.mT[..., None])
+            tables: Any = Outputs(group.out.swapaxes(-2, -3), group.log_sum.mT[..., None])
         else:
             dense = without_excluded_keys(group, structure)[:3]
             tables = Inputs._make(jax.tree.map(lambda x: x.swapaxes(-2, -3), dense) + group[3:])

@@ -1,0 +1,77 @@
+"""Bounds the memory of a backward pass that forms a shared bias's gradient for each example.
+
+Such a pass takes the examples, or the heads, that share the bias in turns.
+"""
+
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .._backends.operands import Inputs, Options, accumulator_dtype, gradient_types, leading_rank
+from .explicit_mesh import leading_axes
+from .tree_primitive import Rule, filled
+
+# In elements. Below it, a loop would cost more than it saves.
+_SMALLEST_BUDGET = 2**24
+
+
+def summed_in_turns(rule: Rule, options: Options, *trees: Any, budget: int = 0) -> Inputs:
+    """`rule(options, *trees)`, with the unsummed gradients held to about half the query's size."""
+    types, last = gradient_types(options, *trees), leading_rank(trees[0]) - 1
+    *batch, _, heads, _ = types.query.shape
+    budget, key_heads = budget or max(types.query.size // 2, _SMALLEST_BUDGET), types.key.shape[-2]
+    # (axis, the part of it that stays whole, the rest). Heads go by group, then within groups.
+    cuts = [(axis, 1, size) for axis, size in enumerate(batch)]
+    for axis, whole, size in [*cuts, (last, 1, key_heads), (last, key_heads, heads // key_heads)]:
+        shared = [x for x in jax.tree.leaves(types[3:5]) if x.shape[axis] == 1]
+        held = sum(math.prod((*batch, heads, *x.shape[-2:])) for x in shared)
+        # Each turn leaves every device a share.
+        most = size // math.gcd(size, options.devices)
+        turns = next((n for n in range(1, most) if most % n == 0 and held <= n * budget), most)
+        if turns > 1:
+            inner = partial(summed_in_turns, rule, options, budget=budget)
+            return _loop(inner, trees, types, axis, whole * size // turns, turns)
+    gradients: Inputs = rule(options, *trees)
+    return gradients
+
+
+def _loop(rule: Rule, trees: Any, types: Inputs, axis: int, width: int, turns: int) -> Inputs:
+    """A leading axis is taken as `[width, turns, rest]` in the arrays that have that much of it."""
+    rank, types = leading_rank(trees[0]), types._replace(sinks=None)
+
+    def each_leaf(function: Any, tree: Any, *others: Any) -> Any:
+        positions = (axes[axis] for axes in leading_axes(rank, tree))
+        leaves = map(function, positions, *map(jax.tree.leaves, (tree, *others)))
+        return jax.tree.unflatten(jax.tree.structure(tree), leaves)
+
+    def is_cut(at: int, x: Any) -> bool:
+        return bool(x.shape[at] % (width * turns) == 0)
+
+    def by_turn(at: int, x: jax.Array, count: int = turns) -> jax.Array:
+        return x.reshape(*x.shape[:at], width, count, -1, *x.shape[at + 1 :])
+
+    def one_turn(turn: jax.Array, totals: Inputs) -> Any:
+        def take(at: int, x: jax.Array) -> jax.Array:
+            if not is_cut(at, x):
+                return x
+            part = jax.lax.dynamic_index_in_dim(by_turn(at, x), turn, at + 1)
+            return part.reshape(*x.shape[:at], -1, *x.shape[at + 1 :])
+
+        def put(at: int, total: jax.Array, part: jax.Array) -> jax.Array:
+            if not is_cut(at, total):
+                return total + part
+            update = by_turn(at, total), by_turn(at, part, 1), turn, at + 1
+            return jax.lax.dynamic_update_slice_in_dim(*update).reshape(total.shape)
+
+        return each_leaf(put, totals, rule(*each_leaf(take, trees)))
+
+    def zeros(at: int, like: jax.ShapeDtypeStruct) -> jax.Array:
+        sums = like.update(dtype=accumulator_dtype(like.dtype))
+        return filled(trees[0].query, like if is_cut(at, like) else sums)
+
+    totals = jax.lax.fori_loop(0, turns, one_turn, each_leaf(zeros, types))
+    gradients: Inputs = jax.tree.map(lambda x, like: jnp.astype(x, like.dtype), totals, types)
+    return gradients
