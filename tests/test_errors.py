@@ -34,6 +34,10 @@ BAD_ARGUMENTS = [
     ({"query": "text"}, TypeError, "query must be an array"),
     ({"query": None}, TypeError, "query must be an array"),
     ({"pattern": np.ones((16, 16), bool)}, TypeError, "BlockPattern.from_dense"),
+    ({"pattern": np.ones((16, 16), bool)}, TypeError, "as mask="),
+    ({"mask": masks.causal()}, TypeError, "mask takes an array.*pattern="),
+    ({"key_mask": masks.prefix(3)}, TypeError, "key_mask takes an array.*pattern="),
+    ({"bias": TopKPattern([[0]], 1)}, TypeError, "bias takes an array.*pattern="),
     ({"pattern": masks.causal}, TypeError, r"masks.causal\(\)"),
     ({"pattern": lambda: BlockPattern.from_layout(EYE, 512)}, ValueError, r"1024, 1024.*16, 16"),
     ({"pattern": masks.blocks(EYE, 512)}, ValueError, r"1024, 1024.*16, 16"),
@@ -67,6 +71,45 @@ def test_bad_attention_arguments(attention, changes, error, message):
         arguments["pattern"] = changes["pattern"]()
     with pytest.raises(error, match=message):
         attention(**arguments)
+
+
+def test_a_traced_array_is_no_pattern():
+    with pytest.raises(TypeError, match=r"traced array.*mask="):
+        jax.jit(jsa.attention)(X, X, X, np.ones((16, 16), bool))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda x: CSRPattern.from_coo(x[..., 0], x[..., 1], (16, 16)),
+        lambda x: CSRPattern(np.arange(17).clip(0, 2), x[..., 0], (16, 16)),
+        lambda x: BlockPattern.from_layout(x, 8, dynamic=True),
+        jax.jit(lambda x: BlockPattern.from_layout(x, 8)),
+    ],
+)
+def test_leading_axes_that_fit_examples_and_heads(build, tmp_path):
+    def check(pattern, batch=4):
+        x = np.zeros((batch, 16, 4, 8), np.float32)
+        return jax.eval_shape(jsa.attention, x, x, x, pattern).shape
+
+    given = np.ones((4, 2, 2), int)
+    jsa.save(tmp_path / "pattern", build(given))
+    for pattern in (build(given), jsa.load(tmp_path / "pattern")):
+        with pytest.raises(ValueError, match=r"x\[:, None\].*example.*x\[None\].*head"):
+            check(pattern)
+    assert check(build(given[:, None])) == check(build(given[None])) == (4, 16, 4, 8)
+    assert check(build(given), batch=3) == (3, 16, 4, 8)
+
+
+def test_axes_of_masks_and_concrete_layouts_broadcast():
+    x, by_head = np.zeros((4, 16, 4, 8), np.float32), masks.per_head([masks.causal()] * 4)
+    for pattern in (
+        from_layout(4),
+        CSRPattern.from_mask(by_head, (16, 16)),
+        CSRPattern.from_dense(np.ones((4, 16, 16))),
+        BlockPattern.from_layout(EYE, 8, mask=by_head, dynamic=True),
+    ):
+        assert jax.eval_shape(jsa.attention, x, x, x, pattern).shape == x.shape
 
 
 BAD_CALLS = [

@@ -1,6 +1,8 @@
 """Input past a limit is refused before it takes memory, and below them cost follows the pairs."""
 
+import gc
 import tracemalloc
+import weakref
 from functools import partial
 
 import jax
@@ -9,6 +11,8 @@ import pytest
 
 import jax_sparse_attn as jsa
 from jax_sparse_attn import BlockPattern, CSRPattern, TopKPattern, masks
+from jax_sparse_attn._plans.engines import cached_plan
+from jax_sparse_attn._plans.tiles import TilePlan
 
 MILLION = (2**20, 2**20)
 
@@ -76,3 +80,75 @@ def test_ten_times_the_pairs_take_ten_times_the_memory(kernels, build):
         return np.array([peak_bytes(lambda: build(tokens)), running])
 
     assert (costs(163_840) < 12 * costs(16_384)).all()
+
+
+def scratch_bytes(function, *arguments):
+    return jax.jit(function).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
+
+
+def test_repeats_in_long_lists_take_a_few_times_the_lists(kernels):
+    lists = jax.ShapeDtypeStruct((1024, 10_240), "int32")
+    build = partial(BlockPattern.from_indices, block_size=(1, 64), shape=(1024, 2**21))
+    assert scratch_bytes(build, lists) < 8 * 4 * lists.size
+
+
+@pytest.mark.parametrize("mode", ["forward", "gradient", "tangent"])
+def test_shared_lists_are_not_copied_for_every_query(kernels, mode):
+    tokens, heads, length = 327_680, 32, 1000  # A list for every query would take 39 GiB.
+    q = jax.ShapeDtypeStruct((1, tokens, heads, 8), "float32")
+    lists = jax.ShapeDtypeStruct((1, heads, 1, length), "int32")
+    groups = jax.ShapeDtypeStruct((1, heads, tokens), "int32")
+
+    def run(q, biases, lists, groups):
+        def attend(q, biases):
+            pattern = TopKPattern(lists, tokens, groups=groups)
+            return jsa.attention(q, q, q, pattern, is_causal=True, sparse_bias=biases).sum()
+
+        if mode == "tangent":
+            return jax.jvp(attend, (q, biases), (q, biases))
+        return (jax.grad(attend, (0, 1)) if mode == "gradient" else attend)(q, biases)
+
+    biases = jax.ShapeDtypeStruct((length,), "float32")
+    assert scratch_bytes(run, q, biases, lists, groups) < 12 * 4 * q.size
+
+
+def test_concrete_shared_lists_are_not_copied_either():
+    lists, groups = np.arange(1000)[None], np.zeros(327_680, np.int32)
+    assert peak_bytes(lambda: repr(TopKPattern(lists, 1000, groups=groups))) < 16 * groups.nbytes
+
+
+def live_plans():
+    gc.collect()
+    return sum(isinstance(x, TilePlan) for x in gc.get_objects())
+
+
+def sequence_parallel(*arguments):
+    mesh = jax.make_mesh((1,), ("x",), (jax.sharding.AxisType.Auto,))
+    return jsa.sequence_parallel_attention(*arguments, mesh=mesh, axis="x")
+
+
+@pytest.mark.parametrize("attention", [jsa.attention, sequence_parallel])
+def test_masks_and_their_plans_are_freed(attention):
+    q = jax.ShapeDtypeStruct((128, 1, 8), "float32")
+
+    def use(seed):
+        mask = masks.blocks(np.random.default_rng(seed).random((16, 16)) < 0.5, 8)
+        jax.eval_shape(lambda q: attention(q, q, q, mask), q)
+        return weakref.ref(mask)
+
+    used = [use(seed) for seed in range(40)]
+    plans = live_plans()
+    used += [use(seed) for seed in range(40, 80)]
+    assert live_plans() <= plans
+    assert sum(mask() is not None for mask in used) <= 32
+
+
+def test_a_held_or_recent_mask_is_not_traced_again(monkeypatch):
+    q, held, planned = jax.ShapeDtypeStruct((8, 1, 8), "float32"), masks.window(1234), []
+    monkeypatch.setattr(
+        "jax_sparse_attn._frontend.problem.cached_plan",
+        lambda *x: planned.append(None) or cached_plan(*x),
+    )
+    for mask in (held, *(masks.window(2000 + n) for n in [*range(40), 39, 38]), held):
+        jax.eval_shape(partial(jsa.attention, pattern=mask, is_causal=True), q, q, q)
+    assert len(planned) == 41

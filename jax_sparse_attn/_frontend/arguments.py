@@ -36,8 +36,19 @@ class Arguments(NamedTuple):
     backend: str | None
 
 
-def check_arguments(query: Any, key: Any, value: Any, pattern: Any, **given: Any) -> Arguments:
-    """`given` has every keyword of `attention`."""
+def check_arguments(
+    query: Any, key: Any, value: Any, pattern: Any, in_chunks: bool = False, **given: Any
+) -> Arguments:
+    """`given` has every keyword of `attention`.
+
+    With `in_chunks`, a grouped pattern's sparse bias is a table `[..., N, rows or 1, n or 1]`.
+    """
+    for name, given_value in given.items():
+        if isinstance(given_value, (Mask, Pattern)):
+            raise TypeError(
+                f"{name} takes an array, not a mask or a pattern: pass that as "
+                "pattern=, the fourth argument, and join masks with &"
+            )
     query, key = checked_array("query", query), checked_array("key", key)
     value = checked_array("value", value)
     _check_dtypes(query, key, value)
@@ -53,13 +64,19 @@ def check_arguments(query: Any, key: Any, value: Any, pattern: Any, **given: Any
     with jax.ensure_compile_time_eval():  # keeps a concrete offset concrete
         offsets = check_offsets(given["query_offset"], sizes.batch, query.dtype)
         rows = None if offsets is None else _rows_by_position(pattern, sizes, offsets.nearest)
+    stays_narrow = in_chunks and isinstance(pattern, Pattern) and pattern._is_grouped
+    if stays_narrow and given["sparse_bias"] is not None:
+        layout = _own_layout(checked_array("sparse_bias", given["sparse_bias"]), pattern)
+    keywords = check_keywords(sizes, query.dtype, layout, offsets, given)
+    if stays_narrow and (flat := keywords.sparse_bias) is not None:
+        keywords = keywords._replace(sparse_bias=flat.reshape(flat.shape[:-2] + layout))
     flags = ("is_causal", "broadcast_dropout", "return_lse", "reproducible")
     return Arguments(
         query,
         key,
         value,
         pattern,
-        check_keywords(sizes, query.dtype, layout, offsets, given),
+        keywords,
         pattern_rows=rows,
         scale=scale,
         softcap=softcap,
@@ -68,6 +85,12 @@ def check_arguments(query: Any, key: Any, value: Any, pattern: Any, **given: Any
         backend=checked_backend(given["backend"]),
         **{name: checked_flag(name, given[name]) for name in flags},
     )
+
+
+def _own_layout(values: jax.Array, pattern: Pattern) -> tuple[int, ...]:
+    """The value layout, but for the axes along which `values` broadcast."""
+    pairs = zip((1, 1, *values.shape)[-2:], pattern._value_layout, strict=True)
+    return tuple(1 if given == 1 else size for given, size in pairs)
 
 
 def _scale(scale: Any, query: jax.Array) -> tuple[float, jax.Array | None]:
@@ -144,10 +167,16 @@ def _check_pattern(
         pattern._check_shape((shape[1], shape[1]) if shifted else shape)
         _check_leading_axes(pattern._batch_shape, query, key)
         return
+    if isinstance(pattern, jax.core.Tracer):
+        raise TypeError(
+            "pattern must be a Mask, a pattern or None, got a traced array. Pass one flag for each "
+            "pair as mask=, or wrap one for each block in BlockPattern.from_layout"
+        )
     if not isinstance(pattern, Pattern):
         raise TypeError(
-            f"pattern must be a Mask, a pattern or None, got {type(pattern).__name__}. Wrap "
-            "an array in BlockPattern.from_dense, a sparse matrix in CSRPattern.from_sparse and a "
+            f"pattern must be a Mask, a pattern or None, got {type(pattern).__name__}. Pass an "
+            "array as mask= or wrap it in BlockPattern.from_dense; wrap a sparse matrix in "
+            "CSRPattern.from_sparse and a "
             "rule in masks.from_function, and call the functions of masks, as in masks.causal()"
         )
     if pattern.shape[1] != shape[1] or (pattern.shape[0] != shape[0] and not shifted):
@@ -163,6 +192,20 @@ def _check_pattern(
             "chosen[:, None] for one list per example, or chosen[None] for one per head"
         )
     _check_leading_axes(pattern.batch_shape, query, key)
+    if pattern._contents.unclear_axes and _fits_the_batch(pattern.batch_shape, query[:-3]):
+        raise ValueError(
+            f"pattern has leading axes {pattern.batch_shape}, which fit both the batch "
+            f"{query[:-3]} and the heads. Make it from x[:, None] for one matrix per example, or "
+            "from x[None] for one per head: that is, with an axis for each of (batch, heads)"
+        )
+
+
+def _fits_the_batch(leading: tuple[int, ...], batch: tuple[int, ...]) -> bool:
+    """Whether axes that broadcast against (batch, heads) could also mean the batch alone."""
+    starts = range(len(batch) - len(leading) + 1) if math.prod(leading) > 1 else ()
+    return any(
+        all(n in (1, m) for n, m in zip(leading, batch[start:], strict=False)) for start in starts
+    )
 
 
 def _rows_by_position(

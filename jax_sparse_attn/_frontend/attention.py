@@ -1,6 +1,5 @@
 """The public attention function."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -8,15 +7,20 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
 from .._backends.merging import by_head, merge_parts
-from .._backends.operands import Outputs, leading_rank
+from .._backends.operands import leading_rank
 from .._patterns.pattern import Pattern
-from .._plans.engines import cached_plan
+from .._plans.groups import GroupedLists
 from .._primitives.attention import forward
 from .._primitives.explicit_mesh import split_over
 from .._primitives.tree_primitive import any_empty
-from ..masks import Mask
+from ..masks import Mask, full
 from .arguments import check_arguments
+from .in_chunks import attend_in_chunks
+from .memo import jit_for
 from .problem import Problem
+
+# Held here, so that other masks never push its programs out.
+NO_PATTERN = full()
 
 
 def attention(
@@ -88,12 +92,17 @@ def attention(
       `out` `[..., T, N, Dv]` in the inputs' dtype, or with `return_lse`, `(out, lse)`, where
       `lse` is `[..., T, N]` in float32 (float64 for float64 inputs).
     """
-    checked = check_arguments(**locals())
-    return _sparse_attention(Problem.of(checked), checked.return_lse)
+    checked = check_arguments(**locals(), in_chunks=True)
+    problem = Problem.of(checked)
+    if isinstance(pattern, Pattern):
+        return _with_pattern(None, problem, checked.return_lse)
+    with_mask = jit_for(
+        NO_PATTERN if pattern is None else pattern, _sparse_attention, static_argnums=1
+    )
+    return with_mask(problem, checked.return_lse)
 
 
-@partial(jax.jit, static_argnums=1)
-def _sparse_attention(problem: Problem, return_lse: bool) -> Any:
+def _sparse_attention(mask: Mask | None, problem: Problem, return_lse: bool) -> Any:
     for name in ("query", "key", "value"):
         if names := split_over(getattr(problem, name), -3):
             raise ValueError(
@@ -101,14 +110,21 @@ def _sparse_attention(problem: Problem, return_lse: bool) -> Any:
                 "sequence_parallel_attention, or gather them with jax.reshard"
             )
     (options, inputs, structure), source = problem.operands(), problem.source
-    if isinstance(source, Mask):
+    if source is None:
+        assert mask is not None
         keys = inputs.key.shape[-3]
         rows = inputs.query.shape[-3] if structure.offsets is None else keys
-        source = cached_plan(source, (rows, keys))
-    structure = structure._replace(plan=source.with_rank(leading_rank(inputs)))
-    outputs: Outputs = forward(options, inputs, structure)
+        source = problem.plan_of(mask, (rows, keys))
+    if isinstance(source, GroupedLists):
+        outputs = attend_in_chunks(options, inputs, structure, source)
+    else:
+        structure = structure._replace(plan=source.with_rank(leading_rank(inputs)))
+        outputs = forward(options, inputs, structure)
     if inputs.sinks is not None and any_empty(inputs, structure):
         outputs = merge_parts([outputs], by_head(inputs.sinks))
     outputs = problem.finish(outputs)
     # An lse of -inf that nobody asked for must not leave the jit: it would trip jax.debug_infs.
     return (outputs.out, outputs.lse) if return_lse else outputs.out
+
+
+_with_pattern = jax.jit(_sparse_attention, static_argnums=2)

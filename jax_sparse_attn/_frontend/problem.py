@@ -18,9 +18,12 @@ from .._backends.operands import (
     accumulator_dtype,
     lowest,
 )
+from .._inputs import Shape
 from .._patterns.pattern import Pattern
-from .._plans.engines import Plan
-from ..masks import Mask, causal, full
+from .._plans.engines import Plan, cached_plan
+from .._plans.groups import GroupedLists
+from ..masks import Mask, causal
+from ..masks._mask import intersect
 from .arguments import Arguments
 from .dropout import draws
 from .keywords import Keywords, Sizes
@@ -37,26 +40,25 @@ class Problem:
     query: jax.Array
     key: jax.Array
     value: jax.Array
-    source: Mask | Plan
+    source: Plan | GroupedLists | None  # None for a mask, which jit's caches would keep alive
     keywords: Keywords
     options: Options = field(metadata={"static": True})
     broadcast_dropout: bool = field(metadata={"static": True})
     pattern_rows: int | None = field(metadata={"static": True})  # as in Arguments
+    causal_in_plan: bool = field(metadata={"static": True})
 
     @staticmethod
     def of(checked: Arguments) -> "Problem":
         pattern, keywords = checked.pattern, checked.keywords
         query, scale = _fold_scale(checked.query, checked.scale)
-        source: Mask | Plan
+        source: Plan | GroupedLists | None = None
         if isinstance(pattern, Pattern):
-            source = pattern._plan if keywords.sparse_bias is None else pattern._plan_with_places
-        else:
-            source = full() if pattern is None else pattern
+            source = pattern._grouped or (
+                pattern._plan if keywords.sparse_bias is None else pattern._plan_with_places
+            )
         has_rows = pattern is not None or (checked.is_causal and keywords.offsets is None)
         # A mask takes the cut into its plan, which then orders its rows by their true cost.
-        if in_plan := isinstance(source, Mask) and checked.is_causal and has_rows:
-            assert isinstance(source, Mask)
-            source &= causal()
+        in_plan = source is None and checked.is_causal and has_rows
         options = Options(
             scale=scale,
             is_causal=checked.is_causal and not in_plan,
@@ -67,8 +69,11 @@ class Problem:
             precision=checked.precision,
             backend=checked.backend,
         )
-        static = options, checked.broadcast_dropout, checked.pattern_rows
+        static = options, checked.broadcast_dropout, checked.pattern_rows, in_plan
         return Problem(query, checked.key, checked.value, source, keywords, *static)
+
+    def plan_of(self, mask: Mask, shape: Shape) -> Plan:
+        return cached_plan(intersect(mask, causal()) if self.causal_in_plan else mask, shape)
 
     def operands(self) -> tuple[Options, Inputs, Structure]:
         """With no plan yet. Pass the outputs on them through `finish`."""

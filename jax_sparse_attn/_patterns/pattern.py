@@ -103,6 +103,10 @@ class Pattern(ABC):
         return GroupedLists(stored.by_query.indices.reshape(shape), groups, stored.shape[1])
 
     @property
+    def _is_grouped(self) -> bool:
+        return self._contents.groups is not None
+
+    @property
     def _is_dynamic(self) -> bool:
         return self._contents.stored.by_key is None
 
@@ -142,7 +146,7 @@ class Pattern(ABC):
     def density(self) -> float | jax.Array:
         """Kept pairs over all pairs, repeats counted: a float, or a scalar array where traced."""
         traced = is_traced(self)
-        if self._contents.groups is None:
+        if not self._is_grouped:
             stored = self._stored if traced else jax.device_get(self._stored)
             kept = pairs_in_entries(stored).sum(dtype=float)
         else:

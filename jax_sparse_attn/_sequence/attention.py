@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import weakref
 from dataclasses import replace
 from typing import Any
 
@@ -14,14 +13,15 @@ from .._backends.compiled.kernel_problem import query_positions
 from .._backends.merging import by_head, merge_parts
 from .._backends.operands import Inputs, Options, Outputs, Structure, leading_rank
 from .._frontend.arguments import check_arguments
-from .._frontend.attention import attention
+from .._frontend.attention import NO_PATTERN, attention
+from .._frontend.memo import memo_of
 from .._frontend.problem import Problem
-from .._inputs import Shape
-from .._patterns.indices import is_traced
+from .._inputs import Shape, is_traced
 from .._patterns.pattern import Pattern
-from .._plans.engines import cached_plan
+from .._patterns.top_k import TopKPattern
+from .._plans.engines import Plan
 from .._primitives.tree_primitive import any_empty
-from ..masks import Mask, full
+from ..masks import Mask
 from .exchange import map_inputs, map_outputs, map_structure, rebalance
 from .schedule import Schedule, make_schedule
 from .shards import map_over_tokens
@@ -72,14 +72,16 @@ def sequence_parallel_attention(
     if any_empty(checked.query, checked.key):
         return attention(q, k, v, pattern, **options)
 
-    problem = Problem.of(checked)
-    sizes = shape, devices, checked.query.shape[-2] // checked.key.shape[-2]
-    if isinstance(problem.source, Mask):
-        schedule = _schedule_of_mask(problem.source, *sizes)
-    else:
-        assert isinstance(pattern, Pattern)
-        schedule = _schedule_of_pattern(pattern, *sizes, problem.options.is_causal)
-    outputs = _across_devices(mesh, axis, replace(problem, source=full()), schedule)
+    problem, source = Problem.of(checked), NO_PATTERN if pattern is None else pattern
+    layout = shape, devices, checked.query.shape[-2] // checked.key.shape[-2]
+    memo, key = memo_of(source), (*layout, checked.is_causal)
+    if key not in memo:
+        plan = _plan_of(source, problem, shape)
+        schedule = make_schedule(plan, *layout, problem.options.is_causal)
+        # A new function, so that its compiled programs are freed with the schedule.
+        memo[key] = schedule, jax.jit(functools.partial(_across_devices), static_argnums=(0, 1))
+    schedule, across_devices = memo[key]
+    outputs = across_devices(mesh, axis, replace(problem, source=None), schedule)
     return (outputs.out, outputs.lse) if checked.return_lse else outputs.out
 
 
@@ -97,27 +99,21 @@ def _checked_devices(mesh: Any, axis: Any, shape: Shape) -> int:
     return devices
 
 
-@functools.lru_cache(maxsize=32)
-def _schedule_of_mask(mask: Mask, shape: Shape, devices: int, group: int) -> Schedule:
-    return make_schedule(cached_plan(mask, shape), shape, devices, group, is_causal=False)
-
-
-_schedules: weakref.WeakKeyDictionary[Pattern, dict[Any, Schedule]] = weakref.WeakKeyDictionary()
-
-
-def _schedule_of_pattern(pattern: Pattern, *arguments: Any) -> Schedule:
-    if is_traced(pattern) or pattern._stored.by_key is None:
+def _plan_of(pattern: Mask | Pattern, problem: Problem, shape: Shape) -> Plan:
+    if isinstance(pattern, Mask):
+        return problem.plan_of(pattern, shape)
+    if is_traced(pattern) or pattern._is_dynamic:
         raise TypeError(
             "sequence_parallel_attention plans its messages on the host, so the pattern must be "
             "concrete: make it outside jit, without dynamic=True, and close over it"
         )
-    known = _schedules.setdefault(pattern, {})
-    if arguments not in known:
-        known[arguments] = make_schedule(jax.device_get(pattern._plan), *arguments)
-    return known[arguments]
+    on_host: Any = jax.device_get(pattern)
+    if pattern._is_grouped:
+        on_host = jax.device_get(TopKPattern(on_host._grouped.by_query(), shape[1]))
+    plan: Plan = on_host._plan
+    return plan
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
 def _across_devices(mesh: Any, axis: str, problem: Problem, schedule: Schedule) -> Outputs:
     options, inputs, structure = problem.operands()
     cuts, rank = structure.cuts, leading_rank(inputs)

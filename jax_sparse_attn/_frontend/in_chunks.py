@@ -1,0 +1,138 @@
+"""Attention on lists that queries share, a chunk of queries at a time.
+
+Kernels read a list for each query. Only one chunk's exist at once, in the backward pass too.
+"""
+
+import math
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._backends.operands import (
+    Inputs,
+    Options,
+    Outputs,
+    Structure,
+    accumulator_dtype,
+    leading_rank,
+)
+from .._plans.engines import Plan
+from .._plans.groups import ENTRIES_AT_ONCE, GroupedLists, rows_of_lists
+from .._plans.tiles import reshape_leading
+from .._primitives.attention import checkpoint_policy, forward
+
+# Each chunk gives a gradient for all keys. With this many entries to a key, that costs little.
+_ENTRIES_PER_KEY = 16
+# The axis of the queries, in the operands that have one.
+_QUERY_AXES = {
+    "query": -3,
+    "bias": -2,
+    "sparse_bias": -2,
+    "mask": -2,
+    "ranges": -1,
+    "query_ids": -1,
+    "query_draws": -1,
+    "groups": -2,
+    "tokens": -2,
+}
+
+
+def attend_in_chunks(
+    options: Options, inputs: Inputs, structure: Structure, grouped: GroupedLists
+) -> Outputs:
+    """`forward`, except that the sparse bias is a table `[..., N, rows or 1, n or 1]`."""
+    rank, leading, queries = leading_rank(inputs), grouped.groups.shape[:-1], inputs.query.shape[-3]
+    grouped = reshape_leading(grouped, len(leading), (1,) * (rank - len(leading)) + leading)
+    tokens = jax.lax.broadcasted_iota(np.int32, (1,) * rank + (queries, 1), rank)
+    groups, sparse_bias = grouped.groups[..., None], inputs.sparse_bias
+    if structure.offsets is not None and queries:
+        rows = tokens + structure.offsets
+        exists = (rows >= 0) & (rows < groups.shape[-2])
+        groups = jnp.where(exists, _take_rows(groups, rows), -1)
+        grouped = replace(grouped, lists=_broadcast_like(grouped.lists, groups))
+        if sparse_bias is not None and sparse_bias.shape[-2] > 1:
+            sparse_bias = _take_rows(sparse_bias, rows)
+    named = inputs._asdict() | structure._asdict() | structure.cuts._asdict()
+    named |= {"groups": groups, "tokens": tokens, "sparse_bias": sparse_bias}
+
+    matrices = groups.shape[:-2]
+    if sparse_bias is not None:
+        matrices = tuple(map(max, matrices, sparse_bias.shape))
+    entries = math.prod(matrices) * queries * grouped.lists.shape[-1]
+    per_key = min(_ENTRIES_PER_KEY, inputs.key.shape[-1] // 2)  # A chunk is smaller than the keys.
+    most = max(ENTRIES_AT_ONCE, per_key * math.prod(inputs.key.shape[:-1]))
+    count = max(min(-(-entries // most), queries), 1)
+    chunks = {
+        name: _split(named[name], axis, count, fill=-1 if name == "groups" else 0)
+        for name, axis in _QUERY_AXES.items()
+        if named[name] is not None and named[name].shape[axis] == queries
+    }
+    # The chunks' gradients are summed in the dtype of what they share, so that is made wide.
+    shared = {
+        name: x.astype(accumulator_dtype(x.dtype))
+        for name in Inputs._fields
+        if (x := named[name]) is not None and name not in chunks
+    }
+
+    @partial(jax.checkpoint, policy=checkpoint_policy, prevent_cse=False)
+    def one_chunk(chunk: dict[str, Any]) -> Outputs:
+        narrow = {name: x.astype(named[name].dtype) for name, x in shared.items()}
+        return _attend(options, structure, grouped, named | narrow | chunk)
+
+    out, *by_query = jax.lax.map(one_chunk, chunks)
+    return Outputs(_join(out, -3, queries), *(_join(x, -2, queries) for x in by_query))
+
+
+def _attend(
+    options: Options, structure: Structure, grouped: GroupedLists, named: dict[str, Any]
+) -> Outputs:
+    def from_named(like: Any) -> Any:
+        return type(like)(*(named[name] for name in like._fields))
+
+    keys = replace(grouped, groups=named["groups"][..., 0]).by_query()
+    if options.is_causal:  # As a range of keys, it would keep the call from the gathering kernels.
+        keys = jnp.where(keys <= named["tokens"], keys, -1)
+    inputs = Inputs(*(named[name] for name in Inputs._fields))
+    if inputs.sparse_bias is not None:
+        leading, layout = inputs.sparse_bias.shape[:-2], keys.shape[-2:]
+        biases = jnp.broadcast_to(inputs.sparse_bias, leading + layout)
+        inputs = inputs._replace(sparse_bias=jax.lax.collapse(biases, -2)[..., None, :])
+    first, positions = named["tokens"][..., :1, :], structure.positions
+    if inputs.slopes is not None:
+        positions = first if positions is None else positions + first
+    structure = from_named(structure)._replace(
+        plan=Plan(None, rows_of_lists(keys, grouped.num_keys)),
+        cuts=from_named(structure.cuts),
+        offsets=None,
+        positions=positions,
+    )
+    outputs: Outputs = forward(replace(options, is_causal=False), inputs, structure)
+    return outputs
+
+
+def _take_rows(table: jax.Array, rows: jax.Array) -> jax.Array:
+    table, rows = _broadcast_like(table, rows), _broadcast_like(rows, table)
+    return jnp.take_along_axis(table, rows.clip(0, table.shape[-2] - 1), axis=-2)
+
+
+def _broadcast_like(table: jax.Array, other: jax.Array) -> jax.Array:
+    """With the leading axes of `other` too, and their sharding, as a gather needs."""
+    return table + jnp.zeros_like(other[..., :1, :1], table.dtype)
+
+
+def _split(x: jax.Array, axis: int, count: int, fill: int) -> jax.Array:
+    """`count` equal chunks of `axis`, along a new first axis."""
+    axis, size = axis % x.ndim, -(-x.shape[axis] // count)
+    widths = [(0, count * size - n if i == axis else 0) for i, n in enumerate(x.shape)]
+    padded = jnp.pad(x, widths, constant_values=np.array(fill, x.dtype))
+    return jnp.moveaxis(padded.reshape(*x.shape[:axis], count, size, *x.shape[axis + 1 :]), axis, 0)
+
+
+def _join(chunks: jax.Array, axis: int, length: int) -> jax.Array:
+    axis %= chunks.ndim - 1
+    whole = jax.lax.collapse(jnp.moveaxis(chunks, 0, axis), axis, axis + 2)
+    return jax.lax.slice_in_dim(whole, 0, length, axis=axis)
