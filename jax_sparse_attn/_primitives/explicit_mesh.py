@@ -119,7 +119,11 @@ def split_over(x: Any, axis: int) -> Names:
 
 
 def resharded(x: Any, sharding: jax.NamedSharding) -> Any:
-    return x if _type_of(x).sharding.spec == sharding.spec else jax.reshard(x, sharding)
+    """`sharding` has no mesh if it is a host array's."""
+    own = _type_of(x).sharding
+    if own.spec == sharding.spec:
+        return x
+    return jax.reshard(x, own.update(spec=sharding.spec) if sharding.mesh.empty else sharding)
 
 
 def vary_together(operands: Any) -> Any:
