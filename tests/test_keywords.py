@@ -38,13 +38,11 @@ def test_everything_at_once(lowering, kind):
 
 
 @pytest.mark.parametrize("name", KEYWORDS)
-def test_each_keyword_alone(kernels, name, request):
+def test_each_keyword_alone(kernels, name):
     """In 16 bits, and with whole tiles, which take the shortest paths."""
     kind = "block layout" if name == "sparse_bias" else "none"
     checker = checker_for(kernels, 2, "bfloat16", kind, [name], (400, 530))
     assert checker.program.names == [name]
-    if name in ("bias", "sparse_bias", "alibi_slopes"):
-        request.applymarker(pytest.mark.xfail(reason="delta comes from the rounded output"))
     checker.assert_agrees(range(2))
 
 
