@@ -316,6 +316,13 @@ class Oracle:
             self.queries(x) for x in (self.call.inputs[3], self.call.inputs[4][..., None])
         )
         d_weights = self.dot(d_out, self.v).map(lambda x: x * self.dropout)
+        lost = 0
+        if {"query_offset", "alibi_slopes", "sinks"} <= self.given.keys():
+            # These sinks join after attention over the keys, whose cotangent is then `d_out` times
+            # the keys' share of the weight, rounded to the inputs' dtype.
+            is_delta_rounded, lost = True, units.underflow / np.maximum(total(p.value), 1e-100)
+            rounding = np.sqrt((units.narrow * abs(d_out) + lost) ** 2 @ (self.v**2).mT)
+            d_weights = Estimate(d_weights.value, d_weights.noise + rounding * self.dropout)
         terms = p.value * d_weights.value
         delta = total(terms) - d_lse
         fine = squares(p.noise * d_weights.value) + total(self.most * d_weights.noise) ** 2
@@ -361,10 +368,12 @@ class Oracle:
         def times(x, factor):
             return Estimate(x.value * factor, x.noise * abs(factor))
 
+        d_value = self.product(self.dropped.map(np.matrix_transpose), d_out)
+        noise = d_value.noise + total((self.dropped.value * lost).mT)
         results = {
             "query": scaled(d_query).map(self.all_rows).map(swap_heads),
             "key": over_groups(scaled(d_key)),
-            "value": over_groups(self.product(self.dropped.map(np.matrix_transpose), d_out)),
+            "value": over_groups(Estimate(d_value.value, noise)),
         }
         if "scale" in self.given:  # It may be taken from the query's gradient, or pair by pair.
             first = summed(times(d_query, self.q), (1, 1), np.zeros_like(delta))
