@@ -75,8 +75,10 @@ def attention(
         scores += given.bias.astype(wide)
     if given.slopes is not None:
         scores -= given.slopes * (abs(offset.astype(wide) - (j - t).astype(wide)) + excess)
+    counts: Any = 1
     if checked.pattern is not None:
-        scores += _pattern_logits(checked, sizes, t, offset)
+        logits, counts = (_at_rows(x, checked, t, offset) for x in _pattern_terms(checked, sizes))
+        scores = jnp.where(counts > 0, scores + logits, -jnp.inf)
     for condition in _conditions(checked, j - t <= offset, j):
         scores = jnp.where(condition, scores, -jnp.inf)
 
@@ -86,7 +88,7 @@ def attention(
     maximum = jnp.maximum(scores.max(axis=-1, keepdims=True, initial=-jnp.inf), sink)
     is_empty = jnp.isneginf(maximum)
     shift = jax.lax.stop_gradient(jnp.where(is_empty, 0, maximum))
-    exponentials = jnp.exp(scores - shift)
+    exponentials = counts * jnp.exp(scores - shift)
     total = jnp.where(is_empty, 1, exponentials.sum(axis=-1, keepdims=True) + jnp.exp(sink - shift))
     weights = exponentials / total
     if rate := checked.dropout_rate:
@@ -118,8 +120,11 @@ def _conditions(checked: Arguments, is_past: jax.Array, j: jax.Array) -> list[ja
     return conditions
 
 
-def _pattern_logits(checked: Arguments, sizes: Sizes, t: jax.Array, offset: jax.Array) -> jax.Array:
-    """What the pattern adds to each pair: the log of its entries' summed `exp(sparse_bias)`."""
+def _pattern_terms(checked: Arguments, sizes: Sizes) -> tuple[jax.Array, jax.Array]:
+    """For each pair, a logit and a factor that make its entries' summed `exp(sparse_bias)`.
+
+    As part of the logit, the factor of a repeated pair would be lost beside a large score.
+    """
     pattern, given = checked.pattern, checked.keywords
     wide = jnp.promote_types(checked.query.dtype, np.float32)
 
@@ -132,7 +137,8 @@ def _pattern_logits(checked: Arguments, sizes: Sizes, t: jax.Array, offset: jax.
         rows = sizes.queries if given.offsets is None else sizes.keys
         # XLA would spend far longer folding a constant mask than running it.
         kept = jax.lax.optimization_barrier(jnp.asarray(pattern.to_dense((rows, sizes.keys))))
-        logits = by_query_head(jnp.where(kept, 0, -jnp.inf).astype(wide), 2)
+        counts = by_query_head(kept.astype(wide), 2)
+        logits = jnp.zeros_like(counts)
     else:
         assert pattern is not None
         leading = (1,) * (len(sizes.batch) + 1 - len(pattern.batch_shape)) + pattern.batch_shape
@@ -140,23 +146,26 @@ def _pattern_logits(checked: Arguments, sizes: Sizes, t: jax.Array, offset: jax.
         rows_of, columns_of = (by_query_head(x, 1) for x in entries)
         biases = 0.0 if given.sparse_bias is None else given.sparse_bias[..., 0, :]
         values = jnp.where(rows_of >= 0, biases, -jnp.inf).astype(wide)
-        each = jnp.vectorize(partial(_log_sums, pattern.shape), signature="(e),(e),(e)->(t,s)")
-        logits = each(*jnp.broadcast_arrays(rows_of, columns_of, values))
-    rows = logits.shape[-2]
-    if given.offsets is None or rows == sizes.queries < sizes.keys:
-        return logits
-    padded = jnp.pad(
-        logits, [(0, 0)] * (logits.ndim - 2) + [(0, 1), (0, 0)], constant_values=-jnp.inf
-    )
-    positions = t + offset.clip(-sizes.queries, rows)
-    return jnp.take_along_axis(padded, positions.clip(-1, rows), axis=-2)
+        each = jnp.vectorize(partial(_summed, pattern.shape), signature="(e),(e),(e)->(t,s),(t,s)")
+        logits, counts = each(*jnp.broadcast_arrays(rows_of, columns_of, values))
+    return logits, counts
 
 
-def _log_sums(shape: Shape, rows: jax.Array, columns: jax.Array, values: jax.Array) -> jax.Array:
+def _at_rows(table: jax.Array, checked: Arguments, t: jax.Array, offset: jax.Array) -> jax.Array:
+    """Each query's row of the pattern, and zeros where it has none."""
+    (rows, keys), queries = table.shape[-2:], t.shape[-2]
+    if checked.keywords.offsets is None or rows == queries < keys:
+        return table
+    padded = jnp.pad(table, [(0, 0)] * (table.ndim - 2) + [(0, 1), (0, 0)])
+    return jnp.take_along_axis(padded, (t + offset.clip(-queries, rows)).clip(-1, rows), axis=-2)
+
+
+def _summed(
+    shape: Shape, rows: jax.Array, columns: jax.Array, values: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     """A spare last row and column take the padding."""
     lowest = jnp.full((shape[0] + 1, shape[1] + 1), -jnp.inf, values.dtype)
     top = jax.lax.optimization_barrier(lowest).at[rows, columns].max(jax.lax.stop_gradient(values))
-    absent = jnp.isneginf(top)
-    top = jnp.where(absent, 0, top)
+    top = jnp.where(jnp.isneginf(top), 0, top)
     sums = jnp.zeros_like(top).at[rows, columns].add(jnp.exp(values - top[rows, columns]))
-    return jnp.where(absent, -jnp.inf, top + jnp.log(jnp.where(absent, 1, sums)))[:-1, :-1]
+    return top[:-1, :-1], sums[:-1, :-1]

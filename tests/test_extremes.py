@@ -51,6 +51,19 @@ def test_a_huge_scale_on_tiny_inputs(attend, scale):
     close(attend(q, k, V, scale=scale), dense(True, Q * (float(scale) * 2.0**-115 * np.sqrt(8))))
 
 
+@pytest.mark.parametrize(("scale", "key"), [(0, 2e4), (1e-9, 2e4), (1e-9, 1)])
+def test_a_tiny_scales_gradient_in_float16(scale, key):
+    q, k, v = (np.float16(x)[:, None, None] for x in ([1], [key, -key], [9, -9]))
+    gradient = jax.jit(jax.grad(lambda x: jsa.attention(q, k, v, scale=x).sum().astype(float)))
+    close(gradient(np.float32(scale)), 9 * key, 2e-3)
+
+
+@pytest.mark.parametrize("attention", [jsa.attention, jsa.reference.attention])
+def test_a_repeated_key_counts_twice_at_large_scores(attention):
+    k, v = np.full((2, 1, 1), 1e4, np.float32), np.float32([0, 1])[:, None, None]
+    close(jax.jit(attention)(k[:1], k, v, TopKPattern([[0, 1, 1]], 2)), 2 / 3, 1e-3)
+
+
 WIDE_IDS = [
     np.array([2**32, 0x1E3779B1, 0, 2**32]),
     np.array([2**63 + 5, 5, 2**64 - 1, 2**63 + 5], np.uint64),
@@ -104,7 +117,9 @@ def test_causal_attention_and_dropout_at_far_positions():
 def test_an_additive_mask_is_not_read_as_its_complement(attention, name, shape, low):
     additive = np.where(np.tri(4, dtype=bool)[-2 if len(shape) == 1 else ...], 0, low)
     traced = jax.jit(lambda x: attention(Q, K, V, **{name: x}))
-    for concrete in (additive, jnp.asarray(additive, jnp.bfloat16), additive.tolist()):
+    with pytest.raises(ValueError, match="negative entries"):
+        attention(Q, K, V, **{name: jnp.asarray(additive, jnp.bfloat16)})
+    for concrete in (additive, additive.tolist()):
         with pytest.raises(ValueError, match=f"{name} keeps .* Pass that as bias="):
             jax.jit(lambda q, x=concrete: attention(q, K, V, **{name: x}))(Q)
     assert np.isnan(traced(np.float32(additive))).all()

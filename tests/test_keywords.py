@@ -195,12 +195,19 @@ def test_merge_equals_attention_over_all_parts(kernels):
         np.testing.assert_allclose(result, truth, atol=1e-12, equal_nan=False)
 
 
-def test_the_checkpoint_policy_saves_the_second_forward_call():
+# JAX 0.10 under jax_remat3 recomputes whatever a named value was made from.
+@pytest.mark.parametrize("remat3", [False, True] if jax.__version_info__ >= (0, 12) else [False])
+def test_the_checkpoint_policy_saves_the_second_forward_call(remat3):
     def calls(policy):
         layer = jax.checkpoint(lambda x: jnp.sin(jsa.attention(x, x, x)).sum(), policy=policy)
         return str(jax.make_jaxpr(jax.grad(layer))(jnp.ones((4, 1, 8)))).count("sparse_attention[")
 
-    assert (calls(None), calls(jsa.checkpoint_policy)) == (2, 1)
+    before = jax.config.jax_remat3
+    jax.config.update("jax_remat3", remat3)
+    try:
+        assert (calls(None), calls(jsa.checkpoint_policy)) == (2, 1)
+    finally:
+        jax.config.update("jax_remat3", before)
 
 
 def test_a_shared_bias_has_no_gradient_for_each_example():

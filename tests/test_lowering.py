@@ -24,8 +24,9 @@ def loss(q, k, v, pattern=masks.window(255), **options):  # noqa: B008 (masks ar
     return jsa.attention(q, k, v, pattern, **options).astype(jnp.float32).sum()
 
 
-def custom_calls(function, platform):
-    text = jax.jit(function).trace(*arrays(1024)).lower(lowering_platforms=(platform,)).as_text()
+def custom_calls(function, platform, dtype=None):
+    operands = arrays(1024, dtype or (jnp.float32 if platform == "cpu" else jnp.bfloat16))
+    text = jax.jit(function).trace(*operands).lower(lowering_platforms=(platform,)).as_text()
     return sorted(re.findall(r"custom_call @(\w+)", text))
 
 
@@ -35,6 +36,17 @@ def test_grad_is_one_forward_and_one_backward_call(platform):
     assert custom_calls(loss, platform) == [FORWARD]
     assert custom_calls(gradient, platform) == [BACKWARD, FORWARD]
     assert custom_calls(jax.vmap(gradient), platform) == [BACKWARD, FORWARD]
+
+
+def test_delta_is_measured_only_where_its_rounding_would_show():
+    def biased(q, k, v):
+        return loss(q, k, v, bias=q[0, :, 0, 0], precision="highest")
+
+    measured = [BACKWARD, BACKWARD, FORWARD]
+    assert custom_calls(jax.grad(loss), "cpu", jnp.bfloat16) == measured
+    assert custom_calls(jax.grad(biased), "cuda") == measured
+    assert custom_calls(jax.grad(biased, 1), "cuda") == [BACKWARD, FORWARD]
+    assert custom_calls(jax.grad(biased), "cuda", jnp.float32) == [BACKWARD, FORWARD]
 
 
 def scattered(share, repeats=1):
@@ -129,3 +141,4 @@ def test_a_source_folder_without_kernels_is_an_error(monkeypatch):
 def test_the_cuda_module_has_the_targets_that_are_lowered():
     module = pytest.importorskip("jax_sparse_attn._cuda")
     assert set(module.handlers()) == {*extensions.cpu_module().handlers(), "tile_tangent"}
+    assert all("prepare" in stages for stages in module.handlers().values())

@@ -50,8 +50,16 @@ CALLS = {
     "tiles, many lists": (WINDOW, "bfloat16", {"N": 150, "D": 8}, dict),
     # At this size, forward mode's rings have a single stage.
     "tiles, many lists, 256": (WINDOW, "bfloat16", {"N": 75, "D": 200}, dict),
+    # Such a sink makes its head's rows read their statistics apart.
+    "tiles, large scores": (WINDOW, "bfloat16", {"D": 72}, lambda: {"sinks": np.float32([0, 300])}),
     "tiles, wide": (WINDOW, "float32", {"D": 9}, lambda: {"bias": normal(0, (1, 1, T, S))}),
     "blocks of 64": (partial(listed_blocks, 64, 64), "bfloat16", {"D": 72}, dict),
+    "blocks of 64, large scores": (
+        partial(listed_blocks, 64, 64),
+        "bfloat16",
+        {"D": 72},
+        lambda: {"sinks": np.float32([0, 300])},
+    ),
     "blocks of 32": (partial(listed_blocks, 32, 32, 3), "bfloat16", {"D": 40}, dict),
     "blocks on tiles": (partial(listed_blocks, 32, 32, 15), "bfloat16", {"D": 40}, dict),
     "blocks of 16": (partial(listed_blocks, 16, 16), "float16", {"D": 8}, dict),
@@ -60,6 +68,12 @@ CALLS = {
         "bfloat16",
         {"D": 8, "N": 9, "K": 1},
         dict,
+    ),
+    "shared top-k, large scores": (
+        lambda: TopKPattern(lists(T, 5, count=S), S, dynamic=True),
+        "bfloat16",
+        {"D": 8, "N": 9, "K": 1},
+        lambda: {"sinks": np.float32([0] * 8 + [300])},
     ),
     "a hub": (
         lambda: CSRPattern.from_coo(np.zeros(1500, int), lists(1500, count=S), (T, S)),
@@ -147,6 +161,21 @@ def test_calls_from_many_threads(compiled):
     with ThreadPoolExecutor(32) as pool:
         for result in pool.map(lambda _: np.array(attend(*arrays)), range(96), timeout=300):
             assert result.tobytes() == expected.tobytes()
+
+
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="it takes a GPU")
+def test_threads_whose_calls_need_different_amounts_of_shared_memory():
+    w = normal(1, (512, 4096), "bfloat16") * coin_flips(0, (512, 4096))
+    product, packed = jax.jit(jsa.packed_matmul), jax.device_put(jsa.pack(w))
+    xs = [jax.device_put(normal(0, (M, 4096), "bfloat16")) for M in (1, 8, 2, 7)]
+    expected = [np.array(product(x, packed)) for x in xs]
+
+    def repeat(i):
+        results = [product(xs[i % 4], packed) for _ in range(2000)]
+        return np.array_equal(jax.block_until_ready(results)[-1], expected[i % 4])
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(repeat, range(8), timeout=300))
 
 
 @pytest.mark.skipif(jax.default_backend() != "gpu", reason="it takes a GPU")

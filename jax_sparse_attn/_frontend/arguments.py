@@ -9,10 +9,10 @@ import numpy as np
 from jax.lax import Precision
 
 from .._backends.operands import accumulator_dtype
-from .._inputs import checked_array, matrix_shape
+from .._inputs import checked_array, is_traced, matrix_shape
 from .._patterns.pattern import Pattern
 from ..masks import Mask
-from .keywords import Keywords, Sizes, check_keywords, check_offsets, python_number
+from .keywords import Keywords, Sizes, check_keywords, python_number
 
 MAX_HEAD_SIZE = 576
 DTYPES = ("bfloat16", "float16", "float32", "float64")
@@ -61,13 +61,10 @@ def check_arguments(
     rate, given["dropout_rng"] = _dropout(given["dropout_rate"], given["dropout_rng"])
     layout = pattern._value_layout if isinstance(pattern, Pattern) else None
     sizes = Sizes.of(query, key)
-    with jax.ensure_compile_time_eval():  # keeps a concrete offset concrete
-        offsets = check_offsets(given["query_offset"], sizes.batch, query.dtype)
-        rows = None if offsets is None else _rows_by_position(pattern, sizes, offsets.nearest)
     stays_narrow = in_chunks and isinstance(pattern, Pattern) and pattern._is_grouped
     if stays_narrow and given["sparse_bias"] is not None:
         layout = _own_layout(checked_array("sparse_bias", given["sparse_bias"]), pattern)
-    keywords = check_keywords(sizes, query.dtype, layout, offsets, given)
+    keywords = check_keywords(sizes, query.dtype, layout, given)
     if stays_narrow and (flat := keywords.sparse_bias) is not None:
         keywords = keywords._replace(sparse_bias=flat.reshape(flat.shape[:-2] + layout))
     flags = ("is_causal", "broadcast_dropout", "return_lse", "reproducible")
@@ -77,7 +74,7 @@ def check_arguments(
         value,
         pattern,
         keywords,
-        pattern_rows=rows,
+        pattern_rows=_rows_by_position(pattern, sizes, given["query_offset"]),
         scale=scale,
         softcap=softcap,
         dropout_rate=rate,
@@ -208,18 +205,17 @@ def _fits_the_batch(leading: tuple[int, ...], batch: tuple[int, ...]) -> bool:
     )
 
 
-def _rows_by_position(
-    pattern: Mask | Pattern | None, sizes: Sizes, offsets: jax.Array
-) -> int | None:
-    """None if there is no pattern, or it has a row for each query as given."""
-    if pattern is None:
+def _rows_by_position(pattern: Mask | Pattern | None, sizes: Sizes, offsets: Any) -> int | None:
+    """None without a pattern or offsets, or if the pattern has a row for each query as given."""
+    if pattern is None or offsets is None:
         return None
     rows = sizes.keys if isinstance(pattern, Mask) else pattern.shape[0]
     if rows == sizes.queries < sizes.keys:
         return None
-    if rows and not isinstance(offsets, jax.core.Tracer) and (offsets >= rows).any():
+    on_host = not is_traced(offsets) and getattr(offsets, "is_fully_addressable", True)
+    if rows and on_host and (last := np.asarray(offsets).max(initial=0)) >= rows:
         raise ValueError(
-            f"query_offset is {offsets.max()}, past all {rows} rows of the pattern, so nothing "
+            f"query_offset is {last}, past all {rows} rows of the pattern, so nothing "
             "would be kept. Give a pattern with a row for each position, or with exactly one for "
             "each query; a mask has a row for each key"
         )

@@ -10,7 +10,7 @@ from .._backends.merging import by_head, merge_parts
 from .._backends.operands import leading_rank
 from .._patterns.pattern import Pattern
 from .._plans.groups import GroupedLists
-from .._primitives.attention import forward
+from .._primitives.attention import attend
 from .._primitives.explicit_mesh import split_over
 from .._primitives.tree_primitive import any_empty
 from ..masks import Mask, full
@@ -119,7 +119,7 @@ def _sparse_attention(mask: Mask | None, problem: Problem, return_lse: bool) -> 
         outputs = attend_in_chunks(options, inputs, structure, source)
     else:
         structure = structure._replace(plan=source.with_rank(leading_rank(inputs)))
-        outputs = forward(options, inputs, structure)
+        outputs = attend(options, inputs, structure)
     if inputs.sinks is not None and any_empty(inputs, structure):
         outputs = merge_parts([outputs], by_head(inputs.sinks))
     outputs = problem.finish(outputs)

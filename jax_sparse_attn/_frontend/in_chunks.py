@@ -23,7 +23,7 @@ from .._backends.operands import (
 from .._plans.engines import Plan
 from .._plans.groups import ENTRIES_AT_ONCE, GroupedLists, rows_of_lists
 from .._plans.tiles import reshape_leading
-from .._primitives.attention import checkpoint_policy, forward
+from .._primitives.attention import attend, checkpoint_policy
 
 # Each chunk gives a gradient for all keys. With this many entries to a key, that costs little.
 _ENTRIES_PER_KEY = 16
@@ -44,7 +44,7 @@ _QUERY_AXES = {
 def attend_in_chunks(
     options: Options, inputs: Inputs, structure: Structure, grouped: GroupedLists
 ) -> Outputs:
-    """`forward`, except that the sparse bias is a table `[..., N, rows or 1, n or 1]`."""
+    """`attend`, except that the sparse bias is a table `[..., N, rows or 1, n or 1]`."""
     rank, leading, queries = leading_rank(inputs), grouped.groups.shape[:-1], inputs.query.shape[-3]
     grouped = reshape_leading(grouped, len(leading), (1,) * (rank - len(leading)) + leading)
     tokens = jax.lax.broadcasted_iota(np.int32, (1,) * rank + (queries, 1), rank)
@@ -110,8 +110,7 @@ def _attend(
         offsets=None,
         positions=positions,
     )
-    outputs: Outputs = forward(replace(options, is_causal=False), inputs, structure)
-    return outputs
+    return attend(replace(options, is_causal=False), inputs, structure)
 
 
 def _take_rows(table: jax.Array, rows: jax.Array) -> jax.Array:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._backends.operands import accumulator_dtype
-from .._inputs import checked_array, concrete_array
+from .._inputs import checked_array, concrete_array, is_traced
 from .._patterns.indices import integers, saturate
 from .segment_ids import as_int32
 
@@ -58,11 +58,7 @@ class Keywords(NamedTuple):
 
 
 def check_keywords(
-    sizes: Sizes,
-    dtype: Any,
-    layout: tuple[int, ...] | None,
-    offsets: Offsets | None,
-    given: dict[str, Any],
+    sizes: Sizes, dtype: Any, layout: tuple[int, ...] | None, given: dict[str, Any]
 ) -> Keywords:
     """`layout` is the pattern's value layout, if it has one."""
     batch, heads, queries, keys = sizes
@@ -92,7 +88,7 @@ def check_keywords(
     negative = [(x < 0).any(axis=(-2, -1), keepdims=True) for x in floats_traced]
     return Keywords(
         scale=given["scale"],
-        offsets=offsets,
+        offsets=_offsets(given["query_offset"], batch, dtype),
         query_ids=query_ids,
         key_ids=key_ids,
         starts=starts,
@@ -129,19 +125,19 @@ def _by_token(name: str, array: Any, meaning: str, shape: tuple[int, ...]) -> An
 
 
 def _mask(name: str, value: Any) -> jax.Array:
-    """As bool, unless it is traced and holds floats, whose signs cannot be checked yet."""
-    with jax.ensure_compile_time_eval():
-        # NumPy's stay on the host: without x64, JAX would wrap an int64 such as 2**32 to zero.
-        array = value if isinstance(value, np.ndarray) else checked_array(name, value)
-        if jnp.issubdtype(array.dtype, jnp.floating):
-            if isinstance(array, jax.core.Tracer):
-                return jnp.asarray(array)
-            if (array < 0).any():
-                raise ValueError(
-                    f"{name} keeps the pairs where it is nonzero, but has negative entries, as an "
-                    f"additive mask does. Pass that as bias=, or write {name}=(x == 0)"
-                )
-    return checked_array(name, array != 0 if isinstance(array, np.ndarray) else array).astype(bool)
+    """As bool, unless it holds floats whose signs cannot be checked yet."""
+    # Compared on the host where it can be: without x64, JAX would wrap 2**32 to zero.
+    stays = isinstance(value, jax.Array) or is_traced(value)
+    array = checked_array(name, value) if stays else concrete_array(name, value)
+    if jnp.issubdtype(array.dtype, jnp.floating):
+        if is_traced(is_additive := (array < 0).any()):
+            return jnp.asarray(array)
+        if is_additive:
+            raise ValueError(
+                f"{name} keeps the pairs where it is nonzero, but has negative entries, as an "
+                f"additive mask does. Pass that as bias=, or write {name}=(x == 0)"
+            )
+    return jnp.asarray(array.astype(bool))
 
 
 def _integers(name: str, value: Any) -> Any:
@@ -150,7 +146,7 @@ def _integers(name: str, value: Any) -> Any:
     return value if is_ready else integers(name, value)
 
 
-def check_offsets(value: Any, batch: tuple[int, ...], dtype: Any) -> Offsets | None:
+def _offsets(value: Any, batch: tuple[int, ...], dtype: Any) -> Offsets | None:
     if value is None:
         return None
     offsets = _broadcastable("query_offset", _integers("query_offset", value), "[B]", batch)

@@ -166,8 +166,12 @@ def _take_out_scale(query: jax.Array, scale: jax.Array) -> tuple[jax.Array, jax.
     The query's factor is a power of two, so it rounds nothing, yet it carries every derivative.
     """
     fixed = jax.lax.stop_gradient(scale)
-    is_tiny = abs(fixed) < _SMALLEST_SCALE
-    power = jnp.sign(fixed) * jnp.where(abs(fixed) > _LARGEST_SCALE, 256, 1)
-    size = jnp.where(is_tiny, 1, fixed / jnp.where(is_tiny, 1, power))
-    factor = jnp.where(is_tiny, fixed, power) + (scale - fixed) / size
+    # The scale's gradient comes from the query's, which must not leave float16's narrow range.
+    smallest, in_its_place = (2.0**-8,) * 2 if query.dtype == np.float16 else (_SMALLEST_SCALE, 0.5)
+    is_tiny, mantissa = abs(fixed) < smallest, jnp.maximum(jnp.frexp(abs(fixed))[0], 0.5)
+    is_huge = abs(fixed) > _LARGEST_SCALE
+    size = jnp.where(is_huge, abs(fixed) / 256, abs(fixed))
+    size = jnp.where(is_tiny, 2 * mantissa * in_its_place, size)
+    power = jnp.where(is_huge, 256, 1)
+    factor = jnp.where(is_tiny, fixed / size, jnp.sign(fixed) * power) + (scale - fixed) / size
     return (query.astype(factor.dtype) * factor).astype(query.dtype), size

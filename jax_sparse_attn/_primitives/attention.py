@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import SymbolicZero
 
 from .._backends.compiled import delta, in_parts
 from .._backends.merging import sink_gradients
@@ -19,6 +20,7 @@ from .._backends.operands import (
     Inputs,
     Options,
     Outputs,
+    Structure,
     gradient_types,
     leading_rank,
     lowest,
@@ -39,14 +41,39 @@ backward = TreePrimitive("sparse_attention_backward", gradient_types, leading_ra
 
 
 def as_residuals(outputs: Outputs) -> Outputs:
-    """Names them for the policy. Only inside a JVP rule are they the very arrays that are saved."""
+    """Names them for the policy, which saves them if the derivative reads these very arrays."""
     return Outputs(*(checkpoint_name(x, _CHECKPOINT_NAME) for x in outputs))
+
+
+def attend(options: Options, inputs: Inputs, structure: Structure) -> Outputs:
+    """`forward`, with outputs that `checkpoint_policy` can save.
+
+    `jax_remat3` applies a policy before it differentiates. So they are named outside any JVP rule,
+    and the derivative is taken anew from the named arrays.
+    """
+    outputs = as_residuals(forward(options, inputs, structure))
+    return _with_tangent(replace(options, is_differentiated=True), inputs, structure, outputs)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _with_tangent(_: Options, inputs: Inputs, structure: Structure, outputs: Outputs) -> Outputs:
+    return outputs
+
+
+@partial(_with_tangent.defjvp, symbolic_zeros=True)
+def _with_tangent_jvp(options: Options, primals: Any, tangents: Any) -> tuple[Outputs, Outputs]:
+    outputs = _with_tangent(options, *primals)
+    zeros = Outputs(*(SymbolicZero(jax.typeof(x)) for x in outputs))
+    d_inputs = jax.tree.map(lambda x: None if type(x) is SymbolicZero else x, tangents[0])
+    if not jax.tree.leaves(d_inputs):
+        return outputs, zeros
+    d_outputs = tangent(options, *primals[:2], outputs, d_inputs)
+    return outputs, d_outputs._replace(row_max=zeros.row_max)
 
 
 def _forward_jvp(options: Options, primals: Any, tangents: Any) -> tuple[Outputs, Outputs]:
     options = replace(options, is_differentiated=True)
-    outputs = as_residuals(forward(options, *primals))
-    d_inputs = tangents[0]
+    outputs, d_inputs = forward(options, *primals), tangents[0]
     if not jax.tree.leaves(d_inputs):
         return outputs, Outputs(None, None)
     return outputs, tangent(options, *primals, outputs, d_inputs)

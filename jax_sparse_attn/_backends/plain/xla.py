@@ -96,7 +96,9 @@ class Step:
             to_cap = jnp.minimum(jnp.asarray(self.scale, products.dtype) / cap, -lowest(products))
             capped = jnp.tanh(products * to_cap)
             scores, self.product_slope = cap * capped, self.scale * (1 - capped**2)
-        self.logits = jnp.where(tiles.kept, sum(self.terms(head.inputs), scores), -jnp.inf)
+        self.logits = jnp.where(
+            tiles.kept, sum(self.terms(head.inputs, _rounded), _rounded(scores)), -jnp.inf
+        )
         self.dropout: Any = 1
         if structure.query_draws is not None:
             draws = tiles.by_query(structure.query_draws[0]), tiles.by_key(structure.key_draws[0])
@@ -119,7 +121,9 @@ class Step:
         differences = self._position + self.tiles.queries - self.tiles.keys
         return jnp.where(self.tiles.kept, abs(differences), 0).astype(self._inputs.query.dtype)
 
-    def terms(self, of: Inputs) -> list[Array]:
+    def terms(
+        self, of: Inputs, finish_product: Callable[[Array], Array] = jnp.asarray
+    ) -> list[Array]:
         """What is added to the scores. It is linear in `of`."""
         terms = []
         if of.bias is not None:
@@ -127,7 +131,7 @@ class Step:
         if of.sparse_bias is not None:
             terms.append(self.tiles.at_places(self.as_blocks(of.sparse_bias)))
         if of.slopes is not None:
-            terms.append(-of.slopes[0, 0] * self.distances())
+            terms.append(finish_product(-of.slopes[0, 0] * self.distances()))
         return terms
 
     def as_blocks(self, values: Array) -> Array:
@@ -135,6 +139,14 @@ class Step:
 
     def weights(self, shift: Array) -> Array:
         return jnp.exp(self.logits - self.tiles.at_rows(shift))
+
+
+def _rounded(product: Array) -> Array:
+    """Keeps a product from being fused with a sum in one scan and not in the next.
+
+    Large logits must come out the same in each, or their maximum does not cancel.
+    """
+    return jnp.maximum(product, lowest(product))
 
 
 def forward(options: Options, inputs: Inputs, structure: Structure) -> Outputs:
