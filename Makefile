@@ -18,6 +18,8 @@ NATIVE := $(shell find common cpu cuda -name '*.h' -o -name '*.cc' -o -name '*.c
 BUILD_FILES := pyproject.toml CMakeLists.txt $(wildcard */CMakeLists.txt build_backend/*.py)
 INSTALLED := $(VENV)/installed-cuda-$(JSA_CUDA)
 
+# Tests make and drop many large arrays, and page faults would take a sixth of their time.
+test fuzz: export GLIBC_TUNABLES := glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=268435456
 PYTEST := -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 .PHONY: demo install test fuzz sanitize-cpu sanitize-gpu lint format benchmark-gpu benchmark-cpu

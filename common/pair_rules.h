@@ -43,8 +43,9 @@ class PairRules {
     if (!kKeywords || pair.token < 0) return pair;
     if (p.cuts.any_arrays() && !keeps_pair(p.cuts, batch_, head_, query, key))
       return {-1, 0, 0, true};
-    if (p.scores.slopes) pair.addend = -scores_.slope * scores_.distance(query, key);
-    if (p.scores.any_biases()) pair.addend += Biases<Real>(p, batch_, head_).at(query, key, place);
+    if (p.scores.any_biases()) pair.addend = Biases<Real>(p, batch_, head_).at(query, key, place);
+    if (p.scores.slopes)
+      pair.addend = fused_multiply_add(-scores_.slope, scores_.distance(query, key), pair.addend);
     if (pair.addend == -INFINITY) pair.token = -1;
     if (scores_.query_draws) {
       pair.survives = survives(p.scores, scores_.query_draws[query], scores_.key_draws[key]);
@@ -56,12 +57,11 @@ class PairRules {
     return kKeywords ? scores_.scale : Real(p.scale);
   }
 
-  // Rounded once, and alike in every pass: at 1e7, a unit in the last place is a factor of e.
   JSA_INLINE Logit logit(const Problem& p, const Pair& pair, Real product) const {
-    const Real cap = kKeywords ? p.scores.softcap : 0;
-    if (cap == 0) return {product * scale(p) + pair.addend, 1};
+    const Real cap = p.scores.softcap;
+    if (!kKeywords || cap == 0) return {fused_multiply_add(product, scale(p), pair.addend), 1};
     const Real capped = tanh(product * scores_.scale / cap);
-    return {cap * capped + pair.addend, 1 - capped * capped};
+    return {fused_multiply_add(cap, capped, pair.addend), 1 - capped * capped};
   }
 
   // What dropout multiplies the pair's weight by.

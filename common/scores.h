@@ -8,6 +8,17 @@
 
 namespace jsa {
 
+// For logits, which every pass must round alike: left to itself, a compiler fuses a * b + c in
+// some places and not in others.
+template <typename Real>
+JSA_INLINE Real fused_multiply_add(Real a, Real b, Real c) {
+#if defined(__CUDA_ARCH__) || defined(__FP_FAST_FMA)
+  return sizeof(Real) == 4 ? fmaf(a, b, c) : Real(fma(double{a}, double{b}, double{c}));
+#else
+  return a * b + c;
+#endif
+}
+
 JSA_INLINE int query_offset(const Problem& p, int batch) {
   return p.scores.offsets ? *p.scores.offsets.of<int32_t>(batch) : 0;
 }

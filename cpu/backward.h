@@ -136,6 +136,7 @@ class Backward {
       add_tile<Axis::kQuery>(mask, {queries.batch, queries.head, queries.token, keys.token}, count,
                              keys.rows_in(p_.key), 0);
     }
+    if (p_.only_measures) return;
     gradient_.store(p_.d_query, queries, [&](int) { return scale_of<Real>(p_, queries.batch); });
   }
 

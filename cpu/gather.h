@@ -95,7 +95,8 @@ class Gather {
     return sum;
   }
 
-  void dot(Real* results, const Real* own, const Head& rows) const {
+  // One copy of the code, so that every pass sums a score in the same order.
+  __attribute__((noinline)) void dot(Real* results, const Real* own, const Head& rows) const {
     for (int e = 0; e < count_; ++e) results[e] = dot(own, rows[tokens_[e]], rows.width);
   }
 

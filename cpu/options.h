@@ -30,7 +30,9 @@ class PanelOptions {
       score *= cap;
     }
     if (p_.scores.slopes) {
-      for_each_distance([&](int i, Real distance) { scores[i] -= head_.slope * distance; });
+      for_each_distance([&](int i, Real distance) {
+        scores[i] = fused_multiply_add(-head_.slope, distance, scores[i]);
+      });
     }
     if (!p_.scores.any_biases()) return;
     const Biases<Real> biases(p_, at_.batch, at_.head);

@@ -96,7 +96,7 @@ class RowEngine {
       pull_back_softmax(p, line, keys, values);
       if (!p.only_measures) rows_.add_weighted(sums_, d_scores_, keys);
     });
-    Rows::store(p.d_query, query, sums_, line.rules.scale(p));
+    if (!p.only_measures) Rows::store(p.d_query, query, sums_, line.rules.scale(p));
   }
 
   void key_gradients(const RowBackwardParams& p, TileOrigin key) {

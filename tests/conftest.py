@@ -68,7 +68,15 @@ def backend(request, monkeypatch):
     yield from activate(request.param, monkeypatch)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption(
+        "--above-kernels",
+        action="store_true",
+        help="leave out the cases that vary only the kernels, which no JAX release changes",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
     """Keeps the suite short, unless JSA_TEST_ALL is set.
 
     Plain XLA has one path for all dtypes and sizes, and is slow to compile. It and the older
@@ -81,6 +89,13 @@ def pytest_collection_modifyitems(items):
 
     if DEFAULT_KERNELS[0] == "cpu_avx512bf16":  # which differs in packed products only
         items[:] = [x for x in items if backend_of(x) != "cpu_avx512" or "packed" in x.nodeid]
+    if config.getoption("--above-kernels"):
+        same_above = set(BACKENDS) - {*DEFAULT_KERNELS, "xla"}
+        items[:] = [
+            x
+            for x in items
+            if backend_of(x) not in same_above and not x.get_closest_marker("kernels_only")
+        ]
     if os.environ.get("JSA_TEST_ALL"):
         return
     sampled, left_out = defaultdict(list), set()

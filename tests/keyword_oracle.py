@@ -28,6 +28,8 @@ class Units(NamedTuple):
     operand: float  # of what enters any product
     tanh: float
     underflow: float  # absolute, in the inputs' dtype
+    truncation: float  # of a tensor core's running sum, which always leans towards 0
+    whole_lse: float  # not a unit: up to this size, an lse may be rounded as one number
 
     @staticmethod
     def of(dtype, on_gpu=False, precision="highest"):
@@ -37,8 +39,9 @@ class Units(NamedTuple):
             wide = narrow = math.sqrt(2) * wide
         is_tf32 = on_gpu and dtype == "float32" and precision != "highest"
         operand = 2.0**-10 if is_tf32 else 0.0  # Tensor cores truncate to TF32.
-        tanh = 2.0**-11 if on_gpu and info.bits == 16 else 4 * wide
-        return Units(wide, max(narrow, operand), operand, tanh, float(info.tiny) * narrow)
+        on_cores = on_gpu and info.bits == 16
+        tanh, more = (2.0**-11, (2 * wide, 256)) if on_cores else (4 * wide, (0, 16))
+        return Units(wide, max(narrow, operand), operand, tanh, float(info.tiny) * narrow, *more)
 
 
 class Estimate(NamedTuple):
@@ -57,11 +60,13 @@ def disagreement(result, truth, noise):
     # Weights far below the largest are flushed to 0, whatever they then multiply.
     flushed = math.sqrt(np.finfo(np.float64 if info.bits == 64 else np.float32).tiny)
     size = np.where(np.isfinite(truth), abs(truth), 0)
-    noise = noise + float(info.eps) / 2 * (size / SPREAD + float(info.tiny)) + flushed
+    noise = noise + flushed
+    last_rounding = float(info.eps) / 2 * (size + float(info.tiny))
     with np.errstate(invalid="ignore", over="ignore"):
-        overflows = np.isinf(result) & (size + SPREAD * noise > float(info.max))
+        overflows = np.isinf(result) & (size + last_rounding + SPREAD * noise > float(info.max))
         overflows &= info.bits == 16
-        ratios = np.where((result == truth) | overflows, 0, abs(result - truth) / noise)
+        errors = np.maximum(abs(result - truth) - last_rounding, 0)
+        ratios = np.where((result == truth) | overflows, 0, errors / noise)
     wrong = ~(ratios <= SPREAD)
     if wrong.any():
         at = np.unravel_index(np.argmax(ratios), ratios.shape)
@@ -141,6 +146,7 @@ class Oracle:
         value, size = a @ b.mT, math.sqrt(a.shape[-1])
         norms, units = np.sqrt(squares(a)) * np.sqrt(squares(b)).mT, self.units
         noise = (units.wide * (1 + size / 2) + units.operand) * abs(value)
+        noise += units.truncation * a.shape[-1] / 32 * abs(value)  # 16 channels a step
         return Estimate(value, noise + (units.wide / 2 + units.operand / size) * norms)
 
     def product(self, a, b, underflow=1):
@@ -288,15 +294,16 @@ class Oracle:
         highest = gaps + SPREAD * ~tied * np.sqrt(noise**2 + at(noise, best) ** 2)
         rise = (counts * np.exp(np.minimum(highest, 50)) / sums - weights) / SPREAD
         self.common_noise = 8 * unit  # shared by all weights of a row, so it never averages out
-        own = unit * (4 + np.sqrt(total(weights != 0)) / 2 + np.minimum(abs(lse), 16))
+        own = unit * (
+            4 + np.sqrt(total(weights != 0)) / 2 + np.minimum(abs(lse), self.units.whole_lse)
+        )
         moved = np.minimum(rise + weights * (total(rise) + own), 1)
         most = np.minimum(weights + SPREAD * moved, 1)
         self.weights = Estimate(weights[..., :-1], moved[..., :-1])
         self.sink_weights, self.most = Estimate(weights[..., -1:], moved[..., -1:]), most[..., :-1]
         self.lse = Estimate(lse, total(most * noise) + own + unit * np.where(is_empty, 0, abs(lse)))
-        # The reference in float64 rounds no score away, and adds log(count) to a logit of any size.
-        loses_count = (self.counts > 1) & (abs(top) > 16 * unit / np.finfo(np.float64).eps)
-        self.suits_reference = not ((self.absorbed | loses_count) & (self.most > 0)).any()
+        # The reference in float64 rounds no score away.
+        self.suits_reference = not (self.absorbed & (self.most > 0)).any()
 
     def _dropout(self):
         if not (rate := self.given.get("dropout_rate")):
@@ -309,7 +316,7 @@ class Oracle:
     def outputs(self):
         return {"out": self.out.map(swap_heads), "lse": self.lse.map(lambda x: x[..., 0].mT)}
 
-    def gradients(self, is_delta_rounded=False):
+    def gradients(self, is_second_order=False):
         """The gradients of biases and slopes are held to a delta that is not rounded."""
         p, units, scale = self.weights, self.units, self.scale
         d_out, d_lse = (
@@ -317,10 +324,8 @@ class Oracle:
         )
         d_weights = self.dot(d_out, self.v).map(lambda x: x * self.dropout)
         lost = 0
-        if {"query_offset", "alibi_slopes", "sinks"} <= self.given.keys():
-            # These sinks join after attention over the keys, whose cotangent is then `d_out` times
-            # the keys' share of the weight, rounded to the inputs' dtype.
-            is_delta_rounded, lost = True, units.underflow / np.maximum(total(p.value), 1e-100)
+        if is_second_order:  # The output's cotangent is then itself a rounded result.
+            lost = units.underflow
             rounding = np.sqrt((units.narrow * abs(d_out) + lost) ** 2 @ (self.v**2).mT)
             d_weights = Estimate(d_weights.value, d_weights.noise + rounding * self.dropout)
         terms = p.value * d_weights.value
@@ -330,7 +335,7 @@ class Oracle:
         fine += (units.wide * d_lse) ** 2
         rough = fine + squares(self.out.noise * d_out) + units.narrow**2 * squares(terms)
         rough += (units.narrow * total(terms)) ** 2
-        fine, rough = np.sqrt(rough if is_delta_rounded else fine), np.sqrt(rough)
+        fine, rough = np.sqrt(rough if is_second_order else fine), np.sqrt(rough)
 
         centred = d_weights.value - delta
         d_logits = Estimate(p.value * centred, p.noise * abs(centred) + self.most * d_weights.noise)
@@ -341,8 +346,8 @@ class Oracle:
         )
         # An error in delta moves a whole row of dS in proportion to the weights.
         by_delta = self.most * (slope.value + slope.noise) * rough
-        # dS may be rounded before or after it is scaled.
-        underflow = 1 / min(abs(scale) or 1, 1)
+        # dS may be rounded before or after it is scaled. A scale of 0 has 2^-8 in its place.
+        underflow = 1 / min(abs(scale) or 2**-8, 1)
         d_query = self.product(d_scores, self.k, underflow)
         noise = d_query.noise + abs(by_delta @ self.k) + np.sqrt(by_delta**2 @ self.k**2)
         d_query = Estimate(d_query.value, noise + units.underflow * underflow)
@@ -350,7 +355,7 @@ class Oracle:
         d_key = self.product(by_key, self.q, underflow)
 
         def scaled(x):
-            return Estimate(scale * x.value, abs(scale) * x.noise)
+            return Estimate(scale * x.value, abs(scale) * x.noise + units.underflow)
 
         def over_groups(x):
             def add(y):
@@ -470,5 +475,5 @@ class Oracle:
         of its four linear factors, and twice the logits' tangent for its weight.
         """
         growth = 4 + 2 * abs(self.logit_tangents().value * (self.most > 0)).max()
-        gradients = self.gradients(is_delta_rounded=True)
+        gradients = self.gradients(is_second_order=True)
         return {name: growth * x.noise for name, x in gradients.items()}

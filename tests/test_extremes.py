@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from oracle import assert_conforms, make_inputs, normal, positions, results_of
+from oracle import assert_conforms, make_inputs, normal, positions
 
 import jax_sparse_attn as jsa
 from jax_sparse_attn import BlockPattern, CSRPattern, TopKPattern, masks
@@ -130,7 +130,8 @@ def test_an_additive_mask_is_not_read_as_its_complement(attention, name, shape, 
 @pytest.mark.parametrize("pattern", [None, TopKPattern(np.zeros((150, 1), int), 150)])
 def test_a_traced_additive_mask_gives_nan_on_every_kernel(backend, dtype, pattern):
     additive = np.where(np.arange(150) < 100, 0, -1e9).astype(np.float32)[None]
-    out, lse, *_ = results_of(backend.attention, make_inputs(dtype, 150, D=8), pattern, additive)
+    attend = partial(backend.attention, *make_inputs(dtype, 150, D=8)[:3], return_lse=True)
+    out, lse = jax.jit(attend)(jax.device_get(pattern), key_mask=additive)
     assert np.isnan(np.float32(out)).all()
     assert np.isnan(lse).all()
 

@@ -1,5 +1,7 @@
 """Kinds of input that have broken other attention libraries."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -196,7 +198,8 @@ def test_a_damaged_plan_stays_inside_its_buffers(backend):
         np.ndarray.tolist,
         lambda x: x * np.int64(2**32),
         lambda x: x * np.uint8(7),
-        lambda x: x * -0.25,
+        lambda x: x * 0.25,
+        lambda x: x * np.int8(-3),
         lambda x: jnp.asarray(x, jnp.bfloat16),
         lambda x: x[0],
     ],
@@ -223,6 +226,7 @@ def test_a_dense_mask_of_more_than_two_billion_pairs():
     assert not out[:, :-rows].any()
 
 
+@pytest.mark.kernels_only
 @pytest.mark.parametrize("long_axis", ["queries", "keys"])
 def test_more_than_two_billion_elements(backend, long_axis):
     widest = _cpu.instruction_sets()[0]
@@ -234,7 +238,8 @@ def test_more_than_two_billion_elements(backend, long_axis):
     layout = np.arange(length // tail)[:, None] == length // tail - 1
     pattern = BlockPattern.from_layout(layout if long_axis == "queries" else layout.T, tail)
 
-    @jax.jit
+    # The suite turns optimisation off, and XLA would then take most of a minute to pad.
+    @partial(jax.jit, compiler_options={"xla_backend_optimization_level": 2})
     def last_rows(*inputs):
         q, k, v, *cotangents = (
             jnp.pad(x, [(0, 0), (length - tail, 0)] + [(0, 0)] * (x.ndim - 2)) if i in grown else x

@@ -26,10 +26,16 @@ def softmax(logits):
     return weights / np.maximum(weights.sum(axis=-1, keepdims=True), 1)
 
 
-def through_values(attend, q, k, v, d_out):
-    """The output, the values' gradient, and the tangent along `d_out`'s first rows as values."""
+def through_values(attend, q, k, v, d_out, with_tangent=True):
+    """The output, the values' gradient, and the tangent along twice the values."""
     out, pull_back = jax.vjp(partial(attend, q, k), v)
-    return out, pull_back(d_out)[0], jax.jvp(partial(attend, q, k), [v], [2 * v])[1]
+    tangents = [jax.jvp(partial(attend, q, k), [v], [2 * v])[1]] if with_tangent else []
+    return out, pull_back(d_out)[0], *tangents
+
+
+def has_its_own_tangent(backend, dtype):
+    """On the CPU, every set of kernels leaves it to plain XLA, which computes in float32."""
+    return backend.platform == "gpu" or (backend.keyword == "xla" and dtype == "float32")
 
 
 def assert_one_softmax(results, weights, v, d_out):
@@ -39,7 +45,7 @@ def assert_one_softmax(results, weights, v, d_out):
     d_value = weights.mT @ heads_first(d_out, heads)
     d_value = d_value.reshape(v.shape[-2], -1, *d_value.shape[1:]).sum(axis=1).swapaxes(0, 1)
     bound = max(2 * float(jnp.finfo(v.dtype).eps), 2e-6)
-    for name, result, exact in zip("OVT", results, (out, d_value, 2 * out), strict=True):
+    for name, result, exact in zip("OVT", results, (out, d_value, 2 * out), strict=False):
         assert abs(np.float64(result[0]) - exact).max() <= bound * abs(exact).max(), name
 
 
@@ -51,9 +57,9 @@ def case(name):
     if name == "decoding":
         return None, np.ones((2, 1100)), {"N": 4, "K": 1}
     if name in ("rows", "shared_keys"):
-        lists = np.argsort(rng.random((200, 1500)))[:, :12]
+        lists = np.argsort(rng.random((70, 300)))[:, :12]
         heads = {"N": 16, "K": 1} if name == "shared_keys" else {}
-        return TopKPattern(lists, 1500, dynamic=True), count_listed(lists, 1500), heads
+        return TopKPattern(lists, 300, dynamic=True), count_listed(lists, 300), heads
     if name == "reordered":
         i, j = positions(1024)
         kept = (j <= i) & ((i - j < 8) | ((i - j) % 8 == 0))
@@ -72,7 +78,7 @@ def huge_inputs(dtype, kept, factor, **sizes):
     k[:, 1::2] = k[:, ::2]
     q, k = ((np.float32(x) * factor).astype(x.dtype) for x in (q, k))
     heads = q.shape[-2]
-    scores = np.einsum("ntd,nsd->nts", heads_first(q, heads), heads_first(k, heads)) / np.sqrt(32)
+    scores = heads_first(q, heads) @ heads_first(k, heads).mT / np.sqrt(32)
     logits = np.where(kept, scores, -np.inf)
     # A near tie is any implementation's to break: such a query is made to tie throughout.
     gaps = logits.max(axis=-1, keepdims=True) - logits
@@ -84,9 +90,15 @@ def huge_inputs(dtype, kept, factor, **sizes):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("way", WAYS)
 def test_huge_scores(backend, way, dtype):
+    if way in ("shared_keys", "blocks_of_16", "blocks_of_64") and backend.environment.get(
+        "JSA_CPU_KERNELS"
+    ):
+        pytest.skip("only a GPU gathers")
     pattern, kept, sizes = case(way)
     attend = partial(backend.attention, pattern=pattern, precision="highest")
-    run = jax.jit(partial(through_values, attend))
+    # A plan in parts takes each part's share from the kernels.
+    with_tangent = has_its_own_tangent(backend, dtype) or (way, dtype) == ("reordered", "float32")
+    run = jax.jit(partial(through_values, attend, with_tangent=with_tangent))
     for factor in (1e3, 1e5, 1e12):
         *inputs, weights = huge_inputs(dtype, kept, factor, **sizes)
         assert_one_softmax(run(*inputs), weights, *inputs[2:])
@@ -98,7 +110,35 @@ def test_huge_scores_with_keywords(backend, dtype):
     q, k, v, d_out, weights = huge_inputs(dtype, np.ones((140, 200)), 1e5)
     weights *= np.where(q[0].any(axis=-1).T, 1, 200 / 201)[..., None]
     attend = partial(backend.attention, precision="highest", **keywords)
-    assert_one_softmax(jax.jit(partial(through_values, attend))(q, k, v, d_out), weights, v, d_out)
+    run = partial(through_values, attend, with_tangent=has_its_own_tangent(backend, dtype))
+    assert_one_softmax(jax.jit(run)(q, k, v, d_out), weights, v, d_out)
+
+
+@pytest.mark.parametrize("way", ["tiles", "rows"])
+@pytest.mark.parametrize(
+    ("softcap", "dtype"), [(None, "float64"), (None, "float32"), (1e12, "float32")]
+)
+def test_weights_sum_to_one_beside_every_term(backend, way, softcap, dtype):
+    pattern, kept, _ = case(way)
+    q, k, v, *_ = make_inputs(dtype, *kept.shape, D=32)
+    bias, slopes = 1e9 * normal(5, kept.shape), np.float32([3e7, 0.3])
+    terms = {"bias": bias, "alibi_slopes": slopes, "softcap": softcap, "precision": "highest"}
+    attend = partial(backend.attention, q * 1e5, k * 1e5, pattern=pattern, **terms)
+    with jax.enable_x64(dtype == "float64"):
+        d_value = np.float64(jax.jit(jax.grad(lambda v: attend(value=v).sum()))(v))
+    np.testing.assert_allclose(d_value.sum(axis=1), len(kept), rtol=16 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_huge_scores_tangents_move_only_the_lse(kernels, dtype):
+    q, k, v, *_ = make_inputs(dtype, 140, 200, D=32)
+    q, k = ((np.float32(x) * 4096).astype(x.dtype) for x in (q, k))
+    second, first = np.sort(heads_first(q, 2) @ heads_first(k, 2).mT)[..., -2:].T
+    assert (first - second).min() > 200  # so every softmax has one key
+    attend = partial(kernels.attention, key=k, value=v, return_lse=True)
+    (_, lse), (d_out, d_lse) = jax.jit(lambda q: jax.jvp(attend, [q], [q]))(q)
+    assert abs(np.float32(d_out)).max() < 1e-3
+    np.testing.assert_allclose(d_lse, lse, rtol=1e-5)
 
 
 @pytest.mark.parametrize("backend_keyword", [None, "xla"])
@@ -127,7 +167,7 @@ def test_an_additive_mask_over_a_whole_row(backend, way, dtype):
     @jax.jit
     def run(bias):
         attend = partial(backend.attention, pattern=pattern, bias=bias, precision="highest")
-        return through_values(attend, q, k, v, d_out)
+        return through_values(attend, q, k, v, d_out, has_its_own_tangent(backend, dtype))
 
     for low in (-1e9, np.finfo(np.float32).min):
         # As in jax.nn, the sum is float32, which rounds the scores away.

@@ -128,8 +128,8 @@ class StepOptions {
     }
     const Real unit = add_terms(scores);
     if (partial) kept.drop_others(scores);
-    SavedSoftmax<T, kOwn, kColumns / 2>(Values(shift))
-        .to_weights(scores, unit, p_, at_.batch, queries_from<kOwn>(at_));
+    recompute_weights<T>(scores, unit, Values(shift), any_large_row<kOwn, kColumns / 2>(shift), p_,
+                         at_.batch, queries_from<kOwn>(at_));
     JSA_UNROLL
     for (int i = 0; i < kColumns / 2; ++i) gradient[i] *= scores[i];
     if (kSums && g.any_of_scores()) add_gradients(g, gradient);

@@ -22,20 +22,6 @@ class QueryValues {
     }
   }
 
-  JSA_DEVICE QueryValues() : pairs_{} {}
-
-  // For a shift: whether any query of the warp's fragment has the mark of a large row.
-  JSA_DEVICE bool any_large() const {
-    bool found = false;
-    JSA_UNROLL
-    for (int i = 0; i < (kOwn == Axis::kQuery ? 1 : kSize / 4); ++i) {
-      found |= isnan(pairs_[i].value[0]) | isnan(pairs_[i].value[1]);
-    }
-    return __any_sync(kAllLanes, found);
-  }
-
-  JSA_DEVICE Real& of_row(int half) { return pairs_[0].value[half]; }
-
   JSA_DEVICE Real operator[](int entry) const {
     return kOwn == Axis::kQuery ? pairs_[0].value[half_of(entry)]
                                 : pairs_[entry / 4].value[entry % 2];
@@ -61,55 +47,50 @@ JSA_DEVICE auto queries_from(Origin at) {
   };
 }
 
-// A logit is a score times `unit`, and `shift` comes from Base::shift.
-template <typename T, Axis kOwn, int kSize>
-class SavedSoftmax {
-  using Real = RealOf<T>;
-  using Values = QueryValues<kOwn, Real, kSize>;
+// Whether any query of the warp's fragment has the shift of a large row: see Base::shift.
+template <Axis kOwn, int kSize, typename Real>
+JSA_DEVICE bool any_large_row(const Real* shifts) {
+  // Lanes share the looking, since this is in every step of the backward pass.
+  constexpr int kQueries = kOwn == Axis::kQuery ? 16 : 2 * kSize, kEach = ceil_div(kQueries, 32);
+  const auto own = reinterpret_cast<const Vector<Real, kEach>*>(shifts)[lane() % kQueries];
+  bool found = false;
+  JSA_UNROLL
+  for (int i = 0; i < kEach; ++i) found |= isnan(own.value[i]);
+  return __any_sync(kAllLanes, found);
+}
 
- public:
-  JSA_DEVICE explicit SavedSoftmax(const Values& shift)
-      : shift_(shift), any_large_(shift.any_large()) {}
+// For a fragment with a large row: turns scores into the logarithms of their weights. A logit is a
+// score times `unit`.
+template <typename Real, int kSize, typename QueryOf>
+JSA_DEVICE void subtract_statistics(Real (&scores)[kSize], Real unit, const Problem& p, int batch,
+                                    QueryOf query_of) {
+  const Real* const row_max = p.row_max.row<Real>(batch, 0, 0);
+  const Real* const log_sum = p.log_sum.row<Real>(batch, 0, 0);
+  JSA_UNROLL
+  for (int i = 0; i < kSize; ++i) {
+    const QueryIndex query = query_of(i);  // Padding is clamped: its results go nowhere.
+    const int64_t index =
+        int64_t{lesser(greater(query.token, 0), p.query.tokens - 1)} * p.query.heads +
+        lesser(query.head, p.query.heads - 1);
+    scores[i] = rounded_product(scores[i], unit) - __ldg(row_max + index) - __ldg(log_sum + index);
+  }
+}
 
-  // Comes first. Where a row is large, it subtracts the statistics here, one after the other.
-  template <typename QueryOf>
-  JSA_DEVICE void normalize(Real (&scores)[kSize], Real unit, const Problem& p, int batch,
-                            QueryOf query_of) {
-    to_exponent_ = unit * Base<T>::kPerLogit;
-    if (__builtin_expect(!any_large_, true)) return;
-    const Real* const row_max = p.row_max.row<Real>(batch, 0, 0);
-    const Real* const log_sum = p.log_sum.row<Real>(batch, 0, 0);
+template <typename T, Axis kOwn, typename Real, int kSize, typename QueryOf>
+JSA_DEVICE void recompute_weights(Real (&scores)[kSize], Real unit,
+                                  const QueryValues<kOwn, Real, kSize>& shift, bool any_large,
+                                  const Problem& p, int batch, QueryOf query_of) {
+  if (__builtin_expect(any_large, false)) {
+    subtract_statistics(scores, unit, p, batch, query_of);
     JSA_UNROLL
-    for (int i = 0; i < kSize; ++i) {
-      const QueryIndex query = query_of(i);  // Padding is clamped: its results go nowhere.
-      const int64_t index =
-          int64_t{lesser(greater(query.token, 0), p.query.tokens - 1)} * p.query.heads +
-          lesser(query.head, p.query.heads - 1);
-      scores[i] =
-          rounded_product(scores[i], unit) - __ldg(row_max + index) - __ldg(log_sum + index);
-    }
-    to_exponent_ = Base<T>::kPerLogit;
-    shift_ = Values();
+    for (int i = 0; i < kSize; ++i) scores[i] = power_of_two(scores[i] * Real(kLog2E));
+    return;
   }
-
-  JSA_DEVICE Real weight(const Real (&scores)[kSize], int i) const {
-    return Base<T>::power(fma(scores[i], to_exponent_, -shift_[i]));
-  }
-
-  // Both, in place.
-  template <typename QueryOf>
-  JSA_DEVICE void to_weights(Real (&scores)[kSize], Real unit, const Problem& p, int batch,
-                             QueryOf query_of) {
-    normalize(scores, unit, p, batch, query_of);
-    JSA_UNROLL
-    for (int i = 0; i < kSize; ++i) scores[i] = weight(scores, i);
-  }
-
- private:
-  Values shift_;
-  const bool any_large_;
-  Real to_exponent_;
-};
+  const Real to_exponent = unit * Base<T>::kPerLogit;
+  JSA_UNROLL
+  for (int i = 0; i < kSize; ++i)
+    scores[i] = Base<T>::power(fma(scores[i], to_exponent, -shift[i]));
+}
 
 // Turns the weights' gradient into the scores', before the scale.
 template <Axis kOwn, typename Real, int kSize>

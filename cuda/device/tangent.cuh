@@ -6,6 +6,12 @@
 
 namespace jsa::cuda {
 
+// Over the four lanes that share a row.
+JSA_DEVICE float sum_over_row(float x) {
+  x += __shfl_xor_sync(kAllLanes, x, 1);
+  return x + __shfl_xor_sync(kAllLanes, x, 2);
+}
+
 // One fragment of queries.
 template <typename T, int kHeadSize>
 class TangentSums {
@@ -19,7 +25,7 @@ class TangentSums {
                          ? Base<T>::shift(*p.row_max.row<float>(at.batch, token, at.head),
                                           *p.log_sum.row<float>(at.batch, token, at.head))
                          : INFINITY;
-      d_lse[half] = 0;
+      d_lse[half] = mean_[half] = 0;
     }
   }
 
@@ -34,14 +40,17 @@ class TangentSums {
     options.push_through_cap(scores, d_scores);
     const float unit = options.add_terms(scores);
     if (partial) kept.drop_others(scores);
-    QueryValues<Axis::kQuery, float, kSize> shift;
-    shift.of_row(0) = shift_[0], shift.of_row(1) = shift_[1];
-    SavedSoftmax<T, Axis::kQuery, kSize> softmax(shift);
-    softmax.normalize(scores, unit, p, at.batch, queries_from<Axis::kQuery>(at));
+    float to_exponent = unit * float{kLog2E}, shift[] = {shift_[0], shift_[1]};
+    if (__builtin_expect(__any_sync(kAllLanes, isnan(shift[0]) | isnan(shift[1])), false)) {
+      subtract_statistics(scores, unit, p, at.batch, queries_from<Axis::kQuery>(at));
+      to_exponent = kLog2E, shift[0] = shift[1] = 0;
+      center(scale, scores, d_scores);
+    }
     JSA_UNROLL
     for (int i = 0; i < kSize; i += 2) {
       const int half = half_of(i);
-      const float a = softmax.weight(scores, i), b = softmax.weight(scores, i + 1);
+      const float a = power_of_two(fma(scores[i], to_exponent, -shift[half]));
+      const float b = power_of_two(fma(scores[i + 1], to_exponent, -shift[half]));
       const float d_a = d_scores[i] * scale * a, d_b = d_scores[i + 1] * scale * b;
       d_lse[half] += d_a + d_b;
       weights[i / 2] = pack_pair<T>(a, b), d_weights[i / 2] = pack_pair<T>(d_a, d_b);
@@ -53,10 +62,10 @@ class TangentSums {
   JSA_DEVICE void store(const TangentParams& p, Origin at, char* staging) {
     JSA_UNROLL
     for (int half = 0; half < 2; ++half) {
-      float sum = d_lse[half] + __shfl_xor_sync(kAllLanes, d_lse[half], 1);
-      sum += __shfl_xor_sync(kAllLanes, sum, 2);
+      const float sum = sum_over_row(d_lse[half]);
       if (lane() % 4 == 0 && at.own + fragment_row(half) < p.query.tokens) {
-        *p.d_lse.result_row<float>(at.batch, at.own + fragment_row(half), at.head) = sum;
+        *p.d_lse.result_row<float>(at.batch, at.own + fragment_row(half), at.head) =
+            sum + mean_[half];
       }
       const int token = lesser(at.own + fragment_row(half), p.out.tokens - 1);
       const T* const out = p.out.row<T>(at.batch, token, at.head) + fragment_column(0);
@@ -77,7 +86,28 @@ class TangentSums {
   float d_out[1][kHeadSize / 2], d_lse[2];
 
  private:
-  float shift_[2];
+  // Large logits leave a row's whole weight on one key, and their tangent is large too. Rounded to
+  // 16 bits, it would not cancel against d_lse * out. So where one step has all of a row's weight,
+  // the row's mean is taken out first.
+  template <int kSize>
+  JSA_DEVICE void center(float scale, const float (&log_weights)[kSize], float (&d_scores)[kSize]) {
+    float total[2] = {}, mean[2] = {};
+    JSA_UNROLL
+    for (int i = 0; i < kSize; ++i) {
+      const float weight = power_of_two(log_weights[i] * float{kLog2E});
+      total[half_of(i)] += weight, mean[half_of(i)] += weight * d_scores[i];
+    }
+    JSA_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const float weight = sum_over_row(total[half]), weighted = sum_over_row(mean[half]);
+      mean[half] = weight < 1 - 0x1p-20f ? 0 : weight == 1 ? weighted : divide<T>(weighted, weight);
+      mean_[half] += mean[half] * scale;
+    }
+    JSA_UNROLL
+    for (int i = 0; i < kSize; ++i) d_scores[i] -= mean[half_of(i)];
+  }
+
+  float shift_[2], mean_[2];
 };
 
 }  // namespace jsa::cuda

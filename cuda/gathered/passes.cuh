@@ -231,8 +231,8 @@ __global__ void __launch_bounds__(Team::kThreads,
   for (int stage = 0; more; stage ^= 1) {
     const Step<kStep> step = ahead;
     const auto& streamed = shared.streamed[stage];
-    const auto values = [&](const auto& of_stage, int f) {
-      return Values(kOwnsKeys ? of_stage[stage] : of_stage[0] + first_row + 16 * f);
+    const auto numbers = [&](const auto& of_stage, int f) -> const float* {
+      return kOwnsKeys ? of_stage[stage] : of_stage[0] + first_row + 16 * f;
     };
     float weights[kFragments][kStep / 2], d_scores[kFragments][kStep / 2];
     Team::overlap(
@@ -244,6 +244,12 @@ __global__ void __launch_bounds__(Team::kThreads,
           if ((more = walk.next(ahead))) load_ahead(stage ^ 1);
           commit_copies();
         });
+    bool any_large[kFragments];
+    JSA_UNROLL
+    for (int f = 0; f < kFragments; ++f) {
+      any_large[f] =
+          kOwnsKeys && f ? any_large[0] : any_large_row<kOwn, kStep / 2>(numbers(shared.shift, f));
+    }
     Team::template wait<1>(weights);
     JSA_UNROLL
     for (int f = 0; f < kFragments; ++f) {
@@ -254,14 +260,14 @@ __global__ void __launch_bounds__(Team::kThreads,
         const int token = step.tokens[entry / 16];
         return QueryIndex{__shfl_sync(kAllLanes, token, fragment_column(entry % 16)), step.head};
       };
-      SavedSoftmax<T, kOwn, kStep / 2>(values(shared.shift, f))
-          .to_weights(weights[f], scale, p, owned.batch, query_of);
+      recompute_weights<T>(weights[f], scale, Values(numbers(shared.shift, f)), any_large[f], p,
+                           owned.batch, query_of);
     }
     Team::template wait<0>(d_scores);
     uint32_t packed_weights[kFragments][kStep / 4], packed_d_scores[kFragments][kStep / 4];
     JSA_UNROLL
     for (int f = 0; f < kFragments; ++f) {
-      pull_back_softmax(d_scores[f], weights[f], values(shared.delta, f));
+      pull_back_softmax(d_scores[f], weights[f], Values(numbers(shared.delta, f)));
       pack<T>(packed_d_scores[f], d_scores[f]);
       pack<T>(packed_weights[f], weights[f]);
     }

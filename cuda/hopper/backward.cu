@@ -50,7 +50,7 @@ struct Storage {
   // Two, since one warpgroup may write a step's while the other still reads the last one's.
   SharedTile<C::kOwnKeys, C::kStepQueries> d_scores[2];
   char staging[kMathWarps][16 * C::kStagedColumns * sizeof(float)];
-  float shift[C::kStages][C::kStepQueries], delta[C::kStages][C::kStepQueries];
+  alignas(16) float shift[C::kStages][C::kStepQueries], delta[C::kStages][C::kStepQueries];
   Ring<C::kKeyStages> key_ring;
   Ring<C::kStages> query_ring;
   Barrier d_scores_written;
@@ -173,14 +173,16 @@ class Math {
       __builtin_assume(__isGlobal(bits));
       kept.load_plan_bits(bits, own_row() + step.own_start, step.start);
     }
-    SavedSoftmax<T, Axis::kKey, kScores> softmax(C::kVariant == Variant::kPlain ? shift : Values());
+    const bool any_large =
+        C::kVariant == Variant::kPlain && any_large_row<Axis::kKey, kScores>(shared_.shift[stage]);
     wait_for_products<1>();
     settle(weights);
     if constexpr (C::kVariant == Variant::kPlain) {
       if (flags_ & kPartial) kept.drop_others(weights);
       // Read again, so that no registers hold it through the products.
       const Origin now{step.batch, step.head, 0, step.start};
-      softmax.to_weights(weights, scale_, p_, now.batch, queries_from<Axis::kKey>(now));
+      recompute_weights<T>(weights, scale_, shift, any_large, p_, now.batch,
+                           queries_from<Axis::kKey>(now));
     } else {
       options.cap(weights);
     }

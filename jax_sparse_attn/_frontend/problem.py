@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._backends.merging import by_head, merge_parts
+from .._backends.merging import by_head
 from .._backends.operands import (
     Cuts,
     Inputs,
@@ -81,7 +81,9 @@ class Problem:
         sizes = Sizes.of(query, self.key)
         if given.scale is not None:
             query, scale = _take_out_scale(query, given.scale)
-        sinks = None if self._has_excess else self._sinks()
+        sinks, common = self._sinks(), self._common_alibi()
+        if sinks is not None and common is not None:
+            sinks += common
         scores = given.bias, given.sparse_bias, given.slopes, sinks
 
         cuts = Cuts(given.key_mask, given.mask, None, given.query_ids, given.key_ids)
@@ -107,22 +109,29 @@ class Problem:
         return options, Inputs(query, self.key, self.value, *scores), structure
 
     def finish(self, outputs: Outputs) -> Outputs:
-        """Adds the part of ALiBi that `operands` left out, and the sinks, which must follow it."""
-        given = self.keywords
-        if given.offsets is None or not self._has_excess:
+        """Takes the part of ALiBi that `operands` left out from the lse."""
+        if (table := self._common_alibi()) is None:
             return outputs
-        cut_off = abs(given.offsets.nearest - self._near_offsets()).astype(given.slopes.dtype)
-        term = by_head(given.slopes * (given.offsets.excess + cut_off))
-        fixed = jax.lax.stop_gradient(term)
-        row_max = jnp.maximum(outputs.row_max - fixed, lowest(term))
-        log_sum = jnp.where(outputs.is_empty, outputs.log_sum, outputs.log_sum - (term - fixed))
-        outputs = Outputs(outputs.out, log_sum, jnp.where(outputs.is_empty, lowest(term), row_max))
-        sinks = self._sinks()
-        return outputs if sinks is None else merge_parts([outputs], by_head(sinks))
+        common, nothing = by_head(table), lowest(table)
+        fixed = jax.lax.stop_gradient(common)
+        row_max = jnp.where(outputs.is_empty, nothing, (outputs.row_max - fixed).clip(nothing))
+        log_sum = jnp.where(outputs.is_empty, nothing, outputs.log_sum - (common - fixed))
+        if (sinks := self._sinks()) is not None:
+            # A sink that leads its row is put back as it was given, since the sum has rounded it.
+            sink = jax.lax.stop_gradient(by_head(sinks))
+            leads = outputs.row_max == sink + fixed
+            row_max = jnp.where(leads, sink, row_max)
+            log_sum = jnp.where(leads & (outputs.log_sum == 0), by_head(sinks) - sink, log_sum)
+        return Outputs(outputs.out, log_sum, row_max)
 
-    @property
-    def _has_excess(self) -> bool:
-        return self.keywords.offsets is not None and self.keywords.slopes is not None
+    def _common_alibi(self) -> Any:
+        """What ALiBi takes from all of a head's scores for the way past `_near_offsets`."""
+        offsets, slopes = self.keywords.offsets, self.keywords.slopes
+        if offsets is None or slopes is None:
+            return None
+        cut_off = abs(offsets.nearest - self._near_offsets()).astype(slopes.dtype)
+        # Never fused with a sum, which `finish` must be able to repeat exactly.
+        return jax.lax.optimization_barrier(slopes * (offsets.excess + cut_off))
 
     def _near_offsets(self) -> jax.Array:
         """No farther out than puts all queries before, or after, all keys.

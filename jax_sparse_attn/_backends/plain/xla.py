@@ -89,7 +89,7 @@ class Step:
         self.tiles = tiles = tiles.cut(self._kept(tiles, structure))
         self._position = 0 if structure.positions is None else structure.positions[0, 0]
         self.scale = head.options.scale if structure.scale is None else structure.scale[0, 0]
-        products = tiles.pair_products(head.inputs.query, head.inputs.key)
+        products = tiles.scores(head.inputs.query, head.inputs.key)
         scores, self.product_slope = products * self.scale, self.scale
         if cap := head.options.softcap:
             # Finite, since it may meet a product of 0.

@@ -77,6 +77,12 @@ class Tiles:
         products = self._product("tid,tjd->tij", self.at_rows(by_query), self.at_columns(by_key))
         return jnp.where(self.kept, products, 0)
 
+    def scores(self, query: Array, key: Array) -> Array:
+        """`pair_products`, fused with nothing, so that every scan sums them in the same order."""
+        factors = jax.lax.optimization_barrier((self.at_rows(query), self.at_columns(key)))
+        products = jax.lax.optimization_barrier(self._product("tid,tjd->tij", *factors))
+        return jnp.where(self.kept, products, 0)
+
     def add_row_sums(self, total: Array, pairs: Array) -> Array:
         return total.at[self.rows].add(pairs.sum(axis=-1, keepdims=True), mode="drop")
 
