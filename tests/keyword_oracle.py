@@ -113,6 +113,11 @@ class Oracle:
         self.offsets = offsets[..., None, None, None]
         self.i, self.j = self.offsets + call.rows[:, None], np.arange(self.S)
         self.distance = abs(self.i - self.j).astype(np.float64)
+        # Past all keys, ALiBi's common part moves the sinks instead, and comes off the lse again.
+        # The slopes' derivative is then a difference of two terms of this size.
+        self.excess = abs(self.offsets - self.offsets.clip(-self.T, self.S)) * (
+            "sinks" in self.given
+        )
         self.scale = float(self.given.get("scale", D**-0.5))
         self.q, self.k, self.v = self.queries(call.inputs[0]), *map(self.keys, call.inputs[1:3])
         self._read_pattern()
@@ -391,6 +396,13 @@ class Oracle:
             results["alibi_slopes"] = summed(
                 by_pair, (self.N, 1, 1), self.most * fine * self.distance
             )
+            sunk, shape = self.sink_weights, (self.N, 1, 1)
+            by_sinks = summed(
+                times(sunk, delta * self.excess), shape, sunk.value * fine * self.excess
+            )
+            by_lse = summed(Estimate(d_lse * self.excess, 0 * d_lse), shape, 0 * d_lse)
+            value, noise = results["alibi_slopes"]
+            results["alibi_slopes"] = Estimate(value, noise + by_sinks.noise + by_lse.noise)
         if "sinks" in self.given:
             sunk = self.sink_weights
             most = sunk.value + SPREAD * sunk.noise
@@ -455,6 +467,8 @@ class Oracle:
         d_sinks = np.float64(along.get("sinks", 0)).reshape(-1, 1, 1)
         d_lse = total(terms.value) + self.sink_weights.value * d_sinks
         lse_noise = total(terms.noise) + self.sink_weights.noise * abs(d_sinks)
+        d_common = self.excess * abs(np.float64(along.get("alibi_slopes", 0)).reshape(-1, 1, 1))
+        lse_noise = lse_noise + (self.sink_weights.noise + 2 * self.units.wide) * d_common
 
         d_out = self.product(terms.map(lambda x: x * self.dropout), self.v)
         value = d_out.value - d_lse * self.out.value

@@ -119,9 +119,7 @@ class Problem:
         if (sinks := self._sinks()) is not None:
             # A sink that leads its row is put back as it was given, since the sum has rounded it.
             sink = jax.lax.stop_gradient(by_head(sinks))
-            leads = outputs.row_max == sink + fixed
-            row_max = jnp.where(leads, sink, row_max)
-            log_sum = jnp.where(leads & (outputs.log_sum == 0), by_head(sinks) - sink, log_sum)
+            row_max = jnp.where(outputs.row_max == sink + fixed, sink, row_max)
         return Outputs(outputs.out, log_sum, row_max)
 
     def _common_alibi(self) -> Any:

@@ -15,7 +15,6 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
 from .._backends.compiled import delta, in_parts
-from .._backends.merging import sink_gradients
 from .._backends.operands import (
     Inputs,
     Options,
@@ -25,7 +24,6 @@ from .._backends.operands import (
     leading_rank,
     lowest,
     output_types,
-    sum_to_type,
     tangent_types,
 )
 from .._backends.plain import xla
@@ -122,17 +120,12 @@ def _zeros_if_empty(types: Rule, options: Options, inputs: Inputs, *rest: Any) -
 
 
 def _whole_backward(rule: Rule, *operands: Any) -> Inputs:
-    """`rule`, extended to cotangents that are None, and to the sinks' gradient."""
-    options, inputs, structure, outputs, given = operands[-5:]
+    """`rule`, extended to cotangents that are None."""
+    outputs, given = operands[-2:]
     pairs = zip(outputs[:2], given[:2], strict=True)
     d_outputs = Outputs(*(jnp.zeros_like(x) if dx is None else dx for x, dx in pairs))
     gradients: Inputs = rule(*operands[:-1], d_outputs)
-    types = gradient_types(options, inputs, structure, outputs, given)
-    if types.sinks is None:
-        return gradients
-    terms = sink_gradients(inputs.sinks, outputs, d_outputs)
-    table = jnp.broadcast_to(terms, types.query.shape[:-1]).mT[..., None]
-    return gradients._replace(sinks=sum_to_type(table, types.sinks))
+    return gradients
 
 
 def _plain_backward(options: Options, *trees: Any) -> Inputs:

@@ -40,7 +40,7 @@ def summed_in_turns(rule: Rule, options: Options, *trees: Any, budget: int = 0) 
 
 def _loop(rule: Rule, trees: Any, types: Inputs, axis: int, width: int, turns: int) -> Inputs:
     """A leading axis is taken as `[width, turns, rest]` in the arrays that have that much of it."""
-    rank, types = leading_rank(trees[0]), types._replace(sinks=None)
+    rank = leading_rank(trees[0])
 
     def each_leaf(function: Any, tree: Any, *others: Any) -> Any:
         positions = (axes[axis] for axes in leading_axes(rank, tree))

@@ -6,9 +6,18 @@ gradient, adds up. An extra pass measures the miss, and it goes back in through 
 """
 
 import jax
+import jax.numpy as jnp
 
 from ..merging import sink_gradients
-from ..operands import Inputs, Options, Outputs, Structure, runs_on_tiles
+from ..operands import (
+    Inputs,
+    Options,
+    Outputs,
+    Structure,
+    gradient_types,
+    runs_on_tiles,
+    sum_to_type,
+)
 from . import in_parts
 
 
@@ -20,6 +29,7 @@ def backward(
     outputs: Outputs,
     d_outputs: Outputs,
 ) -> Inputs:
+    """The kernels' gradients, and the sinks', which follows from delta."""
     point = platform, options, inputs, structure, outputs
     if _is_worth_correcting(platform, options, inputs, structure):
         sums = in_parts.row_sums(*point, d_outputs)
@@ -27,7 +37,13 @@ def backward(
             sums += sink_gradients(inputs.sinks, outputs, d_outputs)
         miss = sums - d_outputs.log_sum
         d_outputs = d_outputs._replace(log_sum=d_outputs.log_sum - miss)
-    return in_parts.backward(*point, d_outputs)
+    gradients, types = in_parts.backward(*point, d_outputs), gradient_types(*point[1:], d_outputs)
+    if types.sinks is None:
+        return gradients
+    terms = jnp.broadcast_to(
+        sink_gradients(inputs.sinks, outputs, d_outputs), types.query.shape[:-1]
+    )
+    return gradients._replace(sinks=sum_to_type(terms.mT[..., None], types.sinks))
 
 
 def _is_worth_correcting(

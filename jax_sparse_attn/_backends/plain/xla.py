@@ -67,8 +67,8 @@ class Head:
 
     def softmax_and_mean(
         self, of_pairs: Callable[["Step"], Array], of_sink: Any = None
-    ) -> tuple[Callable[["Step"], Array], Array]:
-        """What gives a step's weights, and each row's mean of these numbers under them."""
+    ) -> tuple[Callable[["Step"], Array], Array, Array]:
+        """What gives a step's weights, the sink's, and each row's mean of these numbers."""
         maximum, sink = self.maximum_and_sink()
 
         def accumulate(sums: tuple[Array, Array], step: Step) -> tuple[Array, Array]:
@@ -78,7 +78,11 @@ class Head:
         start = sink, self.zero_rows(1) if of_sink is None else sink * of_sink
         total, weighted = self.fold(accumulate, start)
         total = jnp.where(total == 0, 1, total)
-        return lambda step: step.weights(maximum) * step.tiles.at_rows(1 / total), weighted / total
+
+        def softmax(step: Step) -> Array:
+            return step.weights(maximum) * step.tiles.at_rows(1 / total)
+
+        return softmax, sink / total, weighted / total
 
 
 class Step:
@@ -180,7 +184,6 @@ def backward(
     outputs: Outputs,
     d_outputs: Outputs,
 ) -> Inputs:
-    """All but the sinks' gradient."""
     if options.is_partial:
         own = run_forward(options, inputs, structure)
         d_outputs = cotangent_through_merge(own, outputs, d_outputs)
@@ -225,7 +228,7 @@ def _tangent(head: Head, d_inputs: Inputs) -> Outputs:
         ]
         return sum(terms, jnp.zeros_like(step.logits))
 
-    softmax, d_lse = head.softmax_and_mean(d_logits, d_inputs.sinks)
+    softmax, _, d_lse = head.softmax_and_mean(d_logits, d_inputs.sinks)
 
     def accumulate(d_out: Array, step: Step) -> Array:
         tiles, weights = step.tiles, softmax(step) * step.dropout
@@ -243,7 +246,7 @@ def _backward(head: Head, d_outputs: Outputs) -> Inputs:
         products: Array = step.tiles.pair_products(d_out, value) * step.dropout
         return products
 
-    softmax, mean = head.softmax_and_mean(d_weights)
+    softmax, sink_weights, mean = head.softmax_and_mean(d_weights)
 
     def accumulate(sums: Inputs, step: Step) -> Inputs:
         tiles, weights = step.tiles, softmax(step)
@@ -270,7 +273,10 @@ def _backward(head: Head, d_outputs: Outputs) -> Inputs:
     wanted = zip(head.inputs[3:6], head.options.wanted, strict=False)
     like = Inputs(query, key, value, *(None if shape is None else x for x, shape in wanted))
     zeros: Inputs = jax.tree.map(jnp.zeros_like, like)
-    return head.fold(accumulate, zeros)
+    gradients = head.fold(accumulate, zeros)
+    if head.options.wanted[3] is None:
+        return gradients
+    return gradients._replace(sinks=(sink_weights * (d_outputs.log_sum - mean)).sum(keepdims=True))
 
 
 def _as_outputs(by_head: Outputs) -> Outputs:
