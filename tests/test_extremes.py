@@ -58,6 +58,11 @@ def test_a_tiny_scales_gradient_in_float16(scale, key):
     close(gradient(np.float32(scale)), 9 * key, 2e-3)
 
 
+def test_a_scale_of_zero_leaves_the_query_no_gradient_in_float16():
+    q, k, v = (np.float16(x)[:, None, None] for x in ([1], [2e4, -2e4], [9, -9]))
+    assert jax.jit(jax.grad(lambda q: jsa.attention(q, k, v, scale=0.0).sum()))(q) == 0
+
+
 @pytest.mark.parametrize("attention", [jsa.attention, jsa.reference.attention])
 def test_a_repeated_key_counts_twice_at_large_scores(attention):
     k, v = np.full((2, 1, 1), 1e4, np.float32), np.float32([0, 1])[:, None, None]

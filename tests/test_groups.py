@@ -137,4 +137,5 @@ def test_concrete_groups_run_in_sequence_parallel():
         (2,), ("x",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2]
     )
     out = jsa.sequence_parallel_attention(x, x, x, pattern, mesh=mesh, axis="x")
-    assert_close(out, jax.jit(jsa.reference.attention)(x, x, x, pattern))
+    with jax.default_matmul_precision("highest"):
+        assert_close(out, jax.jit(jsa.reference.attention)(x, x, x, pattern))

@@ -40,7 +40,7 @@ def test_empty_row(backend, dtype):
 
 @both_kinds_of_kernel
 def test_an_empty_rows_lse_takes_any_cotangent(backend, dtype):
-    inputs = make_inputs(dtype, 40)
+    inputs = make_inputs(dtype, 100)  # One tile: on a GPU, XLA adds a row's entries in any order.
     pattern = ~masks.causal()
     expected = results_of(backend.attention, inputs, pattern)
     inputs[4][:, -1] = np.nan

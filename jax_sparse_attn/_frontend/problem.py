@@ -161,7 +161,8 @@ def _bounded_softcap(softcap: float, dtype: Any) -> float:
 def _fold_scale(query: jax.Array, scale: float) -> tuple[jax.Array, float]:
     """A query and a positive scale within the limits, with the same product."""
     if abs(scale) < _SMALLEST_SCALE:
-        return query * scale, 1.0
+        # With 1 in its place, the query's gradient could overflow before it is scaled down.
+        return query * (scale / _SMALLEST_SCALE), _SMALLEST_SCALE
     halvings = max(math.frexp(scale / _LARGEST_SCALE)[1], 0)
     factor = math.copysign(2.0**halvings, scale)  # rounds nothing
     return (query if factor == 1 else query * factor), scale / factor
