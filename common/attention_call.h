@@ -38,7 +38,7 @@ class AttentionCall : public CallBuffers {
     first_optional_operand_ = kOperands;
     first_optional_result_ = kBackward ? 3 + kByRows : 3 - kTangent;
     if (!read_problem(p)) return error();
-    read_cuts(p, kBackward && !kByRows);
+    read_masking(p, kBackward && !kByRows);
     read_scores(p, kByRows);
     read_lists(p.by_query, kFirstList, p, Axis::kQuery);
     if constexpr (kByRows)
@@ -180,30 +180,31 @@ class AttentionCall : public CallBuffers {
     return t;
   }
 
-  void read_cuts(Problem& p, bool by_key_too) {
-    Cuts& cuts = p.cuts;
-    cuts.is_causal = attributes_.is_causal;
-    cuts.has_key_mask = attributes_.has_key_mask;
-    cuts.ranges = by_token("ranges", p, p.query, 2);
-    cuts.query_ids = by_token("query_ids", p, p.query);
-    cuts.key_ids = by_token("key_ids", p, p.key);
-    cuts.num_matrices = attributes_.shifts.size() / 2;
-    if (!require(!cuts.query_ids == !cuts.key_ids && cuts.num_matrices <= Cuts::kMaxMatrices,
-                 "the cuts"))
+  void read_masking(Problem& p, bool by_key_too) {
+    Masking& masking = p.masking;
+    masking.is_causal = attributes_.is_causal;
+    masking.has_key_mask = attributes_.has_key_mask;
+    masking.ranges = by_token("ranges", p, p.query, 2);
+    masking.query_ids = by_token("query_ids", p, p.query);
+    masking.key_ids = by_token("key_ids", p, p.key);
+    masking.num_matrices = attributes_.shifts.size() / 2;
+    if (!require(
+            !masking.query_ids == !masking.key_ids && masking.num_matrices <= Masking::kMaxMatrices,
+            "the masking"))
       return;
-    read_side(cuts.by_query, Axis::kQuery, p);
-    if (by_key_too) read_side(cuts.by_key, Axis::kKey, p);
-    cuts.quarter_bits = static_cast<uint32_t*>(
+    read_side(masking.by_query, Axis::kQuery, p);
+    if (by_key_too) read_side(masking.by_key, Axis::kKey, p);
+    masking.quarter_bits = static_cast<uint32_t*>(
         optional("quarters", ffi::U32, p, kWhole, kTile * kWordsPerRow).data);
-    require(!cuts.has_key_mask ||
-                cuts.by_query.matrices[0].columns >= ceil_div(p.key.tokens, kTile) * kWordsPerRow,
+    require(!masking.has_key_mask || masking.by_query.matrices[0].columns >=
+                                         ceil_div(p.key.tokens, kTile) * kWordsPerRow,
             "the key mask");
   }
 
-  void read_side(Cuts::Side& side, Axis own, const Problem& p) {
+  void read_side(Masking::Side& side, Axis own, const Problem& p) {
     const bool by_key = own == Axis::kKey;
     const std::string suffix = by_key ? "_by_key" : "";
-    for (int i = 0; i < p.cuts.num_matrices; ++i) {
+    for (int i = 0; i < p.masking.num_matrices; ++i) {
       const int row_shift = attributes_.shifts[2 * i + by_key],
                 column_shift = attributes_.shifts[2 * i + !by_key];
       side.matrices[i] = {optional("matrix" + std::to_string(i) + suffix, ffi::U32, p),

@@ -1,7 +1,7 @@
 // Every keyword of attention, one pair at a time, for the row engine.
 #pragma once
 
-#include "common/cuts.h"
+#include "common/masking.h"
 #include "common/row_walk.h"
 #include "common/scores.h"
 
@@ -39,9 +39,9 @@ class PairRules {
       pair.token = token >= 0 && token < p.query.tokens ? token : -1;
     }
     const int query = query_of(pair), key = key_of(pair);
-    if (p.cuts.is_causal && key > query) pair.token = -1;
+    if (p.masking.is_causal && key > query) pair.token = -1;
     if (!kKeywords || pair.token < 0) return pair;
-    if (p.cuts.any_arrays() && !keeps_pair(p.cuts, batch_, head_, query, key))
+    if (p.masking.any_arrays() && !keeps_pair(p.masking, batch_, head_, query, key))
       return {-1, 0, 0, true};
     if (p.scores.any_biases()) pair.addend = Biases<Real>(p, batch_, head_).at(query, key, place);
     if (p.scores.slopes)

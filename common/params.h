@@ -9,7 +9,7 @@ namespace jsa {
 
 // Keywords that drop pairs from the plan at run time; see cuts.h. Arrays by token are padded to
 // whole tiles.
-struct Cuts {
+struct Masking {
   static constexpr int kMaxMatrices = 4;
 
   struct Side {
@@ -65,7 +65,7 @@ struct Problem {
   int batch;
   Tensor query, key, value, out, log_sum, row_max;
   Divisor group;  // the query heads that share a key head
-  Cuts cuts;
+  Masking masking;
   Scores scores;
   double scale;  // positive
   bool allow_tf32, reproducible;

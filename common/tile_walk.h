@@ -7,15 +7,15 @@
 namespace jsa {
 
 // What the cuts do to a tile. The codes between these say which of its quarters they keep.
-enum TileCode : uint8_t { kDead = 0, kWhole = 15, kCutByPair = 16 };
+enum TileCode : uint8_t { kDead = 0, kWhole = 15, kMaskedByPair = 16 };
 
 struct TileMask {
   const uint32_t* plan_bits;  // [kTile, kWordsPerRow], or null if the plan keeps every pair
-  bool by_pair;               // cut by the arrays of Cuts
+  bool by_pair;               // cut by the arrays of Masking
   bool diagonal;              // cut by is_causal
 
-  JSA_INLINE bool cut() const { return by_pair || diagonal; }
-  JSA_INLINE bool partial() const { return plan_bits || cut(); }
+  JSA_INLINE bool masked() const { return by_pair || diagonal; }
+  JSA_INLINE bool partial() const { return plan_bits || masked(); }
 };
 
 // The line with the rank-th longest list.
@@ -39,7 +39,7 @@ class TileWalk {
     runs_left_ = lesser(greater(offsets[1], 0), lists.num_runs) - first_run;
     if (falls()) run_ += runs_left_ - 1;
     bits_ = lists.bits + matrix * lists.num_slots * kTile * kWordsPerRow;
-    if (const Table& codes = p.cuts.side(kOwn).codes) {
+    if (const Table& codes = p.masking.side(kOwn).codes) {
       codes_ = codes.of<uint8_t>(batch, query_head) + int64_t{line} * codes.columns;
     }
   }
@@ -60,10 +60,10 @@ class TileWalk {
 
     constexpr int kTileWords = kTile * kWordsPerRow;
     mask.plan_bits = slot_ < 0 ? nullptr : bits_ + int64_t{slot_} * kTileWords;
-    mask.diagonal = p_->cuts.is_causal && tile == line_;
+    mask.diagonal = p_->masking.is_causal && tile == line_;
     mask.by_pair = code != kWhole;
-    if (code < kWhole && slot_ < 0 && p_->cuts.quarter_bits) {
-      mask.plan_bits = p_->cuts.quarter_bits + code * kTileWords;
+    if (code < kWhole && slot_ < 0 && p_->masking.quarter_bits) {
+      mask.plan_bits = p_->masking.quarter_bits + code * kTileWords;
       mask.by_pair = false;
     }
     return true;
@@ -73,7 +73,7 @@ class TileWalk {
   JSA_INLINE bool falls() const { return kOwn == Axis::kQuery && p_->scores.slopes; }
 
   JSA_INLINE void start_run(Run run) {
-    const bool is_causal = p_->cuts.is_causal;
+    const bool is_causal = p_->masking.is_causal;
     int limit = ceil_div((kOwn == Axis::kQuery ? p_->key : p_->query).tokens, kTile);
     if (is_causal && kOwn == Axis::kQuery) limit = lesser(limit, line_ + 1);
     const int first = lesser(greater(run.first, 0), limit);

@@ -147,7 +147,7 @@ class Backward {
     const int width = p_.query.width, value_width = p_.value.width;
     for (int row = 0; row < own_rows; row += kWidth) {
       const Origin at{tile.batch, tile.head, tile.own + row, tile.streamed};
-      const auto kept = PanelMask<Real>::template of<kOwn>(p_.cuts, mask, at);
+      const auto kept = PanelMask<Real>::template of<kOwn>(p_.masking, mask, at);
       kept.for_each_span(streamed_rows, [&](int first, int count) {
         multiply<Into::kOverwrite>(weights_, streamed_.rows(first), own_.panel(row), count, width);
         const PanelOptions<Real, kOwn> options(p_, {at.batch, at.head, at.own, at.streamed + first},

@@ -50,10 +50,10 @@ class Forward {
       const TileOrigin keys{batch, tile * kTile, p_.key_head(head)};
       key_.load(p_.key, keys);
       value_.load(p_.value, keys);
-      if (mask.by_pair) value_.clear_excluded(key_mask_bits(p_.cuts, batch), keys.token);
+      if (mask.by_pair) value_.clear_excluded(key_mask_bits(p_.masking, batch), keys.token);
       for (int row = 0; row < queries; row += kWidth) {
         const Origin at{batch, head, origin.token + row, keys.token};
-        const auto kept = PanelMask<Real>::template of<Axis::kQuery>(p_.cuts, mask, at);
+        const auto kept = PanelMask<Real>::template of<Axis::kQuery>(p_.masking, mask, at);
         kept.for_each_span(keys.rows_in(p_.key), [&](int first, int count) {
           multiply<Into::kOverwrite>(scores_, key_.rows(first), query_.panel(row), count,
                                      p_.key.width);

@@ -3,7 +3,7 @@
 // size fits without padding.
 #pragma once
 
-#include "common/cuts.h"
+#include "common/masking.h"
 #include "cpu/simd.h"
 
 namespace jsa::cpu::JSA_ISA {
@@ -73,13 +73,13 @@ class PanelMask {
 
  public:
   template <Axis kOwn>
-  static PanelMask of(const Cuts& cuts, const TileMask& mask, Origin at) {
+  static PanelMask of(const Masking& masking, const TileMask& mask, Origin at) {
     PanelMask panel;
     if (!mask.partial()) return panel;
     uint32_t any[kWordsPerRow] = {}, all[kWordsPerRow] = {~0u, ~0u, ~0u, ~0u};
     for (int lane = 0; lane < kPanel<Real>; ++lane) {
       const auto row =
-          kept_in_row<kOwn>(cuts, mask, {at.batch, at.head, at.own + lane, at.streamed});
+          kept_in_row<kOwn>(masking, mask, {at.batch, at.head, at.own + lane, at.streamed});
       for (int w = 0; w < kWordsPerRow; ++w) {
         panel.words_[w][lane / kLanes<Real>][lane % kLanes<Real>] = row.word[w];
         any[w] |= row.word[w];
@@ -120,11 +120,11 @@ class PanelMask {
 
  private:
   template <Axis kOwn>
-  static Words<kWordsPerRow> kept_in_row(const Cuts& cuts, const TileMask& mask, Origin at) {
-    auto row = kept_words<kOwn, kWordsPerRow>(cuts, mask, at);
+  static Words<kWordsPerRow> kept_in_row(const Masking& masking, const TileMask& mask, Origin at) {
+    auto row = kept_words<kOwn, kWordsPerRow>(masking, mask, at);
     if (!mask.by_pair) return row;
     for_each_comparison<kOwn>(
-        cuts, at.batch, [&](auto own_number, const int32_t* streamed, auto keeps) {
+        masking, at.batch, [&](auto own_number, const int32_t* streamed, auto keeps) {
           const int own = own_number(at.own);
           for (int w = 0; w < kWordsPerRow; ++w) {
             uint32_t word = 0;

@@ -4,7 +4,7 @@
 // The stored values bound both products, so operands come straight from L1, 16 bytes to a lane.
 // That is not the order in which a product wants them, but any order of the summed axis gives the
 // same sum, and the order of the other axes is chosen so that results leave 16 bytes at a time too.
-#include "common/cuts.h"
+#include "common/masking.h"
 #include "common/row_walk.h"
 #include "cuda/device/dispatch.cuh"
 #include "cuda/device/mma.cuh"

@@ -1,7 +1,7 @@
 // Which of a fragment's entries are kept, by a tile's mask or by dropout.
 #pragma once
 
-#include "common/cuts.h"
+#include "common/masking.h"
 #include "common/scores.h"
 #include "cuda/device/fragment.cuh"
 
@@ -12,14 +12,14 @@ template <int kColumns>
 class KeptEntries {
  public:
   template <Axis kOwn>
-  JSA_DEVICE void load(const Cuts& cuts, const TileMask& mask, Origin at) {
+  JSA_DEVICE void load(const Masking& masking, const TileMask& mask, Origin at) {
     take([&](int half) {
       return kept_words<kOwn, kColumns / 32>(
-          cuts, mask, {at.batch, at.head, at.own + fragment_row(half), at.streamed});
+          masking, mask, {at.batch, at.head, at.own + fragment_row(half), at.streamed});
     });
     if (!mask.by_pair) return;
     for_each_comparison<kOwn>(
-        cuts, at.batch, [&](auto own_number, const int32_t* streamed, auto keeps) {
+        masking, at.batch, [&](auto own_number, const int32_t* streamed, auto keeps) {
           // Most warps lie within one segment. Their rows are equal, and one vote makes a word.
           const int own = own_number(at.own + lane() % 16);
           if (__any_sync(kAllLanes, own != __shfl_sync(kAllLanes, own, 0))) {

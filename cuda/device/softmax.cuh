@@ -1,7 +1,7 @@
 // The online softmax on fragments.
 #pragma once
 
-#include "common/cuts.h"
+#include "common/masking.h"
 #include "cuda/device/fragment.cuh"
 #include "cuda/launch.h"
 

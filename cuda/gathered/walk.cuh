@@ -3,7 +3,7 @@
 // listed tokens, a step's worth at a time, wherever they lie.
 #pragma once
 
-#include "common/cuts.h"
+#include "common/masking.h"
 #include "common/row_walk.h"
 #include "cuda/device/fragment.cuh"
 #include "cuda/launch.h"
@@ -100,7 +100,7 @@ template <Axis kOwn, int kRows>
 class Walk {
  public:
   JSA_DEVICE Walk(const typename Side<kOwn>::Params& p, const Owned& owned)
-      : lists_(Side<kOwn>::lists(p)), owned_(owned), is_causal_(p.cuts.is_causal) {
+      : lists_(Side<kOwn>::lists(p)), owned_(owned), is_causal_(p.masking.is_causal) {
     const int heads = kOwn == Axis::kKey ? p.group.value() : 1;
     head_ = owned.first_head * heads, last_head_ = head_ + heads - 1;
     open_list();

@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(kThreads)
   for (Step step; walk.next(step);) {
     const Origin at{item.batch, step.head, own_start, step.start};
     KeptEntries<P::kChunk> kept;
-    if (step.mask.partial()) kept.template load<kOwn>(p.cuts, step.mask, at);
+    if (step.mask.partial()) kept.template load<kOwn>(p.masking, step.mask, at);
     const bool active = kept.any_in_warp();
     if (!__syncthreads_or(active)) continue;
 

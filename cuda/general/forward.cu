@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(kThreads)
   for (Step step; walk.next(step);) {
     const Origin at{item.batch, head, own_start, step.start};
     KeptEntries<P::kChunk> kept;
-    if (step.mask.partial()) kept.template load<Axis::kQuery>(p.cuts, step.mask, at);
+    if (step.mask.partial()) kept.template load<Axis::kQuery>(p.masking, step.mask, at);
     const bool active = kept.any_in_warp();
     if (!__syncthreads_or(active)) continue;
 
@@ -41,9 +41,10 @@ __global__ void __launch_bounds__(kThreads)
       for (int chunk = 0; chunk < P::kResultChunks; ++chunk) scale_rows(out[chunk], correction);
     }
     options.drop_out(weights);
-    products.add_a_b(out, weights,
-                     {p.value, item.batch, step.start, key_head, key_mask_bits(p.cuts, item.batch)},
-                     first_column, active);
+    products.add_a_b(
+        out, weights,
+        {p.value, item.batch, step.start, key_head, key_mask_bits(p.masking, item.batch)},
+        first_column, active);
   }
 
   const RowTotals<Real> totals = softmax.totals(p.scores.boost);

@@ -3,7 +3,7 @@
 // results take more blocks, each of which forms the scores again.
 #pragma once
 
-#include "common/cuts.h"
+#include "common/masking.h"
 #include "cuda/device/dispatch.cuh"
 #include "cuda/device/fragment.cuh"
 

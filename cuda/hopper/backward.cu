@@ -160,7 +160,7 @@ class Math {
     const Origin at{step.batch, step.head, step.own_start + own_row(), step.start};
     KeptEntries<C::kStepQueries> kept;
     // Ahead of the products, while their registers are still free.
-    load_kept<Axis::kKey>(kept, p_, step, flags_ & kCut, at, nullptr);
+    load_kept<Axis::kKey>(kept, p_, step, flags_ & kMasked, at, nullptr);
     const StepOptions<T, C::kVariant, Axis::kKey, C::kStepQueries> options(p_, step.scores, at);
 
     float weights[kScores], d_scores[kScores];
@@ -168,7 +168,7 @@ class Math {
     const Values shift(shared_.shift[stage]);
     start_a_bt<T>(weights, shared_.key[key_place_.stage()], first_key, shared_.query[stage]);
     start_a_bt<T>(d_scores, shared_.value[key_place_.stage()], first_key, shared_.d_out[stage]);
-    if ((flags_ & (kPartial | kCut)) == kPartial) {
+    if ((flags_ & (kPartial | kMasked)) == kPartial) {
       const uint32_t* const bits = step.mask.plan_bits;
       __builtin_assume(__isGlobal(bits));
       kept.load_plan_bits(bits, own_row() + step.own_start, step.start);

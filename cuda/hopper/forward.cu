@@ -179,7 +179,7 @@ class Math {
     } else if (kAfterAnother && rescale) {
       scale_rows(out_, correction);
     }
-    if ((flags & kCut) && p_.cuts.has_key_mask) clear_excluded_values(at);
+    if ((flags & kMasked) && p_.masking.has_key_mask) clear_excluded_values(at);
     return next_flags;
   }
 
@@ -188,7 +188,7 @@ class Math {
     using Tile = typename C::ValueTile;
     shared_.value_ring.wait(value_place_);
     const int row = warp_ % 4 * 32 + lane();
-    if (row < Tile::kRows && is_excluded(key_mask_bits(p_.cuts, at.batch), at.streamed + row)) {
+    if (row < Tile::kRows && is_excluded(key_mask_bits(p_.masking, at.batch), at.streamed + row)) {
       JSA_LOOP
       for (int column = 0; column < Tile::kColumns; column += 8) {
         *reinterpret_cast<uint4*>(shared_.value[value_place_.stage()].bytes +

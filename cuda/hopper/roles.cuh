@@ -56,7 +56,7 @@ enum StepFlag : uint32_t {
   kLast = 2,     // of its work item
   kPartial = 4,  // some pairs are dropped
   kNothing = 8,  // stands in for an item with no tiles; it starts past the last token
-  kCut = 16,     // not all of those are dropped by the plan
+  kMasked = 16,  // not all of those are dropped by the plan
   kEnd = 32,     // no step: the block's work is over
 };
 
@@ -73,8 +73,8 @@ static __device__ const Words<kWordsPerRow> kNoPairs[kTile] = {};
 template <Axis kOwn, int kColumns>
 JSA_DEVICE void load_kept(KeptEntries<kColumns>& kept, const Problem& p, const PostedStep& step,
                           uint32_t flags, Origin at, const uint32_t* plan_bits) {
-  if (flags & kCut) {
-    kept.template load<kOwn>(p.cuts, step.mask, at);
+  if (flags & kMasked) {
+    kept.template load<kOwn>(p.masking, step.mask, at);
   } else if (flags & kPartial) {
     kept.load_plan_bits(plan_bits, at.own, at.streamed);
   }
@@ -132,10 +132,10 @@ class StepQueue {
           if (flags & kNothing) slot.scores.key_draws -= step.start;
         }
         if (step.mask.partial()) flags |= kPartial;
-        if (step.mask.cut()) flags |= kCut;
+        if (step.mask.masked()) flags |= kMasked;
         if (!(flags & kNothing) && !walk.next(step)) flags |= kLast;
         slot.flags = flags;
-        if (staged_bits && (flags & (kPartial | kCut)) == kPartial) {
+        if (staged_bits && (flags & (kPartial | kMasked)) == kPartial) {
           posted.arrive_expecting(sizeof(TileBits));
           load_array(staged_bits[place.stage()], slot.mask.plan_bits, posted);
         } else {

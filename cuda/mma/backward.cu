@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(kThreads)
     const Origin at{item.batch, step.head, own_start, step.start};
     KeptEntries<C::kStepRows> kept;
     if (step.mask.partial()) {
-      kept.template load<kOwn>(p.cuts, step.mask, at);
+      kept.template load<kOwn>(p.masking, step.mask, at);
       if (!kept.any_in_warp()) return;
     }
     const StepOptions<T, C::kVariant, kOwn, C::kStepRows> options(

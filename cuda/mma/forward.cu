@@ -39,8 +39,9 @@ __global__ void __launch_bounds__(kThreads)
   float out[C::kFragments][C::kHeadSize / 2] = {};
   const auto load = [&](const Step& step, int stage) {
     shared.key[stage].start_load(p.key, item.batch, step.start, key_head);
-    shared.value[stage].start_load(p.value, item.batch, step.start, key_head,
-                                   step.mask.by_pair ? key_mask_bits(p.cuts, item.batch) : nullptr);
+    shared.value[stage].start_load(
+        p.value, item.batch, step.start, key_head,
+        step.mask.by_pair ? key_mask_bits(p.masking, item.batch) : nullptr);
   };
   const auto compute = [&](const Step& step, int stage) {
     const auto origin = [&](int f) {
@@ -51,7 +52,7 @@ __global__ void __launch_bounds__(kThreads)
       bool any_kept = false;
       JSA_UNROLL
       for (int f = 0; f < C::kFragments; ++f) {
-        kept[f].template load<Axis::kQuery>(p.cuts, step.mask, origin(f));
+        kept[f].template load<Axis::kQuery>(p.masking, step.mask, origin(f));
         any_kept |= kept[f].any_in_warp();
       }
       if (!any_kept) return;

@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(kThreads)
     at.streamed = step.start;
     load(p.key, p.d_key);
     KeptEntries<kStepKeys> kept;
-    if (step.mask.partial()) kept.load<Axis::kQuery>(p.cuts, step.mask, at);
+    if (step.mask.partial()) kept.load<Axis::kQuery>(p.masking, step.mask, at);
     const StepOptions<T, Variant::kOptions, Axis::kQuery, kStepKeys> options(p, head_scores, at);
     wait_for_loads();
     float scores[1][kStepKeys / 2], d_scores[1][kStepKeys / 2];

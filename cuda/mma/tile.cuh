@@ -1,7 +1,7 @@
 // Tiles in shared memory, filled by cp.async and multiplied by mma.sync.
 #pragma once
 
-#include "common/cuts.h"
+#include "common/masking.h"
 #include "cuda/device/mma.cuh"
 #include "cuda/device/work.cuh"
 

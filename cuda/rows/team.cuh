@@ -206,7 +206,8 @@ cudaError_t with_team(const RowParams& p, Body body) {
     constexpr int kMostVectors = ceil_div<int>(576 * sizeof(T), 16 * 32);
     const int vectors = greater(p.key.width, p.value.width) * sizeof(T) / 16;
     if constexpr (sizeof(T) < 8) {
-      const bool has_keywords = p.cuts.any_arrays() || p.scores.any_options() || p.scores.offsets;
+      const bool has_keywords =
+          p.masking.any_arrays() || p.scores.any_options() || p.scores.offsets;
       if (p.by_query.block_shift() == 0 && !has_keywords) {
         if (vectors <= 4) return body(Team<T, 4, 1, 4, false>{});
         if (vectors <= 8) return body(Team<T, 8, 1, 4, false>{});

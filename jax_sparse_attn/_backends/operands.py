@@ -52,22 +52,22 @@ def lowest(like: Any) -> Any:
     return jnp.finfo(like.dtype).min
 
 
-class Cuts(NamedTuple):
-    """What drops pairs from the plan at run time."""
+class Masking(NamedTuple):
+    """The keywords that drop pairs from the plan at run time."""
 
     key_mask: Any  # bool [..., 1, 1, S]
     mask: Any  # bool [..., N, T, S]
-    ranges: Any  # int32 [..., 1, 2, T]: each query's first key, and the one after its last
+    ranges: Any  # int32 [..., 1, 2, T]: each query keeps the keys from one position to another
     query_ids: Any  # int32 [..., 1, 1, T]
     key_ids: Any  # int32 [..., 1, 1, S]
 
-    def within(self, starts: jax.Array, stops: jax.Array) -> "Cuts":
+    def within(self, starts: jax.Array, stops: jax.Array) -> "Masking":
         if self.ranges is not None:
             starts = jnp.maximum(starts, self.ranges[..., :1, :])
             stops = jnp.minimum(stops, self.ranges[..., 1:, :])
         return self._replace(ranges=jnp.concatenate(jnp.broadcast_arrays(starts, stops), axis=-2))
 
-    def up_to(self, positions: jax.Array) -> "Cuts":
+    def up_to(self, positions: jax.Array) -> "Masking":
         return self.within(jnp.zeros_like(positions), positions + 1)
 
 
@@ -75,9 +75,11 @@ class Structure(NamedTuple):
     """All that is not differentiated."""
 
     plan: Any  # a Plan
-    cuts: Cuts
+    masking: Masking
     offsets: Any  # int32 [..., 1, 1, 1]: the first query's row in the plan
-    positions: Any  # int32 [..., 1, 1, 1]: its position for ALiBi, from -T to S
+    # int32 [..., 1, 1, T], for ALiBi. With one entry, the other queries follow on from that.
+    query_positions: Any
+    key_positions: Any  # int32 [..., 1, 1, S], for ALiBi and the ranges. Both count from 0 if None
     scale: Any  # [..., 1, 1, 1], positive, in place of the option
     query_draws: Any  # int32 [..., N, 1, T], for dropout
     key_draws: Any  # int32 [..., 1, 1, S]
@@ -129,9 +131,9 @@ def fits_tensor_cores(platform: str, inputs: Inputs) -> bool:
 
 def without_excluded_keys(inputs: Inputs, structure: Structure) -> Inputs:
     """A weight of zero does not stop a NaN inside a matrix product."""
-    if structure.cuts.key_mask is None:
+    if structure.masking.key_mask is None:
         return inputs
-    kept = structure.cuts.key_mask[..., 0, 0, :, None, None]
+    kept = structure.masking.key_mask[..., 0, 0, :, None, None]
     key, value = jax.tree.map(lambda x: jnp.where(kept, x, 0), (inputs.key, inputs.value))
     return inputs._replace(key=key, value=value)
 

@@ -56,7 +56,7 @@ def attend_in_chunks(
         grouped = replace(grouped, lists=_broadcast_like(grouped.lists, groups))
         if sparse_bias is not None and sparse_bias.shape[-2] > 1:
             sparse_bias = _take_rows(sparse_bias, rows)
-    named = inputs._asdict() | structure._asdict() | structure.cuts._asdict()
+    named = inputs._asdict() | structure._asdict() | structure.masking._asdict()
     named |= {"groups": groups, "tokens": tokens, "sparse_bias": sparse_bias}
 
     matrices = groups.shape[:-2]
@@ -101,14 +101,14 @@ def _attend(
         leading, layout = inputs.sparse_bias.shape[:-2], keys.shape[-2:]
         biases = jnp.broadcast_to(inputs.sparse_bias, leading + layout)
         inputs = inputs._replace(sparse_bias=jax.lax.collapse(biases, -2)[..., None, :])
-    first, positions = named["tokens"][..., :1, :], structure.positions
+    first, positions = named["tokens"][..., :1, :], structure.query_positions
     if inputs.slopes is not None:
         positions = first if positions is None else positions + first
     structure = from_named(structure)._replace(
         plan=Plan(None, rows_of_lists(keys, grouped.num_keys)),
-        cuts=from_named(structure.cuts),
+        masking=from_named(structure.masking),
         offsets=None,
-        positions=positions,
+        query_positions=positions,
     )
     return attend(replace(options, is_causal=False), inputs, structure)
 

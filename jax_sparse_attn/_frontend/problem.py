@@ -10,7 +10,7 @@ import numpy as np
 
 from .._backends.merging import by_head
 from .._backends.operands import (
-    Cuts,
+    Masking,
     Inputs,
     Options,
     Outputs,
@@ -86,10 +86,10 @@ class Problem:
             sinks += common
         scores = given.bias, given.sparse_bias, given.slopes, sinks
 
-        cuts = Cuts(given.key_mask, given.mask, None, given.query_ids, given.key_ids)
+        masking = Masking(given.key_mask, given.mask, None, given.query_ids, given.key_ids)
         if given.starts is not None:
             starts = jnp.broadcast_to(given.starts, (*given.starts.shape[:-1], sizes.queries))
-            cuts = cuts.within(starts, given.stops)
+            masking = masking.within(starts, given.stops)
         rows = positions = low_bits = None
         if given.offsets is not None:
             low_bits = given.offsets.low_bits
@@ -101,11 +101,11 @@ class Problem:
                 tokens = jnp.arange(sizes.queries, dtype=np.int32)[(None,) * (query.ndim - 1)]
                 # The last key bounds the sum, which might otherwise overflow.
                 last = tokens + jnp.minimum(self._near_offsets(), sizes.keys - tokens)
-                options, cuts = replace(options, is_causal=False), cuts.up_to(last)
+                options, masking = replace(options, is_causal=False), masking.up_to(last)
         dropout: Any = None, None
         if options.dropout_rate:
             dropout = draws(given.dropout_rng, sizes, low_bits, self.broadcast_dropout)
-        structure = Structure(None, cuts, rows, positions, scale, *dropout)
+        structure = Structure(None, masking, rows, positions, None, scale, *dropout)
         return options, Inputs(query, self.key, self.value, *scores), structure
 
     def finish(self, outputs: Outputs) -> Outputs:

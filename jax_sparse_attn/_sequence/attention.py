@@ -116,13 +116,15 @@ def _plan_of(pattern: Mask | Pattern, problem: Problem, shape: Shape) -> Plan:
 
 def _across_devices(mesh: Any, axis: str, problem: Problem, schedule: Schedule) -> Outputs:
     options, inputs, structure = problem.operands()
-    cuts, rank = structure.cuts, leading_rank(inputs)
+    masking, rank = structure.masking, leading_rank(inputs)
     if options.is_causal:
-        cuts = cuts.up_to(query_positions(inputs, structure))
-    if cuts.key_mask is None and not schedule.keys.is_aligned:
+        masking = masking.up_to(query_positions(inputs, structure))
+    if masking.key_mask is None and not schedule.keys.is_aligned:
         # A unit that two devices share is padded with zeros on each.
-        cuts = cuts._replace(key_mask=jnp.ones((1,) * (rank + 1) + (schedule.keys.length,), bool))
-    operands = Inputs(*inputs[:3]), structure._replace(cuts=cuts)
+        masking = masking._replace(
+            key_mask=jnp.ones((1,) * (rank + 1) + (schedule.keys.length,), bool)
+        )
+    operands = Inputs(*inputs[:3]), structure._replace(masking=masking)
     local = functools.partial(_on_device, replace(options, is_causal=False), axis)
     outputs = map_over_tokens(local, mesh, axis, *operands, schedule)
     if inputs.sinks is None:

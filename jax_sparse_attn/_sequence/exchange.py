@@ -31,11 +31,11 @@ def map_structure(by_query: Move, by_key: Move, structure: Structure) -> Structu
         given = (name for name in moves if getattr(tree, name) is not None)
         return tree._replace(**{name: moves[name](getattr(tree, name), -1) for name in given})
 
-    cuts = moved(
-        structure.cuts, ranges=by_query, query_ids=by_query, key_ids=by_key, key_mask=by_key
+    masking = moved(
+        structure.masking, ranges=by_query, query_ids=by_query, key_ids=by_key, key_mask=by_key
     )
     draws: Structure = moved(structure, query_draws=by_query, key_draws=by_key)
-    return draws._replace(cuts=cuts)
+    return draws._replace(masking=masking)
 
 
 def rebalance(mesh_axis: str, layout: Layout, x: jax.Array, axis: int) -> jax.Array:
@@ -83,9 +83,9 @@ class Exchange:
 
     def operands(self, inputs: Inputs, structure: Structure) -> tuple[Inputs, Structure]:
         structure = map_structure(self.take_queries, self.take_keys, structure)
-        if (ranges := structure.cuts.ranges) is not None:
-            cuts = structure.cuts._replace(ranges=self._keys_before(ranges))
-            structure = structure._replace(cuts=cuts)
+        if (ranges := structure.masking.ranges) is not None:
+            masking = structure.masking._replace(ranges=self._keys_before(ranges))
+            structure = structure._replace(masking=masking)
         inputs = map_inputs(self.take_queries, self.take_keys, inputs)
         return inputs, structure._replace(plan=self.step.plan)
 

@@ -1,4 +1,4 @@
-"""Kept blocks as packed bits, made on the device. `common/cuts.h` reads them."""
+"""Kept blocks as packed bits, made on the device. `common/masking.h` reads them."""
 
 import functools
 from typing import Any, NamedTuple

@@ -26,7 +26,7 @@ def gathering(
     platform: str, options: Options, inputs: Inputs, structure: Structure, is_backward: bool
 ) -> Gathering | None:
     """Of the keywords, they take the scale, `is_causal` and the sinks."""
-    others = inputs[3:6], structure.cuts, structure.offsets, structure.query_draws
+    others = inputs[3:6], structure.masking, structure.offsets, structure.query_draws
     if not fits_tensor_cores(platform, inputs) or jax.tree.leaves(others) or options.softcap:
         return None
     plan: Plan = structure.plan

@@ -103,7 +103,7 @@ def _parts_for(
     platform: str, options: Options, inputs: Inputs, structure: Structure, is_backward: bool
 ) -> tuple[Part, ...]:
     """None take the keywords that depend on where a token stands, or on a pair."""
-    by_position = inputs[3:6], structure.cuts.mask, structure.cuts.ranges, structure.offsets
+    by_position = inputs[3:6], structure.masking.mask, structure.masking.ranges, structure.offsets
     if options.is_causal or jax.tree.leaves(by_position):
         return ()
     plan: Plan = structure.plan
@@ -136,13 +136,13 @@ def _move_outputs(part: Part, outputs: Outputs) -> Outputs:
 
 def _move_structure(part: Part, structure: Structure) -> Structure:
     by_query, by_key = (functools.partial(_move, x, axis=-1) for x in (part.queries, part.keys))
-    cuts = structure.cuts
+    masking = structure.masking
     return structure._replace(
         plan=Plan(part.tiles, None, shortcuts=Shortcuts(split=part.split)),
-        cuts=cuts._replace(
-            key_mask=by_key(cuts.key_mask),
-            query_ids=by_query(cuts.query_ids),
-            key_ids=by_key(cuts.key_ids),
+        masking=masking._replace(
+            key_mask=by_key(masking.key_mask),
+            query_ids=by_query(masking.query_ids),
+            key_ids=by_key(masking.key_ids),
         ),
         query_draws=by_query(structure.query_draws),
         key_draws=by_key(structure.key_draws),

@@ -105,7 +105,7 @@ class KernelCall:
             softcap=np.float64(options.softcap),
             dropout_rate=np.float64(options.dropout_rate),
             is_causal=options.is_causal,
-            has_key_mask=problem.structure.cuts.key_mask is not None,
+            has_key_mask=problem.structure.masking.key_mask is not None,
             allow_tf32=options.precision != jax.lax.Precision.HIGHEST,
             reproducible=options.reproducible,
             gathers=self._gathers is not None,

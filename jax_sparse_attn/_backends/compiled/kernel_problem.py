@@ -13,7 +13,7 @@ from ..._plans.rows import RowPlan
 from ..._plans.tiles import TilePlan
 from ...masks import full
 from ...masks._boxes import TILE
-from ..operands import Cuts, Inputs, Options, Structure, runs_on_tiles
+from ..operands import Masking, Inputs, Options, Structure, runs_on_tiles
 from .bit_matrices import WHOLE, BitMatrix, plan_rows_at, rows_at, stored_blocks
 from .call_operands import pad_to
 from .tile_codes import has_quarters, quarter_bits, tile_codes
@@ -33,10 +33,10 @@ class KernelProblem:
         platform: str, options: Options, inputs: Inputs, structure: Structure, by_row: bool = False
     ) -> "KernelProblem":
         """`by_row` moves all that a tile plan says into bit matrices with a row for each query."""
-        cuts, plan = structure.cuts, structure.plan
-        matrices = [] if cuts.key_mask is None else [BitMatrix.of(cuts.key_mask, (WHOLE, 1))]
-        if cuts.mask is not None:
-            matrices.append(BitMatrix.broadcasting(cuts.mask))
+        masking, plan = structure.masking, structure.plan
+        matrices = [] if masking.key_mask is None else [BitMatrix.of(masking.key_mask, (WHOLE, 1))]
+        if masking.mask is not None:
+            matrices.append(BitMatrix.broadcasting(masking.mask))
         if not runs_on_tiles(platform, inputs, structure):
             assert plan.rows is not None
             return KernelProblem(options, inputs, structure, plan.rows, tuple(matrices))
@@ -88,9 +88,9 @@ class KernelProblem:
             block = WHOLE if words.shape[-2] == 1 else 1, matrix.block[1]
             return BitMatrix(words, block, matrix.columns)
 
-        cuts = self.structure.cuts
+        masking = self.structure.masking
         if self.options.is_causal:
-            cuts = cuts.up_to(query_positions(self.inputs, self.structure))
+            masking = masking.up_to(query_positions(self.inputs, self.structure))
         query = self.inputs.query.reshape(*batch, queries, key_heads, group, width).swapaxes(-2, -3)
         return KernelProblem(
             replace(self.options, is_causal=False),
@@ -98,7 +98,9 @@ class KernelProblem:
                 query=query.reshape(*batch, -1, key_heads, width), bias=rows(self.inputs.bias)
             ),
             self.structure._replace(
-                cuts=cuts._replace(ranges=tokens(cuts.ranges), query_ids=tokens(cuts.query_ids)),
+                masking=masking._replace(
+                    ranges=tokens(masking.ranges), query_ids=tokens(masking.query_ids)
+                ),
                 query_draws=tokens(self.structure.query_draws),
             ),
             _all_tiles((queries * group, keys), len(batch) + 1),
@@ -107,11 +109,11 @@ class KernelProblem:
 
     def tables(self, with_backward: bool) -> dict[str, Any]:
         """The optional operands, under the names that `common/attention_call.h` knows."""
-        inputs, structure, cuts = self.inputs, self.structure, self.structure.cuts
+        inputs, structure, masking = self.inputs, self.structure, self.structure.masking
         by_token = {
-            "ranges": cuts.ranges,
-            "query_ids": cuts.query_ids,
-            "key_ids": cuts.key_ids,
+            "ranges": masking.ranges,
+            "query_ids": masking.query_ids,
+            "key_ids": masking.key_ids,
             "query_draws": structure.query_draws,
             "key_draws": structure.key_draws,
         }
@@ -121,31 +123,31 @@ class KernelProblem:
             **{f"matrix{i}": matrix.words for i, matrix in enumerate(self.matrices)},
             "scale": structure.scale,
             "offsets": structure.offsets,
-            "positions": structure.positions,
+            "positions": structure.query_positions,
             "slopes": inputs.slopes,
             "sinks": inputs.sinks,
             "bfloat16_bias" if is_narrow else "bias": inputs.bias,
             "sparse_bias": inputs.sparse_bias,
         }
         if isinstance(self.plan, TilePlan):
-            tables |= self._tile_tables(cuts, with_backward)
+            tables |= self._tile_tables(masking, with_backward)
         return {name: x for name, x in tables.items() if x is not None}
 
-    def _tile_tables(self, cuts: Cuts, with_backward: bool) -> dict[str, Any]:
+    def _tile_tables(self, masking: Masking, with_backward: bool) -> dict[str, Any]:
         tables: dict[str, Any] = {}
         if self.inputs.sparse_bias is not None:
             assert self.structure.plan.rows is not None
             tables["entries"] = stored_blocks(self.structure.plan.rows, numbered=True)
-        if not self.matrices and cuts.ranges is None and cuts.query_ids is None:
+        if not self.matrices and masking.ranges is None and masking.query_ids is None:
             return tables
         matrices, quartered = list(self.matrices), None
         if self.has_layout and has_quarters(matrices[-1]):
             quartered = matrices.pop()
             tables["quarters"] = quarter_bits()[(None,) * (self.inputs.query.ndim - 2)]
         grid = block_grid(_lengths(self.inputs), (TILE, TILE))
-        tables["codes"] = tile_codes(cuts, matrices, quartered, grid, by_key=False)
+        tables["codes"] = tile_codes(masking, matrices, quartered, grid, by_key=False)
         if with_backward:
-            tables["codes_by_key"] = tile_codes(cuts, matrices, quartered, grid, by_key=True)
+            tables["codes_by_key"] = tile_codes(masking, matrices, quartered, grid, by_key=True)
             for i, matrix in enumerate(self.matrices):
                 tables[f"matrix{i}_by_key"] = matrix.transposed().words
         return tables

@@ -1,4 +1,4 @@
-"""What the run-time cuts do to each tile, so that kernels skip the dead ones and spare the whole.
+"""What the run-time masking do to each tile, so that kernels skip the dead ones and spare the whole.
 
 The codes are `TileCode` in `common/tile_walk.h`.
 """
@@ -12,7 +12,7 @@ import numpy as np
 from ..._inputs import Shape
 from ..._plans.tiles import WORDS_PER_ROW
 from ...masks._boxes import TILE
-from ..operands import Cuts
+from ..operands import Masking
 from .bit_matrices import BitMatrix, spread
 from .call_operands import pad_to
 
@@ -21,14 +21,18 @@ _HALF = TILE // 2
 
 
 def tile_codes(
-    cuts: Cuts, matrices: list[BitMatrix], quartered: BitMatrix | None, grid: Shape, by_key: bool
+    masking: Masking,
+    matrices: list[BitMatrix],
+    quartered: BitMatrix | None,
+    grid: Shape,
+    by_key: bool,
 ) -> jax.Array:
     """uint8 `[..., heads, lines, tiles]`. `quartered` is a further matrix, of large blocks."""
     verdicts = [matrix.by_tile(grid) for matrix in matrices]
-    if cuts.ranges is not None:
-        verdicts.append(_judge_ranges(cuts.ranges, grid[1]))
-    if cuts.query_ids is not None:
-        verdicts.append(_judge_segments(cuts.query_ids, cuts.key_ids))
+    if masking.ranges is not None:
+        verdicts.append(_judge_ranges(masking.ranges, grid[1]))
+    if masking.query_ids is not None:
+        verdicts.append(_judge_segments(masking.query_ids, masking.key_ids))
     codes = [
         jnp.where(some, jnp.where(every, _WHOLE, _CUT_BY_PAIR), _DEAD) for some, every in verdicts
     ]

@@ -90,8 +90,9 @@ class Step:
 
     def __init__(self, head: Head, tiles: Tiles) -> None:
         self._inputs, self._options, structure = head.inputs, head.options, head.structure
+        self._query_positions = _positions(structure.query_positions, tiles.queries)
+        self._key_positions = _positions(structure.key_positions, tiles.keys)
         self.tiles = tiles = tiles.cut(self._kept(tiles, structure))
-        self._position = 0 if structure.positions is None else structure.positions[0, 0]
         self.scale = head.options.scale if structure.scale is None else structure.scale[0, 0]
         products = tiles.scores(head.inputs.query, head.inputs.key)
         scores, self.product_slope = products * self.scale, self.scale
@@ -110,19 +111,21 @@ class Step:
             self.dropout = survives(*draws, rate).astype(scores.dtype) / (1 - rate)
 
     def _kept(self, tiles: Tiles, structure: Structure) -> list[Array]:
-        cuts, conditions = structure.cuts, []
+        masking, conditions = structure.masking, []
         if self._options.is_causal:
             conditions.append(tiles.keys <= tiles.queries)
-        conditions += [tiles.by_pair(x) for x in (cuts.key_mask, cuts.mask) if x is not None]
-        if cuts.ranges is not None:
-            starts, stops = map(tiles.by_query, cuts.ranges)
-            conditions += [starts <= tiles.keys, tiles.keys < stops]
-        if cuts.query_ids is not None:
-            conditions.append(tiles.by_query(cuts.query_ids[0]) == tiles.by_key(cuts.key_ids[0]))
+        conditions += [tiles.by_pair(x) for x in (masking.key_mask, masking.mask) if x is not None]
+        if masking.ranges is not None:
+            starts, stops = map(tiles.by_query, masking.ranges)
+            conditions += [starts <= self._key_positions, self._key_positions < stops]
+        if masking.query_ids is not None:
+            conditions.append(
+                tiles.by_query(masking.query_ids[0]) == tiles.by_key(masking.key_ids[0])
+            )
         return conditions
 
     def distances(self) -> Array:
-        differences = self._position + self.tiles.queries - self.tiles.keys
+        differences = self._query_positions - self._key_positions
         return jnp.where(self.tiles.kept, abs(differences), 0).astype(self._inputs.query.dtype)
 
     def terms(
@@ -143,6 +146,12 @@ class Step:
 
     def weights(self, shift: Array) -> Array:
         return jnp.exp(self.logits - self.tiles.at_rows(shift))
+
+
+def _positions(table: Array | None, tokens: Array) -> Array:
+    if table is None:
+        return tokens
+    return table[0, 0] + tokens if table.size == 1 else table[0].at[tokens].get(mode="clip")
 
 
 def _rounded(product: Array) -> Array:

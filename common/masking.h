@@ -49,7 +49,7 @@ class BitRow {
 // One bit for each streamed token from `at.streamed` on: its pair with `at.own` is kept, unless
 // a comparison below drops it.
 template <Axis kOwn, int kCount>
-JSA_INLINE Words<kCount> kept_words(const Cuts& cuts, const TileMask& mask, Origin at) {
+JSA_INLINE Words<kCount> kept_words(const Masking& masking, const TileMask& mask, Origin at) {
   Words<kCount> kept;
   const auto narrow = [&](auto word_from) {
     for (int i = 0; i < kCount; ++i) kept.word[i] &= word_from(at.streamed + 32 * i);
@@ -66,13 +66,13 @@ JSA_INLINE Words<kCount> kept_words(const Cuts& cuts, const TileMask& mask, Orig
   }
   if (!mask.by_pair) return kept;
   JSA_LOOP
-  for (int m = 0; m < cuts.num_matrices; ++m) {
-    const BitRow row(cuts.side(kOwn).matrices[m], at.batch, at.head, at.own);
+  for (int m = 0; m < masking.num_matrices; ++m) {
+    const BitRow row(masking.side(kOwn).matrices[m], at.batch, at.head, at.own);
     narrow([&](int first) { return row.word(first); });
   }
-  if (kOwn == Axis::kQuery && cuts.ranges) {
-    const int32_t* const range = cuts.ranges.of<int32_t>(at.batch) + at.own;
-    const int start = greater(range[0], 0), stop = greater(range[cuts.ranges.columns], 0);
+  if (kOwn == Axis::kQuery && masking.ranges) {
+    const int32_t* const range = masking.ranges.of<int32_t>(at.batch) + at.own;
+    const int start = greater(range[0], 0), stop = greater(range[masking.ranges.columns], 0);
     narrow([&](int first) { return low_bits(stop - first) & ~low_bits(start - first); });
   }
   return kept;
@@ -81,43 +81,43 @@ JSA_INLINE Words<kCount> kept_words(const Cuts& cuts, const TileMask& mask, Orig
 // The cuts that compare a number of each owned token with one of each streamed token. For each,
 // calls `visit(own_number(token), streamed_numbers, keeps(own, streamed))`.
 template <Axis kOwn, typename Visit>
-JSA_INLINE void for_each_comparison(const Cuts& cuts, int batch, Visit visit) {
-  if (cuts.query_ids) {
+JSA_INLINE void for_each_comparison(const Masking& masking, int batch, Visit visit) {
+  if (masking.query_ids) {
     const int32_t* const own =
-        (kOwn == Axis::kQuery ? cuts.query_ids : cuts.key_ids).of<int32_t>(batch);
+        (kOwn == Axis::kQuery ? masking.query_ids : masking.key_ids).of<int32_t>(batch);
     visit([own](int token) { return own[token]; },
-          (kOwn == Axis::kQuery ? cuts.key_ids : cuts.query_ids).of<int32_t>(batch),
+          (kOwn == Axis::kQuery ? masking.key_ids : masking.query_ids).of<int32_t>(batch),
           [](int a, int b) { return a == b; });
   }
-  if (kOwn == Axis::kKey && cuts.ranges) {
-    const int32_t* const starts = cuts.ranges.of<int32_t>(batch);
+  if (kOwn == Axis::kKey && masking.ranges) {
+    const int32_t* const starts = masking.ranges.of<int32_t>(batch);
     const auto itself = [](int key) { return key; };
     visit(itself, starts, [](int key, int start) { return start <= key; });
-    visit(itself, starts + cuts.ranges.columns, [](int key, int stop) { return key < stop; });
+    visit(itself, starts + masking.ranges.columns, [](int key, int stop) { return key < stop; });
   }
 }
 
 // The words of `key_mask`, or null.
-JSA_INLINE const uint32_t* key_mask_bits(const Cuts& cuts, int batch) {
-  return cuts.has_key_mask ? cuts.by_query.matrices[0].of<uint32_t>(batch) : nullptr;
+JSA_INLINE const uint32_t* key_mask_bits(const Masking& masking, int batch) {
+  return masking.has_key_mask ? masking.by_query.matrices[0].of<uint32_t>(batch) : nullptr;
 }
 
 JSA_INLINE bool is_excluded(const uint32_t* key_mask, int key) {
   return key_mask && !(key_mask[key / 32] >> key % 32 & 1);
 }
 
-JSA_INLINE bool keeps_pair(const Cuts& cuts, int batch, int head, int query, int key) {
-  if (cuts.is_causal && key > query) return false;
+JSA_INLINE bool keeps_pair(const Masking& masking, int batch, int head, int query, int key) {
+  if (masking.is_causal && key > query) return false;
   JSA_LOOP
-  for (int m = 0; m < cuts.num_matrices; ++m) {
-    if (!(BitRow(cuts.by_query.matrices[m], batch, head, query).from(key) & 1)) return false;
+  for (int m = 0; m < masking.num_matrices; ++m) {
+    if (!(BitRow(masking.by_query.matrices[m], batch, head, query).from(key) & 1)) return false;
   }
-  if (cuts.ranges) {
-    const int32_t* const range = cuts.ranges.of<int32_t>(batch) + query;
-    if (key < range[0] || key >= range[cuts.ranges.columns]) return false;
+  if (masking.ranges) {
+    const int32_t* const range = masking.ranges.of<int32_t>(batch) + query;
+    if (key < range[0] || key >= range[masking.ranges.columns]) return false;
   }
-  return !cuts.query_ids ||
-         cuts.query_ids.of<int32_t>(batch)[query] == cuts.key_ids.of<int32_t>(batch)[key];
+  return !masking.query_ids ||
+         masking.query_ids.of<int32_t>(batch)[query] == masking.key_ids.of<int32_t>(batch)[key];
 }
 
 }  // namespace jsa
