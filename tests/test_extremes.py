@@ -108,6 +108,24 @@ def test_alibi_at_far_positions(attend, offset, sink):
         close(attend(Q, K, V, query_offset=offset, alibi_slopes=[slope], sinks=sinks), (out, lse))
 
 
+@pytest.mark.parametrize("offset", [2**24 + 1, -(2**31)])
+def test_sinks_take_the_whole_gradient_at_far_positions(attend, offset):
+    """ALiBi leaves the keys no weight, so each lse is its sink."""
+    q, k, v = make_inputs("float32", 65, 16, N=16, K=2, D=8)[:3]
+    slopes, sinks = np.linspace(0.01, 0.3, 16, dtype=np.float32), normal(0, 16)
+
+    @jax.jit
+    @partial(jax.grad, argnums=(0, 1), has_aux=True)
+    def gradients(slopes, sinks, offsets):
+        lse = attend(q, k, v, query_offset=offsets, alibi_slopes=slopes, sinks=sinks)[1]
+        return lse.sum(), lse
+
+    (d_slopes, d_sinks), lse = gradients(slopes, sinks, np.full(len(q), offset, np.int32))
+    close((lse, d_sinks), (np.broadcast_to(sinks, lse.shape), lse.size / 16))
+    # It is the difference of two sums over the rows, each times the offset.
+    close(d_slopes / abs(float(offset)) / (lse.size / 16), 0, 1e-6)
+
+
 def test_causal_attention_and_dropout_at_far_positions():
     drops = {"dropout_rate": 0.5, "dropout_rng": jax.random.key(0), "is_causal": True}
     close(jsa.attention(Q, K, V, is_causal=True, query_offset=2**31 - 2), jsa.attention(Q, K, V))

@@ -144,6 +144,23 @@ def test_keywords_and_dropout_do_not_depend_on_the_split():
     assert_splits(with_gradients(attend), specs, operands, kinds=MESHES)
 
 
+@pytest.mark.parametrize("keys", [0, 16])
+@pytest.mark.parametrize("specs", [None, (P("x"), P("x"), P("y"))], ids=["host", "crosswise"])
+def test_far_alibi_and_sinks_follow_the_querys_explicit_split(keys, specs):
+    @jax.jit
+    @with_gradients
+    def attend(slopes, sinks, offsets, q, k, v):
+        keywords = {"alibi_slopes": slopes, "sinks": sinks, "query_offset": offsets}
+        out, lse = jsa.attention(q, k[:, :keys], v[:, :keys], **keywords, return_lse=True)
+        return out + lse[..., None]
+
+    mesh, arrays = mesh_of("explicit"), inputs()
+    tables = abs(normal(1, N)) / 50, normal(2, N), np.int32([0, 3, 40, -200])
+    given = tables if specs is None else place(mesh, specs, tables)
+    results = attend(given[:2], given[2], *place(mesh, DENSE, arrays))
+    assert_close(results, attend(tables[:2], tables[2], *arrays))
+
+
 @pytest.mark.parametrize(
     ("heads", "key_heads", "key_spec"),
     [(8, 1, P()), (8, 2, P(None, None, "x")), (8, 4, P(None, None, ("x", "y")))],

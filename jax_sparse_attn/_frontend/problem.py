@@ -10,8 +10,8 @@ import numpy as np
 
 from .._backends.merging import by_head
 from .._backends.operands import (
-    Masking,
     Inputs,
+    Masking,
     Options,
     Outputs,
     Structure,
@@ -22,6 +22,7 @@ from .._inputs import Shape
 from .._patterns.pattern import Pattern
 from .._plans.engines import Plan, cached_plan
 from .._plans.groups import GroupedLists
+from .._primitives.explicit_mesh import split_like
 from ..masks import Mask, causal
 from ..masks._mask import intersect
 from .arguments import Arguments
@@ -81,7 +82,7 @@ class Problem:
         sizes = Sizes.of(query, self.key)
         if given.scale is not None:
             query, scale = _take_out_scale(query, given.scale)
-        sinks, common = self._sinks(), self._common_alibi()
+        sinks, common = self._sinks_and_common_alibi(Inputs(query, self.key, self.value))
         if sinks is not None and common is not None:
             sinks += common
         scores = given.bias, given.sparse_bias, given.slopes, sinks
@@ -110,26 +111,35 @@ class Problem:
 
     def finish(self, outputs: Outputs) -> Outputs:
         """Takes the part of ALiBi that `operands` left out from the lse."""
-        if (table := self._common_alibi()) is None:
+        sinks, table = self._sinks_and_common_alibi(outputs)
+        if table is None:
             return outputs
         common, nothing = by_head(table), lowest(table)
         fixed = jax.lax.stop_gradient(common)
         row_max = jnp.where(outputs.is_empty, nothing, (outputs.row_max - fixed).clip(nothing))
         log_sum = jnp.where(outputs.is_empty, nothing, outputs.log_sum - (common - fixed))
-        if (sinks := self._sinks()) is not None:
+        if sinks is not None:
             # A sink that leads its row is put back as it was given, since the sum has rounded it.
             sink = jax.lax.stop_gradient(by_head(sinks))
             row_max = jnp.where(outputs.row_max == sink + fixed, sink, row_max)
         return Outputs(outputs.out, log_sum, row_max)
 
-    def _common_alibi(self) -> Any:
-        """What ALiBi takes from all of a head's scores for the way past `_near_offsets`."""
-        offsets, slopes = self.keywords.offsets, self.keywords.slopes
-        if offsets is None or slopes is None:
-            return None
-        cut_off = abs(offsets.nearest - self._near_offsets()).astype(slopes.dtype)
-        # Never fused with a sum, which `finish` must be able to repeat exactly.
-        return jax.lax.optimization_barrier(slopes * (offsets.excess + cut_off))
+    def _sinks_and_common_alibi(self, lead: Inputs | Outputs) -> tuple[Any, Any]:
+        """Tables that are split over devices as `lead` is, or None.
+
+        The second is what ALiBi takes from all of a head's scores for the way past `_near_offsets`.
+        """
+        given, slopes, distance = self.keywords, None, None
+        if given.offsets is not None and given.slopes is not None:
+            cut_off = abs(given.offsets.nearest - self._near_offsets()).astype(given.slopes.dtype)
+            slopes, distance = given.slopes, given.offsets.excess + cut_off
+        tables = split_like(lead, (given.sinks, given.misread, slopes, distance))
+        sinks, misread, slopes, distance = tables
+        if misread is not None:
+            # A NaN sink spoils all of its head's results, at no cost to the others.
+            absent = np.array(-np.inf, accumulator_dtype(self.query.dtype))
+            sinks = jnp.where(misread, np.nan, absent if sinks is None else sinks)
+        return sinks, None if slopes is None else _rounded(slopes * distance)
 
     def _near_offsets(self) -> jax.Array:
         """No farther out than puts all queries before, or after, all keys.
@@ -143,13 +153,14 @@ class Problem:
         )
         return near
 
-    def _sinks(self) -> Any:
-        """A NaN sink spoils all of its head's results, at no cost to the others."""
-        sinks, misread = self.keywords.sinks, self.keywords.misread
-        if misread is None:
-            return sinks
-        absent = np.array(-np.inf, accumulator_dtype(self.query.dtype))
-        return jnp.where(misread, np.nan, absent if sinks is None else sinks)
+
+def _rounded(product: jax.Array) -> jax.Array:
+    """Keeps XLA from fusing a product with a sum, which an `optimization_barrier` does not.
+
+    XLA repeats the sum for each of its uses. Fused in only some, a large one would differ from
+    itself by whole units, and those go into an exponent.
+    """
+    return jnp.maximum(product, lowest(product))
 
 
 def _bounded_softcap(softcap: float, dtype: Any) -> float:

@@ -113,6 +113,22 @@ def resized(trees: Any, types: Any, shardings: list[jax.NamedSharding]) -> Any:
     return jax.tree.unflatten(structure, map(one, leaves, jax.tree.leaves(types), shardings))
 
 
+def split_like(lead: Inputs | Outputs, tables: Any) -> Any:
+    """Splits the tables' batch and heads as `lead`'s are, for arithmetic outside a primitive."""
+    split = Split.of(lead[0].ndim - 2, (lead, tables))
+    if not split.mesh.explicit_axes:
+        return tables
+
+    def place(x: Any, sharding: jax.NamedSharding) -> Any:
+        # JAX cannot gather a split cotangent for a host array, whose type has no mesh.
+        if _type_of(x).sharding.mesh.empty:
+            x = jax.reshard(x, sharding.update(spec=jax.P()))
+        return resharded(x, sharding)
+
+    leaves, structure = jax.tree.flatten(tables)
+    return jax.tree.unflatten(structure, map(place, leaves, split.shardings(tables)))
+
+
 def split_over(x: Any, axis: int) -> Names:
     names = _type_of(x).sharding.spec[axis]
     return (names,) if isinstance(names, str) else tuple(names or ())
