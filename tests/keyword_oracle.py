@@ -298,7 +298,9 @@ class Oracle:
         # Not linearised: a logit's noise may be far above 1, and its gap larger still.
         highest = gaps + SPREAD * ~tied * np.sqrt(noise**2 + at(noise, best) ** 2)
         rise = (counts * np.exp(np.minimum(highest, 50)) / sums - weights) / SPREAD
-        self.common_noise = 8 * unit  # shared by all weights of a row, so it never averages out
+        lean = self._lean_of_sums(gaps[..., :-1])
+        # Shared by all weights of a row, so it never averages out.
+        self.common_noise = 8 * unit + lean.max(axis=-2, keepdims=True, initial=0)
         own = unit * (
             4 + np.sqrt(total(weights != 0)) / 2 + np.minimum(abs(lse), self.units.whole_lse)
         )
@@ -306,9 +308,22 @@ class Oracle:
         most = np.minimum(weights + SPREAD * moved, 1)
         self.weights = Estimate(weights[..., :-1], moved[..., :-1])
         self.sink_weights, self.most = Estimate(weights[..., -1:], moved[..., -1:]), most[..., :-1]
-        self.lse = Estimate(lse, total(most * noise) + own + unit * np.where(is_empty, 0, abs(lse)))
+        rounding = own + lean + unit * np.where(is_empty, 0, abs(lse))
+        self.lse = Estimate(lse, total(most * noise) + rounding)
         # The reference in float64 rounds no score away.
         self.suits_reference = not (self.absorbed & (self.most > 0)).any()
+
+    def _lean_of_sums(self, gaps):
+        """The noise of each row's sum of weights, from roundings that are not independent.
+
+        Weights that agree to within the last place of their running sum all round the same way.
+        Each moves the sum by up to a unit of its size so far, which is half a unit on average.
+        A weight of exactly 1 adds no rounding.
+        """
+        entries, unit = self.counts * (gaps > -np.inf), self.units.wide
+        best = gaps.max(axis=-1, keepdims=True, initial=-np.inf)
+        agree = (gaps >= best - 2 * unit * total(entries)) & (gaps != 0)
+        return unit / 2 * total(entries * agree) / SPREAD
 
     def _dropout(self):
         if not (rate := self.given.get("dropout_rate")):
