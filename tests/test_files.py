@@ -1,14 +1,17 @@
 """save and load. Releases wrote the files in `saved/`, which must open for ever."""
 
+import copy
 import io
+import json
 import os
+import pickle
 import re
 import stat
 import tempfile
 import tracemalloc
 import zipfile
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import jax
@@ -90,6 +93,107 @@ def test_only_what_older_releases_would_misread_is_of_a_newer_version(queries, v
     with np.load(tmp_path / "x.npz") as arrays:
         assert (arrays["version"], "groups" in arrays) == (version, version == 2)
     assert jsa.load(tmp_path / "x.npz").shape == (queries, 1000)
+
+
+LENGTH = 3900
+STRIDED = masks.window(31) | masks.strided(29)
+RULES = {
+    "strided": masks.causal() & STRIDED,
+    "dilated": masks.strided(8) & masks.window(1500, 1500) & ~masks.prefix(3),
+    "fixed": masks.causal() & (masks.chunked(100) | masks.global_tokens(range(99, LENGTH, 100))),
+    "fixed, by a function": masks.chunked(100) | masks.from_function(lambda i, j: j % 100 >= 85),
+    "image": masks.neighborhood((29, 130), (8, 2), start=3, edge="shift"),
+    "strided, in documents": STRIDED & masks.segments(np.arange(LENGTH) // 3000),
+    "strided, and causal blocks": masks.causal()
+    & (masks.strided(29) | masks.blocks(np.eye(31, k=-9), 128)),
+}
+
+
+@cache
+def reordered(name):
+    return BlockPattern.from_mask(RULES[name], (LENGTH, LENGTH))
+
+
+def tiles_of_parts(pattern):
+    return [int(x.tiles.by_query.runs[..., 1].sum()) for x in pattern._plan.shortcuts.parts]
+
+
+def saved_and_loaded(pattern, folder):
+    jsa.save(folder / "x.npz", pattern)
+    return jsa.load(folder / "x.npz")
+
+
+def assert_attends_as(pattern, rule):
+    """With equal scores, each output is the mean of the kept values."""
+    q, v = np.zeros((LENGTH, 1, 1), np.float32), normal(0, (LENGTH, 4))
+    kept = rule.to_dense((LENGTH, LENGTH))
+    out = jsa.attention(q, q, v[:, None], pattern, precision="highest")
+    np.testing.assert_allclose(out[:, 0], kept @ v / kept.sum(1)[:, None].clip(1), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_a_loaded_pattern_keeps_its_reordered_tiles(name, tmp_path):
+    loaded = saved_and_loaded(reordered(name), tmp_path)
+    assert tiles_of_parts(loaded) == tiles_of_parts(reordered(name)) != []
+    assert_attends_as(loaded, RULES[name])
+
+
+def through_nnx(pattern, _):
+    module = nnx.Dict(pattern=pattern)
+    assert not nnx.state(module)
+    return nnx.merge(*nnx.split(module))["pattern"]
+
+
+COPIES = {
+    "file": saved_and_loaded,
+    "pickle": lambda x, _: pickle.loads(pickle.dumps(x)),
+    "deepcopy": lambda x, _: copy.deepcopy(x),
+    "jit": lambda x, _: jax.jit(lambda y: y)(x),
+    "reshape": lambda x, _: x.reshape((1, 1)),
+    "nnx": through_nnx,
+}
+
+
+@pytest.mark.parametrize("way", COPIES)
+def test_a_copy_keeps_its_reordered_tiles_and_saves_them(way, tmp_path):
+    original = reordered("strided")
+    copied = COPIES[way](original, tmp_path)
+    loaded = saved_and_loaded(copied, tmp_path)
+    assert tiles_of_parts(loaded) == tiles_of_parts(copied) == tiles_of_parts(original)
+    assert jax.tree.structure(loaded) == jax.tree.structure(copied)
+
+
+def with_hints(hints, folder):
+    jsa.save(path := folder / "x.npz", reordered("strided"))
+    with np.load(path) as arrays:
+        changed = {**arrays, "hints": hints if isinstance(hints, str) else json.dumps(hints)}
+    assert changed["version"] == 1  # A release that knows no hints reads the pairs.
+    np.savez(path, **changed)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("hints", "parts"),
+    [
+        ([["strided", 29]], 2),
+        ([["strided", 29], ["window", 40, 40]], 2),
+        ([["a later kind"], ["strided", 0], ["strided", 2.5], None, ["strided", 29]], 2),
+        ([["neighborhood", [30, 130], 2, 0, "wrap"], ["global_keys", [5]]], 0),
+        ([["&", *[["strided", 29]] * 65]], 0),
+        ([["prefix", 0]] * 6 + [["strided", 29]], 0),
+        pytest.param("[" * 10**5, 0, id="deep"),
+        ("no JSON", 0),
+    ],
+)
+def test_wrong_hints_change_no_result(hints, parts, tmp_path):
+    loaded = jsa.load(with_hints(hints, tmp_path))
+    assert len(tiles_of_parts(loaded)) == parts
+    assert_attends_as(loaded, RULES["strided"])
+
+
+def test_hints_take_no_more_memory_than_is_allowed(tmp_path):
+    with pytest.raises(ValueError, match="its reordering asks for"):
+        jsa.load(with_hints([["strided", 29]], tmp_path), max_bytes=LENGTH)
 
 
 def test_every_saved_file_is_tested():

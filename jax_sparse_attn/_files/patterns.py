@@ -10,9 +10,12 @@ from .._patterns.csr import CSRPattern
 from .._patterns.pattern import Pattern
 from .._patterns.top_k import TopKPattern
 from .._plans.rows import BlockBits, RowLists, entry_lines
+from ..masks._hints import read_hints
 from .fields import Fields
 
 KINDS = {"block": BlockPattern, "csr": CSRPattern, "top_k": TopKPattern}
+# What a hint's order of tokens takes for each of them.
+_BYTES_TO_REORDER = 16
 
 
 def pattern_arrays(pattern: Pattern) -> dict[str, Any]:
@@ -25,6 +28,7 @@ def pattern_arrays(pattern: Pattern) -> dict[str, Any]:
         "dynamic": pattern._is_dynamic,
         "unclear_axes": contents.unclear_axes,
         "groups": contents.groups,
+        "hints": contents.hints,
         "list_length": None if list_length is None else np.int64(list_length),
         "indptr": stored.by_query.offsets,
         "indices": stored.by_query.indices,
@@ -64,7 +68,9 @@ def pattern_from(fields: Fields) -> Pattern:
         )
     else:
         _require_row_major(fields, lists, grid)
-    return from_stored(lists, _bits(fields, lists, block), block, shape, dynamic, unclear)
+    hints = read_hints(fields.text("hints")) if "hints" in fields else []
+    fields.claim("reordering", _BYTES_TO_REORDER * len(hints) * (queries + keys))
+    return from_stored(lists, _bits(fields, lists, block), block, shape, dynamic, unclear, hints)
 
 
 def _lists(fields: Fields, batch: tuple[int, ...], grid: Shape) -> RowLists:

@@ -1,5 +1,6 @@
 """Block-sparse patterns."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -37,7 +38,8 @@ from .._plans.tile_blocks import stacked_bits, touched_blocks
 from .._plans.tiles import plan_tiles
 from ..masks import Mask
 from ..masks._cut_blocks import CutBlocks
-from ..masks._mask import broadcast_matrices, intersect, stack
+from ..masks._hints import Hinted, write_hints
+from ..masks._mask import Complement, broadcast_matrices, intersect, stack
 from ..masks._tables import Blocks, Dense
 from .indices import in_range, index_array
 from .pattern import Pattern, checked_mask
@@ -154,6 +156,7 @@ def from_stored(
     shape: Shape,
     dynamic: bool,
     unclear_axes: bool,
+    hints: Sequence[Mask],
 ) -> BlockPattern:
     """Plans anew the concrete value layout of a pattern that was not made from index lists."""
     batch_shape, grid = lists.offsets.shape[:-1], block_grid(shape, block_size)
@@ -177,7 +180,16 @@ def from_stored(
         return _from_dynamic_layout(
             layout, block_size, None if bits is None else joined, shape, unclear_axes
         )
-    return _build(joined, shape, block_size, blocks, whole_blocks=bits is None)
+    if len(rules) == 1 and (hints or not batch_shape):
+        joined = _hinted(rules[0], hints, shape)
+    pattern = _build(joined, shape, block_size, blocks, whole_blocks=bits is None)
+    return pattern if pattern.batch_shape == batch_shape else pattern.reshape(batch_shape)
+
+
+def _hinted(pairs: Mask, hints: Sequence[Mask], shape: Shape) -> Mask:
+    rest = functools.reduce(intersect, map(Complement, hints), pairs)
+    is_covered = bool(hints) and plan_tiles(rest, shape).max_tiles == 0
+    return Hinted(pairs, tuple(hints), None if is_covered else rest)
 
 
 def _build(
@@ -197,7 +209,9 @@ def _build(
     stored = plan_rows(lists, shape, block_size, bits)
     # Rows would pay for every pair of a block, kept or not.
     plan = plan_beside(tiles, shape, stored if bits is None else None, rule)
-    return object.__new__(BlockPattern)._store(stored, plan)
+    # Hints are static, so where they are of no use they would only make jit trace again.
+    hints = write_hints(rule, shape) if plan.shortcuts.parts else None
+    return object.__new__(BlockPattern)._store(stored, plan, hints=hints)
 
 
 def _from_dynamic_layout(

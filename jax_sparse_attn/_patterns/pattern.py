@@ -36,6 +36,8 @@ class Contents:
     list_length: int | None = field(metadata={"static": True})
     # Whether it was made from arrays whose leading axes are as often examples as heads.
     unclear_axes: bool = field(metadata={"static": True})
+    # For `save`, if the plan reorders tokens: the terms of the rule, from `write_hints`.
+    hints: str | None = field(metadata={"static": True})
 
 
 register_for_export(Contents)
@@ -66,6 +68,7 @@ class Pattern(ABC):
         *,
         groups: Any = None,
         unclear_axes: bool = False,
+        hints: str | None = None,
     ) -> Self:
         plan = plan or Plan(None, stored)
         rows = None if plan.rows is stored else plan.rows
@@ -79,6 +82,7 @@ class Pattern(ABC):
             plan.rows_cut_tiles,
             list_length,
             unclear_axes,
+            hints,
         )
         # NumPy leaves move now, so that passing a pattern into jit copies nothing.
         with jax.ensure_compile_time_eval():

@@ -19,7 +19,7 @@ from ._boxes import TILE, Bits, Boxes, Layout, TileBits, Verdict, pack_bits
 # Bounds the temporaries of a rule that is evaluated pair by pair.
 _TILES_PER_PIECE = 64
 # Each term of a union is planned on its own.
-_MOST_TERMS = 6
+MOST_TERMS = 6
 # Masks are walked by recursion, within Python's limit on it, and a rule is visited at each mention.
 _MOST_LEVELS, _MOST_RULES = 128, 2**16
 
@@ -224,7 +224,7 @@ class Intersection(_Junction):
 
     def _terms(self) -> list[Mask]:
         factors = [part._terms() for part in self.parts]
-        if not 1 < math.prod(map(len, factors)) <= _MOST_TERMS:
+        if not 1 < math.prod(map(len, factors)) <= MOST_TERMS:
             return [self]
         return [functools.reduce(intersect, each) for each in itertools.product(*factors)]
 
@@ -241,7 +241,7 @@ class Union(_Junction):
 
     def _terms(self) -> list[Mask]:
         terms = [term for part in self.parts for term in part._terms()]
-        return terms if len(terms) <= _MOST_TERMS else [self]
+        return terms if len(terms) <= MOST_TERMS else [self]
 
 
 def join_tile_bits(join: Callable[..., Any], first: TileBits, second: TileBits) -> TileBits:
