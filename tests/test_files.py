@@ -23,6 +23,7 @@ from oracle import coin_flips, make_inputs, normal
 from saved import cases
 from saved.cases import BIAS, LISTS, MATRIX, PACKED, PATTERNS, SHAPE
 from saved.cases import FOLDER as SAVED
+from test_shortcuts import assert_keep_each_pair_once
 
 import jax_sparse_attn as jsa
 from jax_sparse_attn import BlockPattern, CSRPattern, TopKPattern, masks
@@ -124,7 +125,9 @@ def saved_and_loaded(pattern, folder):
 
 
 def assert_attends_as(pattern, rule):
-    """With equal scores, each output is the mean of the kept values."""
+    if parts := jax.device_get(pattern._plan.shortcuts.parts):  # which not every device runs
+        assert_keep_each_pair_once(parts, rule, (LENGTH, LENGTH))
+    # With equal scores, each output is the mean of the kept values.
     q, v = np.zeros((LENGTH, 1, 1), np.float32), normal(0, (LENGTH, 4))
     kept = rule.to_dense((LENGTH, LENGTH))
     out = jsa.attention(q, q, v[:, None], pattern, precision="highest")
