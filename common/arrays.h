@@ -17,6 +17,10 @@ constexpr int element_bytes(DType dtype) {
 // The axis whose tokens a worker owns while it streams those of the other.
 enum class Axis { kQuery, kKey };
 
+JSA_INLINE constexpr Axis opposite(Axis axis) {
+  return axis == Axis::kQuery ? Axis::kKey : Axis::kQuery;
+}
+
 // Maps an index of the flattened batch to the index in an operand that lacks some batch axes.
 struct Broadcast {
   static constexpr int kMaxSpans = 4;
@@ -46,6 +50,23 @@ struct Tensor {
   Broadcast batch;
   int tokens, heads, width;
 
+  // A tile plan counts in places. Where those are not the tokens in their own order, this table
+  // has the token at each place.
+  const int32_t* addresses = nullptr;
+  int num_addresses = 0;
+  int64_t address_stride = 0;  // between examples
+  // For a result: it already holds that of other pairs, with which the kernel joins its own.
+  bool accumulates = false;
+
+  JSA_INLINE int places() const { return addresses ? num_addresses : tokens; }
+
+  // The token at a place, or -1 if it has none: such a place reads as zeros and stores nothing.
+  JSA_INLINE int address(int batch_index, int place) const {
+    if (addresses)
+      place = place < num_addresses ? addresses[batch_index * address_stride + place] : -1;
+    return static_cast<unsigned>(place) < static_cast<unsigned>(tokens) ? place : -1;
+  }
+
   JSA_INLINE int64_t token_stride() const { return int64_t{heads} * width; }
 
   // Results have the whole batch.
@@ -72,36 +93,6 @@ struct Matrices {
   }
 };
 
-struct Run {
-  int32_t first, count, slot;  // a negative slot keeps every pair
-};
-
-// One direction of a plan; jax_sparse_attn/_plans/tiles.py describes the arrays.
-struct TileLists : Matrices {
-  const int32_t* order;
-  const int32_t* offsets;
-  const Run* runs;
-  const uint32_t* bits;
-  int num_lines, num_runs, num_slots;
-};
-
-// The same for a plan by rows; see jax_sparse_attn/_plans/rows.py. An entry is a block of
-// 2^own_shift by 2^other_shift pairs, and a line here is a line of blocks.
-struct RowLists : Matrices {
-  const int32_t* offsets;
-  const int32_t* indices;
-  const int32_t* places;  // null if the entries are in the order of the value layout
-  const int32_t* slots;   // null if every block keeps all of its pairs
-  const uint32_t* bits;
-  int num_lines, num_entries, num_slots;
-  int own_tokens, other_tokens, own_shift, other_shift;
-  Axis own;
-
-  JSA_INLINE int block_shift() const { return own_shift + other_shift; }
-  JSA_INLINE int words_per_block() const { return ceil_div(1 << block_shift(), 32); }
-  JSA_INLINE int padded_tokens() const { return num_lines << own_shift; }
-};
-
 // An optional operand, row-major [batch, heads, rows, columns].
 struct Table : Matrices {
   void* data;
@@ -120,6 +111,38 @@ struct Table : Matrices {
   }
 
   int64_t size() const { return int64_t{batch.count} * heads * rows * columns; }
+};
+
+struct alignas(16) Run {
+  int32_t first, count;
+  int32_t slot;    // of its bit mask; a negative one keeps every pair
+  int32_t number;  // how many tiles the matrix lists before this run
+};
+
+// One direction of a plan; jax_sparse_attn/_plans/tiles.py describes the arrays.
+struct TileLists : Matrices {
+  const int32_t* order;
+  const int32_t* offsets;
+  const Run* runs;
+  Table bits;  // a row for each slot
+  int num_lines, num_runs;
+};
+
+// The same for a plan by rows; see jax_sparse_attn/_plans/rows.py. An entry is a block of
+// 2^own_shift by 2^other_shift pairs, and a line here is a line of blocks.
+struct RowLists : Matrices {
+  const int32_t* offsets;
+  const int32_t* indices;
+  const int32_t* places;  // null if the entries are in the order of the value layout
+  const int32_t* slots;   // null if every block keeps all of its pairs
+  const uint32_t* bits;
+  int num_lines, num_entries, num_slots;
+  int own_tokens, other_tokens, own_shift, other_shift;
+  Axis own;
+
+  JSA_INLINE int block_shift() const { return own_shift + other_shift; }
+  JSA_INLINE int words_per_block() const { return ceil_div(1 << block_shift(), 32); }
+  JSA_INLINE int padded_tokens() const { return num_lines << own_shift; }
 };
 
 // One bit for each block of 2^row_shift owned by 2^column_shift streamed tokens, 32 to a column.

@@ -10,15 +10,20 @@ namespace jsa {
 
 struct AttentionAttributes {
   double scale, softcap, dropout_rate;
-  bool is_causal, has_key_mask, allow_tf32, reproducible;
-  bool gathers;                                  // a call by rows runs on tensor cores
-  int32_t heavy_queries, heavy_keys;             // see LineOrder
+  bool is_causal, allow_tf32, reproducible;
   int32_t plan_rows, block_queries, block_keys;  // of the pattern
-  int32_t query_pieces, key_pieces, parts;       // see cuda/launch.h and params.h
-  ffi::Span<const int32_t> shifts;               // by query and by key, for each bit matrix
-  // The optional operands and results, which come last: names, each followed by a space.
+  int32_t num_matrices;
+  int64_t shifts;  // a byte by query and a byte by key, for each bit matrix
+  // The optional operands and results, which come last: names, each followed by a space. If the
+  // call accumulates, operands named "earlier" share their memory with its first results.
   std::string_view operands, results;
-  std::string_view kernels, forms;
+  std::string_view forms;
+
+  // The route: see jax_sparse_attn/_backends/route.py. On the CPU, `kernels` is an instruction set.
+  std::string_view kernels, key_kernels, hopper_kernels, hopper_key_kernels;
+  int32_t head_size, hopper_head_size;
+  int32_t splits, query_pieces, key_pieces;  // see params.h and cuda/launch.h
+  int32_t heavy_queries, heavy_keys;         // see LineOrder
 };
 
 class AttentionCall : public CallBuffers {
@@ -27,8 +32,9 @@ class AttentionCall : public CallBuffers {
                 const AttentionAttributes& attributes)
       : CallBuffers(operands, results, attributes.forms), attributes_(attributes) {}
 
+  // `gathers` says that a plan by rows is to run on tensor cores.
   template <typename Params>
-  ffi::Error decode(Params& p) {
+  ffi::Error decode(Params& p, bool gathers = false) {
     constexpr bool kBackward = std::is_base_of_v<Gradients, Params>;
     constexpr bool kByRows = std::is_base_of_v<RowParams, Params>;
     constexpr bool kTangent = std::is_same_v<TangentParams, Params>;
@@ -38,11 +44,16 @@ class AttentionCall : public CallBuffers {
     first_optional_operand_ = kOperands;
     first_optional_result_ = kBackward ? 3 + kByRows : 3 - kTangent;
     if (!read_problem(p)) return error();
-    read_masking(p, kBackward && !kByRows);
+    if (!kByRows) read_addresses(p);
+    read_masking(p);
+    // The gathering kernels know a streamed token in each lane, and so read its row of bits.
+    if (!gathers || kBackward) read_matrices(p, Axis::kQuery);
+    if (gathers || (kBackward && !kByRows)) read_matrices(p, Axis::kKey);
     read_scores(p, kByRows);
     read_lists(p.by_query, kFirstList, p, Axis::kQuery);
-    if constexpr (kByRows)
-      p.query_order = line_order("query_lines", attributes_.heavy_queries, p, p.by_query);
+    if constexpr (kByRows) {
+      if (gathers) read_gathering(p.query_order, p, p.by_query, attributes_.heavy_queries);
+    }
     if constexpr (kTangent) {
       read_tangents(p, kOperands - 6);
     } else if constexpr (kBackward) {
@@ -51,16 +62,18 @@ class AttentionCall : public CallBuffers {
       if constexpr (kByRows) {
         require(p.d_key.heads == p.key.heads && p.by_key.num_entries == p.by_query.num_entries,
                 "the shapes by key");
-        p.key_order = line_order("key_lines", attributes_.heavy_keys, p, p.by_key);
+        if (gathers && p.by_key.own_shift)
+          read_gathering(p.key_order, p, p.by_key, attributes_.heavy_keys);
         p.totals = p.log_sum;
         p.totals.width = 4;
         p.totals = full_result(3, p.totals, lse_type());
       }
     } else {
-      p.out = full_result(0, p.out, data_type_);
-      p.log_sum = full_result(1, p.log_sum, lse_type());
-      p.row_max = full_result(2, p.row_max, lse_type());
+      p.out = placed_result(0, p.out, data_type_);
+      p.log_sum = placed_result(1, p.log_sum, lse_type());
+      p.row_max = placed_result(2, p.row_max, lse_type());
     }
+    require(operands_read_ == count(attributes_.operands), "an operand that they do not read");
     return error();
   }
 
@@ -72,30 +85,33 @@ class AttentionCall : public CallBuffers {
   }
 
   void read_tangents(TangentParams& p, size_t first) {
-    p.d_out = full_result(0, p.out, data_type_);
-    p.d_lse = full_result(1, p.log_sum, lse_type());
+    p.d_out = placed_result(0, p.out, data_type_);
+    p.d_lse = placed_result(1, p.log_sum, lse_type());
     read_outputs(p, first);
     p.d_query = shaped_like(operand(first + 3), p.query, data_type_);
     p.d_key = shaped_like(operand(first + 4), p.key, data_type_);
     p.d_value = shaped_like(operand(first + 5), p.value, data_type_);
   }
 
-  LineOrder line_order(std::string_view name, int heavy, const Problem& p, const RowLists& lists) {
+  void read_gathering(LineOrder& order, Problem& p, const RowLists& lists, int heavy) {
     require(heavy >= 0 && heavy <= lists.num_lines, "the heavy lines");
-    return {optional(name, ffi::S32, p, 1, lists.num_lines), heavy};
+    order = {optional(sided("lines", lists.own), ffi::S32, p, 1, lists.num_lines), heavy};
+    const Table& indices = side(p, lists.own).indices =
+        optional(sided("indices", lists.own), ffi::S32, p, 1, lists.num_entries);
+    require(bool{indices} == p.masking.any_arrays(), "the masked indices");
   }
 
   void read_gradients(Problem& p, Gradients& g, size_t first) {
     read_outputs(p, first);
     g.d_out = shaped_like(operand(first + 3), p.out, data_type_);
     g.d_lse = shaped_like(operand(first + 4), p.log_sum, lse_type());
-    g.d_query = full_result(0, p.query, data_type_);
+    g.d_query = placed_result(0, p.query, data_type_);
 
     Tensor key_like = p.key, value_like = p.value;
     const int heads = key_like.heads = value_like.heads = tensor(result(1), data_type_).heads;
     require(heads > 0 && heads % p.key.heads == 0 && p.query.heads % heads == 0, "d_key's heads");
-    g.d_key = full_result(1, key_like, data_type_);
-    g.d_value = full_result(2, value_like, data_type_);
+    g.d_key = placed_result(1, key_like, data_type_);
+    g.d_value = placed_result(2, value_like, data_type_);
 
     const auto sums = [&](std::string_view name) {
       const int index = find(attributes_.results, name);
@@ -112,9 +128,6 @@ class AttentionCall : public CallBuffers {
 
   // Decodes what both passes share, and the shapes that the outputs must have.
   bool read_problem(Problem& p) {
-    const auto count = [](std::string_view names) {
-      return std::count(names.begin(), names.end(), ' ');
-    };
     p.batch = begin(first_optional_operand_ + count(attributes_.operands),
                     first_optional_result_ + count(attributes_.results));
     if (failed()) return false;
@@ -129,9 +142,6 @@ class AttentionCall : public CallBuffers {
             "the shapes of query, key and value");
     if (failed()) return false;
     p.group = Divisor(p.query.heads / p.key.heads);
-    const int64_t lines = ceil_div(std::max(p.query.tokens, p.key.tokens), kTile);
-    require(int64_t{p.batch} * p.query.heads <= INT_MAX / 4 / lines,
-            "more than 2^29 lines of tiles");
     p.out = p.log_sum = p.query;
     p.out.width = p.value.width;
     p.log_sum.width = 1;
@@ -140,10 +150,45 @@ class AttentionCall : public CallBuffers {
     p.scale = attributes_.scale;
     p.allow_tf32 = attributes_.allow_tf32;
     p.reproducible = attributes_.reproducible;
-    p.parts = attributes_.parts;
-    require(p.parts > 0 && p.parts <= 1024 && !(p.parts & (p.parts - 1)), "the number of parts");
+    p.splits = attributes_.splits;
+    require(p.splits > 0 && p.splits <= 1024 && !(p.splits & (p.splits - 1)), "the splits");
+    require_few_lines(p);
     return !failed();
   }
+
+  void require_few_lines(const Problem& p) {
+    const int64_t lines = ceil_div(std::max(p.query.places(), p.key.places()), kTile);
+    require(int64_t{p.batch} * p.query.heads <= INT_MAX / 4 / lines,
+            "more than 2^29 lines of tiles");
+  }
+
+  // A table has two rows: the tokens that operands are read from, and those that results go to.
+  void read_addresses(Problem& p) {
+    const auto read = [&](std::string_view name, std::initializer_list<Tensor*> tensors) {
+      const Table t = optional(name, ffi::S32, p, /*rows=*/2);
+      if (!t) return;
+      require(t.batch.identity || t.batch.count == 1, "the addresses' batch axes");
+      require(!attributes_.is_causal, "is_causal with addresses");
+      for (Tensor* tensor : tensors) {
+        tensor->addresses = static_cast<const int32_t*>(t.data), tensor->num_addresses = t.columns;
+        tensor->address_stride = t.batch.count == 1 ? 0 : t.size() / t.batch.count;
+      }
+    };
+    read("query_addresses", {&p.query, &p.out, &p.log_sum, &p.row_max});
+    read("key_addresses", {&p.key, &p.value});
+    require_few_lines(p);
+    accumulates_ = find(attributes_.operands, "earlier") >= 0;
+  }
+
+  // With addresses, a result may have further tokens, for the copies of long lines.
+  Tensor placed_result(size_t index, Tensor like, ffi::DataType type) {
+    if (like.addresses) like.tokens = size(result(index), 0), like.addresses += like.num_addresses;
+    like.accumulates = accumulates_;
+    operands_read_ += accumulates_;
+    return full_result(index, like, type);
+  }
+
+  static int count(std::string_view names) { return std::count(names.begin(), names.end(), ' '); }
 
   ffi::DataType lse_type() const { return data_type_ == ffi::F64 ? ffi::F64 : ffi::F32; }
 
@@ -168,60 +213,61 @@ class AttentionCall : public CallBuffers {
                  int columns = 1) {
     const int index = find(attributes_.operands, name);
     if (index < 0) return {};
+    ++operands_read_;
     const Table t = table(operand(first_optional_operand_ + index), type, p);
     require(t.rows >= rows && t.columns >= columns, "an optional operand's shape");
     return t;
   }
 
-  // One word for each token, padded to whole tiles.
+  // One word for each place, padded to whole tiles.
   Table by_token(std::string_view name, const Problem& p, const Tensor& of, int rows = 1) {
-    const Table t = optional(name, ffi::S32, p, rows, ceil_div(of.tokens, kTile) * kTile);
+    const Table t = optional(name, ffi::S32, p, rows, ceil_div(of.places(), kTile) * kTile);
     require(t.columns % kTile == 0, "an array by token");
     return t;
   }
 
-  void read_masking(Problem& p, bool by_key_too) {
-    Masking& masking = p.masking;
-    masking.is_causal = attributes_.is_causal;
-    masking.has_key_mask = attributes_.has_key_mask;
-    masking.ranges = by_token("ranges", p, p.query, 2);
-    masking.query_ids = by_token("query_ids", p, p.query);
-    masking.key_ids = by_token("key_ids", p, p.key);
-    masking.num_matrices = attributes_.shifts.size() / 2;
-    if (!require(
-            !masking.query_ids == !masking.key_ids && masking.num_matrices <= Masking::kMaxMatrices,
-            "the masking"))
-      return;
-    read_side(masking.by_query, Axis::kQuery, p);
-    if (by_key_too) read_side(masking.by_key, Axis::kKey, p);
-    masking.quarter_bits = static_cast<uint32_t*>(
-        optional("quarters", ffi::U32, p, kWhole, kTile * kWordsPerRow).data);
-    require(!masking.has_key_mask || masking.by_query.matrices[0].columns >=
-                                         ceil_div(p.key.tokens, kTile) * kWordsPerRow,
-            "the key mask");
+  static std::string sided(const std::string& name, Axis own) {
+    return own == Axis::kKey ? name + "_by_key" : name;
   }
 
-  void read_side(Masking::Side& side, Axis own, const Problem& p) {
-    const bool by_key = own == Axis::kKey;
-    const std::string suffix = by_key ? "_by_key" : "";
+  static Masking::Side& side(Problem& p, Axis own) {
+    return own == Axis::kKey ? p.masking.by_key : p.masking.by_query;
+  }
+
+  void read_masking(Problem& p) {
+    Masking& masking = p.masking;
+    masking.is_causal = attributes_.is_causal;
+    masking.key_mask =
+        optional("key_mask", ffi::U32, p, 1, ceil_div(p.key.places(), kTile) * kWordsPerRow);
+    masking.ranges = by_token("ranges", p, p.query, 2);
+    masking.key_positions = by_token("key_positions", p, p.key);
+    masking.query_ids = by_token("query_ids", p, p.query);
+    masking.key_ids = by_token("key_ids", p, p.key);
+    masking.num_matrices = std::clamp(attributes_.num_matrices, 0, Masking::kMaxMatrices);
+    require(!masking.query_ids == !masking.key_ids, "the segment ids");
+    masking.quarter_bits = static_cast<uint32_t*>(
+        optional("quarters", ffi::U32, p, kWhole, kTile * kWordsPerRow).data);
+  }
+
+  void read_matrices(Problem& p, Axis own) {
     for (int i = 0; i < p.masking.num_matrices; ++i) {
-      const int row_shift = attributes_.shifts[2 * i + by_key],
-                column_shift = attributes_.shifts[2 * i + !by_key];
-      side.matrices[i] = {optional("matrix" + std::to_string(i) + suffix, ffi::U32, p),
-                          row_shift & 31, column_shift & 31};
-      require(bool{side.matrices[i]}, "a missing bit matrix");
+      const auto shift_of = [&](Axis axis) -> int {
+        return attributes_.shifts >> (16 * i + 8 * (axis == Axis::kKey)) & 31;
+      };
+      const Table words = optional(sided("matrix" + std::to_string(i), own), ffi::U32, p);
+      side(p, own).matrices[i] = {words, shift_of(own), shift_of(opposite(own))};
+      require(bool{words}, "a missing bit matrix");
     }
-    const int lines = ceil_div((by_key ? p.key : p.query).tokens, kTile);
-    const int tiles = ceil_div((by_key ? p.query : p.key).tokens, kTile);
-    side.codes = optional("codes" + suffix, ffi::U8, p, lines, tiles);
-    require(side.codes.columns % 32 == 0, "the tile codes");
   }
 
   void read_scores(Problem& p, bool by_rows) {
     Scores& s = p.scores;
     s.scale = optional("scale", lse_type(), p);
     s.offsets = optional("offsets", ffi::S32, p);
-    s.positions = optional("positions", ffi::S32, p);
+    s.first_position = optional("first_position", ffi::S32, p);
+    s.query_positions = by_token("query_positions", p, p.query);
+    if (s.query_positions) s.key_positions = p.masking.key_positions;
+    require(!s.query_positions == !s.key_positions, "the positions");
     s.slopes = optional("slopes", lse_type(), p);
     s.sinks = optional("sinks", lse_type(), p);
     s.bias = optional("bfloat16_bias", ffi::BF16, p);
@@ -241,16 +287,18 @@ class AttentionCall : public CallBuffers {
     s.boost = 1 / (1 - rate);
   }
 
-  void read_lists(TileLists& l, size_t first, const Problem& p, Axis own) {
-    const Buffer runs = operand(first + 2), bits = operand(first + 3);
+  void read_lists(TileLists& l, size_t first, Problem& p, Axis own) {
+    const Buffer runs = operand(first + 2);
     const int64_t matrices = read_leading_axes(l, operand(first), p.query.heads);
-    l.num_lines = ceil_div((own == Axis::kQuery ? p.query : p.key).tokens, kTile);
+    l.num_lines = ceil_div((own == Axis::kQuery ? p.query : p.key).places(), kTile);
     l.num_runs = size(runs, 1);
-    l.num_slots = size(bits, 1);
     l.order = words<int32_t>(operand(first), matrices, l.num_lines);
     l.offsets = words<int32_t>(operand(first + 1), matrices, l.num_lines + 1);
     l.runs = words<Run>(runs, matrices, l.num_runs);
-    l.bits = words<uint32_t>(bits, matrices, int64_t{l.num_slots} * kTile * kWordsPerRow);
+    l.bits = table(operand(first + 3), ffi::U32, p);
+    require(l.bits.columns == kTile * kWordsPerRow, "the plan's bit masks");
+    const Table& codes = side(p, own).codes = optional(sided("codes", own), ffi::U8, p);
+    require(codes.columns % 32 == 0 && bool{codes} == p.masking.any_arrays(), "the tile codes");
   }
 
   void read_lists(RowLists& l, size_t first, const Problem& p, Axis own) {
@@ -262,6 +310,8 @@ class AttentionCall : public CallBuffers {
 
   AttentionAttributes attributes_;
   size_t first_optional_operand_ = 0, first_optional_result_ = 0;
+  int operands_read_ = 0;  // of the optional ones
+  bool accumulates_ = false;
   ffi::DataType data_type_{};
 };
 
@@ -270,12 +320,14 @@ class AttentionCall : public CallBuffers {
 XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(
     jsa::AttentionAttributes, JSA_MEMBER(AttentionAttributes, scale),
     JSA_MEMBER(AttentionAttributes, softcap), JSA_MEMBER(AttentionAttributes, dropout_rate),
-    JSA_MEMBER(AttentionAttributes, is_causal), JSA_MEMBER(AttentionAttributes, has_key_mask),
-    JSA_MEMBER(AttentionAttributes, allow_tf32), JSA_MEMBER(AttentionAttributes, reproducible),
-    JSA_MEMBER(AttentionAttributes, gathers), JSA_MEMBER(AttentionAttributes, heavy_queries),
-    JSA_MEMBER(AttentionAttributes, heavy_keys), JSA_MEMBER(AttentionAttributes, plan_rows),
+    JSA_MEMBER(AttentionAttributes, is_causal), JSA_MEMBER(AttentionAttributes, allow_tf32),
+    JSA_MEMBER(AttentionAttributes, reproducible), JSA_MEMBER(AttentionAttributes, plan_rows),
     JSA_MEMBER(AttentionAttributes, block_queries), JSA_MEMBER(AttentionAttributes, block_keys),
-    JSA_MEMBER(AttentionAttributes, query_pieces), JSA_MEMBER(AttentionAttributes, key_pieces),
-    JSA_MEMBER(AttentionAttributes, parts), JSA_MEMBER(AttentionAttributes, shifts),
+    JSA_MEMBER(AttentionAttributes, num_matrices), JSA_MEMBER(AttentionAttributes, shifts),
     JSA_MEMBER(AttentionAttributes, operands), JSA_MEMBER(AttentionAttributes, results),
-    JSA_MEMBER(AttentionAttributes, kernels), JSA_MEMBER(AttentionAttributes, forms));
+    JSA_MEMBER(AttentionAttributes, forms), JSA_MEMBER(AttentionAttributes, kernels),
+    JSA_MEMBER(AttentionAttributes, key_kernels), JSA_MEMBER(AttentionAttributes, hopper_kernels),
+    JSA_MEMBER(AttentionAttributes, hopper_key_kernels), JSA_MEMBER(AttentionAttributes, head_size),
+    JSA_MEMBER(AttentionAttributes, hopper_head_size), JSA_MEMBER(AttentionAttributes, splits),
+    JSA_MEMBER(AttentionAttributes, query_pieces), JSA_MEMBER(AttentionAttributes, key_pieces),
+    JSA_MEMBER(AttentionAttributes, heavy_queries), JSA_MEMBER(AttentionAttributes, heavy_keys));

@@ -10,13 +10,22 @@ struct alignas(4 * kCount) Words {
   uint32_t word[kCount];
 };
 
-// A block of scores: its example, its query head, and its first token on each axis.
+// A block of scores: its example, its query head, and its first place on each axis.
 struct Origin {
   int batch, head, own, streamed;
 };
 
 JSA_INLINE uint32_t low_bits(int count) {
   return count >= 32 ? ~0u : (1u << greater(count, 0)) - 1;
+}
+
+// The words of `key_mask`, or null.
+JSA_INLINE const uint32_t* key_mask_bits(const Masking& masking, int batch) {
+  return masking.key_mask ? masking.key_mask.of<uint32_t>(batch) : nullptr;
+}
+
+JSA_INLINE bool is_excluded(const uint32_t* key_mask, int key) {
+  return key_mask && !(key_mask[key / 32] >> key % 32 & 1);
 }
 
 class BitRow {
@@ -65,12 +74,17 @@ JSA_INLINE Words<kCount> kept_words(const Masking& masking, const TileMask& mask
     });
   }
   if (!mask.by_pair) return kept;
+  if (const uint32_t* const key_mask = key_mask_bits(masking, at.batch)) {
+    narrow([&](int first) {
+      return kOwn == Axis::kQuery ? key_mask[first / 32] : is_excluded(key_mask, at.own) - 1u;
+    });
+  }
   JSA_LOOP
   for (int m = 0; m < masking.num_matrices; ++m) {
     const BitRow row(masking.side(kOwn).matrices[m], at.batch, at.head, at.own);
     narrow([&](int first) { return row.word(first); });
   }
-  if (kOwn == Axis::kQuery && masking.ranges) {
+  if (kOwn == Axis::kQuery && masking.ranges && !masking.key_positions) {
     const int32_t* const range = masking.ranges.of<int32_t>(at.batch) + at.own;
     const int start = greater(range[0], 0), stop = greater(range[masking.ranges.columns], 0);
     narrow([&](int first) { return low_bits(stop - first) & ~low_bits(start - first); });
@@ -78,7 +92,7 @@ JSA_INLINE Words<kCount> kept_words(const Masking& masking, const TileMask& mask
   return kept;
 }
 
-// The cuts that compare a number of each owned token with one of each streamed token. For each,
+// The keywords that compare a number of each owned token with one of each streamed token. For each,
 // calls `visit(own_number(token), streamed_numbers, keeps(own, streamed))`.
 template <Axis kOwn, typename Visit>
 JSA_INLINE void for_each_comparison(const Masking& masking, int batch, Visit visit) {
@@ -89,32 +103,34 @@ JSA_INLINE void for_each_comparison(const Masking& masking, int batch, Visit vis
           (kOwn == Axis::kQuery ? masking.key_ids : masking.query_ids).of<int32_t>(batch),
           [](int a, int b) { return a == b; });
   }
-  if (kOwn == Axis::kKey && masking.ranges) {
-    const int32_t* const starts = masking.ranges.of<int32_t>(batch);
-    const auto itself = [](int key) { return key; };
-    visit(itself, starts, [](int key, int start) { return start <= key; });
-    visit(itself, starts + masking.ranges.columns, [](int key, int stop) { return key < stop; });
+  if (!masking.ranges || (kOwn == Axis::kQuery && !masking.key_positions)) return;
+  const int32_t* const starts = masking.ranges.of<int32_t>(batch);
+  const int32_t* const stops = starts + masking.ranges.columns;
+  const int32_t* const keys =
+      masking.key_positions ? masking.key_positions.of<int32_t>(batch) : nullptr;
+  if constexpr (kOwn == Axis::kQuery) {
+    visit([starts](int query) { return starts[query]; }, keys,
+          [](int start, int key) { return start <= key; });
+    visit([stops](int query) { return stops[query]; }, keys,
+          [](int stop, int key) { return key < stop; });
+  } else {
+    const auto position = [keys](int key) { return keys ? keys[key] : key; };
+    visit(position, starts, [](int key, int start) { return start <= key; });
+    visit(position, stops, [](int key, int stop) { return key < stop; });
   }
-}
-
-// The words of `key_mask`, or null.
-JSA_INLINE const uint32_t* key_mask_bits(const Masking& masking, int batch) {
-  return masking.has_key_mask ? masking.by_query.matrices[0].of<uint32_t>(batch) : nullptr;
-}
-
-JSA_INLINE bool is_excluded(const uint32_t* key_mask, int key) {
-  return key_mask && !(key_mask[key / 32] >> key % 32 & 1);
 }
 
 JSA_INLINE bool keeps_pair(const Masking& masking, int batch, int head, int query, int key) {
   if (masking.is_causal && key > query) return false;
+  if (is_excluded(key_mask_bits(masking, batch), key)) return false;
   JSA_LOOP
   for (int m = 0; m < masking.num_matrices; ++m) {
     if (!(BitRow(masking.by_query.matrices[m], batch, head, query).from(key) & 1)) return false;
   }
   if (masking.ranges) {
     const int32_t* const range = masking.ranges.of<int32_t>(batch) + query;
-    if (key < range[0] || key >= range[masking.ranges.columns]) return false;
+    const int at = masking.key_positions ? masking.key_positions.of<int32_t>(batch)[key] : key;
+    if (at < range[0] || at >= range[masking.ranges.columns]) return false;
   }
   return !masking.query_ids ||
          masking.query_ids.of<int32_t>(batch)[query] == masking.key_ids.of<int32_t>(batch)[key];

@@ -45,7 +45,7 @@ class PairRules {
       return {-1, 0, 0, true};
     if (p.scores.any_biases()) pair.addend = Biases<Real>(p, batch_, head_).at(query, key, place);
     if (p.scores.slopes)
-      pair.addend = fused_multiply_add(-scores_.slope, scores_.distance(query, key), pair.addend);
+      pair.addend = fused_multiply_add(-scores_.slope, distance(p, pair), pair.addend);
     if (pair.addend == -INFINITY) pair.token = -1;
     if (scores_.query_draws) {
       pair.survives = survives(p.scores, scores_.query_draws[query], scores_.key_draws[key]);
@@ -75,7 +75,7 @@ class PairRules {
     if (!kKeywords || !g.any_of_scores() || pair.token < 0) return 0;
     Biases<Real>(p, batch_, head_)
         .add_gradient(g, query_of(pair), key_of(pair), pair.place, d_logit);
-    return g.row_term(d_logit, scores_.distance(query_of(pair), key_of(pair)));
+    return g.row_term(d_logit, distance(p, pair));
   }
 
   JSA_INLINE void add_row_sum(const Problem& p, const Gradients& g, Real sum) const {
@@ -85,6 +85,9 @@ class PairRules {
  private:
   JSA_INLINE int query_of(const Pair& pair) const { return kOwnsQuery ? own_ : pair.token; }
   JSA_INLINE int key_of(const Pair& pair) const { return kOwnsQuery ? pair.token : own_; }
+  JSA_INLINE Real distance(const Problem& p, const Pair& pair) const {
+    return scores_.distance(p.scores, batch_, query_of(pair), key_of(pair));
+  }
 
   int batch_, head_, own_, offset_ = 0;
   HeadScores<Real> scores_;

@@ -7,33 +7,37 @@
 
 namespace jsa {
 
-// Keywords that drop pairs from the plan at run time; see cuts.h. Arrays by token are padded to
-// whole tiles.
+// Keywords that drop pairs from the plan at run time; see masking.h. They are indexed by place
+// (Tensor::address), and padded to whole tiles.
 struct Masking {
-  static constexpr int kMaxMatrices = 4;
+  static constexpr int kMaxMatrices = 3;
 
   struct Side {
     BitMatrix matrices[kMaxMatrices];
-    Table codes;  // a TileCode for each line and tile
+    Table codes;    // for tiles: a TileCode for each that the plan lists
+    Table indices;  // for gathered blocks: in place of the plan's; see gathered/walk.cuh
   };
 
-  bool is_causal;
-  bool has_key_mask;  // as the first matrix: what the keys that it drops hold must reach nothing
+  bool is_causal;  // by place
   int num_matrices;
-  Table ranges;  // two rows: each query's first key, and the one after its last
+  Table key_mask;       // a bit for each key. What the others hold, even NaN, must reach nothing
+  Table ranges;         // two rows: each query's first position, and the one after its last
+  Table key_positions;  // for the ranges, if they are not the keys' places
   Table query_ids, key_ids;
   Side by_query, by_key;
   const uint32_t* quarter_bits;  // the bit masks of the tile codes below kWhole
 
   JSA_INLINE const Side& side(Axis own) const { return own == Axis::kQuery ? by_query : by_key; }
-  JSA_INLINE bool any_arrays() const { return num_matrices || ranges || query_ids; }
+  JSA_INLINE bool any_arrays() const { return num_matrices || key_mask || ranges || query_ids; }
 };
 
 // Keywords that change scores or weights; see scores.h. Floats are float32, or float64 for float64.
 struct Scores {
-  Table scale;      // in place of Problem::scale
-  Table offsets;    // the first query's row in the plan
-  Table positions;  // its position for ALiBi
+  Table scale;    // in place of Problem::scale
+  Table offsets;  // the first query's row in the plan
+  // For ALiBi: either the first query's position, with both axes counting on by place, or a
+  // position for each place.
+  Table first_position, query_positions, key_positions;
   Table slopes, sinks, bias, sparse_bias;
   bool bias_is_bfloat16;
   double softcap;  // or 0
@@ -69,8 +73,9 @@ struct Problem {
   Scores scores;
   double scale;  // positive
   bool allow_tf32, reproducible;
-  // A power of two. The last batch axis has this size, and each part takes a share of the tiles.
-  int parts;
+  // Split-K, a power of two. The last batch axis has this size, and its entries take turns at
+  // tiles.
+  int splits;
 
   JSA_INLINE int key_head(int query_head) const { return query_head / group; }
 };
@@ -96,7 +101,7 @@ struct AttentionParams : Problem {
   TileLists by_query;
 };
 
-// d_key and d_value may have more heads than key: each then sums a part of its group.
+// d_key and d_value may have more heads than key: each then sums a split of its group.
 struct BackwardParams : AttentionParams, Gradients {
   TileLists by_key;
 };

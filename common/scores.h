@@ -42,12 +42,16 @@ struct HeadScores {
   JSA_INLINE static HeadScores of(const Problem& p, int batch, int head) {
     const Scores& s = p.scores;
     return {scale_of<Real>(p, batch), s.slopes ? *s.slopes.of<Real>(batch, head) : 0,
-            s.positions ? *s.positions.of<int32_t>(batch) : 0,
+            s.first_position ? *s.first_position.of<int32_t>(batch) : 0,
             s.query_draws ? s.query_draws.of<int32_t>(batch, head) : nullptr,
             s.key_draws ? s.key_draws.of<int32_t>(batch) : nullptr};
   }
 
-  JSA_INLINE Real distance(int query, int key) const {
+  JSA_INLINE Real distance(const Scores& s, int batch, int query, int key) const {
+    if (s.key_positions) {
+      query = s.query_positions.of<int32_t>(batch)[query];
+      key = s.key_positions.of<int32_t>(batch)[key];
+    }
     const int64_t difference = int64_t{position} + query - key;
     return static_cast<Real>(difference < 0 ? -difference : difference);
   }
@@ -57,14 +61,15 @@ JSA_INLINE bool survives(const Scores& s, uint32_t one_draw, uint32_t other_draw
   return one_draw * other_draw >= s.threshold;
 }
 
-// The dense and the sparse bias. Indices are clamped, so dropped pairs may be asked about too.
+// The dense and the sparse bias, by token. Indices are clamped, so dropped pairs may be asked about
+// too.
 template <typename Real>
 class Biases {
  public:
   JSA_INLINE Biases(const Problem& p, int batch, int head)
       : s_(p.scores), batch_(batch), head_(head), offset_(query_offset(p, batch)) {}
 
-  // A tile's pair in the value layout.
+  // Where a tile's pair is in the value layout.
   JSA_INLINE int64_t place(int query, int key) const {
     if (!s_.entries) return 0;
     const int position = lesser<int64_t>(greater<int64_t>(int64_t{offset_} + query, 0), INT32_MAX);
@@ -95,7 +100,8 @@ class Biases {
   }
 
   JSA_INLINE void add_row_sum(const Gradients& g, int query, Real sum) const {
-    if (g.row_sums && sum != 0) add_atomically(element<Real>(g.row_sums, query, 0), sum);
+    if (g.row_sums && query >= 0 && sum != 0)
+      add_atomically(element<Real>(g.row_sums, query, 0), sum);
   }
 
  private:
@@ -126,27 +132,39 @@ class Biases {
 };
 
 // The end of a softmax, from a logit near its largest and the sum of its weights relative to that.
+// It joins the sink, and what the results hold already if they accumulate.
 template <typename Real>
-struct RowResult {
-  Real factor;  // for the weighted values
-  Real row_max, log_sum;
-
-  JSA_INLINE RowResult(const Problem& p, int batch, int head, Real top, Real total)
-      : factor(p.scores.boost), row_max(top) {
-    if (const Real sink = sink_of<Real>(p, batch, head); sink != -INFINITY) {
-      row_max = greater(top, sink);
-      const Real correction = exp(top - row_max);
-      factor *= correction;
-      total = total * correction + Real(exp(sink - row_max));
+class RowResult {
+ public:
+  JSA_INLINE RowResult(const Problem& p, int batch, int token, int head, Real top, Real total)
+      : factor(p.scores.boost), row_max_(top), total_(total) {
+    if (const Real sink = sink_of<Real>(p, batch, head); sink != -INFINITY) join(sink, 0);
+    if (p.out.accumulates) {
+      earlier_share = join(*p.row_max.result_row<Real>(batch, token, head),
+                           *p.log_sum.result_row<Real>(batch, token, head));
     }
-    factor = total == 0 ? 0 : factor / total;
-    log_sum = total == 0 ? kLowest<Real> : Real(log(total));
+    if (total_ != 0) factor /= total_, earlier_share /= total_;
   }
 
   JSA_INLINE void store_statistics(const Problem& p, int batch, int token, int head) const {
-    *p.row_max.result_row<Real>(batch, token, head) = row_max;
-    *p.log_sum.result_row<Real>(batch, token, head) = log_sum;
+    *p.row_max.result_row<Real>(batch, token, head) = row_max_;
+    *p.log_sum.result_row<Real>(batch, token, head) =
+        total_ == 0 ? kLowest<Real> : Real(log(total_));
   }
+
+  Real factor;             // for the weighted values
+  Real earlier_share = 0;  // for what `out` holds
+
+ private:
+  // Returns the other softmax's sum, relative to the new maximum.
+  JSA_INLINE Real join(Real row_max, Real log_sum) {
+    const Real top = greater(row_max_, row_max), correction = exp(row_max_ - top);
+    const Real sum = exp(row_max - top + log_sum);
+    row_max_ = top, factor *= correction, total_ = total_ * correction + sum;
+    return sum;
+  }
+
+  Real row_max_, total_;
 };
 
 }  // namespace jsa

@@ -6,7 +6,7 @@
 
 namespace jsa {
 
-// What the cuts do to a tile. The codes between these say which of its quarters they keep.
+// What the masking does to a tile. The codes between these say which of its quarters they keep.
 enum TileCode : uint8_t { kDead = 0, kWhole = 15, kMaskedByPair = 16 };
 
 struct TileMask {
@@ -24,24 +24,23 @@ JSA_INLINE int line_by_rank(const TileLists& lists, int batch, int query_head, i
   return lesser(greater(line, 0), lists.num_lines - 1);
 }
 
-// The tiles of one line, less those that the cuts empty. They rise, except under ALiBi by query:
-// a softmax that meets the nearest keys first need not move its shift again.
+// The tiles of one line, less those that the masking empties. They come in rising order, but in
+// falling order under ALiBi: a softmax that meets the nearest keys first keeps its maximum.
 template <Axis kOwn>
 class TileWalk {
  public:
   JSA_INLINE TileWalk(const AttentionParams& p, const TileLists& lists, int batch, int query_head,
                       int line)
-      : p_(&p), line_(line), num_slots_(lists.num_slots), part_(batch & (p.parts - 1)) {
+      : p_(&p), line_(line), num_slots_(lists.bits.rows), split_(batch & (p.splits - 1)) {
     const int64_t matrix = lists.matrix(batch, query_head);
     const int32_t* offsets = lists.offsets + matrix * (lists.num_lines + 1) + line;
     const int first_run = lesser(greater(offsets[0], 0), lists.num_runs);
     run_ = lists.runs + matrix * lists.num_runs + first_run;
     runs_left_ = lesser(greater(offsets[1], 0), lists.num_runs) - first_run;
     if (falls()) run_ += runs_left_ - 1;
-    bits_ = lists.bits + matrix * lists.num_slots * kTile * kWordsPerRow;
-    if (const Table& codes = p.masking.side(kOwn).codes) {
-      codes_ = codes.of<uint8_t>(batch, query_head) + int64_t{line} * codes.columns;
-    }
+    bits_ = lists.bits.of<uint32_t>(batch, query_head);
+    if (const Table& codes = p.masking.side(kOwn).codes)
+      codes_ = codes.of<uint8_t>(batch, query_head);
   }
 
   JSA_INLINE bool next(int& tile, TileMask& mask) {
@@ -53,9 +52,9 @@ class TileWalk {
         run_ += falls() ? -1 : 1;
       }
       tile = falls() ? mirror_ - next_ : next_;
-      code = codes_ ? codes_[tile] : uint8_t{kWhole};
-      next_ += p_->parts;
-      if (codes_ && p_->parts <= 8 && !falls()) skip_dead_tiles();
+      code = codes_ ? codes_[tile + to_number_] : uint8_t{kWhole};
+      next_ += p_->splits;
+      if (codes_ && p_->splits <= 8 && !falls()) skip_dead_tiles();
     } while (code == kDead);
 
     constexpr int kTileWords = kTile * kWordsPerRow;
@@ -74,29 +73,37 @@ class TileWalk {
 
   JSA_INLINE void start_run(Run run) {
     const bool is_causal = p_->masking.is_causal;
-    int limit = ceil_div((kOwn == Axis::kQuery ? p_->key : p_->query).tokens, kTile);
+    int limit = ceil_div((kOwn == Axis::kQuery ? p_->key : p_->query).places(), kTile);
     if (is_causal && kOwn == Axis::kQuery) limit = lesser(limit, line_ + 1);
     const int first = lesser(greater(run.first, 0), limit);
     next_ = is_causal && kOwn == Axis::kKey ? greater(first, line_) : first;
-    next_ += (part_ - next_) & (p_->parts - 1);
-    end_ = first + lesser(greater(run.count, 0), limit - first);
+    next_ += (split_ - next_) & (p_->splits - 1);
+    int count = lesser(greater(run.count, 0), limit - first);
+    if (codes_) {
+      const int num_codes = p_->masking.side(kOwn).codes.columns;
+      const int number = lesser(greater(run.number, 0), num_codes);
+      count = lesser(count, num_codes - number), to_number_ = number - first;
+    }
+    end_ = first + count;
     mirror_ = first + end_ - 1;
     slot_ = lesser(run.slot, num_slots_ - 1);
   }
 
-  // On to the next tile that may be live. Rows of codes are padded to multiples of 32.
+  // On to the next tile that may be live. The codes are padded to a multiple of 32.
   JSA_INLINE void skip_dead_tiles() {
     const uint64_t* const eights = reinterpret_cast<const uint64_t*>(codes_);
-    while (next_ < end_) {
-      const uint64_t eight = eights[next_ >> 3];
-      if (const uint64_t ahead = eight >> 8 * (next_ & 7)) {
-        next_ += trailing_zeros(ahead) >> 3;
+    int number = next_ + to_number_;
+    while (number < end_ + to_number_) {
+      const uint64_t eight = eights[number >> 3];
+      if (const uint64_t ahead = eight >> 8 * (number & 7)) {
+        number += trailing_zeros(ahead) >> 3;
         break;
       }
-      const uint64_t* const four = eights + (next_ >> 5 << 2);
-      next_ = (next_ | (eight || (four[0] | four[1] | four[2] | four[3]) ? 7 : 31)) + 1;
+      const uint64_t* const four = eights + (number >> 5 << 2);
+      number = (number | (eight || (four[0] | four[1] | four[2] | four[3]) ? 7 : 31)) + 1;
     }
-    next_ += (part_ - next_) & (p_->parts - 1);
+    next_ = number - to_number_;
+    next_ += (split_ - next_) & (p_->splits - 1);
   }
 
   JSA_INLINE static int trailing_zeros(uint64_t bits) {
@@ -111,8 +118,8 @@ class TileWalk {
   const Run* run_;
   const uint32_t* bits_;
   const uint8_t* codes_ = nullptr;
-  int line_, num_slots_, part_, runs_left_;
-  int next_ = 0, end_ = 0, mirror_ = 0, slot_ = 0;
+  int line_, num_slots_, split_, runs_left_;
+  int next_ = 0, end_ = 0, mirror_ = 0, slot_ = 0, to_number_ = 0;
 };
 
 }  // namespace jsa

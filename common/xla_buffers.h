@@ -19,6 +19,27 @@ namespace jsa {
 
 #define JSA_MEMBER(Struct, name) ::xla::ffi::StructMember<decltype(jsa::Struct::name)>(#name)
 
+// Of the calls' operands and attributes, which exported programs hold. Any change to them raises
+// this number, and CALL_VERSION in jax_sparse_attn/_backends/extensions.py.
+constexpr int32_t kCallVersion = 2;
+
+// A call's attributes are its "version", and the rest in a dictionary, "call".
+template <typename Attributes>
+ffi::Error read_attributes(ffi::Dictionary given, Attributes& attributes) {
+  const auto version = given.get<int32_t>("version");
+  if (!version.has_value()) return version.error();
+  if (*version != kCallVersion) {
+    return ffi::Error::InvalidArgument(
+        "this program was made by another release of jax_sparse_attn: its calls have version " +
+        std::to_string(*version) + ", and the installed kernels take version " +
+        std::to_string(kCallVersion) + ". Export it again");
+  }
+  const auto call = given.get<Attributes>("call");
+  if (!call.has_value()) return call.error();
+  attributes = *call;
+  return ffi::Error::Success();
+}
+
 // The matrix that lists describe, and the pairs in each of their entries.
 struct Geometry {
   int32_t queries, keys, block_queries, block_keys;
@@ -110,11 +131,13 @@ class CallBuffers {
             size(buffer, 2)};
   }
 
-  Tensor shaped_like(const Buffer& buffer, const Tensor& like, ffi::DataType type) {
+  // It takes the addresses of `like` too.
+  Tensor shaped_like(const Buffer& buffer, Tensor like, ffi::DataType type) {
     const Tensor t = tensor(buffer, type);
     require(t.tokens == like.tokens && t.heads == like.heads && t.width == like.width,
             "the shape of an output or gradient");
-    return t;
+    like.data = t.data, like.batch = t.batch;
+    return like;
   }
 
   Tensor full_result(size_t index, const Tensor& like, ffi::DataType type) {

@@ -51,7 +51,7 @@ class Backward {
         weights_(arena.take<Real>(kTile * kWidth)),
         d_scores_(arena.take<Real>(kTile * kWidth)),
         cap_slopes_(p.scores.softcap == 0 ? nullptr : arena.take<Real>(kTile * kWidth)),
-        num_rows_(whole_heads ? int64_t{group_} * p.query.tokens : kTile),
+        num_rows_(whole_heads ? int64_t{group_} * p.query.places() : kTile),
         row_max_(arena.take<Real>(num_rows_)),
         log_sum_(arena.take<Real>(num_rows_)),
         delta_(arena.take<Real>(num_rows_)),
@@ -60,9 +60,9 @@ class Backward {
 
   void run_head(int64_t task) {
     const int batch = task / p_.key.heads, key_head = task % p_.key.heads;
-    const int first_head = key_head * group_, tokens = p_.query.tokens;
+    const int first_head = key_head * group_, places = p_.query.places();
     for (int member = 0; member < group_; ++member) {
-      read_totals({batch, 0, first_head + member}, tokens, int64_t{member} * tokens);
+      read_totals({batch, 0, first_head + member}, places, int64_t{member} * places);
     }
     std::memset(d_query_, 0, num_rows_ * pitch_ * sizeof(Real));
     for (int line = 0; line < p_.by_key.num_lines; ++line)
@@ -71,10 +71,9 @@ class Backward {
     const Real* sums = d_query_;
     const Real scale = scale_of<Real>(p_, batch);
     for (int head = first_head; head < first_head + group_; ++head) {
-      for (int token = 0; token < tokens; ++token, sums += pitch_) {
-        T* __restrict row = p_.d_query.result_row<T>(batch, token, head);
-        for (int column = 0; column < p_.query.width; ++column)
-          row[column] = T::round(sums[column] * scale);
+      for (int place = 0; place < places; ++place, sums += pitch_) {
+        if (const int token = p_.d_query.address(batch, place); token >= 0)
+          store_row<T>(p_.d_query, batch, token, head, sums, /*stride=*/1, scale);
       }
     }
   }
@@ -100,7 +99,7 @@ class Backward {
     d_value_.clear();
     for (int member = 0; member < group_; ++member) {
       const int head = keys.head * group_ + member;
-      TileWalk<Axis::kKey> walk(p_, p_.by_key, keys.batch, head, keys.token / kTile);
+      TileWalk<Axis::kKey> walk(p_, p_.by_key, keys.batch, head, keys.place / kTile);
       int tile;
       for (TileMask mask; walk.next(tile, mask);) {
         const TileOrigin queries{keys.batch, tile * kTile, head};
@@ -109,13 +108,13 @@ class Backward {
         streamed_values_.load(p_.d_out, queries);
         if (!d_query_) read_totals(queries, count, 0);
         const int64_t first_total =
-            d_query_ ? int64_t{member} * p_.query.tokens + queries.token : 0;
-        add_tile<Axis::kKey>(mask, {keys.batch, head, keys.token, queries.token},
+            d_query_ ? int64_t{member} * p_.query.places() + queries.place : 0;
+        add_tile<Axis::kKey>(mask, {keys.batch, head, keys.place, queries.place},
                              keys.rows_in(p_.key), count, first_total);
       }
     }
-    gradient_.store(p_.d_key, keys, [&](int) { return scale_of<Real>(p_, keys.batch); });
-    d_value_.store(p_.d_value, keys, [&](int) { return p_.scores.boost; });
+    gradient_.store(p_.d_key, keys, scale_of<Real>(p_, keys.batch));
+    d_value_.store(p_.d_value, keys, p_.scores.boost);
   }
 
   void own_queries(TileOrigin queries) {
@@ -127,17 +126,17 @@ class Backward {
       row_max_[row] = delta_[row] = 0, log_sum_[row] = kInfinity;
     gradient_.clear();
     TileWalk<Axis::kQuery> walk(p_, p_.by_query, queries.batch, queries.head,
-                                queries.token / kTile);
+                                queries.place / kTile);
     int tile;
     for (TileMask mask; walk.next(tile, mask);) {
       const TileOrigin keys{queries.batch, tile * kTile, p_.key_head(queries.head)};
       streamed_.load(p_.key, keys);
       streamed_values_.load(p_.value, keys);
-      add_tile<Axis::kQuery>(mask, {queries.batch, queries.head, queries.token, keys.token}, count,
+      add_tile<Axis::kQuery>(mask, {queries.batch, queries.head, queries.place, keys.place}, count,
                              keys.rows_in(p_.key), 0);
     }
     if (p_.only_measures) return;
-    gradient_.store(p_.d_query, queries, [&](int) { return scale_of<Real>(p_, queries.batch); });
+    gradient_.store(p_.d_query, queries, scale_of<Real>(p_, queries.batch));
   }
 
   // `first_total` is the index in row_max_, log_sum_ and delta_ of the tile's first query.
@@ -202,38 +201,33 @@ class Backward {
   // Fills row_max_, log_sum_ and delta_ from index `first` on. A query with no kept key gets
   // weights of 0.
   void read_totals(TileOrigin queries, int count, int64_t first) {
-    const int width = p_.out.width;
-    for (int row = 0; row < count; ++row) {
-      const int batch = queries.batch, token = queries.token + row, head = queries.head;
-      const T* out = p_.out.row<T>(batch, token, head);
+    const int width = p_.out.width, batch = queries.batch, head = queries.head;
+    for_each_row<T>(p_.out, queries, count, [&](int row, const T* out) {
+      row_max_[first + row] = delta_[first + row] = 0, log_sum_[first + row] = kInfinity;
+      const int token = queries.token(p_.out, row);
+      if (!out || *p_.log_sum.row<Real>(batch, token, head) == kLowest<Real>) return;
       const T* d_out = p_.d_out.row<T>(batch, token, head);
-      RowTile<T>::prefetch_row(out + RowTile<T>::kRowsAhead * p_.out.token_stride(), width);
-      RowTile<T>::prefetch_row(d_out + RowTile<T>::kRowsAhead * p_.out.token_stride(), width);
       Real dot = 0;
       _Pragma("omp simd reduction(+ : dot)")
       for (int i = 0; i < width; ++i) {
         dot += out[i].widen() * d_out[i].widen();
       }
-      const Real log_sum = *p_.log_sum.row<Real>(batch, token, head);
-      const bool is_empty = log_sum == kLowest<Real>;
       row_max_[first + row] = *p_.row_max.row<Real>(batch, token, head);
-      log_sum_[first + row] = is_empty ? kInfinity : log_sum;
-      delta_[first + row] = is_empty ? 0 : dot - *p_.d_lse.row<Real>(batch, token, head);
-    }
+      log_sum_[first + row] = *p_.log_sum.row<Real>(batch, token, head);
+      delta_[first + row] = dot - *p_.d_lse.row<Real>(batch, token, head);
+    });
   }
 
   // The owned keys once more, as [panel of columns, key, lane].
   void load_key_columns(TileOrigin keys) {
-    const int width = p_.key.width;
-    for (int row = 0; row < keys.rows_in(p_.key); ++row) {
-      const T* source = p_.key.row<T>(keys.batch, keys.token + row, keys.head);
-      for (int first = 0; first < width; first += kWidth) {
+    for_each_row<T>(p_.key, keys, keys.rows_in(p_.key), [&](int row, const T* source) {
+      for (int first = 0; first < p_.key.width; first += kWidth) {
         Real* __restrict target = key_columns_ + first * kTile + row * kWidth;
-        const int count = lesser(kWidth, width - first);
+        const int count = source ? lesser(kWidth, p_.key.width - first) : 0;
         for (int lane = 0; lane < count; ++lane) target[lane] = source[first + lane].widen();
         for (int lane = count; lane < kWidth; ++lane) target[lane] = 0;
       }
-    }
+    });
   }
 
   const BackwardParams& p_;

@@ -50,9 +50,9 @@ class Forward {
       const TileOrigin keys{batch, tile * kTile, p_.key_head(head)};
       key_.load(p_.key, keys);
       value_.load(p_.value, keys);
-      if (mask.by_pair) value_.clear_excluded(key_mask_bits(p_.masking, batch), keys.token);
+      if (mask.by_pair) value_.clear_excluded(key_mask_bits(p_.masking, batch), keys.place);
       for (int row = 0; row < queries; row += kWidth) {
-        const Origin at{batch, head, origin.token + row, keys.token};
+        const Origin at{batch, head, origin.place + row, keys.place};
         const auto kept = PanelMask<Real>::template of<Axis::kQuery>(p_.masking, mask, at);
         kept.for_each_span(keys.rows_in(p_.key), [&](int first, int count) {
           multiply<Into::kOverwrite>(scores_, key_.rows(first), query_.panel(row), count,
@@ -68,11 +68,13 @@ class Forward {
       }
     }
 
-    out_.store(p_.out, origin, [&](int row) {
-      const RowResult<Real> result(p_, batch, head, maximum_[row], sum_[row]);
-      result.store_statistics(p_, batch, origin.token + row, head);
-      return result.factor;
-    });
+    for (int row = 0; row < queries; ++row) {
+      const int token = origin.token(p_.out, row);
+      if (token < 0) continue;
+      const RowResult<Real> result(p_, batch, token, head, maximum_[row], sum_[row]);
+      result.store_statistics(p_, batch, token, head);
+      out_.store(p_.out, origin, row, result.factor, result.earlier_share);
+    }
   }
 
   // Turns the logits of a panel into weights, and rescales what came before them.

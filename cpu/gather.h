@@ -6,12 +6,16 @@
 
 namespace jsa::cpu::JSA_ISA {
 
+struct RowOrigin {
+  int batch, token, head;
+};
+
 constexpr int kLinesPerTask = 64;
 
 // Tasks that call `kLine` of an Engine for each token of each head. `Lines::tokens(p)` and
 // `Lines::heads(p)` count those.
 template <typename Engine, typename Params, typename Lines,
-          void (Engine::*kLine)(const Params&, TileOrigin)>
+          void (Engine::*kLine)(const Params&, RowOrigin)>
 Tasks<Params> line_tasks(const Params& p) {
   Arena arena;
   Engine{p, arena};
@@ -43,7 +47,7 @@ class Gather {
 
     Head(const Tensor& t, int batch, int head)
         : start(t.row<T>(batch, 0, head)), stride(t.token_stride()), width(t.width) {}
-    void prefetch(int token) const { RowTile<T>::prefetch_row((*this)[token], width); }
+    void prefetch(int token) const { prefetch_row((*this)[token], width); }
     const T* operator[](int token) const { return start + token * stride; }
   };
 
@@ -114,12 +118,12 @@ class Gather {
       sums[column] = sums[column] * keep + part[column];
   }
 
-  static void load(Real* __restrict target, const Tensor& tensor, TileOrigin origin) {
+  static void load(Real* __restrict target, const Tensor& tensor, RowOrigin origin) {
     const T* row = tensor.row<T>(origin.batch, origin.token, origin.head);
     for (int column = 0; column < tensor.width; ++column) target[column] = row[column].widen();
   }
 
-  static void store(const Tensor& tensor, TileOrigin origin, const Real* sums, Real factor) {
+  static void store(const Tensor& tensor, RowOrigin origin, const Real* sums, Real factor) {
     T* __restrict row = tensor.result_row<T>(origin.batch, origin.token, origin.head);
     for (int column = 0; column < tensor.width; ++column)
       row[column] = T::round(sums[column] * factor);

@@ -137,10 +137,19 @@ ffi::Error packed_product(ffi::ThreadPool pool, ffi::RemainingArgs operands,
 }
 
 template <auto kFunction, typename Attributes>
+ffi::Error execute(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                   ffi::Dictionary given) {
+  Attributes attributes{};
+  JSA_RETURN_IF_FAILED(read_attributes(given, attributes));
+  return kFunction(pool, operands, results, attributes);
+}
+
+template <auto kFunction, typename Attributes>
 void* handler() {
+  constexpr auto kExecute = execute<kFunction, Attributes>;
   XLA_FFI_DEFINE_HANDLER(
-      kHandler, kFunction,
-      ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs<Attributes>());
+      kHandler, kExecute,
+      ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs());
   return reinterpret_cast<void*>(kHandler);
 }
 

@@ -36,7 +36,7 @@ class PanelOptions {
     }
     if (!p_.scores.any_biases()) return;
     const Biases<Real> biases(p_, at_.batch, at_.head);
-    for_each_pair([&](int i, int query, int key) {
+    for_each_token_pair([&](int i, int query, int key) {
       scores[i] += biases.at(query, key, biases.place(query, key));
     });
   }
@@ -53,7 +53,7 @@ class PanelOptions {
   void add_gradients(const Gradients& g, const Real* d_logits) const {
     const Biases<Real> biases(p_, at_.batch, at_.head);
     if (g.d_bias || g.d_sparse_bias) {
-      for_each_pair([&](int i, int query, int key) {
+      for_each_token_pair([&](int i, int query, int key) {
         biases.add_gradient(g, query, key, biases.place(query, key), d_logits[i]);
       });
     }
@@ -63,7 +63,8 @@ class PanelOptions {
       sums[kOwnsQueries ? i % kWidth : i / kWidth] += g.row_term(d_logits[i], distance);
     });
     for (int i = 0; i < (kOwnsQueries ? kWidth : count_); ++i) {
-      biases.add_row_sum(g, (kOwnsQueries ? at_.own : at_.streamed) + i, sums[i]);
+      const int place = (kOwnsQueries ? at_.own : at_.streamed) + i;
+      biases.add_row_sum(g, g.d_query.address(at_.batch, place), sums[i]);
     }
   }
 
@@ -79,8 +80,25 @@ class PanelOptions {
     }
   }
 
+  // The same by address. A place with no token is given the first.
+  template <typename Visit>
+  JSA_INLINE void for_each_token_pair(Visit visit) const {
+    if (!p_.query.addresses && !p_.key.addresses) return for_each_pair(visit);
+    for_each_pair([&](int i, int query, int key) {
+      visit(i, greater(p_.query.address(at_.batch, query), 0),
+            greater(p_.key.address(at_.batch, key), 0));
+    });
+  }
+
   template <typename Visit>
   JSA_INLINE void for_each_distance(Visit visit) const {
+    if (p_.scores.key_positions) {
+      const int32_t* const queries = p_.scores.query_positions.template of<int32_t>(at_.batch);
+      const int32_t* const keys = p_.scores.key_positions.template of<int32_t>(at_.batch);
+      return for_each_pair([&](int i, int query, int key) {
+        visit(i, std::abs(Real(int64_t{queries[query]} - keys[key])));
+      });
+    }
     const int first_query = kOwnsQueries ? at_.own : at_.streamed,
               first_key = kOwnsQueries ? at_.streamed : at_.own;
     const Real first = int64_t{head_.position} + first_query - first_key;

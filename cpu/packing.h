@@ -27,10 +27,45 @@ class Arena {
 };
 
 struct TileOrigin {
-  int batch, token, head;
+  int batch, place, head;
 
-  int rows_in(const Tensor& tensor) const { return lesser(kTile, tensor.tokens - token); }
+  int rows_in(const Tensor& tensor) const { return lesser(kTile, tensor.places() - place); }
+  int token(const Tensor& tensor, int row) const { return tensor.address(batch, place + row); }
 };
+
+// The hardware does not follow a stride that leaves the page.
+template <typename T>
+JSA_INLINE void prefetch_row(const T* row, int width) {
+  for (int column = 0; column < width; column += 64 / sizeof(T)) __builtin_prefetch(row + column);
+}
+
+// Calls `visit(row, its elements)` for `rows` places, with null for one that has no token.
+template <typename T, typename Visit>
+JSA_INLINE void for_each_row(const Tensor& tensor, TileOrigin origin, int rows, Visit visit) {
+  constexpr int kRowsAhead = 8;
+  const T* const start = tensor.row<T>(origin.batch, 0, origin.head);
+  for (int row = 0; row < rows; ++row) {
+    const int token = origin.token(tensor, row);
+    const int ahead = greater(origin.token(tensor, row + kRowsAhead), 0);
+    prefetch_row(start + ahead * tensor.token_stride(), tensor.width);
+    visit(row, token < 0 ? nullptr : start + token * tensor.token_stride());
+  }
+}
+
+// Stores a row whose sums lie `stride` apart. A result that accumulates keeps `earlier_share` of
+// what it held.
+template <typename T, typename Real>
+JSA_INLINE void store_row(const Tensor& tensor, int batch, int token, int head, const Real* sums,
+                          int stride, Real factor, Real earlier_share = 1) {
+  T* __restrict target = tensor.result_row<T>(batch, token, head);
+  const int width = tensor.width;
+  if (tensor.accumulates) {
+    for (int i = 0; i < width; ++i)
+      target[i] = T::round(sums[i * stride] * factor + target[i].widen() * earlier_share);
+  } else {
+    for (int i = 0; i < width; ++i) target[i] = T::round(sums[i * stride] * factor);
+  }
+}
 
 // Row-major, for the tokens that are streamed.
 template <typename T>
@@ -42,13 +77,12 @@ class RowTile {
   RowTile(Arena& arena, int width) : pitch_(width + 16), data_(arena.take<Real>(kTile * pitch_)) {}
 
   void load(const Tensor& tensor, TileOrigin origin) {
-    const T* source = tensor.row<T>(origin.batch, origin.token, origin.head);
-    const int rows = origin.rows_in(tensor), width = tensor.width;
-    for (int row = 0; row < rows; ++row, source += tensor.token_stride()) {
-      prefetch_row(source + kRowsAhead * tensor.token_stride(), width);
+    const int width = tensor.width;
+    for_each_row<T>(tensor, origin, origin.rows_in(tensor), [&](int row, const T* source) {
       Real* __restrict target = data_ + row * pitch_;
+      if (!source) return void(std::memset(target, 0, width * sizeof(Real)));
       for (int column = 0; column < width; ++column) target[column] = source[column].widen();
-    }
+    });
   }
 
   // A weight of zero does not stop a NaN inside a product.
@@ -61,12 +95,6 @@ class RowTile {
 
   Strided<const Real> rows(int first) const { return {data_ + first * pitch_, pitch_, 1}; }
   Strided<const Real> transposed(int first) const { return {data_ + first * pitch_, 1, pitch_}; }
-
-  // The hardware does not follow a stride that leaves the page.
-  static constexpr int kRowsAhead = 8;
-  static void prefetch_row(const T* row, int width) {
-    for (int column = 0; column < width; column += 64 / sizeof(T)) __builtin_prefetch(row + column);
-  }
 
  private:
   int pitch_;
@@ -84,30 +112,26 @@ class PanelTile {
 
   void clear() { std::memset(data_, 0, kTile * width_ * sizeof(Real)); }
 
-  // Lanes past the tensor's end are zero.
+  // Lanes with no token are zero.
   void load(const Tensor& tensor, TileOrigin origin) {
     const int rows = origin.rows_in(tensor);
-    if (rows < kTile) clear();
-    const T* source = tensor.row<T>(origin.batch, origin.token, origin.head);
-    for (int row = 0; row < rows; ++row, source += tensor.token_stride()) {
-      RowTile<T>::prefetch_row(source + RowTile<T>::kRowsAhead * tensor.token_stride(), width_);
+    if (rows < kTile || tensor.addresses) clear();
+    for_each_row<T>(tensor, origin, rows, [&](int row, const T* source) {
       Real* __restrict target = lane(row);
-      for (int column = 0; column < width_; ++column)
+      for (int column = 0; source && column < width_; ++column)
         target[column * kWidth] = source[column].widen();
-    }
+    });
   }
 
-  // Multiplies each token's row by `factor(row)` on the way.
-  template <typename Factor>
-  void store(const Tensor& tensor, TileOrigin origin, Factor factor) const {
-    for (int row = 0; row < origin.rows_in(tensor); ++row) {
-      T* __restrict target = tensor.result_row<T>(origin.batch, origin.token + row, origin.head);
-      const Real* source = lane(row);
-      const Real scale = factor(row);
-      for (int column = 0; column < width_; ++column) {
-        target[column] = T::round(source[column * kWidth] * scale);
-      }
-    }
+  void store(const Tensor& tensor, TileOrigin origin, int row, Real factor,
+             Real earlier_share = 1) const {
+    if (const int token = origin.token(tensor, row); token >= 0)
+      store_row<T>(tensor, origin.batch, token, origin.head, lane(row), kWidth, factor,
+                   earlier_share);
+  }
+
+  void store(const Tensor& tensor, TileOrigin origin, Real factor) const {
+    for (int row = 0; row < origin.rows_in(tensor); ++row) store(tensor, origin, row, factor);
   }
 
   Real* panel(int first_row) const { return data_ + first_row * width_; }

@@ -22,11 +22,11 @@ class RowEngine {
   // One token under one query head, and its current batch of pairs.
   template <Axis kOwn>
   struct Line {
-    TileOrigin origin;
+    RowOrigin origin;
     PairRules<Real, kOwn> rules;
     typename PairRules<Real, kOwn>::Pair pairs[Rows::kBatch];
 
-    Line(const Problem& p, TileOrigin at) : origin(at), rules(p, at.batch, at.head, at.token) {}
+    Line(const Problem& p, RowOrigin at) : origin(at), rules(p, at.batch, at.head, at.token) {}
   };
 
  public:
@@ -49,7 +49,7 @@ class RowEngine {
         rows_(arena, greater(p.key.width, p.value.width)) {}
 
  private:
-  void attend(const RowParams& p, TileOrigin query) {
+  void attend(const RowParams& p, RowOrigin query) {
     const Head keys(p.key, query.batch, p.key_head(query.head));
     const Head values(p.value, query.batch, p.key_head(query.head));
     Rows::load(own_, p.query, query);
@@ -74,12 +74,12 @@ class RowEngine {
       total = total * correction + sum;
       rows_.add_weighted(value_sums_, weights_, values, correction);
     });
-    const RowResult<Real> result(p, query.batch, query.head, maximum, total);
+    const RowResult<Real> result(p, query.batch, query.token, query.head, maximum, total);
     Rows::store(p.out, query, value_sums_, result.factor);
     result.store_statistics(p, query.batch, query.token, query.head);
   }
 
-  void query_gradient(const RowBackwardParams& p, TileOrigin query) {
+  void query_gradient(const RowBackwardParams& p, RowOrigin query) {
     const auto [batch, token, head] = query;
     const Head keys(p.key, batch, p.key_head(head)), values(p.value, batch, p.key_head(head));
     Rows::load(own_, p.query, query);
@@ -99,7 +99,7 @@ class RowEngine {
     if (!p.only_measures) Rows::store(p.d_query, query, sums_, line.rules.scale(p));
   }
 
-  void key_gradients(const RowBackwardParams& p, TileOrigin key) {
+  void key_gradients(const RowBackwardParams& p, RowOrigin key) {
     Rows::load(own_, p.key, key);
     Rows::load(own_values_, p.value, key);
     std::memset(sums_, 0, p.key.width * sizeof(Real));

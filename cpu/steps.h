@@ -29,7 +29,7 @@ class Steps {
       : own_(arena.take<Real>(p.second.width)), rows_(arena, p.second.width) {}
 
  private:
-  void sddmm(const StepParams& p, TileOrigin line) {
+  void sddmm(const StepParams& p, RowOrigin line) {
     const Head others(p.second, line.batch, 0);
     if (line.token < p.first.tokens) Rows::load(own_, p.first, line);
     write_values(
@@ -37,7 +37,7 @@ class Steps {
         [&] { rows_.dot(numbers_, own_, others); });
   }
 
-  void spmm(const StepParams& p, TileOrigin line) {
+  void spmm(const StepParams& p, RowOrigin line) {
     if (line.token >= p.result.tokens) return;
     const Head others(p.second, line.batch, 0);
     const T* const values = p.first.row<T>(line.batch, 0, 0);
@@ -52,7 +52,7 @@ class Steps {
     Rows::store(p.result, line, own_, 1);
   }
 
-  void softmax(const StepParams& p, TileOrigin line) {
+  void softmax(const StepParams& p, RowOrigin line) {
     const T* const values = p.first.row<T>(line.batch, 0, 0);
     const Real sign = p.scale < 0 ? -1 : 1, scale = sign * p.scale;
     const auto is_live = [&](Pair pair) {
@@ -79,7 +79,7 @@ class Steps {
     });
   }
 
-  void softmax_tangent(const StepParams& p, TileOrigin line) {
+  void softmax_tangent(const StepParams& p, RowOrigin line) {
     const T* const weights = p.first.row<T>(line.batch, 0, 0);
     const T* const directions = p.second.row<T>(line.batch, 0, 0);
     const auto is_live = [&](Pair pair) {
@@ -97,13 +97,13 @@ class Steps {
     });
   }
 
-  static RowWalk<> walk(const StepParams& p, TileOrigin line) {
+  static RowWalk<> walk(const StepParams& p, RowOrigin line) {
     return {p.lists, p.lists.batch(line.batch)};
   }
 
   // `compute` fills numbers_ for a batch of the kept pairs that `is_live`. All else becomes zero.
   template <typename IsLive, typename Compute>
-  void write_values(const StepParams& p, TileOrigin line, IsLive is_live, Compute compute) {
+  void write_values(const StepParams& p, RowOrigin line, IsLive is_live, Compute compute) {
     T* const result = p.result.result_row<T>(line.batch, 0, 0);
     const auto take = [&](Pair pair) {
       if (pair.token >= 0 && is_live(pair)) return true;

@@ -26,4 +26,4 @@ list(APPEND portable_archs ${oldest}-virtual)
 add_kernels(jsa_portable "${portable_archs}"
   prepare_backward.cu mma/forward.cu mma/backward.cu general/forward.cu general/backward.cu
   rows/forward.cu rows/backward.cu rows/products.cu rows/softmax.cu rows/transpose.cu
-  blocks/products.cu packed/product.cu packed/very_sparse.cu mma/tangent.cu gathered/mma_teams.cu)
+  blocks/products.cu packed/product.cu packed/very_sparse.cu mma/tangent.cu gathered/mma_sync.cu)

@@ -1,4 +1,4 @@
-// The only CUDA file that sees XLA: decodes a call and picks the kernels for the device at hand.
+// The only CUDA file that sees XLA: decodes a call, and launches the kernels that its route names.
 #include <mutex>
 #include <set>
 
@@ -12,12 +12,6 @@ namespace jsa {
 namespace {
 
 using cuda::gathered::Pass;
-
-struct Kernels {
-  cudaError_t (*forward)(const AttentionParams&, const cuda::Launch&);
-  cudaError_t (*backward)(const BackwardParams&, const cuda::Launch&);
-  cudaError_t (*tangent)(const TangentParams&, const cuda::Launch&);
-};
 
 ffi::Error to_error(cudaError_t status) {
   if (status == cudaSuccess) return ffi::Error::Success();
@@ -49,13 +43,58 @@ ffi::Error describe_device(cuda::Launch& launch) {
   return ffi::Error::Success();
 }
 
-// A build made without Hopper's own kernels runs the mma.sync ones there.
-Kernels tile_kernels(const AttentionParams& p, [[maybe_unused]] bool may_use_hopper) {
-  if (!cuda::tensor_core_head_size(p)) return {cuda::general::forward, cuda::general::backward};
+// The route has an answer for Hopper, and one for any other GPU or a build without wgmma kernels.
+struct Route {
+  std::string_view kernels, key_kernels;
+  int head_size;
+
+  static Route of(const AttentionAttributes& a, [[maybe_unused]] const cuda::Launch& launch) {
 #ifdef JSA_HAS_HOPPER_KERNELS
-  if (may_use_hopper) return {cuda::hopper::forward, cuda::hopper::backward, cuda::hopper::tangent};
+    if (launch.major == 9) return {a.hopper_kernels, a.hopper_key_kernels, a.hopper_head_size};
 #endif
-  return {cuda::mma::forward, cuda::mma::backward, cuda::mma::tangent};
+    return {a.kernels, a.key_kernels, a.head_size};
+  }
+};
+
+// What a call may need. Kernels list what they have, and refuse a call that needs more.
+enum Feature : unsigned {
+  kWide = 1,  // a type of over 16 bits, or heads wider than the route's head size
+  kScoreKeywords = 2,
+  kBiases = 4,  // also the gradients of any keyword
+  kOffsets = 8,
+  kEveryFeature = 15,
+};
+
+template <typename Params>
+unsigned features_of(const Params& p, const Route& route) {
+  const Scores& s = p.scores;
+  bool biases = s.any_biases();
+  if constexpr (std::is_base_of_v<Gradients, Params>) biases |= p.any_of_scores();
+  const bool is_wide =
+      element_bytes(p.dtype) > 2 || greater(p.key.width, p.value.width) > route.head_size;
+  return kWide * is_wide | kScoreKeywords * (s.softcap != 0 || s.slopes || s.query_draws) |
+         kBiases * biases | kOffsets * bool{s.offsets};
+}
+
+struct TileKernels {
+  std::string_view name;
+  unsigned features;
+  cudaError_t (*forward)(const AttentionParams&, const cuda::Launch&);
+  cudaError_t (*backward)(const BackwardParams&, const cuda::Launch&);
+  cudaError_t (*tangent)(const TangentParams&, const cuda::Launch&);  // never with kBiases
+};
+
+constexpr TileKernels kTileKernels[] = {
+#ifdef JSA_HAS_HOPPER_KERNELS
+    {"wgmma", kScoreKeywords | kOffsets, cuda::hopper::forward, cuda::hopper::backward,
+     cuda::hopper::tangent},
+#endif
+    {"mma", kEveryFeature & ~kWide, cuda::mma::forward, cuda::mma::backward, cuda::mma::tangent},
+    {"general", kEveryFeature, cuda::general::forward, cuda::general::backward, nullptr}};
+
+ffi::Error refuse(std::string_view kernels) {
+  return ffi::Error::InvalidArgument("jax_sparse_attn: the route names the kernels '" +
+                                     std::string(kernels) + "', which cannot take this call");
 }
 
 ffi::Error check_padding(int first_width, int second_width) {
@@ -68,38 +107,46 @@ cuda::rows::Scratch scratch_of(const CallBuffers& call, int pieces) {
 }
 
 template <typename Params>
-cudaError_t run_on_tiles(const Params& p, cuda::Launch launch, const CallBuffers& call,
-                         const AttentionAttributes& attributes) {
+ffi::Error run_on_tiles(const Params& p, cuda::Launch launch, const Route& route,
+                        const CallBuffers& call, const AttentionAttributes&) {
   constexpr bool kBackward = std::is_same_v<Params, BackwardParams>;
   char* const start = static_cast<char*>(call.workspace().untyped_data());
   char* const arrays = start + cuda::Workspace::kCounterBytes;
-  const int64_t real_bytes = p.dtype == DType::kFloat64 ? 8 : 4;
-  const int64_t bytes = kBackward ? cuda::workspace_row(p, p.batch, 0, 0) * real_bytes : 0;
-  const size_t needed = arrays - start + bytes * (2 + cuda::tensor_core_head_size(p));
-  if (call.workspace().size_bytes() < needed) return cudaErrorInvalidValue;
-  launch.workspace = {reinterpret_cast<int*>(start), arrays, arrays + bytes,
-                      reinterpret_cast<float*>(arrays + 2 * bytes)};
-  const Kernels kernels = tile_kernels(p, launch.major == 9 && attributes.kernels != "mma" &&
-                                              !p.scores.any_biases() && attributes.results.empty());
-  if constexpr (kBackward) {
-    return kernels.backward(p, launch);
-  } else if constexpr (std::is_same_v<Params, TangentParams>) {
-    return kernels.tangent && !p.scores.any_biases() ? kernels.tangent(p, launch)
-                                                     : cudaErrorInvalidValue;
-  } else {
-    return kernels.forward(p, launch);
+  const int64_t bytes =
+      kBackward ? cuda::workspace_row(p, p.batch, 0, 0) * greater(element_bytes(p.dtype), 4) : 0;
+  char* const sums = arrays + bytes * cuda::Workspace::kNumbersPerQuery;
+  const int sum_columns = route.kernels == "wgmma" && !p.reproducible ? route.head_size : 0;
+  if (call.workspace().size_bytes() < size_t(sums - start + bytes * sum_columns))
+    return refuse(route.kernels);
+  launch.workspace = {reinterpret_cast<int*>(start),
+                      arrays,
+                      arrays + bytes,
+                      arrays + 2 * bytes,
+                      reinterpret_cast<bool*>(arrays + 4 * bytes),
+                      reinterpret_cast<float*>(sums)};
+  const unsigned needed = features_of(p, route);
+  for (const TileKernels& kernels : kTileKernels) {
+    if (kernels.name != route.kernels || needed & ~kernels.features) continue;
+    if constexpr (kBackward) {
+      return to_error(kernels.backward(p, launch));
+    } else if constexpr (std::is_same_v<Params, AttentionParams>) {
+      return to_error(kernels.forward(p, launch));
+    } else if (kernels.tangent && !(needed & kBiases)) {
+      return to_error(kernels.tangent(p, launch));
+    }
   }
+  return refuse(route.kernels);
 }
 
-cudaError_t gather(Pass pass, int rows, const RowParams& p, const cuda::Launch& launch,
-                   std::string_view choice) {
-  if (!cuda::tensor_core_head_size(p) || p.by_query.own_tokens != p.query.tokens)
-    return cudaErrorInvalidValue;
+template <typename Params>
+ffi::Error gather(Pass pass, const Params& p, const cuda::Launch& launch, const Route& route) {
+  const std::string_view name = pass == Pass::kByKey ? route.key_kernels : route.kernels;
+  if (features_of(p, route)) return refuse(name);
 #ifdef JSA_HAS_HOPPER_KERNELS
-  if (rows > 32 && launch.major == 9 && choice != "mma")
-    return cuda::hopper::gather(pass, p, launch);
+  if (name == "wgmma") return to_error(cuda::hopper::gather(pass, p, launch));
 #endif
-  return cuda::gathered::on_mma(pass, rows, p, launch);
+  if (name != "mma16" && name != "mma32") return refuse(name);
+  return to_error(cuda::gathered::on_mma(pass, name == "mma16" ? 16 : 32, p, launch));
 }
 
 // The row kernels round a product otherwise than the tensor cores did, which shows in the weights
@@ -113,22 +160,25 @@ cudaError_t renew_large_rows(const RowBackwardParams& backward, const cuda::Laun
 }
 
 template <typename Params>
-cudaError_t run_on_rows(const Params& p, cuda::Launch launch, const CallBuffers& call,
-                        const AttentionAttributes& attributes) {
+ffi::Error run_on_rows(const Params& p, cuda::Launch launch, const Route& route,
+                       const CallBuffers& call, const AttentionAttributes& attributes) {
   const cuda::rows::Scratch by_query = scratch_of(call, attributes.query_pieces);
-  const int rows = cuda::gathered::heads_together(p) << p.by_query.own_shift;
+  const bool gathers = route.kernels != "rows";
   if constexpr (std::is_same_v<Params, RowBackwardParams>) {
-    cudaError_t status = attributes.gathers
-                             ? gather(Pass::kByQuery, rows, p, launch, attributes.kernels)
-                             : cuda::rows::backward(Axis::kQuery, p, launch, by_query);
-    if (status != cudaSuccess || p.only_measures) return status;
-    if (attributes.gathers && !cuda::gathered::keys_run_on_rows(p))
-      return gather(Pass::kByKey, 1 << p.by_key.own_shift, p, launch, attributes.kernels);
-    if (attributes.gathers && (status = renew_large_rows(p, launch)) != cudaSuccess) return status;
-    return cuda::rows::backward(Axis::kKey, p, launch, scratch_of(call, attributes.key_pieces));
+    // The pass by query leaves its totals in the form that this pass by key reads.
+    if ((route.key_kernels == "rows") != (!gathers || cuda::gathered::keys_run_on_rows(p)))
+      return refuse(route.key_kernels);
+    JSA_RETURN_IF_FAILED(gathers
+                             ? gather(Pass::kByQuery, p, launch, route)
+                             : to_error(cuda::rows::backward(Axis::kQuery, p, launch, by_query)));
+    if (p.only_measures) return ffi::Error::Success();
+    if (route.key_kernels != "rows") return gather(Pass::kByKey, p, launch, route);
+    if (gathers) JSA_RETURN_IF_FAILED(to_error(renew_large_rows(p, launch)));
+    return to_error(
+        cuda::rows::backward(Axis::kKey, p, launch, scratch_of(call, attributes.key_pieces)));
   } else {
-    return attributes.gathers ? gather(Pass::kForward, rows, p, launch, attributes.kernels)
-                              : cuda::rows::forward(p, launch, by_query);
+    return gathers ? gather(Pass::kForward, p, launch, route)
+                   : to_error(cuda::rows::forward(p, launch, by_query));
   }
 }
 
@@ -137,17 +187,20 @@ ffi::Error attend(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Remaini
                   AttentionAttributes attributes) {
   Params p{};
   cuda::Launch launch{stream};
-  AttentionCall call(operands, results, attributes);
-  JSA_RETURN_IF_FAILED(call.decode(p));
-  JSA_RETURN_IF_FAILED(check_padding(p.query.width, p.value.width));
   JSA_RETURN_IF_FAILED(describe_device(launch));
+  const Route route = Route::of(attributes, launch);
+  launch.head_size = route.head_size;
+  AttentionCall call(operands, results, attributes);
+  JSA_RETURN_IF_FAILED(
+      call.decode(p, std::is_base_of_v<RowParams, Params> && route.kernels != "rows"));
+  JSA_RETURN_IF_FAILED(check_padding(p.query.width, p.value.width));
   if constexpr (std::is_base_of_v<Gradients, Params>) {
     for (const Table& sums : {p.d_bias, p.d_sparse_bias, p.row_sums}) {
       const size_t bytes = sums.size() * greater(element_bytes(p.dtype), 4);
       if (sums) JSA_RETURN_IF_FAILED(to_error(cudaMemsetAsync(sums.data, 0, bytes, stream)));
     }
   }
-  return to_error(kRun(p, launch, call, attributes));
+  return kRun(p, launch, route, call, attributes);
 }
 
 template <StepKind kKind>
@@ -212,15 +265,24 @@ ffi::Error load_kernels(int32_t device, ffi::RemainingArgs, ffi::RemainingRets, 
   return ffi::Error::Success();
 }
 
+template <auto kFunction, typename Attributes>
+ffi::Error execute(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                   ffi::Dictionary given) {
+  Attributes attributes{};
+  JSA_RETURN_IF_FAILED(read_attributes(given, attributes));
+  return kFunction(stream, operands, results, attributes);
+}
+
 // `Params` are those of all kernels that `kFunction` may launch.
 template <auto kFunction, typename Attributes, typename... Params>
 Handler handler(const char* name) {
-  XLA_FFI_DEFINE_HANDLER(kExecute, kFunction,
+  constexpr auto kRun = execute<kFunction, Attributes>;
+  XLA_FFI_DEFINE_HANDLER(kExecute, kRun,
                          ffi::Ffi::Bind()
                              .Ctx<ffi::PlatformStream<cudaStream_t>>()
                              .RemainingArgs()
                              .RemainingRets()
-                             .Attrs<Attributes>(),
+                             .Attrs(),
                          {ffi::Traits::kCmdBufferCompatible});
   XLA_FFI_DEFINE_HANDLER(
       kPrepare, load_kernels<Params...>,

@@ -14,18 +14,21 @@ struct PackedParams;
 
 namespace jsa::cuda {
 
-// Scratch memory, in the order that attention_calls.py sizes it. The per-query arrays are
-// [batch, heads, queries rounded up to whole tiles], and exist in the backward pass only.
+// Scratch memory, in the order that route.py sizes it. The arrays exist in the backward pass only,
+// and are [batch, heads, places of queries rounded up to whole tiles].
 struct Workspace {
   static constexpr int64_t kCounterBytes = 256;
+  static constexpr int kNumbersPerQuery = 5;
 
-  int* counter;    // work items handed out so far
-  void* shift;     // see Base::shift; +inf where there is no query
-  void* delta;     // dot(d_out, out) - d_lse
-  float* d_query;  // Hopper's running sums: blocks of 16 queries, in accumulator order
+  int* counter;      // work items handed out so far
+  void* shift;       // see Base::shift; +inf where there is no query
+  void* delta;       // dot(d_out, out) - d_lse
+  void* statistics;  // row_max and log_sum, for large rows only
+  bool* any_large;   // for each 32 queries
+  float* d_query;    // Hopper's running sums: blocks of 16 queries, in accumulator order
 };
 
-// What a tile kernel is compiled for. Each takes the cuts and sinks. kOptions adds a traced scale,
+// What a tile kernel is compiled for. Each takes masking and sinks. kOptions adds a traced scale,
 // softcap, ALiBi and dropout, and kEverything the biases and the gradients of biases and slopes.
 enum class Variant { kPlain, kOptions, kEverything };
 
@@ -35,6 +38,7 @@ struct Launch {
   int l2_bytes;
   int most_shared_bytes;  // of a thread block
   int major;              // of the compute capability
+  int head_size;          // that the tensor-core kernels pad to
   Workspace workspace;
 };
 
@@ -47,15 +51,6 @@ std::vector<const void*>& kernels_of() {
 
 // Up to here, float32 holds an lse far more exactly than 16 bits hold a weight.
 constexpr float kLargeLogitIn16Bits = 256;
-
-// The head size that the tensor-core kernels pad to, or 0 if they cannot take the call.
-inline int tensor_core_head_size(const Problem& p) {
-  if (p.dtype != DType::kBFloat16 && p.dtype != DType::kFloat16) return 0;
-  for (int size = 32; size <= 256; size *= 2) {
-    if (size >= p.query.width && size >= p.value.width) return size;
-  }
-  return 0;
-}
 
 JSA_INLINE int64_t padded_queries(const AttentionParams& p) {
   return int64_t{p.by_query.num_lines} * kTile;

@@ -1,6 +1,6 @@
 // The pass before every backward kernel: two numbers for each query.
 #include "cuda/device/dispatch.cuh"
-#include "cuda/device/softmax.cuh"
+#include "cuda/device/saved_softmax.cuh"
 
 namespace jsa::cuda {
 namespace {
@@ -21,12 +21,12 @@ __global__ void __launch_bounds__(kThreads)
   const int head = blockIdx.x % p.query.heads;
   const int first_query = blockIdx.x / p.query.heads % blocks_per_head * kQueriesPerBlock;
   const int batch = blockIdx.x / p.query.heads / blocks_per_head;
-  const int query = first_query + threadIdx.x / kLanesPerQuery, part = threadIdx.x % kLanesPerQuery;
+  const int place = first_query + threadIdx.x / kLanesPerQuery, part = threadIdx.x % kLanesPerQuery;
 
-  Real dot = 0, row_max = 0, log_sum = kLowest<Real>, d_lse = 0;
-  if (query < p.query.tokens) {
-    row_max = *p.row_max.row<Real>(batch, query, head);
-    log_sum = *p.log_sum.row<Real>(batch, query, head);
+  const int query = p.out.address(batch, place);
+  const auto statistics = Statistics<Real>::of(p, batch, query, head);
+  Real dot = 0, d_lse = 0;
+  if (query >= 0) {
     d_lse = *p.d_lse.row<Real>(batch, query, head);
     const auto* out = reinterpret_cast<const Octet<T>*>(p.out.row<T>(batch, query, head));
     const auto* d_out = reinterpret_cast<const Octet<T>*>(p.d_out.row<T>(batch, query, head));
@@ -46,11 +46,16 @@ __global__ void __launch_bounds__(kThreads)
 
   JSA_UNROLL
   for (int step = 1; step < kLanesPerQuery; step *= 2) dot += __shfl_xor_sync(kAllLanes, dot, step);
+  const int64_t row = workspace_row(p, batch, head, place);
+  const Real shift = Base<T>::shift(statistics.row_max, statistics.log_sum);
   if (part == 0) {
-    const int64_t row = workspace_row(p, batch, head, query);
-    static_cast<Real*>(workspace.shift)[row] = Base<T>::shift(row_max, log_sum);
-    static_cast<Real*>(workspace.delta)[row] = log_sum == kLowest<Real> ? 0 : dot - d_lse;
+    static_cast<Real*>(workspace.shift)[row] = shift;
+    static_cast<Real*>(workspace.delta)[row] =
+        statistics.log_sum == kLowest<Real> ? 0 : dot - d_lse;
+    if (shift == 0) static_cast<Statistics<Real>*>(workspace.statistics)[row] = statistics;
   }
+  const bool any_large = __syncthreads_or(shift == 0);
+  if (threadIdx.x == 0) workspace.any_large[row / kQueriesPerBlock] = any_large;
 }
 
 }  // namespace

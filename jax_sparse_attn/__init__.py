@@ -4,6 +4,7 @@ from . import compat, flax, masks, reference
 from ._backends.extensions import export_checks
 from ._files.archive import load, save
 from ._frontend.attention import attention
+from ._frontend.explain import explain
 from ._frontend.merge import merge
 from ._frontend.steps import sddmm, softmax, spmm
 from ._packed.matmul import packed_matmul
@@ -25,6 +26,7 @@ __all__ = [
     "attention",
     "checkpoint_policy",
     "compat",
+    "explain",
     "export_checks",
     "flax",
     "load",

@@ -99,6 +99,20 @@ def assert_conforms(backend, inputs, kept, pattern=None, **options):
     return results
 
 
+def assert_near(results, expected, dtype):
+    tolerance = 1e-4 if dtype == "float32" else 3e-2
+    for a, b in zip(jax.tree.leaves(results), jax.tree.leaves(expected), strict=True):
+        a, b = np.asarray(a, np.float32), np.asarray(b, np.float32)
+        largest = abs(b).max(where=np.isfinite(b), initial=0)
+        np.testing.assert_allclose(a, b, atol=tolerance * largest, equal_nan=False)
+
+
+def way_of(pattern, device="cpu", dtype="float32"):
+    """For one head of size 64."""
+    q, k = (jax.ShapeDtypeStruct((*pattern.batch_shape[:-1], n, *pattern.batch_shape[-1:] or [1], 64), dtype) for n in pattern.shape)
+    return jsa.explain(q, k, k, pattern, device=device).route.split(",")[0]
+
+
 def positions(T, S=None):
     return np.arange(T)[:, None], np.arange(T if S is None else S)[None]
 

@@ -179,17 +179,8 @@ def test_repeats_in_long_traced_lists_are_padding():
     np.testing.assert_array_equal(jax.jit(columns)(lists), columns(lists))
 
 
-def test_repr_names_each_way_once():
-    assert repr(BlockPattern.from_layout(np.eye(4), 64, dynamic=True)).endswith("runs on tiles)")
-    listed = BlockPattern.from_indices(np.zeros((64, 2), int), 64, (4096, 4096), dynamic=True)
-    assert repr(listed).endswith(
-        "runs on gathered blocks of (64, 64) for 16-bit GPU calls, tiles for CPU calls, "
-        "and rows for the rest)"
-    )
-
-
-def test_repr_says_what_will_run():
+def test_repr_gives_the_sizes():
     assert repr(BlockPattern.from_mask(masks.causal(), (256, 256), 64)) == (
         "BlockPattern(shape=(256, 256), block_size=(64, 64), batch_shape=(), blocks=10, "
-        "density=0.502, tile_fill=0.669, memory=0.00469 MiB, runs on tiles)"
+        "density=0.502, tile_fill=0.669, memory=0.00471 MiB)"
     )

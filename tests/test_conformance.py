@@ -19,6 +19,7 @@ from oracle import (
     plain_results,
     positions,
     results_of,
+    way_of,
 )
 
 import jax_sparse_attn as jsa
@@ -150,7 +151,7 @@ def graph_with_hubs(dynamic):
     key_mask = (j < 100) | (j > 1150)
     padded = CSRPattern.from_dense(kept)
     pattern = CSRPattern(padded.indptr, padded.indices, padded.shape, dynamic=dynamic)
-    assert "runs on rows" in repr(pattern)
+    assert way_of(pattern) == way_of(pattern, "sm_90", "bfloat16") == "rows"
     options = {"is_causal": True, "key_mask": key_mask} if dynamic else {}
     sizes = {"T": 1300, "S": 1200, "K": 1, "D": 32}
     return Case(sizes, kept & (j <= i) & key_mask if dynamic else kept, pattern, options)
@@ -163,7 +164,7 @@ def scattered_blocks_on_rows(size):
     layout = coin_flips(9, tuple(-(-np.array(shape) // size)), 0.002)
     layout[-1] = layout[:, 2] = True
     pattern = BlockPattern.from_layout(layout, size, shape=shape)
-    assert "rows" in repr(pattern)
+    assert way_of(pattern, "sm_90") == "rows"
     sizes = {"T": shape[0], "S": shape[1], "K": 1, "D": 32}
     return Case(sizes, expand_layout(layout, size, shape), pattern)
 

@@ -1,6 +1,8 @@
 """Input past a limit is refused before it takes memory, and below them cost follows the pairs."""
 
 import gc
+import math
+import re
 import tracemalloc
 import weakref
 from functools import partial
@@ -8,6 +10,7 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
+from oracle import way_of
 
 import jax_sparse_attn as jsa
 from jax_sparse_attn import BlockPattern, CSRPattern, TopKPattern, masks
@@ -57,7 +60,7 @@ def test_too_many_different_tiles(monkeypatch):
     kept = np.random.default_rng(0).random((384, 384)) < 0.5
     with pytest.raises(ValueError, match=r"different partial tiles.*CSRPattern"):
         BlockPattern.from_dense(kept)
-    assert repr(CSRPattern.from_dense(kept)).endswith("runs on rows)")
+    assert way_of(CSRPattern.from_dense(kept)) == "rows"
 
 
 def graph(tokens):
@@ -84,6 +87,27 @@ def test_ten_times_the_pairs_take_ten_times_the_memory(kernels, build):
 
 def scratch_bytes(function, *arguments):
     return jax.jit(function).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize(
+    ("mask", "tokens", "keyword"),
+    [
+        (masks.window(255), 2**17, "query_offset"),
+        (masks.window(255), 2**22, "key_mask"),
+        (masks.window(255) | masks.prefix(4), 2**20, "segment_ids"),
+    ],
+)
+def test_keywords_take_memory_by_the_kept_tiles(device, mask, tokens, keyword):
+    """No array of the program is larger than the query, whatever XLA might fuse."""
+    q = jax.ShapeDtypeStruct((1, tokens, 1, 8), "bfloat16")
+    given = jax.ShapeDtypeStruct((1,) if keyword == "query_offset" else (1, tokens), "int32")
+    gradient = jax.grad(lambda q, x: jsa.attention(q, q, q, mask, **{keyword: x}).sum())
+    lowered = jax.jit(gradient).trace(q, given).lower(lowering_platforms=(device,))
+    shapes = re.findall(r"tensor<((?:\d+x)+)", lowered.as_text())
+    largest = max(math.prod(map(int, shape.split("x")[:-1])) for shape in shapes)
+    # The GPU's workspace has 37 numbers for each query.
+    assert largest < (40 if device == "cuda" else 9) * tokens
 
 
 def test_repeats_in_long_lists_take_a_few_times_the_lists(kernels):

@@ -12,8 +12,8 @@ import jax_sparse_attn as jsa
 from jax_sparse_attn import masks
 from jax_sparse_attn._backends import extensions
 
-FORWARD, BACKWARD = "jsa_tile_forward_v2", "jsa_tile_backward_v2"
-ROW_CALLS = ["jsa_row_backward_v2", "jsa_row_forward_v2"]
+FORWARD, BACKWARD = "jsa_tile_forward", "jsa_tile_backward"
+ROW_CALLS = ["jsa_row_backward", "jsa_row_forward"]
 
 
 def arrays(length, dtype=jnp.bfloat16):
@@ -83,7 +83,7 @@ def test_the_three_steps_and_their_gradients_are_our_own_calls(platform):
 
     names = ["sddmm", "softmax", "softmax_tangent", "spmm", "transpose"]
     calls = custom_calls(jax.grad(total, (0, 1, 2)), platform)
-    assert set(calls) == {f"jsa_{name}_v2" for name in names}
+    assert set(calls) == {f"jsa_{name}" for name in names}
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -8,7 +8,7 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
-from oracle import coin_flips, make_inputs, normal
+from oracle import assert_near, coin_flips, make_inputs, normal
 from test_steps import in_three_steps
 
 import jax_sparse_attn as jsa
@@ -82,13 +82,6 @@ CALLS = {
         dict,
     ),
 }
-
-
-def assert_near(results, expected, dtype):
-    tolerance = 1e-4 if dtype == "float32" else 3e-2
-    for a, b in zip(jax.tree.leaves(results), jax.tree.leaves(expected), strict=True):
-        a, b = np.asarray(a, np.float32), np.asarray(b, np.float32)
-        np.testing.assert_allclose(a, b, atol=tolerance * abs(b).max(), equal_nan=False)
 
 
 def on_the_host(function, *operands):

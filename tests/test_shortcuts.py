@@ -21,7 +21,7 @@ from oracle import (
 
 import jax_sparse_attn as jsa
 from jax_sparse_attn import BlockPattern, TopKPattern, masks
-from jax_sparse_attn._backends.compiled import in_parts
+from jax_sparse_attn._backends import route
 from jax_sparse_attn._plans.engines import cached_plan
 from jax_sparse_attn._plans.tile_blocks import touched_blocks
 
@@ -33,10 +33,7 @@ def cuda_program(function, *operands):
 
 
 def gathers(inputs, pattern, **options):
-    def total(q, k, v, pattern):
-        return jsa.attention(q, k, v, pattern, **options).sum()
-
-    return "gathers = true" in cuda_program(jax.grad(total), *inputs[:3], pattern)
+    return "gathered" in jsa.explain(*inputs[:3], pattern, device="sm_90", **options).backward_route
 
 
 def is_summary(i, j):
@@ -60,12 +57,12 @@ REORDERED = {
 def pairs_of(part, shape):
     """The pairs that a part keeps, as indices into the flattened matrix."""
     places = [
-        n if x is None else len(x.tokens)
+        n if x is None else x.addresses.shape[-1]
         for x, n in zip((part.queries, part.keys), shape, strict=True)
     ]
     rows, columns = touched_blocks(part.tiles.matrices()[0], tuple(places), (1, 1)).T
-    rows = rows if part.queries is None else part.queries.tokens[rows]
-    columns = columns if part.keys is None else part.keys.tokens[columns]
+    rows = rows if part.queries is None else part.queries.addresses[0, rows]
+    columns = columns if part.keys is None else part.keys.addresses[0, columns]
     return rows * np.int64(shape[1]) + columns
 
 
@@ -90,8 +87,9 @@ def test_reordered_parts_conform(kernels, name):
 
 
 def assert_like_plain_xla(mask, shape, dtype, tolerance):
-    """With every keyword that parts take, in both modes."""
-    q, k, v = make_inputs(dtype, *shape, batch=(2,), N=2, K=1, D=16)[:3]
+    """With the keywords that change scores, in both modes."""
+    arrays = make_inputs(dtype, *shape, batch=(2,), N=2, K=1, D=16)[:3]
+    arrays += [np.float32([0.002, 0.01]), normal(6, (1, 1, 1, shape[1]))]
     keywords = {
         "segment_ids": tuple(np.arange(2 * n).reshape(2, n) % 3 for n in shape),
         "key_mask": coin_flips(0, (2, shape[1]), 0.9),
@@ -103,14 +101,17 @@ def assert_like_plain_xla(mask, shape, dtype, tolerance):
 
     @partial(jax.jit, static_argnums=0)
     def run(backend, *x):
-        attend = partial(
-            jsa.attention, pattern=mask, return_lse=True, precision="highest", **keywords
-        )
-        outputs, linear = jax.linearize(partial(attend, backend=backend), *x)
+        def attend(q, k, v, slopes, bias):
+            scores = {"alibi_slopes": slopes, "bias": bias, "precision": "highest"}
+            return jsa.attention(
+                q, k, v, mask, return_lse=True, backend=backend, **scores, **keywords
+            )
+
+        outputs, linear = jax.linearize(attend, *x)
         tangents = linear(*map(jnp.cos, x))
         return outputs, tangents, jax.linear_transpose(linear, *x)(jax.tree.map(jnp.sin, outputs))
 
-    for a, b in zip(*(jax.tree.leaves(run(x, q, k, v)) for x in (None, "xla")), strict=True):
+    for a, b in zip(*(jax.tree.leaves(run(x, *arrays)) for x in (None, "xla")), strict=True):
         a, b = np.asarray(a, np.float32), np.asarray(b, np.float32)
         np.testing.assert_allclose(a, b, atol=tolerance * abs(b).max())
 
@@ -131,18 +132,12 @@ def test_long_lines_are_cut_into_pieces_that_keep_each_pair_once():
     assert_keep_each_pair_once([split.part], mask, shape)
     assert split.part.tiles.longest <= 16 < cached_plan(mask, shape).tiles.longest
     arrays = make_inputs("bfloat16", *shape, N=1)[:3]
-    places = len(split.part.queries.tokens)
-    assert f"x{places}x1x64x" in cuda_program(partial(jsa.attention, pattern=mask), *arrays)
+    assert "long lines split" in jsa.explain(*arrays, mask, device="sm_90").route
 
 
 def test_long_lines_conform(kernels, monkeypatch):
     if kernels.platform == "cpu":  # which has no use for them
-
-        def pieces(platform, options, inputs, structure, is_backward):
-            split = structure.plan.shortcuts.split
-            return (split.part,) if split else ()
-
-        monkeypatch.setattr(in_parts, "_parts_for", pieces)
+        monkeypatch.setattr(route, "_has_long_line", lambda *_: True)
     assert_like_plain_xla(*LONG_LINES, "float16", 4e-3)
 
 
@@ -198,8 +193,6 @@ def test_small_blocks_and_shared_lists_are_gathered(name):
     inputs, _, pattern = gathered_case(name)
     assert gathers(inputs, pattern)
     assert not gathers(inputs, pattern, softcap=5.0)
-    # A list of one query is gathered only if the call has many heads in a group.
-    assert ("gathered" in repr(pattern)) != name.startswith(("top-k", "each query"))
 
 
 def test_whole_tiles_and_unshared_lists_are_not_gathered():

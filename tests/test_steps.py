@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from oracle import DTYPES, coin_flips, count_listed, make_inputs, normal
+from oracle import DTYPES, coin_flips, count_listed, make_inputs, normal, way_of
 from test_transforms import TRANSFORMS, grad, squared
 
 import jax_sparse_attn as jsa
@@ -172,7 +172,7 @@ def test_every_class_and_engine_agrees_fused_and_in_three_steps(kernels):
     _, patterns = same_pairs()
     expected = transformed(up_to_second_order, jsa.reference.attention, patterns["csr"])
     for name, pattern in patterns.items():
-        assert repr(pattern).endswith("runs on rows)" if "rows" in name else "runs on tiles)")
+        assert way_of(pattern) == ("rows" if "rows" in name else "tiles")
         for attention in (jsa.attention, in_three_steps):
             assert_all_close(transformed(up_to_second_order, attention, pattern), expected)
 

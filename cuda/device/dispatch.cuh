@@ -21,18 +21,20 @@ cudaError_t with_dtype(DType dtype, Body body) {
 
 // Calls `body(Config<T, head size, kVariant>{})`, for a call that the tensor-core kernels can take.
 template <template <typename, int, Variant> class Config, Variant kVariant, typename Body>
-cudaError_t with_config(const AttentionParams& p, Body body) {
+cudaError_t with_config(const AttentionParams& p, const Launch& launch, Body body) {
   const auto with_head_size = [&](auto element) {
     using T = decltype(element);
-    switch (tensor_core_head_size(p)) {
+    switch (launch.head_size) {
       case 32:
         return body(Config<T, 32, kVariant>{});
       case 64:
         return body(Config<T, 64, kVariant>{});
       case 128:
         return body(Config<T, 128, kVariant>{});
-      default:
+      case 256:
         return body(Config<T, 256, kVariant>{});
+      default:
+        return cudaErrorInvalidValue;
     }
   };
   return p.dtype == DType::kFloat16 ? with_head_size(__half{}) : with_head_size(__nv_bfloat16{});
@@ -40,9 +42,9 @@ cudaError_t with_config(const AttentionParams& p, Body body) {
 
 // The same with the plain variant where that will do, and else with kOther.
 template <template <typename, int, Variant> class Config, Variant kOther, typename Body>
-cudaError_t with_variant(const AttentionParams& p, Body body) {
-  return p.scores.any_options() ? with_config<Config, kOther>(p, body)
-                                : with_config<Config, Variant::kPlain>(p, body);
+cudaError_t with_variant(const AttentionParams& p, const Launch& launch, Body body) {
+  return p.scores.any_options() ? with_config<Config, kOther>(p, launch, body)
+                                : with_config<Config, Variant::kPlain>(p, launch, body);
 }
 
 // Made by `kListed`.

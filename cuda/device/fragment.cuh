@@ -42,10 +42,27 @@ JSA_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// Starts a cp.async of 16 bytes from a token's row. Zeros arrive instead if the token is negative
+// or the bytes are not `inside` the row.
+JSA_DEVICE void start_copy_or_clear(uint32_t target, const void* source, int token, bool inside) {
+  asm volatile(
+      "{\n.reg .pred absent;\nsetp.ge.u32 absent, %2, %3;\n"
+      "cp.async.cg.shared.global [%0], [%1], 16, absent;\n}" ::"r"(target),
+      "l"(source), "r"(token), "r"(inside ? 1u << 31 : 0)
+      : "memory");
+}
+
 // Which of the thread's two rows an entry is in.
 JSA_DEVICE constexpr int half_of(int entry) { return entry / 2 % 2; }
 JSA_DEVICE int fragment_row(int half) { return lane() / 4 + 8 * half; }
 JSA_DEVICE int fragment_column(int entry) { return entry / 4 * 8 + lane() % 4 * 2 + entry % 2; }
+
+// Over the four lanes that share a row.
+template <typename Real>
+JSA_DEVICE Real sum_over_row(Real x) {
+  x += __shfl_xor_sync(kAllLanes, x, 1);
+  return x + __shfl_xor_sync(kAllLanes, x, 2);
+}
 
 template <typename Real, int kSize>
 JSA_DEVICE void clear(Real (&fragment)[kSize]) {
@@ -96,60 +113,6 @@ JSA_DEVICE void store_matrices(const uint32_t* packed, Address address) {
         : "memory");
   }
 #endif
-}
-
-constexpr int kStoreStagingBytes = 16 * 128;
-
-// The pieces of 16 bytes in a staged row.
-template <int kSize>
-constexpr int kStagedPieces = kSize % 32 ? 4 : 8;
-
-// Scales a fragment's rows and rounds them to 16 bits. They pass through the warp's own `staging`,
-// so that each leaves in whole lines: as `write(lane's first row, rows down, column, 8 elements)`.
-template <typename T, int kSize, typename Write>
-JSA_DEVICE void stage_fragment(const float (&fragment)[kSize], const float (&factor)[2],
-                               char* staging, Write write) {
-  constexpr int kPieces = kStagedPieces<kSize>;
-  const auto offset = [](int row, int piece) { return row * 128 + (piece ^ row % 8) * 16; };
-  const int own_row = lane() / kPieces, own_piece = lane() % kPieces;
-  JSA_UNROLL
-  for (int first_piece = 0; first_piece < kSize / 4; first_piece += kPieces) {
-    JSA_UNROLL
-    for (int piece = 0; piece < kPieces; piece += 2) {
-      const float* entries = fragment + 4 * (first_piece + piece);
-      uint32_t packed[4];
-      JSA_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        packed[i] =
-            pack_pair<T>(entries[2 * i] * factor[i % 2], entries[2 * i + 1] * factor[i % 2]);
-      }
-      store_matrices(packed, [&](int row, int next) {
-        return shared_address(staging) + offset(row, piece + next);
-      });
-    }
-    __syncwarp();
-    const int column = (first_piece + own_piece) * 8;
-    JSA_UNROLL
-    for (int down = 0; down < 16; down += 32 / kPieces) {
-      write(own_row, down, column,
-            *reinterpret_cast<uint4*>(staging + offset(own_row + down, own_piece)));
-    }
-    __syncwarp();
-  }
-}
-
-// The same into consecutive tokens of a tensor, as far as it reaches.
-template <typename T, int kSize>
-JSA_DEVICE void store_fragment(const float (&fragment)[kSize], const float (&factor)[2],
-                               char* staging, const Tensor& target, int batch, int first_token,
-                               int head, int first_column = 0) {
-  const int own_token = first_token + lane() / kStagedPieces<kSize>;
-  T* const own_start = target.result_row<T>(batch, own_token, head) + first_column;
-  stage_fragment<T>(fragment, factor, staging, [&](int, int down, int column, uint4 data) {
-    if (own_token + down < target.tokens && first_column + column < target.width) {
-      *reinterpret_cast<uint4*>(own_start + down * target.token_stride() + column) = data;
-    }
-  });
 }
 
 }  // namespace jsa::cuda

@@ -7,7 +7,7 @@
 
 namespace jsa::cuda {
 
-// A head's keywords as fragments need them, so that Hopper's walker can work them out.
+// A head's keywords as fragments need them, so that Hopper's scheduler can work them out.
 template <typename T>
 struct HeadFactors : HeadScores<RealOf<T>> {
   using Real = RealOf<T>;
@@ -31,7 +31,7 @@ enum class Only { kUnknown, kSoftcap, kSlopes, kDropout };
 
 JSA_DEVICE Only only_keyword(const Scores& s) {
   const bool caps = s.softcap != 0, slopes = bool{s.slopes}, drops = bool{s.query_draws};
-  if (caps + slopes + drops != 1) return Only::kUnknown;
+  if (caps + slopes + drops != 1 || s.key_positions) return Only::kUnknown;
   return caps ? Only::kSoftcap : slopes ? Only::kSlopes : Only::kDropout;
 }
 
@@ -55,7 +55,7 @@ class StepOptions {
         unit_slope_(head.unit_slope) {
     const int64_t difference =
         int64_t{at.own} - at.streamed + (kOwnsQueries ? head.position : -head.position);
-    is_ahead_ = difference < kTile;
+    is_ahead_ = difference < kTile || has_positions();
     first_difference_ = Real(difference + fragment_row(0) - fragment_column(0));
     if (drops()) {
       survivors_.load_survivors(p.scores, kOwnsQueries ? head.query_draws : head.key_draws,
@@ -69,7 +69,7 @@ class StepOptions {
     return (slopes() && is_ahead_) || (kBiases && p_.scores.any_biases());
   }
 
-  // Leaves the tanh, without the cap's factor.
+  // Takes the softcap's tanh. The factor in front of it is left to `unit`.
   JSA_DEVICE void cap(Fragment& scores) const {
     if (!caps()) return;
     JSA_UNROLL
@@ -85,8 +85,8 @@ class StepOptions {
   // After `cap`. Returns what turns the scores into logits.
   JSA_DEVICE Real add_terms(Fragment& scores) const {
     if (slopes()) {
-      JSA_UNROLL
-      for (int i = 0; i < kColumns / 2; ++i) scores[i] = fma(-unit_slope_, distance(i), scores[i]);
+      for_each_distance(
+          [&](int i, Real distance) { scores[i] = fma(-unit_slope_, distance, scores[i]); });
     }
     if (!kBiases || !p_.scores.any_biases()) return unit_;
     const Biases<Real> biases(p_, at_.batch, at_.head);
@@ -105,10 +105,12 @@ class StepOptions {
   }
 
   // After `cap`. Turns scores into weights, less those dropped out, and the gradient of those into
-  // that of the products, before the scale.
+  // that of the products, before the scale. The first query has `first_row` in the workspace, and
+  // `shift` and `delta` start at its entries there, or in a copy.
   JSA_DEVICE void pull_back(const Gradients& g, Fragment& scores, Fragment& gradient,
                             const KeptEntries<kColumns>& kept, bool partial, const Real* shift,
-                            const Real* delta) const {
+                            const Real* delta, const Workspace& workspace,
+                            int64_t first_row) const {
     constexpr bool kSums = kBiases && kOwnsQueries;
     drop_out(gradient);
     const Real boost = kAny ? Real(p_.scores.boost) : 1;
@@ -128,8 +130,10 @@ class StepOptions {
     }
     const Real unit = add_terms(scores);
     if (partial) kept.drop_others(scores);
-    recompute_weights<T>(scores, unit, Values(shift), any_large_row<kOwn, kColumns / 2>(shift), p_,
-                         at_.batch, queries_from<kOwn>(at_));
+    const Values shifts(shift);
+    if (__builtin_expect(any_large_row<kOwn, kColumns / 2>(shift), false))
+      shift_large_rows<T>(scores, unit, shifts, workspace, first_row);
+    recompute_weights<T>(scores, unit, shifts);
     JSA_UNROLL
     for (int i = 0; i < kColumns / 2; ++i) gradient[i] *= scores[i];
     if (kSums && g.any_of_scores()) add_gradients(g, gradient);
@@ -140,6 +144,13 @@ class StepOptions {
     if (!kOwnsQueries) drop_out(scores);
   }
 
+  JSA_DEVICE void pull_back(const Gradients& g, Fragment& scores, Fragment& gradient,
+                            const KeptEntries<kColumns>& kept, bool partial,
+                            const Workspace& workspace, int64_t first_row) const {
+    pull_back(g, scores, gradient, kept, partial, static_cast<Real*>(workspace.shift) + first_row,
+              static_cast<Real*>(workspace.delta) + first_row, workspace, first_row);
+  }
+
  private:
   JSA_DEVICE static bool has(Only keyword, bool is_given) {
     return kAny && (kOnly == Only::kUnknown ? is_given : kOnly == keyword);
@@ -148,8 +159,32 @@ class StepOptions {
   JSA_DEVICE bool slopes() const { return has(Only::kSlopes, bool{p_.scores.slopes}); }
   JSA_DEVICE bool drops() const { return has(Only::kDropout, bool{p_.scores.query_draws}); }
 
-  JSA_DEVICE Real distance(int i) const {
-    return fabs(first_difference_ + Real(8 * half_of(i) - i / 4 * 8 - i % 2));
+  JSA_DEVICE bool has_positions() const {
+    return kAny && kOnly == Only::kUnknown && p_.scores.key_positions;
+  }
+
+  template <typename Visit>
+  JSA_DEVICE void for_each_distance(Visit visit) const {
+    if (!has_positions()) {
+      JSA_UNROLL
+      for (int i = 0; i < kColumns / 2; ++i)
+        visit(i, fabs(first_difference_ + Real(8 * half_of(i) - i / 4 * 8 - i % 2)));
+      return;
+    }
+    const Table& own = kOwnsQueries ? p_.scores.query_positions : p_.scores.key_positions;
+    const Table& streamed = kOwnsQueries ? p_.scores.key_positions : p_.scores.query_positions;
+    const int32_t* const rows = own.of<int32_t>(at_.batch) + at_.own + fragment_row(0);
+    const int row[] = {__ldg(rows), __ldg(rows + 8)};
+    // The step that stands in for no tiles starts past the table's end.
+    const int first = lesser(at_.streamed, streamed.columns - kColumns) + fragment_column(0);
+    const int2* const columns =
+        reinterpret_cast<const int2*>(streamed.of<int32_t>(at_.batch) + first);
+    JSA_UNROLL
+    for (int i = 0; i < kColumns / 2; i += 4) {
+      const int2 pair = __ldg(columns + i);
+      JSA_UNROLL
+      for (int e = 0; e < 4; ++e) visit(i + e, Real(__sad(row[e / 2], e % 2 ? pair.y : pair.x, 0)));
+    }
   }
 
   JSA_DEVICE static Real hyperbolic_tangent(Real x) {
@@ -161,29 +196,43 @@ class StepOptions {
     }
   }
 
+  // By address. A place with no token is given the first.
   template <typename Visit>
   JSA_DEVICE void for_each_pair(Visit visit) const {
-    const int own = at_.own + fragment_row(0), streamed = at_.streamed + fragment_column(0);
+    const auto token = [&](bool is_query, int place) {
+      return greater((is_query ? p_.query : p_.key).address(at_.batch, place), 0);
+    };
+    const int own[] = {token(kOwnsQueries, at_.own + fragment_row(0)),
+                       token(kOwnsQueries, at_.own + fragment_row(1))};
+    const int streamed = at_.streamed + fragment_column(0);
     JSA_UNROLL
-    for (int i = 0; i < kColumns / 2; ++i) {
-      const int row = own + 8 * half_of(i), column = streamed + i / 4 * 8 + i % 2;
-      visit(i, kOwnsQueries ? row : column, kOwnsQueries ? column : row);
+    for (int n = 0; n < kColumns / 4; ++n) {
+      const int column = token(!kOwnsQueries, streamed + n / 2 * 8 + n % 2);
+      JSA_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        visit(n / 2 * 4 + 2 * half + n % 2, kOwnsQueries ? own[half] : column,
+              kOwnsQueries ? column : own[half]);
+      }
     }
   }
 
   JSA_DEVICE void add_gradients(const Gradients& g, const Fragment& d_logits) const {
     if (blockIdx.y != 0) return;  // The others repeat these scores for further columns of a result.
     const Biases<Real> biases(p_, at_.batch, at_.head);
+    if (g.d_bias || g.d_sparse_bias) {
+      for_each_pair([&](int i, int query, int key) {
+        biases.add_gradient(g, query, key, biases.place(query, key), d_logits[i]);
+      });
+    }
+    if (!g.row_sums) return;
     Real row_sum[2] = {};
-    for_each_pair([&](int i, int query, int key) {
-      biases.add_gradient(g, query, key, biases.place(query, key), d_logits[i]);
-      row_sum[half_of(i)] += g.row_term(d_logits[i], distance(i));
-    });
+    for_each_distance(
+        [&](int i, Real distance) { row_sum[half_of(i)] += g.row_term(d_logits[i], distance); });
     JSA_UNROLL
     for (int half = 0; half < 2; ++half) {
-      Real sum = row_sum[half] + __shfl_xor_sync(kAllLanes, row_sum[half], 1);
-      sum += __shfl_xor_sync(kAllLanes, sum, 2);
-      if (lane() % 4 == 0) biases.add_row_sum(g, at_.own + fragment_row(half), sum);
+      const Real sum = sum_over_row(row_sum[half]);
+      const int token = g.d_query.address(at_.batch, at_.own + fragment_row(half));
+      if (lane() % 4 == 0) biases.add_row_sum(g, token, sum);
     }
   }
 

@@ -22,6 +22,8 @@ class QueryValues {
     }
   }
 
+  JSA_DEVICE QueryValues(Real upper, Real lower) : pairs_{{{upper, lower}}} {}
+
   JSA_DEVICE Real operator[](int entry) const {
     return kOwn == Axis::kQuery ? pairs_[0].value[half_of(entry)]
                                 : pairs_[entry / 4].value[entry % 2];
@@ -33,21 +35,7 @@ class QueryValues {
   } pairs_[kSize / 4];
 };
 
-struct QueryIndex {
-  int token, head;
-};
-
-// Gives the query of each entry of a tile's fragment.
-template <Axis kOwn>
-JSA_DEVICE auto queries_from(Origin at) {
-  return [at](int entry) {
-    return QueryIndex{kOwn == Axis::kQuery ? at.own + fragment_row(half_of(entry))
-                                           : at.streamed + fragment_column(entry),
-                      at.head};
-  };
-}
-
-// Whether any query of the warp's fragment has the shift of a large row: see Base::shift.
+// Whether any query of the warp's fragment has the shift of a large row.
 template <Axis kOwn, int kSize, typename Real>
 JSA_DEVICE bool any_large_row(const Real* shifts) {
   // Lanes share the looking, since this is in every step of the backward pass.
@@ -55,37 +43,50 @@ JSA_DEVICE bool any_large_row(const Real* shifts) {
   const auto own = reinterpret_cast<const Vector<Real, kEach>*>(shifts)[lane() % kQueries];
   bool found = false;
   JSA_UNROLL
-  for (int i = 0; i < kEach; ++i) found |= isnan(own.value[i]);
+  for (int i = 0; i < kEach; ++i) found |= own.value[i] == 0;
   return __any_sync(kAllLanes, found);
 }
 
-// For a fragment with a large row: turns scores into the logarithms of their weights. A logit is a
-// score times `unit`.
-template <typename Real, int kSize, typename QueryOf>
-JSA_DEVICE void subtract_statistics(Real (&scores)[kSize], Real unit, const Problem& p, int batch,
-                                    QueryOf query_of) {
-  const Real* const row_max = p.row_max.row<Real>(batch, 0, 0);
-  const Real* const log_sum = p.log_sum.row<Real>(batch, 0, 0);
+template <typename Real>
+struct alignas(2 * sizeof(Real)) Statistics {
+  Real row_max, log_sum;
+
+  JSA_DEVICE static Statistics of(const Problem& p, int batch, int token, int head) {
+    if (token < 0) return {0, kLowest<Real>};
+    return {*p.row_max.row<Real>(batch, token, head), *p.log_sum.row<Real>(batch, token, head)};
+  }
+};
+
+// A large row's shift would be rounded too coarsely, so it is 0, and the statistics come off the
+// scores instead. A logit is a score times `unit`. `statistics_of(entry, is_large)` gives them.
+template <typename T, typename Real, int kSize, typename Shift, typename StatisticsOf>
+JSA_DEVICE void shift_large_rows(Real (&scores)[kSize], Real unit, const Shift& shift,
+                                 StatisticsOf statistics_of) {
+  const Real per_unit = divide<T>(1, unit);
   JSA_UNROLL
   for (int i = 0; i < kSize; ++i) {
-    const QueryIndex query = query_of(i);  // Padding is clamped: its results go nowhere.
-    const int64_t index =
-        int64_t{lesser(greater(query.token, 0), p.query.tokens - 1)} * p.query.heads +
-        lesser(query.head, p.query.heads - 1);
-    scores[i] = rounded_product(scores[i], unit) - __ldg(row_max + index) - __ldg(log_sum + index);
+    const auto [row_max, log_sum] = statistics_of(i, shift[i] == 0);
+    const Real shifted = rounded_product(scores[i], unit) - row_max - log_sum;
+    if (shift[i] == 0) scores[i] = shifted * per_unit;
   }
 }
 
-template <typename T, Axis kOwn, typename Real, int kSize, typename QueryOf>
+// The same for a tile's fragment, whose first query has `first_row` in the workspace.
+template <typename T, Axis kOwn, typename Real, int kSize>
+JSA_DEVICE void shift_large_rows(Real (&scores)[kSize], Real unit,
+                                 const QueryValues<kOwn, Real, kSize>& shift,
+                                 const Workspace& workspace, int64_t first_row) {
+  const auto* const own = static_cast<const Statistics<Real>*>(workspace.statistics) + first_row +
+                          (kOwn == Axis::kQuery ? fragment_row(0) : fragment_column(0));
+  shift_large_rows<T>(scores, unit, shift, [&](int i, bool is_large) {
+    return is_large ? own[kOwn == Axis::kQuery ? 8 * half_of(i) : i / 4 * 8 + i % 2]
+                    : Statistics<Real>{};
+  });
+}
+
+template <typename T, Axis kOwn, typename Real, int kSize>
 JSA_DEVICE void recompute_weights(Real (&scores)[kSize], Real unit,
-                                  const QueryValues<kOwn, Real, kSize>& shift, bool any_large,
-                                  const Problem& p, int batch, QueryOf query_of) {
-  if (__builtin_expect(any_large, false)) {
-    subtract_statistics(scores, unit, p, batch, query_of);
-    JSA_UNROLL
-    for (int i = 0; i < kSize; ++i) scores[i] = power_of_two(scores[i] * Real(kLog2E));
-    return;
-  }
+                                  const QueryValues<kOwn, Real, kSize>& shift) {
   const Real to_exponent = unit * Base<T>::kPerLogit;
   JSA_UNROLL
   for (int i = 0; i < kSize; ++i)

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/masking.h"
-#include "cuda/device/fragment.cuh"
+#include "cuda/device/epilogue.cuh"
 #include "cuda/launch.h"
 
 namespace jsa::cuda {
@@ -42,31 +42,67 @@ struct Base {
   JSA_DEVICE static Real power(Real x) { return power_of_two(kIsTwo ? x : x * Real(kLog2E)); }
   JSA_DEVICE static Real logarithm(Real x) { return kIsTwo ? __logf(x) : log(x); }
 
-  // The lse as an exponent, for the derivatives. NaN marks a large row.
+  // The lse as an exponent, for the derivatives. It is 0 for a large row: see saved_softmax.cuh.
   JSA_DEVICE static Real shift(Real row_max, Real log_sum) {
     if (log_sum == kLowest<Real>) return INFINITY;
-    return fabs(row_max) <= kLarge ? (row_max + log_sum) * kPerLogit : Real(NAN);
+    return fabs(row_max) > kLarge ? 0 : (row_max + log_sum) * kPerLogit;
   }
 };
 
-// Of a thread's two rows.
-template <typename Real>
+// The end of the softmax, for a thread's two rows.
+template <typename T>
 struct RowTotals {
+  using Real = RealOf<T>;
+
   Real inverse[2];  // 0 for a row with no kept key
   Real log_sum[2], row_max[2];
+  Real earlier_share = 0;  // of what `out` holds for row `lane() % 2`, if it accumulates
 
-  // The four lanes of a row take a number each. `token` and `head` are those of half `lane() % 2`.
+  // The four lanes of a row take a number each. `token` and `head` are those of row `lane() % 2`.
   JSA_DEVICE void store_statistics(const Problem& p, int batch, int token, int head) const {
-    const bool is_lower = lane() % 2, is_max = lane() & 2;
+    const bool is_max = lane() & 2;
     Tensor target = p.log_sum;
     target.data = is_max ? p.row_max.data : p.log_sum.data;
-    if (static_cast<unsigned>(token) >= static_cast<unsigned>(target.tokens)) return;
-    *target.result_row<Real>(batch, token, head) =
-        is_max ? (is_lower ? row_max[1] : row_max[0]) : (is_lower ? log_sum[1] : log_sum[0]);
+    if (token >= 0)
+      *target.result_row<Real>(batch, token, head) = is_max ? own(row_max) : own(log_sum);
   }
 
-  JSA_DEVICE void store_statistics(const Problem& p, Origin at) const {
-    store_statistics(p, at.batch, at.own + fragment_row(lane() % 2), at.head);
+  // For a tile's fragment: joins the softmax over other keys that the results may hold already.
+  JSA_DEVICE void finish(const Problem& p, Origin at, bool stores_statistics = true) {
+    const int token = p.log_sum.address(at.batch, at.own + fragment_row(lane() % 2));
+    if (p.out.accumulates) {
+      const auto earlier = [&](const Tensor& of) {
+        return token < 0 ? kLowest<Real> : *of.result_row<Real>(at.batch, token, at.head);
+      };
+      join(earlier(p.row_max), earlier(p.log_sum));
+    }
+    if (stores_statistics) store_statistics(p, at.batch, token, at.head);
+  }
+
+  template <int kSize>
+  JSA_DEVICE void store_out(const float (&out)[kSize], char* staging, const Problem& p,
+                            Origin at) const {
+    store_fragment<T>(out, inverse, staging, p.out, at.batch, at.own, at.head, 0, &earlier_share);
+  }
+
+ private:
+  JSA_DEVICE static Real own(const Real (&pair)[2]) { return lane() % 2 ? pair[1] : pair[0]; }
+
+  JSA_DEVICE void join(Real earlier_max, Real earlier_log_sum) {
+    const Real top = fmax(own(row_max), earlier_max);
+    const auto sum = [&](Real of_max, Real of_log_sum) {
+      return power_of_two((of_max - top + of_log_sum) * Real(kLog2E));
+    };
+    const Real earlier = sum(earlier_max, earlier_log_sum), fresh = sum(own(row_max), own(log_sum));
+    const Real total = earlier + fresh, reciprocal = total == 0 ? 0 : divide<T>(1, total);
+    earlier_share = earlier * reciprocal;
+    // Each lane goes on to store its own row's statistics alone.
+    row_max[0] = row_max[1] = top;
+    log_sum[0] = log_sum[1] = total == 0 ? kLowest<Real> : Base<T>::logarithm(total);
+    JSA_UNROLL
+    for (int half = 0; half < 2; ++half)
+      inverse[half] *= __shfl_sync(kAllLanes, fresh * reciprocal, half, /*width=*/4);
+    __syncwarp();
   }
 };
 
@@ -139,12 +175,11 @@ class OnlineSoftmax {
   }
 
   // `boost` goes into the inverses.
-  JSA_DEVICE RowTotals<Real> totals(Real boost) const {
-    RowTotals<Real> totals;
+  JSA_DEVICE RowTotals<T> totals(Real boost) const {
+    RowTotals<T> totals;
     JSA_UNROLL
     for (int half = 0; half < 2; ++half) {
-      Real sum = sum_[half] + __shfl_xor_sync(kAllLanes, sum_[half], 1);
-      sum += __shfl_xor_sync(kAllLanes, sum, 2);
+      const Real sum = sum_over_row(sum_[half]);
       totals.inverse[half] = sum == 0 ? 0 : divide<T>(boost, sum);
       totals.log_sum[half] = sum == 0 ? kLowest<Real> : Base<T>::logarithm(sum);
       totals.row_max[half] = finite_max(half);

@@ -6,12 +6,6 @@
 
 namespace jsa::cuda {
 
-// Over the four lanes that share a row.
-JSA_DEVICE float sum_over_row(float x) {
-  x += __shfl_xor_sync(kAllLanes, x, 1);
-  return x + __shfl_xor_sync(kAllLanes, x, 2);
-}
-
 // One fragment of queries.
 template <typename T, int kHeadSize>
 class TangentSums {
@@ -20,11 +14,8 @@ class TangentSums {
     clear(d_out[0]);
     JSA_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const int token = at.own + fragment_row(half);
-      shift_[half] = token < p.query.tokens
-                         ? Base<T>::shift(*p.row_max.row<float>(at.batch, token, at.head),
-                                          *p.log_sum.row<float>(at.batch, token, at.head))
-                         : INFINITY;
+      const auto [row_max, log_sum] = statistics(p, at, half);
+      shift_[half] = Base<T>::shift(row_max, log_sum);
       d_lse[half] = mean_[half] = 0;
     }
   }
@@ -40,17 +31,19 @@ class TangentSums {
     options.push_through_cap(scores, d_scores);
     const float unit = options.add_terms(scores);
     if (partial) kept.drop_others(scores);
-    float to_exponent = unit * float{kLog2E}, shift[] = {shift_[0], shift_[1]};
-    if (__builtin_expect(__any_sync(kAllLanes, isnan(shift[0]) | isnan(shift[1])), false)) {
-      subtract_statistics(scores, unit, p, at.batch, queries_from<Axis::kQuery>(at));
-      to_exponent = kLog2E, shift[0] = shift[1] = 0;
-      center(scale, scores, d_scores);
+    const float to_exponent = unit * float{kLog2E};
+    if (__builtin_expect(__any_sync(kAllLanes, (shift_[0] == 0) | (shift_[1] == 0)), false)) {
+      const Statistics<float> rows[] = {statistics(p, at, 0), statistics(p, at, 1)};
+      shift_large_rows<T>(scores, unit,
+                          QueryValues<Axis::kQuery, float, kSize>(shift_[0], shift_[1]),
+                          [&](int i, bool) { return rows[half_of(i)]; });
+      center(scale, to_exponent, scores, d_scores);
     }
     JSA_UNROLL
     for (int i = 0; i < kSize; i += 2) {
       const int half = half_of(i);
-      const float a = power_of_two(fma(scores[i], to_exponent, -shift[half]));
-      const float b = power_of_two(fma(scores[i + 1], to_exponent, -shift[half]));
+      const float a = power_of_two(fma(scores[i], to_exponent, -shift_[half]));
+      const float b = power_of_two(fma(scores[i + 1], to_exponent, -shift_[half]));
       const float d_a = d_scores[i] * scale * a, d_b = d_scores[i + 1] * scale * b;
       d_lse[half] += d_a + d_b;
       weights[i / 2] = pack_pair<T>(a, b), d_weights[i / 2] = pack_pair<T>(d_a, d_b);
@@ -63,11 +56,12 @@ class TangentSums {
     JSA_UNROLL
     for (int half = 0; half < 2; ++half) {
       const float sum = sum_over_row(d_lse[half]);
-      if (lane() % 4 == 0 && at.own + fragment_row(half) < p.query.tokens) {
-        *p.d_lse.result_row<float>(at.batch, at.own + fragment_row(half), at.head) =
-            sum + mean_[half];
+      const int place = at.own + fragment_row(half), target = p.d_lse.address(at.batch, place);
+      if (lane() % 4 == 0 && target >= 0) {
+        float& result = *p.d_lse.result_row<float>(at.batch, target, at.head);
+        result = sum + mean_[half] + (p.d_lse.accumulates ? result : 0);
       }
-      const int token = lesser(at.own + fragment_row(half), p.out.tokens - 1);
+      const int token = greater(p.out.address(at.batch, place), 0);
       const T* const out = p.out.row<T>(at.batch, token, at.head) + fragment_column(0);
       JSA_UNROLL
       for (int column = 0; column < kHeadSize; column += 8) {
@@ -86,15 +80,21 @@ class TangentSums {
   float d_out[1][kHeadSize / 2], d_lse[2];
 
  private:
+  JSA_DEVICE static Statistics<float> statistics(const Problem& p, Origin at, int half) {
+    const int token = p.log_sum.address(at.batch, at.own + fragment_row(half));
+    return Statistics<float>::of(p, at.batch, token, at.head);
+  }
+
   // Large logits leave a row's whole weight on one key, and their tangent is large too. Rounded to
   // 16 bits, it would not cancel against d_lse * out. So where one step has all of a row's weight,
   // the row's mean is taken out first.
   template <int kSize>
-  JSA_DEVICE void center(float scale, const float (&log_weights)[kSize], float (&d_scores)[kSize]) {
+  JSA_DEVICE void center(float scale, float to_exponent, const float (&scores)[kSize],
+                         float (&d_scores)[kSize]) {
     float total[2] = {}, mean[2] = {};
     JSA_UNROLL
     for (int i = 0; i < kSize; ++i) {
-      const float weight = power_of_two(log_weights[i] * float{kLog2E});
+      const float weight = power_of_two(fma(scores[i], to_exponent, -shift_[half_of(i)]));
       total[half_of(i)] += weight, mean[half_of(i)] += weight * d_scores[i];
     }
     JSA_UNROLL

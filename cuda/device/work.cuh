@@ -30,14 +30,14 @@ struct Schedule {
     const int64_t fitting =
         greater<int64_t>(launch.l2_bytes / 2 / greater<int64_t>(head_bytes, 1), 1);
     const int64_t section_size = ceil_div(all_heads, ceil_div(all_heads, fitting));
-    const int lines = ceil_div(kOwn == Axis::kQuery ? p.query.tokens : p.key.tokens, kTile);
+    const int lines = ceil_div(kOwn == Axis::kQuery ? p.query.places() : p.key.places(), kTile);
     return {static_cast<int>(all_heads * lines * (kTile / own_rows)), heads, own_rows,
             static_cast<int>(section_size)};
   }
 
   __device__ WorkItem item(const AttentionParams& p, const TileLists& lists, int index) const {
     const int items_per_line = kTile / own_rows;
-    const int part = index % items_per_line;
+    const int slice = index % items_per_line;
     index /= items_per_line;
     const int section_start = index / (section_size * lists.num_lines) * section_size;
     const int size = lesser(section_size, p.batch * heads - section_start);
@@ -49,7 +49,7 @@ struct Schedule {
     item.num_heads = p.query.heads / heads;
     item.first_head = head % heads * item.num_heads;
     const int line = line_by_rank(lists, item.batch, item.first_head, index / size);
-    item.own_start = line * kTile + part * own_rows;
+    item.own_start = line * kTile + slice * own_rows;
     return item;
   }
 };
@@ -74,8 +74,8 @@ class StepWalk {
 
   __device__ __forceinline__ bool next(Step& step) {
     step_.start += kStepRows;
-    const int tokens = kOwn == Axis::kQuery ? p_.key.tokens : p_.query.tokens;
-    if (kStepRows == kTile || step_.start % kTile == 0 || step_.start >= tokens) {
+    const int places = (kOwn == Axis::kQuery ? p_.key : p_.query).places();
+    if (kStepRows == kTile || step_.start % kTile == 0 || step_.start >= places) {
       int tile;
       while (!tiles_.next(tile, step_.mask)) {
         if (kOwn == Axis::kQuery || ++step_.head == item_.first_head + item_.num_heads)

@@ -1,18 +1,10 @@
 // Moves scattered rows between tensors and a thread block. Eight lanes copy a row.
 #pragma once
 
+#include "cuda/device/epilogue.cuh"
 #include "cuda/gathered/walk.cuh"
 
 namespace jsa::cuda::gathered {
-
-// In a 16-bit tensor. A negative token gives an address that must not be used.
-template <typename T>
-JSA_DEVICE T* at_token(T* start, const Tensor& tensor, int token) {
-  uint32_t stride = 2 * tensor.heads * tensor.width;
-  asm("" : "+r"(stride));  // or the compiler makes three instructions of the one below
-  return reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(start) +
-                              uint64_t{stride} * static_cast<uint32_t>(token));
-}
 
 // One example of a 16-bit tensor.
 class Source {
@@ -29,12 +21,8 @@ class Source {
     const uint32_t target = tile.address(threadIdx.x % kThreads / 8 + down % 8, piece);
     JSA_UNROLL
     for (int column = 0; column < Tile::kColumns; column += 64) {
-      asm volatile(
-          "{\n.reg .pred absent;\nsetp.ge.u32 absent, %2, %3;\n"
-          "cp.async.cg.shared.global [%0], [%1], 16, absent;\n}" ::"r"(
-              target + Tile::offset(down / 8 * 8, column)),
-          "l"(source + column), "r"(token), "r"(column + 8 * piece < tensor_.width ? 1u << 31 : 0)
-          : "memory");
+      start_copy_or_clear(target + Tile::offset(down / 8 * 8, column), source + column, token,
+                          column + 8 * piece < tensor_.width);
     }
   }
 
@@ -43,13 +31,17 @@ class Source {
   const uint16_t* const start_;
 };
 
+// What `key_mask` excludes arrives as zeros.
 template <int kThreads, typename Tile>
-JSA_DEVICE void start_copy_of_owned(Tile& tile, const Tensor& tensor, const Owned& owned) {
+JSA_DEVICE void start_copy_of_owned(Tile& tile, const Tensor& tensor, const Owned& owned,
+                                    const uint32_t* key_mask = nullptr) {
   const Source source(tensor, owned.batch);
   JSA_UNROLL
   for (int down = 0; down < Tile::kRows; down += kThreads / 8) {
     const int row = down + threadIdx.x / 8;
-    source.start_copy<kThreads>(tile, down, owned.token(row), owned.head(row));
+    const int token = owned.token(row);
+    source.start_copy<kThreads>(tile, down, token < 0 || is_excluded(key_mask, token) ? -1 : token,
+                                owned.head(row));
   }
 }
 
@@ -91,10 +83,14 @@ JSA_DEVICE void store_owned(const float (&fragment)[kSize], const float (&factor
                             const Tensor& target, const Owned& owned, int first_row,
                             int first_column = 0) {
   T* const start = target.result_row<T>(owned.batch, 0, 0) + first_column;
-  stage_fragment<T>(fragment, factor, staging, [&](int top, int down, int column, uint4 data) {
-    const int row = first_row + top + down, token = owned.token(row);
-    T* const place = at_token(start + (owned.head(row) * target.width + column), target, token);
-    if (token >= 0 && first_column + column < target.width) *reinterpret_cast<uint4*>(place) = data;
+  stage_fragment<T>(fragment, factor, staging, [&](int column, const auto& rows) {
+    JSA_UNROLL
+    for (int i = 0; i < Staged<kSize>::kRows; ++i) {
+      const int row = first_row + Staged<kSize>::row(i), token = owned.token(row);
+      T* const place = at_token(start + (owned.head(row) * target.width + column), target, token);
+      if (token >= 0 && first_column + column < target.width)
+        *reinterpret_cast<uint4*>(place) = rows[i];
+    }
   });
 }
 

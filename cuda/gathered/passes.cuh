@@ -2,7 +2,7 @@
 // division of labour: one's softmax overlaps its neighbours' products. The backward pass is two
 // kernels, by query and by key, and has no atomics.
 //
-// A Team says how its warps multiply: see mma_teams.cu and hopper/gathered.cu.
+// An Mma says how its warps multiply: see mma_sync.cu and hopper/gathered.cu.
 #pragma once
 
 #include "common/scores.h"
@@ -12,10 +12,10 @@
 
 namespace jsa::cuda::gathered {
 
-template <typename Team>
+template <typename Mma>
 struct ForwardStorage {
-  using QueryTile = typename Team::template Tile<Team::kRows>;
-  static constexpr bool kHoldsQuery = Team::holds(1);
+  using QueryTile = typename Mma::template Tile<Mma::kRows>;
+  static constexpr bool kHoldsQuery = Mma::holds(1);
 
   // Queries follow the values. If they move on to registers, they borrow the second values' place.
   static constexpr int bytes() {
@@ -27,15 +27,15 @@ struct ForwardStorage {
     return *reinterpret_cast<QueryTile*>(value + (kHoldsQuery ? 1 : 2));
   }
 
-  typename Team::template Tile<Team::kStepRows> key[Team::kKeyStages], value[2];
+  typename Mma::template Tile<Mma::kStepRows> key[Mma::kKeyStages], value[2];
 };
 
-template <typename Team>
+template <typename Mma>
 struct BackwardStorage {
-  typename Team::template Tile<Team::kRows> owned[2];
-  typename Team::template Tile<Team::kStepRows> streamed[2][2];  // by stage, then by tensor
-  float shift[2][greater(Team::kRows, Team::kStepRows)];
-  float delta[2][greater(Team::kRows, Team::kStepRows)];
+  typename Mma::template Tile<Mma::kRows> owned[2];
+  typename Mma::template Tile<Mma::kStepRows> streamed[2][2];  // by stage, then by tensor
+  float shift[2][greater(Mma::kRows, Mma::kStepRows)];
+  float delta[2][greater(Mma::kRows, Mma::kStepRows)];
 };
 
 template <typename Storage>
@@ -51,22 +51,22 @@ JSA_DEVICE char* staging(Storage& shared) {
 }
 
 // Until all but the latest kPending groups of the whole block's copies can be multiplied.
-template <typename Team, int kPending>
+template <typename Mma, int kPending>
 JSA_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
-  Team::publish_copies();
+  Mma::publish_copies();
   __syncthreads();
 }
 
-template <typename Team>
-__global__ void __launch_bounds__(Team::kThreads, Team::blocks(Pass::kForward))
-    forward_kernel(const __grid_constant__ RowParams p, const Shares<Axis::kQuery> shares) {
-  using T = typename Team::T;
-  constexpr int kFragments = Team::kFragments, kStep = Team::kStepRows;
-  auto& shared = shared_storage<ForwardStorage<Team>>();
-  const Owned owned = shares.own(p);
+template <typename Mma>
+__global__ void __launch_bounds__(Mma::kThreads, Mma::blocks(Pass::kForward))
+    forward_kernel(const __grid_constant__ RowParams p, const Schedule<Axis::kQuery> schedule) {
+  using T = typename Mma::T;
+  constexpr int kFragments = Mma::kFragments, kStep = Mma::kStepRows;
+  auto& shared = shared_storage<ForwardStorage<Mma>>();
+  const Owned owned = schedule.own(p);
   Walk<Axis::kQuery, kStep> walk(p, owned);
-  start_copy_of_owned<Team::kThreads>(shared.query(), p.query, owned);
+  start_copy_of_owned<Mma::kThreads>(shared.query(), p.query, owned);
   const Source keys(p.key, owned.batch), values(p.value, owned.batch);
   const int first_row = 16 * kFragments * warp(), key_head = p.key_head(owned.first_head);
   const float scale = scale_of<float>(p, owned.batch);
@@ -80,36 +80,35 @@ __global__ void __launch_bounds__(Team::kThreads, Team::blocks(Pass::kForward))
     };
     softmax[f] = OnlineSoftmax<T>(sink(0), sink(1));
   }
-  float out[kFragments][Team::kHeadSize / 2] = {};
+  float out[kFragments][Mma::kHeadSize / 2] = {};
   Step<kStep> ahead{};
   bool more = walk.next(ahead);
   const auto load_ahead = [&](int stage) {
-    const StepCopy<Team::kThreads, kStep> copy(ahead);
-    if (more) copy.start(shared.key[stage % Team::kKeyStages], keys, key_head);
+    const StepCopy<Mma::kThreads, kStep> copy(ahead);
+    if (more) copy.start(shared.key[stage % Mma::kKeyStages], keys, key_head);
     commit_copies();
     if (more) copy.start(shared.value[stage], values, key_head);
     commit_copies();
   };
   // With one stage, the next keys can start only once the scores are out, and values lag behind.
-  constexpr bool kLoadsEarly = Team::kKeyStages == 2;
+  constexpr bool kLoadsEarly = Mma::kKeyStages == 2;
   load_ahead(0);
-  wait_for_copies<Team, kLoadsEarly ? 0 : 1>();
-  typename Team::template Left</*kOfAll=*/1> query(shared.query(), first_row);
+  wait_for_copies<Mma, kLoadsEarly ? 0 : 1>();
+  typename Mma::template Left</*kOfAll=*/1> query(shared.query(), first_row);
   if (shared.kHoldsQuery) __syncthreads();
   JSA_LOOP
   for (int count = 0; more; ++count) {
     float scores[kFragments][kStep / 2];
     uint32_t weights[kFragments][kStep / 4];
     const Step<kStep> step = ahead;
-    Team::overlap(
-        [&] { query.start_times_transposed(scores, shared.key[count % Team::kKeyStages]); },
-        [&] {
-          more = walk.next(ahead);
-          if (kLoadsEarly) load_ahead(~count & 1);
-        });
-    Team::template wait<0>(scores);
+    Mma::overlap([&] { query.start_times_transposed(scores, shared.key[count % Mma::kKeyStages]); },
+                 [&] {
+                   more = walk.next(ahead);
+                   if (kLoadsEarly) load_ahead(~count & 1);
+                 });
+    Mma::template wait<0>(scores);
     if (!kLoadsEarly) {
-      wait_for_copies<Team, 0>();
+      wait_for_copies<Mma, 0>();
       load_ahead(~count & 1);
     }
     JSA_UNROLL
@@ -121,16 +120,16 @@ __global__ void __launch_bounds__(Team::kThreads, Team::blocks(Pass::kForward))
         scale_rows(out[f], correction);
       }
     }
-    Team::start_add(out, weights, shared.value[count & 1], 0);
-    if (!kLoadsEarly) wait_for_copies<Team, 1>();
-    Team::template wait<0>(out, weights);
-    if (kLoadsEarly) wait_for_copies<Team, 0>();
+    Mma::start_add(out, weights, shared.value[count & 1], 0);
+    if (!kLoadsEarly) wait_for_copies<Mma, 1>();
+    Mma::template wait<0>(out, weights);
+    if (kLoadsEarly) wait_for_copies<Mma, 0>();
   }
   __syncthreads();
 
   JSA_UNROLL
   for (int f = 0; f < kFragments; ++f) {
-    const RowTotals<float> totals = softmax[f].totals(1);
+    const RowTotals<T> totals = softmax[f].totals(1);
     store_owned<T>(out[f], totals.inverse, staging(shared), p.out, owned, first_row + 16 * f);
     const int row = first_row + 16 * f + fragment_row(lane() % 2);
     totals.store_statistics(p, owned.batch, owned.token(row), owned.head(row));
@@ -143,12 +142,12 @@ JSA_DEVICE float* shifts_of(const RowBackwardParams& p, int batch, int head) {
 }
 
 // Finds each owned query's shift and delta, for this pass and for the one by key.
-template <typename Team, typename Shared>
+template <typename Mma, typename Shared>
 JSA_DEVICE void prepare_queries(const RowBackwardParams& p, const Owned& owned, Shared& shared) {
-  using T = typename Team::T;
+  using T = typename Mma::T;
   using Octet = Vector<T, 8>;
   JSA_UNROLL
-  for (int down = 0; down < Team::kRows; down += Team::kThreads / 4) {
+  for (int down = 0; down < Mma::kRows; down += Mma::kThreads / 4) {
     const int row = down + threadIdx.x / 4, token = owned.token(row), head = owned.head(row);
     float row_max = 0, log_sum = kLowest<float>, dot = 0;
     if (token >= 0) {
@@ -158,7 +157,7 @@ JSA_DEVICE void prepare_queries(const RowBackwardParams& p, const Owned& owned, 
       const auto* out = reinterpret_cast<const Octet*>(p.out.row<T>(owned.batch, token, head));
       const auto* d_out = reinterpret_cast<const Octet*>(p.d_out.row<T>(owned.batch, token, head));
       JSA_UNROLL
-      for (int first = 0; first < Team::kHeadSize / 8; first += 4) {
+      for (int first = 0; first < Mma::kHeadSize / 8; first += 4) {
         const int i = first + threadIdx.x % 4;
         const bool inside = i < p.out.width / 8;
         const Octet a = out[inside ? i : 0], b = d_out[inside ? i : 0];
@@ -182,35 +181,36 @@ JSA_DEVICE void prepare_queries(const RowBackwardParams& p, const Owned& owned, 
 }
 
 // Two gradients of 256 columns do not fit in registers: each half gets its own block.
-template <typename Team, Axis kOwn>
-constexpr int kGradientColumns =
-    kOwn == Axis::kKey ? lesser(Team::kHeadSize, 128) : Team::kHeadSize;
+template <typename Mma, Axis kOwn>
+constexpr int kGradientColumns = kOwn == Axis::kKey ? lesser(Mma::kHeadSize, 128) : Mma::kHeadSize;
 
-template <typename Team, Axis kOwn>
-__global__ void __launch_bounds__(Team::kThreads,
-                                  Team::blocks(kOwn == Axis::kKey ? Pass::kByKey : Pass::kByQuery))
-    backward_kernel(const __grid_constant__ RowBackwardParams p, const Shares<kOwn> shares) {
-  using T = typename Team::T;
+template <typename Mma, Axis kOwn>
+__global__ void __launch_bounds__(Mma::kThreads,
+                                  Mma::blocks(kOwn == Axis::kKey ? Pass::kByKey : Pass::kByQuery))
+    backward_kernel(const __grid_constant__ RowBackwardParams p, const Schedule<kOwn> schedule) {
+  using T = typename Mma::T;
   constexpr bool kOwnsKeys = kOwn == Axis::kKey;
-  constexpr int kFragments = Team::kFragments, kStep = Team::kStepRows;
-  constexpr int kColumns = kGradientColumns<Team, kOwn>;
+  constexpr int kFragments = Mma::kFragments, kStep = Mma::kStepRows;
+  constexpr int kColumns = kGradientColumns<Mma, kOwn>;
   using Values = QueryValues<kOwn, float, kStep / 2>;
-  auto& shared = shared_storage<BackwardStorage<Team>>();
-  const Owned owned = shares.own(p);
+  auto& shared = shared_storage<BackwardStorage<Mma>>();
+  const Owned owned = schedule.own(p);
   Walk<kOwn, kStep> walk(p, owned);
-  start_copy_of_owned<Team::kThreads>(shared.owned[0], kOwnsKeys ? p.key : p.query, owned);
-  start_copy_of_owned<Team::kThreads>(shared.owned[1], kOwnsKeys ? p.value : p.d_out, owned);
+  const uint32_t* const key_mask = kOwnsKeys ? key_mask_bits(p.masking, owned.batch) : nullptr;
+  start_copy_of_owned<Mma::kThreads>(shared.owned[0], kOwnsKeys ? p.key : p.query, owned, key_mask);
+  start_copy_of_owned<Mma::kThreads>(shared.owned[1], kOwnsKeys ? p.value : p.d_out, owned,
+                                     key_mask);
   const Source sources[] = {{kOwnsKeys ? p.query : p.key, owned.batch},
                             {kOwnsKeys ? p.d_out : p.value, owned.batch}};
   const int first_row = 16 * kFragments * warp(), key_head = p.key_head(owned.first_head);
-  const int first_column = kColumns < Team::kHeadSize ? kColumns * blockIdx.y : 0;
+  const int first_column = kColumns < Mma::kHeadSize ? kColumns * blockIdx.y : 0;
   const float scale = scale_of<float>(p, owned.batch);
 
   float gradient[kFragments][kColumns / 2] = {}, d_value[kFragments][kColumns / 2] = {};
   Step<kStep> ahead;
   bool more = walk.next(ahead);
   const auto load_ahead = [&](int stage) {
-    const StepCopy<Team::kThreads, kStep> copy(ahead);
+    const StepCopy<Mma::kThreads, kStep> copy(ahead);
     JSA_UNROLL
     for (int i = 0; i < 2; ++i)
       copy.start(shared.streamed[stage][i], sources[i], kOwnsKeys ? ahead.head : key_head);
@@ -223,10 +223,14 @@ __global__ void __launch_bounds__(Team::kThreads,
   };
   if (more) load_ahead(0);
   commit_copies();
-  if (!kOwnsKeys) prepare_queries<Team>(p, owned, shared);
-  wait_for_copies<Team, 0>();
-  using Left = typename Team::template Left</*kOfAll=*/2>;
+  if (!kOwnsKeys) prepare_queries<Mma>(p, owned, shared);
+  wait_for_copies<Mma, 0>();
+  using Left = typename Mma::template Left</*kOfAll=*/2>;
   Left of_scores(shared.owned[0], first_row), of_d_weights(shared.owned[1], first_row);
+  bool owns_large_row = false;
+  JSA_UNROLL
+  for (int f = 0; !kOwnsKeys && f < kFragments; ++f)
+    owns_large_row |= any_large_row<kOwn, kStep / 2>(shared.shift[0] + first_row + 16 * f);
   JSA_LOOP
   for (int stage = 0; more; stage ^= 1) {
     const Step<kStep> step = ahead;
@@ -235,7 +239,7 @@ __global__ void __launch_bounds__(Team::kThreads,
       return kOwnsKeys ? of_stage[stage] : of_stage[0] + first_row + 16 * f;
     };
     float weights[kFragments][kStep / 2], d_scores[kFragments][kStep / 2];
-    Team::overlap(
+    Mma::overlap(
         [&] {
           of_scores.start_times_transposed(weights, streamed[0]);
           of_d_weights.start_times_transposed(d_scores, streamed[1]);
@@ -244,26 +248,27 @@ __global__ void __launch_bounds__(Team::kThreads,
           if ((more = walk.next(ahead))) load_ahead(stage ^ 1);
           commit_copies();
         });
-    bool any_large[kFragments];
+    const bool any_large =
+        kOwnsKeys ? any_large_row<kOwn, kStep / 2>(shared.shift[stage]) : owns_large_row;
+    Mma::template wait<1>(weights);
     JSA_UNROLL
     for (int f = 0; f < kFragments; ++f) {
-      any_large[f] =
-          kOwnsKeys && f ? any_large[0] : any_large_row<kOwn, kStep / 2>(numbers(shared.shift, f));
+      const Values shift(numbers(shared.shift, f));
+      if (__builtin_expect(step.is_partial | any_large, false)) {
+        walk.drop_others(weights[f], step, first_row + 16 * f);
+        const auto statistics_of = [&](int entry, bool) {
+          const int row = first_row + 16 * f + fragment_row(half_of(entry));
+          const int token = kOwnsKeys ? __shfl_sync(kAllLanes, step.tokens[entry / 16],
+                                                    fragment_column(entry % 16))
+                                      : owned.token(row);
+          return Statistics<float>::of(p, owned.batch, token,
+                                       kOwnsKeys ? step.head : owned.head(row));
+        };
+        if (any_large) shift_large_rows<T>(weights[f], scale, shift, statistics_of);
+      }
+      recompute_weights<T>(weights[f], scale, shift);
     }
-    Team::template wait<1>(weights);
-    JSA_UNROLL
-    for (int f = 0; f < kFragments; ++f) {
-      walk.drop_others(weights[f], step, first_row + 16 * f);
-      const auto query_of = [&](int entry) {
-        const int row = first_row + 16 * f + fragment_row(half_of(entry));
-        if (!kOwnsKeys) return QueryIndex{owned.token(row), owned.head(row)};
-        const int token = step.tokens[entry / 16];
-        return QueryIndex{__shfl_sync(kAllLanes, token, fragment_column(entry % 16)), step.head};
-      };
-      recompute_weights<T>(weights[f], scale, Values(numbers(shared.shift, f)), any_large[f], p,
-                           owned.batch, query_of);
-    }
-    Team::template wait<0>(d_scores);
+    Mma::template wait<0>(d_scores);
     uint32_t packed_weights[kFragments][kStep / 4], packed_d_scores[kFragments][kStep / 4];
     JSA_UNROLL
     for (int f = 0; f < kFragments; ++f) {
@@ -271,11 +276,11 @@ __global__ void __launch_bounds__(Team::kThreads,
       pack<T>(packed_d_scores[f], d_scores[f]);
       pack<T>(packed_weights[f], weights[f]);
     }
-    if (kOwnsKeys) Team::start_add(d_value, packed_weights, streamed[1], first_column);
-    Team::start_add(gradient, packed_d_scores, streamed[0], first_column);
-    Team::template wait<0>(gradient, packed_d_scores);
-    if (kOwnsKeys) Team::template wait<0>(d_value, packed_weights);
-    wait_for_copies<Team, 0>();
+    if (kOwnsKeys) Mma::start_add(d_value, packed_weights, streamed[1], first_column);
+    Mma::start_add(gradient, packed_d_scores, streamed[0], first_column);
+    Mma::template wait<0>(gradient, packed_d_scores);
+    if (kOwnsKeys) Mma::template wait<0>(d_value, packed_weights);
+    wait_for_copies<Mma, 0>();
   }
 
   JSA_UNROLL
@@ -288,39 +293,40 @@ __global__ void __launch_bounds__(Team::kThreads,
   }
 }
 
-template <typename Team, Pass kPass>
+template <typename Mma, Pass kPass>
 cudaError_t launch_pass(const RowParams& forward, const Launch& launch) {
   constexpr Axis kOwn = kPass == Pass::kByKey ? Axis::kKey : Axis::kQuery;
   const auto start = [&](auto kernel, const auto& p, int bytes, int halves) {
-    const Shares<kOwn> shares(p, Team::kRows);
-    if (shares.blocks(p) > INT32_MAX) return cudaErrorInvalidConfiguration;
-    return start_kernel(kernel, dim3(shares.blocks(p), halves), Team::kThreads, bytes, launch, p,
-                        shares);
+    const Schedule<kOwn> schedule(p, Mma::kRows);
+    if (schedule.blocks(p) > INT32_MAX) return cudaErrorInvalidConfiguration;
+    return start_kernel(kernel, dim3(schedule.blocks(p), halves), Mma::kThreads, bytes, launch, p,
+                        schedule);
   };
   if constexpr (kPass == Pass::kForward) {
-    return start(kListed<forward_kernel<Team>>, forward, ForwardStorage<Team>::bytes(), 1);
+    return start(kListed<forward_kernel<Mma>>, forward, ForwardStorage<Mma>::bytes(), 1);
   } else {
-    return start(kListed<backward_kernel<Team, kOwn>>,
-                 static_cast<const RowBackwardParams&>(forward), sizeof(BackwardStorage<Team>),
-                 Team::kHeadSize / kGradientColumns<Team, kOwn>);
+    return start(kListed<backward_kernel<Mma, kOwn>>,
+                 static_cast<const RowBackwardParams&>(forward), sizeof(BackwardStorage<Mma>),
+                 Mma::kHeadSize / kGradientColumns<Mma, kOwn>);
   }
 }
 
-// Launches `Team<T, head size>`. For the backward passes, `p` is a RowBackwardParams.
-template <template <typename, int> class Team>
-cudaError_t launch_team(Pass pass, const RowParams& p, const Launch& launch) {
-  const auto with_team = [&](auto team) {
-    using Chosen = decltype(team);
+// Launches `Mma<T, head size>`. For the backward passes, `p` is a RowBackwardParams.
+template <template <typename, int> class Mma>
+cudaError_t launch_with(Pass pass, const RowParams& p, const Launch& launch) {
+  const auto with_mma = [&](auto mma) {
+    using Chosen = decltype(mma);
     return pass == Pass::kForward   ? launch_pass<Chosen, Pass::kForward>(p, launch)
            : pass == Pass::kByQuery ? launch_pass<Chosen, Pass::kByQuery>(p, launch)
                                     : launch_pass<Chosen, Pass::kByKey>(p, launch);
   };
   const auto with_head_size = [&](auto element) {
     using T = decltype(element);
-    const int size = tensor_core_head_size(p);
-    return size <= 64    ? with_team(Team<T, 64>{})
-           : size == 128 ? with_team(Team<T, 128>{})
-                         : with_team(Team<T, 256>{});
+    const int size = launch.head_size;
+    return size == 64    ? with_mma(Mma<T, 64>{})
+           : size == 128 ? with_mma(Mma<T, 128>{})
+           : size == 256 ? with_mma(Mma<T, 256>{})
+                         : cudaErrorInvalidValue;
   };
   return p.dtype == DType::kFloat16 ? with_head_size(__half{}) : with_head_size(__nv_bfloat16{});
 }

@@ -15,7 +15,7 @@ struct Owned {
   int batch, first_head;  // of the owned tensors
   int first_token, first_row, rows, shift, tokens;
 
-  // Or -1.
+  // -1 for a row that is padding.
   JSA_DEVICE int token(int row) const {
     const int token = first_token + ((first_row + row) & ((1 << shift) - 1));
     return first_row + row < rows && token < tokens ? token : -1;
@@ -41,11 +41,11 @@ struct Side<Axis::kKey> {
 
 // Numbers the thread blocks: all heads' heavy lines first, then the rest head by head.
 template <Axis kOwn>
-class Shares : Side<kOwn> {
+class Schedule : Side<kOwn> {
   using Params = typename Side<kOwn>::Params;
 
  public:
-  Shares(const Params& p, int rows_per_block)
+  Schedule(const Params& p, int rows_per_block)
       : heads_per_block_(kOwn == Axis::kKey ? 1 : heads_together(p)),
         query_heads_per_head_(kOwn == Axis::kKey ? p.group.value() : 1),
         rows_per_block_(rows_per_block),
@@ -90,17 +90,20 @@ class Shares : Side<kOwn> {
 // Lane l of every warp knows streamed rows l, l + 32 and so on.
 template <int kRows>
 struct Step {
-  int tokens[kRows / 32];  // or -1
+  int tokens[kRows / 32];  // -1 for one that keeps no pair
   int slots[kRows / 32];   // of their blocks' masks, or -1
   int head;                // of the queries
   bool is_partial;         // some of its pairs are dropped
+  bool is_masked;          // some may be dropped by the arrays of Masking
 };
 
+// Under masking, each example has its own copy of the plan's indices. A block that the masking
+// empties is -1 there, and block b is -2 - b if the masking may drop some of its pairs.
 template <Axis kOwn, int kRows>
 class Walk {
  public:
   JSA_DEVICE Walk(const typename Side<kOwn>::Params& p, const Owned& owned)
-      : lists_(Side<kOwn>::lists(p)), owned_(owned), is_causal_(p.masking.is_causal) {
+      : lists_(Side<kOwn>::lists(p)), masking_(p.masking), owned_(owned) {
     const int heads = kOwn == Axis::kKey ? p.group.value() : 1;
     head_ = owned.first_head * heads, last_head_ = head_ + heads - 1;
     open_list();
@@ -112,17 +115,21 @@ class Walk {
     while (fetched_.head >= 0) {
       step = fetched_;
       bool any = false, is_partial = false;
+      const uint32_t* key_mask = nullptr;
+      step.is_masked = masked_indices() && restore_masked_blocks(step);
+      if (kOwn == Axis::kQuery && step.is_masked) key_mask = key_mask_bits(masking_, owned_.batch);
       JSA_UNROLL
       for (int i = 0; i < kRows / 32; ++i) {
         const unsigned block = step.tokens[i], last = lists_.other_tokens - 1;
         const unsigned token = block << lists_.other_shift | inside(number(i) - kRows);
-        const bool is_kept = block <= last >> lists_.other_shift && token <= last;
+        const bool is_kept =
+            block <= last >> lists_.other_shift && token <= last && !is_excluded(key_mask, token);
         step.tokens[i] = is_kept ? static_cast<int>(token) : -1;
         any |= is_kept;
         is_partial |= !is_kept || is_cut(step, i);
       }
       fetch();
-      step.is_partial = __any_sync(kAllLanes, is_partial);
+      step.is_partial = __any_sync(kAllLanes, is_partial) | step.is_masked;
       if (__any_sync(kAllLanes, any)) return true;
     }
     return false;
@@ -134,9 +141,10 @@ class Walk {
     if (__builtin_expect(!step.is_partial, true)) return;
     JSA_UNROLL
     for (int i = 0; i < kRows / 32; ++i) {
-      const uint32_t rows = step.tokens[i] < 0 ? 0
-                            : is_cut(step, i)  ? kept_rows(step, i, first_row)
-                                               : ~0u;
+      uint32_t rows = step.tokens[i] < 0 ? 0
+                      : is_cut(step, i)  ? kept_rows(step, i, first_row)
+                                         : ~0u;
+      if (step.is_masked && rows) rows &= unmasked_rows(step.tokens[i], step.head, first_row);
       __syncwarp();
       JSA_UNROLL
       for (int n = 0; n < 8; ++n) {
@@ -157,7 +165,18 @@ class Walk {
   JSA_DEVICE void open_list() {
     matrix_ = lists_.matrix(owned_.batch, head_);
     range_ = RowWalk<>(lists_, matrix_).pairs(owned_.first_token);
-    indices_ = lists_.indices + matrix_ * lists_.num_entries;
+    indices_ = masked_indices() ? masked_indices().template of<int32_t>(owned_.batch, head_)
+                                : lists_.indices + matrix_ * lists_.num_entries;
+  }
+
+  JSA_DEVICE const Table& masked_indices() const { return masking_.side(kOwn).indices; }
+
+  // Returns whether the step has any.
+  JSA_DEVICE static bool restore_masked_blocks(Step<kRows>& step) {
+    bool any = false;
+    JSA_UNROLL
+    for (int& block : step.tokens) any |= block < -1, block = greater(block, -2 - block);
+    return __any_sync(kAllLanes, any);
   }
 
   // Starts to load the blocks of the step after the next. `tokens` holds their indices meanwhile.
@@ -188,7 +207,7 @@ class Walk {
   JSA_DEVICE bool is_cut(const Step<kRows>& step, int i) const {
     const int ahead = step.tokens[i] - owned_.first_token;
     const bool crosses = kOwn == Axis::kQuery ? ahead > 0 : ahead < (1 << owned_.shift) - 1;
-    return step.slots[i] >= 0 || (is_causal_ && crosses);
+    return step.slots[i] >= 0 || (masking_.is_causal && crosses);
   }
 
   // A bit for each row of a fragment: it keeps its pair with this lane's i-th token.
@@ -204,15 +223,53 @@ class Walk {
       const int place = kOwn == Axis::kQuery ? own << lists_.other_shift | inside(token)
                                              : inside(token) << owned_.shift | own;
       const int ahead = token - owned_.first_token - own;
-      const bool is_future = is_causal_ && (kOwn == Axis::kQuery ? ahead > 0 : ahead < 0);
+      const bool is_future = masking_.is_causal && (kOwn == Axis::kQuery ? ahead > 0 : ahead < 0);
       kept |= ((slot < 0 ? 1 : __ldg(bits + place / 32) >> place % 32 & 1) & !is_future) << row;
     }
     return kept;
   }
 
+  // The same for the arrays of Masking. A fragment has 16 tokens of one head, or fewer of several.
+  JSA_DEVICE uint32_t unmasked_rows(int token, int query_head, int first_row) const {
+    constexpr Axis kStreamed = opposite(kOwn);
+    const int count = lesser(1 << owned_.shift, 16), batch = owned_.batch;
+    const int first =
+        owned_.first_token + ((owned_.first_row + first_row) & ((1 << owned_.shift) - 1));
+    if (first >= owned_.tokens) return 0;
+    uint32_t by_token = low_bits(count), kept = 0;
+    for_each_comparison<kStreamed>(
+        masking_, batch, [&](auto number_of, const int32_t* own, auto keeps) {
+          const int number = number_of(token);
+          uint32_t bits = 0;
+          if (count < 4) {
+            bits = keeps(number, own[first]) | keeps(number, own[first + count - 1]) << 1;
+          } else {
+            _Pragma("unroll 2")
+            for (int i = 0; i < count; i += 4) {
+              const int4 four = __ldg(reinterpret_cast<const int4*>(own + first + i));
+              bits |= (keeps(number, four.x) | keeps(number, four.y) << 1 |
+                       keeps(number, four.z) << 2 | keeps(number, four.w) << 3)
+                      << i;
+            }
+          }
+          by_token &= bits;
+        });
+    const int heads = masking_.num_matrices ? 16 / count : 1;  // Only those tell heads apart.
+    JSA_LOOP
+    for (int i = 0; i < heads; ++i) {
+      const int row = lesser(first_row + i * count, owned_.rows - owned_.first_row - 1);
+      const Origin at{batch, kOwn == Axis::kKey ? query_head : owned_.head(row), token,
+                      first / 32 * 32};
+      const uint32_t word = kept_words<kStreamed, 1>(masking_, {nullptr, true, false}, at).word[0];
+      kept |= (word >> first % 32 & by_token) << i * count;
+    }
+    for (int rows = heads * count; rows < 16; rows *= 2) kept |= kept << rows;
+    return kept;
+  }
+
   const RowLists& lists_;
+  const Masking& masking_;
   const Owned& owned_;
-  const bool is_causal_;
   int head_, last_head_;
   int64_t matrix_;
   const int32_t* indices_;

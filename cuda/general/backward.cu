@@ -38,9 +38,7 @@ __global__ void __launch_bounds__(kThreads)
     const StepOptions<typename P::T, Variant::kEverything, kOwn, P::kChunk> options(
         p, HeadFactors<typename P::T>::of(p, at.batch, at.head), at);
     options.cap(weights);
-    options.pull_back(p, weights, d_scores, kept, step.mask.partial(),
-                      static_cast<Real*>(workspace.shift) + row,
-                      static_cast<Real*>(workspace.delta) + row);
+    options.pull_back(p, weights, d_scores, kept, step.mask.partial(), workspace, row);
     if (p.only_measures) continue;
     if (Side::kOwnsKeys) products.add_a_b(d_value, weights, of_d_weights, first_column, active);
     products.add_a_b(gradient, d_scores, of_scores, first_column, active);

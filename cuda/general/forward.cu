@@ -8,12 +8,14 @@ namespace {
 
 template <typename P>
 __global__ void __launch_bounds__(kThreads)
-    forward_kernel(const __grid_constant__ AttentionParams p, const Schedule schedule) {
+    forward_kernel(const __grid_constant__ AttentionParams p, const Schedule schedule,
+                   int first_block) {
   using Real = typename P::Real;
   __shared__ P products;
   const WorkItem item = schedule.item(p, p.by_query, blockIdx.x);
   const int head = item.first_head, key_head = p.key_head(head);
-  const int own_start = item.own_start + 16 * warp(), first_column = blockIdx.y * P::kResultColumns;
+  const int own_start = item.own_start + 16 * warp(),
+            first_column = (first_block + blockIdx.y) * P::kResultColumns;
   const auto head_scores = HeadFactors<typename P::T>::of(p, item.batch, head);
 
   OnlineSoftmax<typename P::T> softmax(sink_of<Real>(p, item.batch, head));
@@ -47,9 +49,10 @@ __global__ void __launch_bounds__(kThreads)
         first_column, active);
   }
 
-  const RowTotals<Real> totals = softmax.totals(p.scores.boost);
-  P::store(out, totals.inverse, {p.out, item.batch, own_start, head}, first_column);
-  if (first_column == 0) totals.store_statistics(p, {item.batch, head, own_start});
+  auto totals = softmax.totals(p.scores.boost);
+  totals.finish(p, {item.batch, head, own_start}, /*stores_statistics=*/first_column == 0);
+  P::store(out, totals.inverse, {p.out, item.batch, own_start, head}, first_column,
+           totals.earlier_share);
 }
 
 }  // namespace
@@ -58,8 +61,15 @@ cudaError_t forward(const AttentionParams& p, const Launch& launch) {
   return with_products(p, [&](auto* products) {
     using P = std::remove_pointer_t<decltype(products)>;
     const auto schedule = Schedule::make<Axis::kQuery>(p, launch, p.query.heads, kOwnRows);
-    const dim3 blocks(schedule.num_items, ceil_div(p.out.width, P::kResultColumns));
-    return start_kernel(kListed<forward_kernel<P>>, blocks, kThreads, 0, launch, p, schedule);
+    const auto start = [&](int first, int count) {
+      return start_kernel(kListed<forward_kernel<P>>, dim3(schedule.num_items, count), kThreads, 0,
+                          launch, p, schedule, first);
+    };
+    const int blocks = ceil_div(p.out.width, P::kResultColumns);
+    if (!p.out.accumulates || blocks == 1) return start(0, blocks);
+    // All blocks of columns read the earlier statistics, which the first replaces.
+    JSA_RETURN_IF_ERROR(start(1, blocks - 1));
+    return start(0, 1);
   });
 }
 

@@ -13,10 +13,10 @@ constexpr int kWarps = 4;
 constexpr int kThreads = 32 * kWarps;
 constexpr int kOwnRows = 16 * kWarps;
 
-// Rows of one head, from `first_token` on.
+// Rows of one head, from `first_place` on.
 struct Rows {
   const Tensor& tensor;
-  int batch, first_token, head;
+  int batch, first_place, head;
   const uint32_t* key_mask = nullptr;  // the rows that it excludes read as zeros
 };
 
@@ -65,21 +65,27 @@ class Products {
     }
   }
 
+  // A result that accumulates keeps `earlier_share` of what it held: see RowTotals.
   JSA_DEVICE static void store(const Result& sums, const Real (&scale)[2], const Rows& target,
-                               int first_column) {
+                               int first_column, Real earlier_share = 1) {
     JSA_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const int token = target.first_token + fragment_row(half);
-      if (token >= target.tensor.tokens) continue;
+      const Real share = __shfl_sync(kAllLanes, earlier_share, half, /*width=*/4);
+      const int token =
+          target.tensor.address(target.batch, target.first_place + fragment_row(half));
+      if (token < 0) continue;
       T* const row = target.tensor.result_row<T>(target.batch, token, target.head);
       JSA_UNROLL
       for (int i = 2 * half; i < kResultColumns / 2; i += 4) {
         const int column = first_column + fragment_column(i);
         const Real* entries = &sums[i / (kChunk / 2)][i % (kChunk / 2)];
-        if (column < target.tensor.width) {
-          *reinterpret_cast<Vector<T, 2>*>(row + column) = {
-              {T(entries[0] * scale[half]), T(entries[1] * scale[half])}};
-        }
+        if (column >= target.tensor.width) continue;
+        auto& pair = *reinterpret_cast<Vector<T, 2>*>(row + column);
+        const auto joined = [&](int e) {
+          const Real earlier = target.tensor.accumulates ? share * Real(pair.value[e]) : 0;
+          return T(entries[e] * scale[half] + earlier);
+        };
+        pair = {{joined(0), joined(1)}};
       }
     }
   }
@@ -98,23 +104,30 @@ class Products {
     }
   }
 
-  // Zeros stand in for what lies past the tensor's length or width.
+  // Zeros stand in for what has no token, or lies past the tensor's width.
   template <int kRows, int kCopiers>
   JSA_DEVICE static void copy(SharedRow* target, const Rows& source, int first_column, int copier) {
     constexpr int kPerRow = kChunk / 4;
     const int own_row = copier / kPerRow, column = copier % kPerRow * 4;
     const Tensor& tensor = source.tensor;
-    const T* const own_start =
-        tensor.row<T>(source.batch, source.first_token + own_row, source.head) + first_column +
-        column;
+    const T* const start = tensor.row<T>(source.batch, 0, source.head) + first_column + column;
+    const int first_place = source.first_place + own_row;
+    int tokens[kRows * kPerRow / kCopiers];
+    JSA_UNROLL
+    for (int down = 0; down < kRows; down += kCopiers / kPerRow)
+      tokens[down * kPerRow / kCopiers] = first_place + down;
+    if (tensor.addresses) {
+      JSA_UNROLL
+      for (int& token : tokens) token = tensor.address(source.batch, token);
+    }
     JSA_UNROLL
     for (int down = 0; down < kRows; down += kCopiers / kPerRow) {
       Vector<Real, 4> wide = {};
-      if (source.first_token + own_row + down < tensor.tokens &&
-          first_column + column < tensor.width &&
-          !is_excluded(source.key_mask, source.first_token + own_row + down)) {
+      const unsigned token = tokens[down * kPerRow / kCopiers];
+      if (token < static_cast<unsigned>(tensor.tokens) && first_column + column < tensor.width &&
+          !is_excluded(source.key_mask, first_place + down)) {
         const auto stored =
-            *reinterpret_cast<const Vector<T, 4>*>(own_start + down * tensor.token_stride());
+            *reinterpret_cast<const Vector<T, 4>*>(start + token * tensor.token_stride());
         JSA_UNROLL
         for (int e = 0; e < 4; ++e) wide.value[e] = factor(Real(stored.value[e]));
       }

@@ -1,21 +1,21 @@
 // The backward pass on Hopper, in five products a step. A block owns a tile of keys, keeps their
 // gradients in registers, and streams queries. Scores are formed with keys as rows, so that the
 // weights and their gradient feed the next products from registers. Each step's share of the
-// queries' gradient is added to float32 sums by the copy engine, and a last kernel rounds those.
+// queries' gradient is added to float32 sums by TMA, and a last kernel rounds those.
 //
 // That share needs the scores' gradient of both warpgroups. It is computed one step late, so that
 // neither waits for the other, and one's exponentials overlap the other's products.
 #include "cuda/device/dispatch.cuh"
 #include "cuda/device/options.cuh"
-#include "cuda/hopper/roles.cuh"
-#include "cuda/hopper/tma.cuh"
+#include "cuda/hopper/producer.cuh"
 #include "cuda/hopper/wgmma.cuh"
 
 namespace jsa::cuda::hopper {
 namespace {
 
-// With any fewer, ptxas runs the products one by one. The walker spills, but it has time to spare.
-constexpr int kMathRegisters = 240;
+// With any fewer, ptxas runs the products one by one. The scheduler spills, but it has time to
+// spare.
+constexpr int kConsumerRegisters = 240;
 
 template <typename T_, int kHeadSize_, Variant kVariant_>
 struct Config {
@@ -49,7 +49,7 @@ struct Storage {
   typename C::OutTile d_out[C::kStages];
   // Two, since one warpgroup may write a step's while the other still reads the last one's.
   SharedTile<C::kOwnKeys, C::kStepQueries> d_scores[2];
-  char staging[kMathWarps][16 * C::kStagedColumns * sizeof(float)];
+  char staging[kConsumerWarps][16 * C::kStagedColumns * sizeof(float)];
   alignas(16) float shift[C::kStages][C::kStepQueries], delta[C::kStages][C::kStepQueries];
   Ring<C::kKeyStages> key_ring;
   Ring<C::kStages> query_ring;
@@ -58,10 +58,10 @@ struct Storage {
   static_assert(sizeof(staging[0]) >= kStoreStagingBytes);
 
   JSA_DEVICE void init() {
-    key_ring.init(kMathWarps);
-    query_ring.init(kMathThreads);
-    d_scores_written.init(kMathWarps);
-    steps.init(/*loaders=*/2);
+    key_ring.init(kConsumerWarps);
+    query_ring.init(kConsumerThreads, /*producers=*/2);
+    d_scores_written.init(kConsumerWarps);
+    steps.init(/*producers=*/3);
   }
 };
 
@@ -72,56 +72,51 @@ JSA_DEVICE float* query_sums(const Workspace& workspace, int64_t first_row, int 
 }
 
 template <typename C>
-JSA_DEVICE void load_keys(const BackwardParams& p, const TensorMaps& maps, Storage<C>& shared) {
+JSA_DEVICE void produce_keys(const BackwardParams& p, Operand key, Operand value,
+                             Storage<C>& shared) {
   Cursor<C::kKeyStages> place;
   shared.steps.for_each([&](const PostedStep& step) {
     if ((step.flags & (kFirst | kNothing)) != kFirst) return;
-    const TileOrigin key{p.key.batch(step.batch), step.own_start, p.key_head(step.head)};
-    const TileOrigin value{p.value.batch(step.batch), key.token, key.head};
+    const TileOrigin origin{step.batch, step.own_start, p.key_head(step.head)};
     if (C::kKeyStages == 1) {
-      prefetch_tile_to_l2<typename C::KeyTile>(maps.key, key);
-      prefetch_tile_to_l2<typename C::ValueTile>(maps.value, value);
+      key.prefetch<typename C::KeyTile>(origin);
+      value.prefetch<typename C::ValueTile>(origin);
     }
     Barrier& loaded = shared.key_ring.acquire(place);
-    loaded.arrive_expecting(sizeof(shared.key[0]) + sizeof(shared.value[0]));
-    load_tile(shared.key[place.stage()], maps.key, key, loaded);
-    load_tile(shared.value[place.stage()], maps.value, value, loaded);
-    place.advance();
+    key.load(shared.key[place.stage()], origin, loaded);
+    value.load(shared.value[place.stage()], origin, loaded);
+    shared.key_ring.commit(place);
   });
 }
 
-template <typename C>
-JSA_DEVICE void load_queries(const BackwardParams& p, const TensorMaps& maps,
-                             const Workspace& workspace, Storage<C>& shared) {
+// Two producers share each stage of queries. Each brings one tile, and one number for each query.
+template <typename C, typename Tile>
+JSA_DEVICE void produce_by_query(const BackwardParams& p, Operand operand, const void* numbers,
+                                 Tile (&tiles)[C::kStages],
+                                 float (&staged)[C::kStages][C::kStepQueries], Storage<C>& shared) {
   Cursor<C::kStages> place;
   shared.steps.for_each([&](const PostedStep& step) {
     if (step.flags & kNothing) return;
-    const int stage = place.stage();
     const int64_t row = workspace_row(p, step.batch, step.head, step.start);
-    const TileOrigin query{p.query.batch(step.batch), step.start, step.head};
-    const TileOrigin d_out{p.d_out.batch(step.batch), step.start, step.head};
     Barrier& loaded = shared.query_ring.acquire(place);
-    loaded.arrive_expecting(sizeof(shared.query[0]) + sizeof(shared.d_out[0]) +
-                            2 * sizeof(shared.shift[0]));
-    load_tile(shared.query[stage], maps.query, query, loaded);
-    load_tile(shared.d_out[stage], maps.d_out, d_out, loaded);
-    load_array(shared.shift[stage], static_cast<float*>(workspace.shift) + row, loaded);
-    load_array(shared.delta[stage], static_cast<float*>(workspace.delta) + row, loaded);
-    place.advance();
+    if (elect_one())
+      load_array(staged[place.stage()], static_cast<const float*>(numbers) + row, loaded);
+    operand.load(tiles[place.stage()], {step.batch, step.start, step.head}, loaded);
+    shared.query_ring.commit(place);
   });
 }
 
 template <typename C>
-class Math {
+class Consumer {
   using T = typename C::T;
   static constexpr int kScores = C::kStepQueries / 2;
   // A product's columns of the queries' gradient: no more fit in registers.
   static constexpr int kPieceColumns = std::gcd(C::kQueryColumns, 64);
 
  public:
-  JSA_DEVICE Math(const BackwardParams& p, const Workspace& workspace, Storage<C>& shared,
-                  int math_warp)
-      : p_(p), workspace_(workspace), shared_(shared), warp_(math_warp), scale_(p.scale) {}
+  JSA_DEVICE Consumer(const BackwardParams& p, const Workspace& workspace, Storage<C>& shared,
+                      int consumer_warp)
+      : p_(p), workspace_(workspace), shared_(shared), warp_(consumer_warp), scale_(p.scale) {}
 
   JSA_DEVICE void run() {
     for (flags_ = shared_.steps.wait(step_place_); !(flags_ & kEnd);) {
@@ -173,16 +168,15 @@ class Math {
       __builtin_assume(__isGlobal(bits));
       kept.load_plan_bits(bits, own_row() + step.own_start, step.start);
     }
-    const bool any_large =
-        C::kVariant == Variant::kPlain && any_large_row<Axis::kKey, kScores>(shared_.shift[stage]);
     wait_for_products<1>();
     settle(weights);
     if constexpr (C::kVariant == Variant::kPlain) {
-      if (flags_ & kPartial) kept.drop_others(weights);
-      // Read again, so that no registers hold it through the products.
-      const Origin now{step.batch, step.head, 0, step.start};
-      recompute_weights<T>(weights, scale_, shift, any_large, p_, now.batch,
-                           queries_from<Axis::kKey>(now));
+      if (flags_ & (kPartial | kLarge)) {
+        kept.drop_others(weights);
+        if (__builtin_expect(flags_ & kLarge, false))
+          shift_large_rows<T>(weights, scale_, shift, workspace_, first_row(step));
+      }
+      recompute_weights<T>(weights, scale_, shift);
     } else {
       options.cap(weights);
     }
@@ -193,7 +187,7 @@ class Math {
       pull_back_softmax(d_scores, weights, Values(shared_.delta[stage]));
     } else {
       options.pull_back(p_, weights, d_scores, kept, flags_ & kPartial, shared_.shift[stage],
-                        shared_.delta[stage]);
+                        shared_.delta[stage], workspace_, first_row(step));
     }
     uint32_t packed_weights[kScores / 2], packed_d_scores[kScores / 2];
     pack<T>(packed_d_scores, d_scores);
@@ -206,8 +200,7 @@ class Math {
     if (kAfterAnother) start_d_query(d_query);
     start_add_a_b<T>(d_value_, packed_weights, shared_.d_out[stage], own_value_column());
     start_add_a_b<T>(d_key_, packed_d_scores, shared_.query[stage], own_column());
-    const int query = step.start + first_query() + warp_ % 4 * 16;
-    const int64_t row = workspace_row(p_, step.batch, step.head, query);
+    const int64_t row = first_row(step) + first_query() + warp_ % 4 * 16;
 
     // It also says that this warp has read the last step's, whose place the next step's will take.
     const auto announce_d_scores = [&] { shared_.d_scores_written.arrive(); };
@@ -226,6 +219,11 @@ class Math {
     settle(packed_weights);
     settle(packed_d_scores);
     shared_.query_ring.release_each(query_place_);
+  }
+
+  // Read from the queue each time, so that no registers hold it through the products.
+  JSA_DEVICE int64_t first_row(const PostedStep& step) const {
+    return workspace_row(p_, step.batch, step.head, step.start);
   }
 
   JSA_DEVICE void next_step() {
@@ -280,7 +278,7 @@ class Math {
     }
   }
 
-  // Runs `action` in one lane, once tensor cores and the copy engine can see what the warp wrote.
+  // Runs `action` in one lane, once tensor cores and TMA can see what the warp wrote.
   template <typename Action>
   JSA_DEVICE static void after_fence(Action action) {
     fence_async_proxy();
@@ -293,15 +291,15 @@ class Math {
 
   JSA_DEVICE void store(TileOrigin origin) {
     const float scale = scale_of<float>(p_, origin.batch), boost = p_.scores.boost;
-    // The copy engine is still reading the usual place. Where the warp has rows of its own in the
+    // TMA is still reading the usual place. Where the warp has rows of its own in the
     // scores' gradient, those of the step to come are free.
     char* const staging =
         C::kShareKeys ? shared_.staging[warp_]
                       : shared_.d_scores[d_scores_read_ % 2].bytes + warp_ * kStoreStagingBytes;
     if (C::kShareKeys) wait_for_background_reads();
-    store_fragment<T>(d_value_, {boost, boost}, staging, p_.d_value, origin.batch, origin.token,
+    store_fragment<T>(d_value_, {boost, boost}, staging, p_.d_value, origin.batch, origin.place,
                       origin.head, own_value_column());
-    store_fragment<T>(d_key_, {scale, scale}, staging, p_.d_key, origin.batch, origin.token,
+    store_fragment<T>(d_key_, {scale, scale}, staging, p_.d_key, origin.batch, origin.place,
                       origin.head, own_column());
   }
 
@@ -340,18 +338,23 @@ __global__ void __launch_bounds__(kThreads, 1)
                     const __grid_constant__ TensorMaps maps, const Schedule schedule,
                     const __grid_constant__ Workspace workspace) {
   Storage<C>& shared = shared_storage<Storage<C>>();
-  take_role<kMathRegisters>(
-      [&](int role) {
-        if (role == 0) {
-          shared.steps.template post_all<C::kVariant, Axis::kKey, C::kStepQueries>(
-              p, p.by_key, schedule, workspace.counter);
-        } else if (role == 1) {
-          load_keys(p, maps, shared);
-        } else if (role == 2) {
-          load_queries(p, maps, workspace, shared);
+  take_role<kConsumerRegisters>(
+      [&] {
+        shared.steps.template post_all<C::kVariant, Axis::kKey, C::kStepQueries>(
+            p, p.by_key, schedule, workspace);
+      },
+      [&](int producer) {
+        if (producer == 1) {
+          produce_keys(p, {p.key, maps.key}, {p.value, maps.value}, shared);
+        } else if (producer == 2) {
+          produce_by_query(p, {p.query, maps.query}, workspace.shift, shared.query, shared.shift,
+                           shared);
+        } else {
+          produce_by_query(p, {p.d_out, maps.d_out}, workspace.delta, shared.d_out, shared.delta,
+                           shared);
         }
       },
-      [&](int math_warp) { Math<C>(p, workspace, shared, math_warp).run(); });
+      [&](int consumer_warp) JSA_INLINED { Consumer<C>(p, workspace, shared, consumer_warp).run(); });
 }
 
 constexpr int kRoundingWarps = 4;
@@ -396,7 +399,7 @@ cudaError_t launch_backward(const BackwardParams& p, const Launch& launch) {
 
 cudaError_t backward(const BackwardParams& p, const Launch& launch) {
   return with_shape<Config>(
-      p, [&](auto config) { return launch_backward<decltype(config)>(p, launch); });
+      p, launch, [&](auto config) { return launch_backward<decltype(config)>(p, launch); });
 }
 
 }  // namespace jsa::cuda::hopper

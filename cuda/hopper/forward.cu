@@ -1,19 +1,18 @@
-// The forward pass on Hopper. Each math warpgroup owns 64 of a tile's 128 queries.
+// The forward pass on Hopper. Each consumer warpgroup owns 64 of a tile's 128 queries.
 //
 // The softmax hides behind the products twice over. A warpgroup starts a step's scores together
 // with the previous step's values, and works on the scores while the values run. And the two
-// warpgroups take turns to start products. Steps flow on from one work item to the next, so
+// warpgroups play ping-pong with the tensor cores. Steps flow on from one work item to the next, so
 // writing a result out hides in the same way, and short lists cost no more per tile than long.
 #include "cuda/device/dispatch.cuh"
 #include "cuda/device/options.cuh"
-#include "cuda/hopper/roles.cuh"
-#include "cuda/hopper/tma.cuh"
+#include "cuda/hopper/producer.cuh"
 #include "cuda/hopper/wgmma.cuh"
 
 namespace jsa::cuda::hopper {
 namespace {
 
-constexpr int kMathRegisters = 232;
+constexpr int kConsumerRegisters = 232;
 
 template <typename T_, int kHeadSize_, Variant kVariant_>
 struct Config {
@@ -37,40 +36,45 @@ struct Storage {
   typename C::QueryTile query[C::kQueryStages];
   typename C::KeyTile key[C::kStages];
   typename C::ValueTile value[C::kStages];
-  char staging[kMathWarps][kStoreStagingBytes];
+  char staging[kConsumerWarps][kStoreStagingBytes];
   StepQueue::TileBits bits[C::kStagesBits ? StepQueue::kDepth : 1];
   Ring<C::kQueryStages> query_ring;
   Ring<C::kStages> key_ring, value_ring;
   StepQueue steps;
 
   JSA_DEVICE void init() {
-    query_ring.init(kMathWarps);
-    key_ring.init(kMathWarps);
-    value_ring.init(kMathWarps);
-    steps.init(/*loaders=*/3);
+    query_ring.init(kConsumerWarps);
+    key_ring.init(kConsumerWarps);
+    value_ring.init(kConsumerWarps);
+    steps.init(/*producers=*/3);
   }
 };
 
 template <typename C>
-JSA_DEVICE void load_queries(const AttentionParams& p, const TensorMaps& maps, Storage<C>& shared) {
+JSA_DEVICE void produce_queries(const AttentionParams& p, Operand query, Storage<C>& shared) {
   Cursor<C::kQueryStages> place;
   shared.steps.for_each([&](const PostedStep& step) {
     if (!(step.flags & kFirst)) return;
-    const TileOrigin origin{p.query.batch(step.batch), step.own_start, step.head};
-    if (C::kQueryStages == 1) prefetch_tile_to_l2<typename C::QueryTile>(maps.query, origin);
-    load_next(shared.query, shared.query_ring, place, maps.query, origin);
+    const TileOrigin origin{step.batch, step.own_start, step.head};
+    if (C::kQueryStages == 1) query.prefetch<typename C::QueryTile>(origin);
+    query.load(shared.query[place.stage()], origin, shared.query_ring.acquire(place));
+    shared.query_ring.commit(place);
+    if (!p.out.accumulates) return;
+    prefetch_rows<kTile>(p.out, origin, /*element_bytes=*/2);
+    prefetch_rows<kTile>(p.row_max, origin, sizeof(float));
+    prefetch_rows<kTile>(p.log_sum, origin, sizeof(float));
   });
 }
 
 template <typename C>
-class Math {
+class Consumer {
   using T = typename C::T;
 
  public:
-  JSA_DEVICE Math(const AttentionParams& p, Storage<C>& shared, int math_warp)
+  JSA_DEVICE Consumer(const AttentionParams& p, Storage<C>& shared, int consumer_warp)
       : p_(p),
         shared_(shared),
-        warp_(math_warp),
+        warp_(consumer_warp),
         scale_(p.scale),
         boost_(C::kVariant == Variant::kPlain ? 1 : p.scores.boost) {}
 
@@ -95,15 +99,15 @@ class Math {
     shared_.value_ring.wait(value_place_);
     start_add_a_b<T>(out_, weights_, values());
     finish_values();
-    const RowTotals<float> totals = softmax_.totals(boost_);
-    totals.store_statistics(p_, origin_);
-    store(totals, origin_);
+    RowTotals<T> totals = softmax_.totals(boost_);
+    totals.finish(p_, origin_);
+    totals.store_out(out_, shared_.staging[warp_], p_, origin_);
   }
 
  private:
-  // A scheduler has only two of these warps, so every test and branch shows in the step's time:
-  // steps with no flags, only a bit mask or only one keyword get copies of the code that have none.
-  // The block's opening step has no values before it.
+  // A warp scheduler has only two of these warps, so every test and branch shows in the step's
+  // time: steps with no flags, only a bit mask or only one keyword get copies of the code that have
+  // none. The block's opening step has no values before it.
   enum class Kind { kOpening, kPlain, kAny };
 
   // Returns the next step's flags.
@@ -131,10 +135,10 @@ class Math {
     const StepOptions<T, C::kVariant, Axis::kQuery, C::kStepKeys, kOnly> options(p_, step.scores,
                                                                                  at);
     const Origin finished_origin = origin_;
-    RowTotals<float> finished;
+    RowTotals<T> finished;
     if (flags & kFirst) {
       finished = softmax_.totals(boost_);
-      if (kAfterAnother) finished.store_statistics(p_, origin_);
+      if (kAfterAnother) finished.finish(p_, origin_);
       softmax_ = OnlineSoftmax<T>(step.sink);
       origin_ = at;
     }
@@ -174,12 +178,12 @@ class Math {
     JSA_UNROLL
     for (int i = 0; i < C::kStepKeys / 4; ++i) weights_[i] = weights[i] + zero;
     if (kAfterAnother && (flags & kFirst)) {
-      store(finished, finished_origin);
+      finished.store_out(out_, shared_.staging[warp_], p_, finished_origin);
       clear(out_);
     } else if (kAfterAnother && rescale) {
       scale_rows(out_, correction);
     }
-    if ((flags & kMasked) && p_.masking.has_key_mask) clear_excluded_values(at);
+    if ((flags & kMasked) && p_.masking.key_mask) clear_excluded_values(at);
     return next_flags;
   }
 
@@ -196,7 +200,7 @@ class Math {
       }
     }
     fence_async_proxy();
-    sync_named<kMathThreads / 2>(3 + group());
+    sync_named<kConsumerThreads / 2>(3 + group());
   }
 
   JSA_DEVICE const typename C::ValueTile& values() const {
@@ -208,11 +212,6 @@ class Math {
     settle(out_);
     settle(weights_);
     shared_.value_ring.release(value_place_);
-  }
-
-  JSA_DEVICE void store(const RowTotals<float>& totals, Origin origin) {
-    store_fragment<T>(out_, totals.inverse, shared_.staging[warp_], p_.out, origin.batch,
-                      origin.own, origin.head);
   }
 
   JSA_DEVICE int group() const { return warp_ / 4; }
@@ -235,22 +234,24 @@ class Math {
 template <typename C>
 __global__ void __launch_bounds__(kThreads, 1)
     forward_kernel(const __grid_constant__ AttentionParams p,
-                   const __grid_constant__ TensorMaps maps, const Schedule schedule, int* counter) {
+                   const __grid_constant__ TensorMaps maps, const Schedule schedule,
+                   const __grid_constant__ Workspace workspace) {
   Storage<C>& shared = shared_storage<Storage<C>>();
-  take_role<kMathRegisters>(
-      [&](int role) {
-        if (role == 0) {
-          shared.steps.template post_all<C::kVariant, Axis::kQuery, C::kStepKeys>(
-              p, p.by_query, schedule, counter, C::kStagesBits ? shared.bits : nullptr);
-        } else if (role == 1) {
-          load_queries(p, maps, shared);
-        } else if (role == 2) {
-          load_by_key(p, p.key, maps.key, shared.steps, shared.key, shared.key_ring);
+  take_role<kConsumerRegisters>(
+      [&] {
+        shared.steps.template post_all<C::kVariant, Axis::kQuery, C::kStepKeys>(
+            p, p.by_query, schedule, workspace, C::kStagesBits ? shared.bits : nullptr);
+      },
+      [&](int producer) {
+        if (producer == 1) {
+          produce_queries(p, {p.query, maps.query}, shared);
+        } else if (producer == 2) {
+          produce_by_key(p, {p.key, maps.key}, shared.steps, shared.key, shared.key_ring);
         } else {
-          load_by_key(p, p.value, maps.value, shared.steps, shared.value, shared.value_ring);
+          produce_by_key(p, {p.value, maps.value}, shared.steps, shared.value, shared.value_ring);
         }
       },
-      [&](int math_warp) { Math<C>(p, shared, math_warp).run(); });
+      [&](int consumer_warp) JSA_INLINED { Consumer<C>(p, shared, consumer_warp).run(); });
 }
 
 template <typename C>
@@ -261,14 +262,14 @@ cudaError_t launch_forward(const AttentionParams& p, const Launch& launch) {
   JSA_RETURN_IF_ERROR(clear_counter_if_used(schedule, launch));
   return start_kernel(kListed<forward_kernel<C>>,
                       lesser(schedule.num_items, launch.multiprocessors), kThreads,
-                      sizeof(Storage<C>), launch, p, maps, schedule, launch.workspace.counter);
+                      sizeof(Storage<C>), launch, p, maps, schedule, launch.workspace);
 }
 
 }  // namespace
 
 cudaError_t forward(const AttentionParams& p, const Launch& launch) {
   return with_shape<Config>(
-      p, [&](auto config) { return launch_forward<decltype(config)>(p, launch); });
+      p, launch, [&](auto config) { return launch_forward<decltype(config)>(p, launch); });
 }
 
 }  // namespace jsa::cuda::hopper

@@ -7,7 +7,7 @@ namespace jsa::cuda::hopper {
 namespace {
 
 template <typename T_, int kHeadSize_>
-struct Team {
+struct Mma {
   using T = T_;
   static constexpr int kHeadSize = kHeadSize_, kRows = 64, kStepRows = kHeadSize <= 128 ? 64 : 32;
   static constexpr int kFragments = 1, kThreads = 128;
@@ -60,7 +60,7 @@ struct Team {
 }  // namespace
 
 cudaError_t gather(gathered::Pass pass, const RowParams& p, const Launch& launch) {
-  return gathered::launch_team<Team>(pass, p, launch);
+  return gathered::launch_with<Mma>(pass, p, launch);
 }
 
 }  // namespace jsa::cuda::hopper

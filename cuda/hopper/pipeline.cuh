@@ -27,10 +27,14 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  JSA_DEVICE void arrive_expecting(uint32_t bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
-                 "r"(bytes)
+  JSA_DEVICE void expect_bytes(uint32_t bytes) {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(bytes)
                  : "memory");
+  }
+
+  // The phase also waits for the cp.async copies that this thread has started.
+  JSA_DEVICE void expect_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }
 
   JSA_DEVICE void wait(uint32_t parity) const {
@@ -65,15 +69,15 @@ class Cursor {
   uint32_t count_ = 0;
 };
 
-// One thread fills the stages in turn, and whole warps read them.
+// A producer fills the stages in turn, and consumers read them.
 template <int kStages>
 class Ring {
  public:
   using Place = Cursor<kStages>;
 
-  JSA_DEVICE void init(int readers) {
+  JSA_DEVICE void init(int readers, int producers = 1) {
     for (int stage = 0; stage < kStages; ++stage) {
-      full_[stage].init(1);
+      full_[stage].init(producers);
       empty_[stage].init(readers);
     }
   }
@@ -82,6 +86,13 @@ class Ring {
   JSA_DEVICE Barrier& acquire(Place place) {
     empty_[place.stage()].wait(place.parity() ^ 1);
     return full_[place.stage()];
+  }
+
+  // By a whole warp, once it has started all of the stage's loads.
+  JSA_DEVICE void commit(Place& place) {
+    __syncwarp();
+    if (elect_one()) full_[place.stage()].arrive();
+    place.advance();
   }
 
   JSA_DEVICE void wait(Place place) const { full_[place.stage()].wait(place.parity()); }
@@ -103,7 +114,7 @@ class Ring {
   Barrier full_[kStages], empty_[kStages];
 };
 
-// Makes this thread's writes to shared memory visible to tensor cores and the copy engine.
+// Makes this thread's writes to shared memory visible to tensor cores and TMA.
 JSA_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Named barriers among `kThreads` threads. Barrier 0 belongs to __syncthreads.

@@ -3,13 +3,13 @@
 // exponentials then overlap the other's products.
 #include "cuda/device/dispatch.cuh"
 #include "cuda/device/options.cuh"
-#include "cuda/hopper/roles.cuh"
+#include "cuda/hopper/producer.cuh"
 #include "cuda/hopper/wgmma.cuh"
 
 namespace jsa::cuda::hopper {
 namespace {
 
-constexpr int kMathRegisters = 232;
+constexpr int kConsumerRegisters = 232;
 
 template <typename T_, int kHeadSize_, Variant>
 struct Config {
@@ -26,39 +26,37 @@ template <typename C>
 struct Storage {
   typename C::QueryTile query, d_out;
   typename C::KeyTile key[C::kStages], value[C::kStages];
-  char staging[kMathWarps][kStoreStagingBytes];
+  char staging[kConsumerWarps][kStoreStagingBytes];
   Ring<1> query_ring;
   Ring<C::kStages> key_ring, value_ring;
   StepQueue steps;
 
   JSA_DEVICE void init() {
-    query_ring.init(kMathWarps);
-    key_ring.init(kMathWarps);
-    value_ring.init(kMathWarps);
-    steps.init(/*loaders=*/3);
+    query_ring.init(kConsumerWarps);
+    key_ring.init(kConsumerWarps);
+    value_ring.init(kConsumerWarps);
+    steps.init(/*producers=*/3);
   }
 };
 
 template <typename C>
-JSA_DEVICE void load_queries(const BackwardParams& p, const TensorMaps& maps, Storage<C>& shared) {
+JSA_DEVICE void produce_queries(Operand query, Operand d_out, Storage<C>& shared) {
   Cursor<1> place;
   shared.steps.for_each([&](const PostedStep& step) {
     if (!(step.flags & kFirst)) return;
-    const TileOrigin query{p.query.batch(step.batch), step.own_start, step.head};
-    const TileOrigin d_out{p.d_out.batch(step.batch), step.own_start, step.head};
-    prefetch_tile_to_l2<typename C::QueryTile>(maps.query, query);
-    prefetch_tile_to_l2<typename C::QueryTile>(maps.d_out, d_out);
+    const TileOrigin origin{step.batch, step.own_start, step.head};
+    query.prefetch<typename C::QueryTile>(origin);
+    d_out.prefetch<typename C::QueryTile>(origin);
     Barrier& loaded = shared.query_ring.acquire(place);
-    loaded.arrive_expecting(2 * sizeof(shared.query));
-    load_tile(shared.query, maps.query, query, loaded);
-    load_tile(shared.d_out, maps.d_out, d_out, loaded);
-    place.advance();
+    query.load(shared.query, origin, loaded);
+    d_out.load(shared.d_out, origin, loaded);
+    shared.query_ring.commit(place);
   });
 }
 
 template <typename C>
-JSA_DEVICE void do_math(const BackwardParams& p, const Workspace& workspace, Storage<C>& shared,
-                        int math_warp) {
+JSA_DEVICE void consume(const BackwardParams& p, const Workspace& workspace, Storage<C>& shared,
+                        int consumer_warp) {
   using T = typename C::T;
   StepQueue::Place step_place;
   Cursor<1> query_place;
@@ -68,7 +66,7 @@ JSA_DEVICE void do_math(const BackwardParams& p, const Workspace& workspace, Sto
   for (uint32_t flags; !((flags = shared.steps.wait(step_place)) & kEnd);
        shared.steps.pop(step_place)) {
     const PostedStep& step = shared.steps[step_place];
-    const Origin at{step.batch, step.head, step.own_start + 16 * math_warp, step.start};
+    const Origin at{step.batch, step.head, step.own_start + 16 * consumer_warp, step.start};
     KeptEntries<C::kStepKeys> kept;
     load_kept<Axis::kQuery>(kept, p, step, flags, at, step.mask.plan_bits);
     const StepOptions<T, Variant::kOptions, Axis::kQuery, C::kStepKeys> options(p, step.scores, at);
@@ -77,8 +75,9 @@ JSA_DEVICE void do_math(const BackwardParams& p, const Workspace& workspace, Sto
     if (flags & kFirst) shared.query_ring.wait(query_place);
     shared.key_ring.wait(key_place);
     shared.value_ring.wait(value_place);
-    start_a_bt<T>(weights, shared.query, math_warp / 4 * 64, shared.key[key_place.stage()]);
-    start_a_bt<T>(d_scores, shared.d_out, math_warp / 4 * 64, shared.value[value_place.stage()]);
+    start_a_bt<T>(weights, shared.query, consumer_warp / 4 * 64, shared.key[key_place.stage()]);
+    start_a_bt<T>(d_scores, shared.d_out, consumer_warp / 4 * 64,
+                  shared.value[value_place.stage()]);
     wait_for_products<0>();
     settle(weights);
     settle(d_scores);
@@ -87,9 +86,7 @@ JSA_DEVICE void do_math(const BackwardParams& p, const Workspace& workspace, Sto
 
     const int64_t row = workspace_row(p, at.batch, at.head, at.own);
     options.cap(weights);
-    options.pull_back(p, weights, d_scores, kept, flags & kPartial,
-                      static_cast<float*>(workspace.shift) + row,
-                      static_cast<float*>(workspace.delta) + row);
+    options.pull_back(p, weights, d_scores, kept, flags & kPartial, workspace, row);
     uint32_t packed[C::kStepKeys / 4];
     pack<T>(packed, d_scores);
     start_add_a_b<T>(d_query, packed, shared.key[key_place.stage()]);
@@ -98,8 +95,8 @@ JSA_DEVICE void do_math(const BackwardParams& p, const Workspace& workspace, Sto
     settle(packed);
     shared.key_ring.release(key_place);
     if (flags & kLast) {
-      store_fragment<T>(d_query, {step.scores.scale, step.scores.scale}, shared.staging[math_warp],
-                        p.d_query, at.batch, at.own, at.head);
+      store_fragment<T>(d_query, {step.scores.scale, step.scores.scale},
+                        shared.staging[consumer_warp], p.d_query, at.batch, at.own, at.head);
       clear(d_query);
     }
   }
@@ -111,26 +108,27 @@ __global__ void __launch_bounds__(kThreads, 1)
                           const __grid_constant__ TensorMaps maps, const Schedule schedule,
                           const __grid_constant__ Workspace workspace) {
   Storage<C>& shared = shared_storage<Storage<C>>();
-  take_role<kMathRegisters>(
-      [&](int role) {
-        if (role == 0) {
-          shared.steps.template post_all<Variant::kOptions, Axis::kQuery, C::kStepKeys>(
-              p, p.by_query, schedule, workspace.counter);
-        } else if (role == 1) {
-          load_queries(p, maps, shared);
-        } else if (role == 2) {
-          load_by_key(p, p.key, maps.key, shared.steps, shared.key, shared.key_ring);
+  take_role<kConsumerRegisters>(
+      [&] {
+        shared.steps.template post_all<Variant::kOptions, Axis::kQuery, C::kStepKeys>(
+            p, p.by_query, schedule, workspace);
+      },
+      [&](int producer) {
+        if (producer == 1) {
+          produce_queries({p.query, maps.query}, {p.d_out, maps.d_out}, shared);
+        } else if (producer == 2) {
+          produce_by_key(p, {p.key, maps.key}, shared.steps, shared.key, shared.key_ring);
         } else {
-          load_by_key(p, p.value, maps.value, shared.steps, shared.value, shared.value_ring);
+          produce_by_key(p, {p.value, maps.value}, shared.steps, shared.value, shared.value_ring);
         }
       },
-      [&](int math_warp) { do_math(p, workspace, shared, math_warp); });
+      [&](int consumer_warp) JSA_INLINED { consume(p, workspace, shared, consumer_warp); });
 }
 
 }  // namespace
 
 cudaError_t query_gradient(const BackwardParams& p, const Launch& launch) {
-  return with_config<Config, Variant::kOptions>(p, [&](auto config) {
+  return with_config<Config, Variant::kOptions>(p, launch, [&](auto config) {
     using C = decltype(config);
     TensorMaps maps;
     JSA_RETURN_IF_ERROR(describe_tensors<C>(maps, p, &p.d_out));

@@ -1,4 +1,4 @@
-// The shared-memory layout that the copy engine (TMA) writes and the tensor cores read.
+// The shared-memory layout that TMA writes and the tensor cores read.
 #pragma once
 
 #include "cuda/device/fragment.cuh"
@@ -33,8 +33,9 @@ struct alignas(1024) SharedTile {
 
   // Of 16 bytes, after swizzling.
   JSA_DEVICE uint32_t address(int row, int piece) const {
-    static_assert(kRowBytes == 128);
-    return shared_address(bytes) + piece / 8 * kSlabBytes + row * 128 + (piece % 8 ^ row % 8) * 16;
+    const int twist = kRowBytes == 128 ? row % 8 : row / 2 % 4;
+    return shared_address(bytes) + piece / 8 * kSlabBytes + row * kRowBytes +
+           (piece % 8 ^ twist) * 16;
   }
 
   // For a product along either axis: groups of 8 rows, then slabs.

@@ -3,13 +3,13 @@
 #include "cuda/device/dispatch.cuh"
 #include "cuda/device/mma.cuh"
 #include "cuda/device/tangent.cuh"
-#include "cuda/hopper/roles.cuh"
+#include "cuda/hopper/producer.cuh"
 #include "cuda/hopper/wgmma.cuh"
 
 namespace jsa::cuda::hopper {
 namespace {
 
-constexpr int kMathRegisters = 232;
+constexpr int kConsumerRegisters = 232;
 
 template <typename T_, int kHeadSize_, Variant kVariant_>
 struct Config {
@@ -35,8 +35,8 @@ struct Pair {
 
   JSA_DEVICE const Tile& operator[](int i) const { return tiles[i]; }
 
-  JSA_DEVICE void load(int i, const CUtensorMap& map, TileOrigin origin, Barrier& loaded) {
-    load_tile(tiles[i], map, origin, loaded);
+  JSA_DEVICE void load(int i, Operand operand, TileOrigin origin, Barrier& loaded) {
+    operand.load(tiles[i], origin, loaded);
   }
 };
 
@@ -48,8 +48,8 @@ struct StackedPair : SharedTile<2 * Tile::kRows, Tile::kColumns> {
 
   JSA_DEVICE const Both& both() const { return *this; }
 
-  JSA_DEVICE void load(int i, const CUtensorMap& map, TileOrigin origin, Barrier& loaded) {
-    load_tile(*this, map, origin, loaded, i * kRows);
+  JSA_DEVICE void load(int i, Operand operand, TileOrigin origin, Barrier& loaded) {
+    operand.load<Both, kRows>(*this, origin, loaded, i * kRows);
   }
 };
 
@@ -60,51 +60,44 @@ struct Storage {
   Pair<typename C::QueryTile> query[1];
   std::conditional_t<C::kStacksKeys, StackedPair<KeyTile>, Pair<KeyTile>> key[C::kStages];
   Pair<KeyTile> value[C::kStages];
-  char staging[kMathWarps][kStoreStagingBytes];
+  char staging[kConsumerWarps][kStoreStagingBytes];
   Ring<1> query_ring;
   Ring<C::kStages> key_ring, value_ring;
   StepQueue steps;
 
   JSA_DEVICE void init() {
-    query_ring.init(kMathThreads);
-    key_ring.init(kMathWarps);
-    value_ring.init(kMathWarps);
-    steps.init(/*loaders=*/3);
+    query_ring.init(kConsumerThreads);
+    key_ring.init(kConsumerWarps);
+    value_ring.init(kConsumerWarps);
+    steps.init(/*producers=*/3);
   }
 };
 
-struct Operand {
-  const Tensor& tensor;
-  const CUtensorMap& map;
-};
-
 template <Axis kAxis, template <typename> class AnyPair, typename Tile, int kStages>
-JSA_DEVICE void load_pairs(const TangentParams& p, const Operand (&operands)[2], StepQueue& steps,
-                           AnyPair<Tile> (&pairs)[kStages], Ring<kStages>& ring) {
+JSA_DEVICE void produce_pairs(const TangentParams& p, const Operand (&operands)[2],
+                              StepQueue& steps, AnyPair<Tile> (&pairs)[kStages],
+                              Ring<kStages>& ring) {
   Cursor<kStages> place;
   steps.for_each([&](const PostedStep& step) {
     if (kAxis == Axis::kQuery && !(step.flags & kFirst)) return;
-    const auto origin = [&](int i) {
-      const int batch = operands[i].tensor.batch(step.batch);
-      return kAxis == Axis::kQuery ? TileOrigin{batch, step.own_start, step.head}
-                                   : TileOrigin{batch, step.start, p.key_head(step.head)};
-    };
+    const TileOrigin origin = kAxis == Axis::kQuery
+                                  ? TileOrigin{step.batch, step.own_start, step.head}
+                                  : TileOrigin{step.batch, step.start, p.key_head(step.head)};
     JSA_UNROLL
     for (int i = 0; i < 2; ++i) {
-      if (kStages == 1) prefetch_tile_to_l2<Tile>(operands[i].map, origin(i));
+      if (kStages == 1) operands[i].prefetch<Tile>(origin);
     }
     Barrier& loaded = ring.acquire(place);
-    loaded.arrive_expecting(2 * sizeof(Tile));
     JSA_UNROLL
-    for (int i = 0; i < 2; ++i) pairs[place.stage()].load(i, operands[i].map, origin(i), loaded);
-    place.advance();
+    for (int i = 0; i < 2; ++i) pairs[place.stage()].load(i, operands[i], origin, loaded);
+    ring.commit(place);
   });
 }
 
 template <typename C>
-JSA_DEVICE void do_math(const TangentParams& p, Storage<C>& shared, int math_warp) {
+JSA_DEVICE void consume(const TangentParams& p, Storage<C>& shared, int consumer_warp) {
   using T = typename C::T;
-  const int group = math_warp / 4;
+  const int group = consumer_warp / 4;
   StepQueue::Place step_place;
   Cursor<1> query_place;
   Cursor<C::kStages> key_place, value_place;
@@ -114,7 +107,7 @@ JSA_DEVICE void do_math(const TangentParams& p, Storage<C>& shared, int math_war
   for (uint32_t flags; !((flags = shared.steps.wait(step_place)) & kEnd);
        shared.steps.pop(step_place)) {
     const PostedStep& step = shared.steps[step_place];
-    const Origin at{step.batch, step.head, step.own_start + 16 * math_warp, step.start};
+    const Origin at{step.batch, step.head, step.own_start + 16 * consumer_warp, step.start};
     if (flags & kFirst) sums.begin(p, at);
     KeptEntries<C::kStepKeys> kept;
     load_kept<Axis::kQuery>(kept, p, step, flags, at, step.mask.plan_bits);
@@ -128,8 +121,8 @@ JSA_DEVICE void do_math(const TangentParams& p, Storage<C>& shared, int math_war
       if constexpr (C::kHoldsQuery) {
         JSA_UNROLL
         for (int i = 0; i < C::kHeadSize / 16; ++i) {
-          load_matrices<false>(held[i],
-                               query[0].address(16 * math_warp + lane() % 16, 2 * i + lane() / 16));
+          load_matrices<false>(
+              held[i], query[0].address(16 * consumer_warp + lane() % 16, 2 * i + lane() / 16));
         }
       }
     }
@@ -180,7 +173,7 @@ JSA_DEVICE void do_math(const TangentParams& p, Storage<C>& shared, int math_war
     settle(weights);
     settle(d_weights);
     shared.value_ring.release(value_place);
-    if (flags & kLast) sums.store(p, at, shared.staging[math_warp]);
+    if (flags & kLast) sums.store(p, at, shared.staging[consumer_warp]);
   }
 }
 
@@ -188,31 +181,32 @@ template <typename C>
 __global__ void __launch_bounds__(kThreads, 1)
     tangent_kernel(const __grid_constant__ TangentParams p, const __grid_constant__ TensorMaps maps,
                    const __grid_constant__ TensorMaps d_maps, const Schedule schedule,
-                   int* counter) {
+                   const __grid_constant__ Workspace workspace) {
   Storage<C>& shared = shared_storage<Storage<C>>();
-  take_role<kMathRegisters>(
-      [&](int role) {
-        if (role == 0) {
-          shared.steps.template post_all<C::kVariant, Axis::kQuery, C::kStepKeys>(
-              p, p.by_query, schedule, counter);
-        } else if (role == 1) {
-          load_pairs<Axis::kQuery>(p, {{p.query, maps.query}, {p.d_query, d_maps.query}},
-                                   shared.steps, shared.query, shared.query_ring);
-        } else if (role == 2) {
-          load_pairs<Axis::kKey>(p, {{p.key, maps.key}, {p.d_key, d_maps.key}}, shared.steps,
-                                 shared.key, shared.key_ring);
+  take_role<kConsumerRegisters>(
+      [&] {
+        shared.steps.template post_all<C::kVariant, Axis::kQuery, C::kStepKeys>(
+            p, p.by_query, schedule, workspace);
+      },
+      [&](int producer) {
+        if (producer == 1) {
+          produce_pairs<Axis::kQuery>(p, {{p.query, maps.query}, {p.d_query, d_maps.query}},
+                                      shared.steps, shared.query, shared.query_ring);
+        } else if (producer == 2) {
+          produce_pairs<Axis::kKey>(p, {{p.key, maps.key}, {p.d_key, d_maps.key}}, shared.steps,
+                                    shared.key, shared.key_ring);
         } else {
-          load_pairs<Axis::kKey>(p, {{p.value, maps.value}, {p.d_value, d_maps.value}},
-                                 shared.steps, shared.value, shared.value_ring);
+          produce_pairs<Axis::kKey>(p, {{p.value, maps.value}, {p.d_value, d_maps.value}},
+                                    shared.steps, shared.value, shared.value_ring);
         }
       },
-      [&](int math_warp) { do_math(p, shared, math_warp); });
+      [&](int consumer_warp) JSA_INLINED { consume(p, shared, consumer_warp); });
 }
 
 }  // namespace
 
 cudaError_t tangent(const TangentParams& p, const Launch& launch) {
-  return with_variant<Config, Variant::kOptions>(p, [&](auto config) {
+  return with_variant<Config, Variant::kOptions>(p, launch, [&](auto config) {
     using C = decltype(config);
     Problem tangents = p;
     tangents.query = p.d_query, tangents.key = p.d_key, tangents.value = p.d_value;
@@ -223,9 +217,9 @@ cudaError_t tangent(const TangentParams& p, const Launch& launch) {
     half_the_cache.l2_bytes /= 2;
     const auto schedule = Schedule::make<Axis::kQuery>(p, half_the_cache, p.query.heads, kTile);
     JSA_RETURN_IF_ERROR(clear_counter_if_used(schedule, launch));
-    return start_kernel(
-        kListed<tangent_kernel<C>>, lesser(schedule.num_items, launch.multiprocessors), kThreads,
-        sizeof(Storage<C>), launch, p, maps, d_maps, schedule, launch.workspace.counter);
+    return start_kernel(kListed<tangent_kernel<C>>,
+                        lesser(schedule.num_items, launch.multiprocessors), kThreads,
+                        sizeof(Storage<C>), launch, p, maps, d_maps, schedule, launch.workspace);
   });
 }
 

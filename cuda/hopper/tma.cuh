@@ -1,4 +1,4 @@
-// The copy engine: tiles from global to shared memory, and sums back.
+// The tensor memory accelerator (TMA): tiles from global to shared memory, and sums back.
 #pragma once
 
 #include <cuda.h>
@@ -49,36 +49,38 @@ cudaError_t describe_tensors(TensorMaps& maps, const Problem& p, const Tensor* d
 }
 
 struct TileOrigin {
-  int batch, token, head;
+  int batch, place, head;
 };
 
-// As many rows as `map` was described for, from the tile's `first_row` on.
-template <typename Tile>
-JSA_DEVICE void load_tile(Tile& tile, const CUtensorMap& map, TileOrigin origin, Barrier& barrier,
-                          int first_row = 0) {
+// The kRows rows that `map` was described for, from the tile's `first_row` on.
+template <int kRows, typename Tile>
+JSA_DEVICE void load_box(Tile& tile, const CUtensorMap& map, TileOrigin origin, Barrier& barrier,
+                         int first_row) {
+  barrier.expect_bytes(2 * kRows * Tile::kColumns);
   JSA_UNROLL
   for (int column = 0; column < Tile::kColumns; column += Tile::kSlabColumns) {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(&tile) +
                                                      Tile::offset(first_row, column)),
-        "l"(&map), "r"(column), "r"(origin.head), "r"(origin.token), "r"(origin.batch),
+        "l"(&map), "r"(column), "r"(origin.head), "r"(origin.place), "r"(origin.batch),
         "r"(barrier.address())
         : "memory");
   }
 }
 
 template <typename Tile>
-JSA_DEVICE void prefetch_tile_to_l2(const CUtensorMap& map, TileOrigin origin) {
+JSA_DEVICE void prefetch_box_to_l2(const CUtensorMap& map, TileOrigin origin) {
   JSA_UNROLL
   for (int column = 0; column < Tile::kColumns; column += Tile::kSlabColumns) {
     asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
-                 "r"(column), "r"(origin.head), "r"(origin.token), "r"(origin.batch));
+                 "r"(column), "r"(origin.head), "r"(origin.place), "r"(origin.batch));
   }
 }
 
 template <typename Word, int kCount>
 JSA_DEVICE void load_array(Word (&target)[kCount], const Word* source, Barrier& barrier) {
+  barrier.expect_bytes(sizeof(target));
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
           "r"(shared_address(target)),

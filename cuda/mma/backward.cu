@@ -69,9 +69,7 @@ __global__ void __launch_bounds__(kThreads)
     a_bt<T>(weights, shared.owned.of_scores, own_row, streamed.of_scores);
     a_bt<T>(d_scores, shared.owned.of_d_weights, own_row, streamed.of_d_weights);
     options.cap(weights[0]);
-    options.pull_back(p, weights[0], d_scores[0], kept, step.mask.partial(),
-                      static_cast<float*>(workspace.shift) + row,
-                      static_cast<float*>(workspace.delta) + row);
+    options.pull_back(p, weights[0], d_scores[0], kept, step.mask.partial(), workspace, row);
     if (C::kVariant == Variant::kEverything && p.only_measures) return;
     uint32_t packed[1][C::kStepRows / 4];
     if (Side::kOwnsKeys) {
@@ -105,7 +103,7 @@ cudaError_t launch_side(const BackwardParams& p, const Launch& launch) {
 
 cudaError_t backward(const BackwardParams& p, const Launch& launch) {
   JSA_RETURN_IF_ERROR(prepare_backward(p, launch, /*sum_columns=*/0));
-  return with_variant<Config, Variant::kEverything>(p, [&](auto config) {
+  return with_variant<Config, Variant::kEverything>(p, launch, [&](auto config) {
     using C = decltype(config);
     JSA_RETURN_IF_ERROR((launch_side<C, Axis::kQuery>(p, launch)));
     return p.only_measures ? cudaSuccess : launch_side<C, Axis::kKey>(p, launch);

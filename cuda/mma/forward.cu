@@ -81,17 +81,17 @@ __global__ void __launch_bounds__(kThreads)
 
   JSA_UNROLL
   for (int f = 0; f < C::kFragments; ++f) {
-    const int query = item.own_start + own_row + 16 * f;
-    const RowTotals<float> totals = softmax[f].totals(p.scores.boost);
-    store_fragment<T>(out[f], totals.inverse, staging(shared), p.out, item.batch, query, head);
-    totals.store_statistics(p, {item.batch, head, query});
+    const Origin at{item.batch, head, item.own_start + own_row + 16 * f};
+    RowTotals<T> totals = softmax[f].totals(p.scores.boost);
+    totals.finish(p, at);
+    totals.store_out(out[f], staging(shared), p, at);
   }
 }
 
 }  // namespace
 
 cudaError_t forward(const AttentionParams& p, const Launch& launch) {
-  return with_variant<Config, Variant::kEverything>(p, [&](auto config) {
+  return with_variant<Config, Variant::kEverything>(p, launch, [&](auto config) {
     using C = decltype(config);
     const auto schedule = Schedule::make<Axis::kQuery>(p, launch, p.query.heads, C::kOwnQueries);
     return start_kernel(kListed<forward_kernel<C>>, schedule.num_items, kThreads,

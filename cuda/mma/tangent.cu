@@ -67,7 +67,7 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 cudaError_t tangent(const TangentParams& p, const Launch& launch) {
-  return with_config<Config, Variant::kOptions>(p, [&](auto config) {
+  return with_config<Config, Variant::kOptions>(p, launch, [&](auto config) {
     using C = decltype(config);
     const auto schedule = Schedule::make<Axis::kQuery>(p, launch, p.query.heads, kOwnQueries);
     return start_kernel(kListed<tangent_kernel<C>>, schedule.num_items, kThreads,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/masking.h"
+#include "cuda/device/epilogue.cuh"
 #include "cuda/device/mma.cuh"
 #include "cuda/device/work.cuh"
 
@@ -36,19 +37,28 @@ struct alignas(128) SharedTile {
                          address(first_row + 16 * fragment + lane() % 16, piece + lane() / 16));
   }
 
-  // Starts to copy rows of one head. What lies past the tensor's length or width becomes zero,
-  // as does what `key_mask` excludes.
-  JSA_DEVICE void start_load(const Tensor& tensor, int batch, int first_token, int head,
+  // Starts to copy rows of one head. What lies past the tensor's width, has no token or is excluded
+  // by `key_mask` becomes zero.
+  JSA_DEVICE void start_load(const Tensor& tensor, int batch, int first_place, int head,
                              const uint32_t* key_mask = nullptr) {
+    constexpr int kApart = kThreads / kPieces;
     const int own_row = threadIdx.x / kPieces, piece = threadIdx.x % kPieces;
-    const uint16_t* own_start =
-        tensor.row<uint16_t>(batch, first_token + own_row, head) + 8 * piece;
+    const uint16_t* const start = tensor.row<uint16_t>(batch, 0, head) + 8 * piece;
+    int tokens[kRows / kApart];
     JSA_UNROLL
-    for (int down = 0; down < kRows; down += kThreads / kPieces) {
-      const int token = first_token + own_row + down;
-      const bool inside =
-          token < tensor.tokens && 8 * piece < tensor.width && !is_excluded(key_mask, token);
-      const void* source = inside ? own_start + down * tensor.token_stride() : tensor.data;
+    for (int down = 0; down < kRows; down += kApart)
+      tokens[down / kApart] = first_place + own_row + down;
+    if (tensor.addresses) {
+      JSA_UNROLL
+      for (int& token : tokens) token = tensor.address(batch, token);
+    }
+    JSA_UNROLL
+    for (int down = 0; down < kRows; down += kApart) {
+      const unsigned token = tokens[down / kApart];
+      const bool inside = token < static_cast<unsigned>(tensor.tokens) &&
+                          8 * piece < tensor.width &&
+                          !is_excluded(key_mask, first_place + own_row + down);
+      const void* source = inside ? at_token(start, tensor, token) : tensor.data;
       asm volatile(
           "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address(own_row + down, piece)),
           "l"(source), "r"(inside ? 16 : 0)

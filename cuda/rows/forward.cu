@@ -84,7 +84,7 @@ class Forward {
 
   JSA_DEVICE void store() const {
     const auto [batch, token, head] = line_;
-    const RowResult<Real> result(p_, batch, head, shift_, total_);
+    const RowResult<Real> result(p_, batch, token, head, shift_, total_);
     if (Team::member() == 0) result.store_statistics(p_, batch, token, head);
     if (p_.renews_above > 0) return;
     Team::store(p_.out.result_row<T>(batch, token, head), p_.out.width, out_, result.factor);

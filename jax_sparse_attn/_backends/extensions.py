@@ -9,11 +9,13 @@ from types import ModuleType
 import jax
 
 _OLDEST_JAXLIB = (0, 10, 2)
+# Exported programs hold the calls' operands and attributes, and the plans' arrays. Any change to
+# those raises this number, and kCallVersion in common/xla_buffers.h.
+CALL_VERSION = 2
 
 
 def target_name(call: str) -> str:
-    """Exported programs hold these names: a change to any call's operands takes a new version."""
-    return f"jsa_{call}_v2"
+    return f"jsa_{call}"
 
 
 @functools.cache

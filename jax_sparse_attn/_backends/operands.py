@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._plans.engines import Plan
 from . import extensions
 
 
@@ -111,22 +110,6 @@ class Options:
         if platform == "cuda":
             extensions.require_cuda_kernels()
         return self.cuda_kernels if platform == "cuda" else self.cpu_kernels
-
-
-def runs_on_tiles(platform: str | None, inputs: Inputs, structure: Structure) -> bool:
-    """A platform of None is plain XLA."""
-    plan: Plan = structure.plan
-    if platform is None and (plan.rows_cut_tiles or inputs.sparse_bias is not None):
-        return False
-    *_, queries, heads, width = inputs.query.shape
-    head_size = max(width, inputs.value.shape[-1])
-    rows = queries * heads // inputs.key.shape[-2]
-    return plan.prefers_tiles(platform, inputs.query.dtype, head_size, rows)
-
-
-def fits_tensor_cores(platform: str, inputs: Inputs) -> bool:
-    widest = max(inputs.query.shape[-1], inputs.value.shape[-1])
-    return bool(platform == "cuda" and inputs.query.dtype.itemsize == 2 and widest <= 256)
 
 
 def without_excluded_keys(inputs: Inputs, structure: Structure) -> Inputs:

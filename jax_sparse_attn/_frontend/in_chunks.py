@@ -94,7 +94,7 @@ def _attend(
         return type(like)(*(named[name] for name in like._fields))
 
     keys = replace(grouped, groups=named["groups"][..., 0]).by_query()
-    if options.is_causal:  # As a range of keys, it would keep the call from the gathering kernels.
+    if options.is_causal:
         keys = jnp.where(keys <= named["tokens"], keys, -1)
     inputs = Inputs(*(named[name] for name in Inputs._fields))
     if inputs.sparse_bias is not None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from .._backends.extensions import CALL_VERSION
 from .._plans.engines import Fill
 from .._plans.parts import Order, Part, Split
 from .._plans.rows import BlockBits, RowLists, RowPlan
@@ -14,7 +15,7 @@ from .._plans.tiles import TileLists, TilePlan
 
 
 def register_for_export(node: type) -> None:
-    name = f"jax_sparse_attn.{node.__name__}.v1"
+    name = f"jax_sparse_attn.{node.__name__}.v{CALL_VERSION}"
     if issubclass(node, tuple):
         jax.export.register_namedtuple_serialization(node, serialized_name=name)
     else:

@@ -1,8 +1,8 @@
-"""Sends a concrete pattern to tiles or to rows.
+"""Plans a concrete pattern for tiles, for rows, or for both.
 
 A tile costs the same however few of its pairs are kept, and a row costs its pairs. So the two
 engines meet at one fill, which depends on the platform, the dtype and the head size. A pattern that
-may be on either side of it carries both plans, and the lowering picks.
+may be on either side of it carries both plans, and the route picks.
 """
 
 import functools
@@ -20,8 +20,7 @@ from ..masks._tables import Blocks
 from .cover import FULL
 from .limits import MOST_BIT_MASKS
 from .rows import RowPlan, entry_lines, from_row_major, plan_rows
-from .shortcuts import WORTHWHILE, Shortcuts, find_shortcuts
-from .small_blocks import pair_cost
+from .shortcuts import Shortcuts, find_shortcuts
 from .tile_blocks import touched_blocks
 from .tiles import TilePlan, plan_tiles, reshape_leading
 
@@ -29,8 +28,6 @@ from .tiles import TilePlan, plan_tiles, reshape_leading
 _EVEN_FILL_GPU_16_BITS = {32: 0.034, 64: 0.023, 128: 0.018, 256: 0.024}  # by head size
 _EVEN_FILL_GPU_WIDE = 0.28
 _EVEN_FILL_CPU = 0.09
-# With fewer rows to a list, the row kernels are as quick as the gathering ones.
-_FEWEST_ROWS_GATHERED = 8
 
 # The CPU's tile kernels skip each part of this many queries by keys that keeps nothing.
 _CPU_CELL = (16, 8)
@@ -54,13 +51,11 @@ class Fill(NamedTuple):
         even = next((x for size, x in sizes.items() if size >= head_size), _EVEN_FILL_GPU_WIDE)
         return self.of_tiles >= even
 
-    def places_for_tiles(self) -> dict[str, bool]:
+    def verdicts(self) -> list[bool]:
+        """Whether tiles suit any 16-bit GPU call, CPU calls, and wider GPU calls."""
         sizes = [self.suits_tiles("cuda", np.float16, size) for size in _EVEN_FILL_GPU_16_BITS]
-        return {
-            ("" if all(sizes) else "some ") + "16-bit GPU calls": any(sizes),
-            "CPU calls": self.suits_tiles("cpu", np.float32, 1),
-            "wider GPU calls": self.suits_tiles("cuda", np.float32, 1),
-        }
+        wide = (self.suits_tiles(platform, np.float32, 1) for platform in ("cpu", "cuda"))
+        return [any(sizes), *wide]
 
 
 @jax.tree_util.register_dataclass
@@ -81,50 +76,18 @@ class Plan:
         assert either is not None
         return either.batch_shape
 
+    @property
+    def padded_rows(self) -> int:
+        if self.tiles is not None:
+            return TILE * self.tiles.lines[0]
+        assert self.rows is not None
+        return self.rows.shape[0]
+
     def reshape(self, batch_shape: tuple[int, ...]) -> "Plan":
         return reshape_leading(self, len(self.batch_shape), batch_shape)
 
     def with_rank(self, rank: int) -> "Plan":
         return self.reshape((1,) * (rank - len(self.batch_shape)) + self.batch_shape)
-
-    def prefers_tiles(self, platform: str | None, dtype: Any, head_size: int, rows: int) -> bool:
-        """A platform of None is plain XLA. `rows` is the queries times the heads of a group."""
-        if self.fill is None:
-            return self.tiles is not None
-        # Decoding is bound by memory, and tiles load a key once for its whole group.
-        decodes = platform == "cuda" and np.dtype(dtype).itemsize == 2 and rows <= TILE
-        return (decodes and self.fill.of_keys >= 0.5) or self.fill.suits_tiles(
-            platform, dtype, head_size
-        )
-
-    def rows_are_worth_gathering(self, heads: int, over_tiles: bool, is_backward: bool) -> bool:
-        """On tensor cores, where so many heads share each list and its keys."""
-        if self.rows is None or self.rows.block[0] * heads < _FEWEST_ROWS_GATHERED:
-            return False
-        height, width = self.rows.block
-        cost = pair_cost(height * heads)
-        cost = 0.4 * cost + 0.6 * pair_cost(width) if is_backward else cost
-        return not over_tiles or (self.fill is not None and cost * self.fill.of_tiles <= WORTHWHILE)
-
-    def describe(self) -> str:
-        """The engines, for a call with no keywords."""
-        small, parts = self.shortcuts.blocks, self.shortcuts.parts
-        on_tiles = self.prefers_tiles("cuda", np.float16, 64, TILE + 1)
-        rows = self.rows if small is None else small.rows
-        places = {} if self.fill is None else self.fill.places_for_tiles()
-        ways = []
-        gathers = small or self.rows_are_worth_gathering(1, on_tiles, is_backward=False)
-        if rows and gathers and not parts:
-            ways.append(f"gathered blocks of {rows.block} for 16-bit GPU calls")
-            places = dict(list(places.items())[1:])
-        rest = "tiles" if (all(places.values()) if places else self.tiles) else "rows"
-        if rest == "rows" and (tiled := [name for name, suits in places.items() if suits]):
-            ways.append(f"tiles for {' and '.join(tiled)}")
-        text = f"{', '.join(ways)}, and {rest} for the rest" if ways else rest
-        if parts:
-            count = f"{len(parts)} part{'s' * (len(parts) > 1)}"
-            return f"reordered tiles in {count} where the call allows, and otherwise on {text}"
-        return text
 
 
 @functools.lru_cache(maxsize=32)
@@ -152,7 +115,7 @@ def plan_beside(
     """
     pairs, fill = measure(tiles, shape)
     shortcuts = find_shortcuts(tiles, shape, pairs, mask)
-    places = list(fill.places_for_tiles().values())
+    places = fill.verdicts()
     places[0] |= fill.of_keys >= 0.5
     limit = _MOST_PAIRS_LISTED_IN_CASE if any(places) else _MOST_PAIRS_LISTED
     if all(places) or (rows is None and pairs > limit):

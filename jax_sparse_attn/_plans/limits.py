@@ -4,6 +4,8 @@
 MOST_BIT_MASKS = 2**18
 # Runs of equal tiles along the lines of one matrix, before neighbours are joined.
 MOST_RUNS = 2**25
+# In one matrix, under keywords that drop pairs: those number the tiles in 32 bits.
+MOST_TILES = 2**31 - 2**10
 # Pairs or blocks that are listed from a mask, in one matrix. Each takes about 80 bytes meanwhile.
 MOST_LISTED = 2**26
 

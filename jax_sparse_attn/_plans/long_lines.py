@@ -8,7 +8,7 @@ from .._numpy import Ints, expand_ranges
 from ..masks._boxes import TILE
 from .parts import Order, Part, Split
 from .tile_blocks import runs_of
-from .tiles import TileLists, TilePlan, line_lengths, lists_of_squares, stack_lists
+from .tiles import TileLists, line_lengths, lists_of_squares, stack_lists
 
 _SHORTEST_PIECE = 16
 # A piece is this many average lines long, and a line is cut from two pieces on.
@@ -17,7 +17,8 @@ _AVERAGE_LINES = 4
 _MOST_TILES = 2**22
 
 
-def split_long_lines(plan: TilePlan, shape: Shape) -> Split | None:
+def split_long_lines(part: Part, shape: Shape) -> Split | None:
+    plan = part.tiles
     lengths = [line_lengths(lists) for lists in (plan.by_query, plan.by_key)]
     matrices, total = int(np.prod(plan.batch_shape)), int(lengths[0].sum())
     if not 0 < total <= _MOST_TILES:
@@ -25,8 +26,7 @@ def split_long_lines(plan: TilePlan, shape: Shape) -> Split | None:
     longest = [x.reshape(matrices, -1).max(axis=0) for x in lengths]
     piece = max(_AVERAGE_LINES * total // matrices // max(map(len, longest)), _SHORTEST_PIECE)
     rows, columns = (
-        _Pieces(own, len(others), piece, tokens)
-        for own, others, tokens in zip(longest, longest[::-1], shape, strict=True)
+        _Pieces(own, len(others), piece) for own, others in zip(longest, longest[::-1], strict=True)
     )
     if not len(rows.heavy) + len(columns.heavy):
         return None
@@ -43,7 +43,8 @@ def split_long_lines(plan: TilePlan, shape: Shape) -> Split | None:
 
     both = map(one_matrix, plan.matrices(), plan.matrices(by_key=True))
     orders = jax.tree.map(
-        lambda x: np.broadcast_to(x, plan.batch_shape + x.shape), (rows.order(), columns.order())
+        lambda x: np.broadcast_to(x, plan.batch_shape + x.shape),
+        (rows.order(part.queries, shape[0]), columns.order(part.keys, shape[1])),
     )
     shares = [
         float(x.max() * matrices / total) if len(side.heavy) else 0.0
@@ -55,25 +56,24 @@ def split_long_lines(plan: TilePlan, shape: Shape) -> Split | None:
 class _Pieces:
     """One axis. Each heavy line keeps its first piece, and the others become further lines."""
 
-    def __init__(self, lengths: Ints, others: int, piece: int, tokens: int) -> None:
+    def __init__(self, lengths: Ints, others: int, piece: int) -> None:
         self.heavy = np.flatnonzero(lengths >= 2 * piece)
         self._count = int(lengths.max()) // piece if len(self.heavy) else 1
-        self._others, self._tokens, self._first_copy = others, tokens, len(lengths)
+        self._others, self._first_copy = others, len(lengths)
         self.lines = len(lengths) + len(self.heavy) * (self._count - 1)
 
     def renumber(self, line: Ints, tile: Ints) -> Ints:
         piece = tile.astype(np.int64) * self._count // self._others
         return np.where(np.isin(line, self.heavy), self._line_of(line, piece), line)
 
-    def order(self) -> Order | None:
+    def order(self, before: Order | None, length: int) -> Order | None:
+        """Of tokens that were in the order `before`."""
         if not len(self.heavy):
-            return None
-        sources = np.concatenate([np.arange(self._first_copy), self.heavy.repeat(self._count - 1)])
-        tokens = (sources[:, None] * TILE + np.arange(TILE)).ravel()
-        lines = self._line_of(self.heavy[:, None], np.arange(self._count))
-        copies = (lines[:, None] * TILE + np.arange(TILE)[:, None]).reshape(-1, self._count)
-        tokens[tokens >= self._tokens] = -1
-        return Order.of(tokens, self._tokens, copies[copies[:, 0] < self._tokens])
+            return before
+        tokens = np.arange(length) if before is None else before.addresses[0].clip(-1)
+        lines = np.pad(tokens, (0, -len(tokens) % TILE), constant_values=-1).reshape(-1, TILE)
+        copies = lines[self.heavy.repeat(self._count - 1)]
+        return Order.of(np.concatenate([lines, copies]).ravel(), length)
 
     def _line_of(self, line: Ints, piece: Ints) -> Ints:
         copy = np.searchsorted(self.heavy, line) * (self._count - 1) + piece - 1

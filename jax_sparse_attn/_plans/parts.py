@@ -1,7 +1,7 @@
 """A tile plan over tokens that are reordered, left out or repeated."""
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,28 +10,38 @@ from .._numpy import Ints
 from .tiles import TilePlan
 
 
-class Order(NamedTuple):
-    """The arrays have the plan's leading axes, but are the same for all its matrices."""
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Order:
+    """The token at each place of one axis. It has the plan's leading axes, but does not vary."""
 
-    tokens: Any  # int32 [places]: the token at each place. A hole has token 0, and keeps no pair
-    places: Any  # int32 [tokens]: each token's first place
-    present: Any = None  # bool [tokens]: whether it has a place at all; None if all do
-    copies: Any = None  # int32 [repeated tokens, copies]: all the places of those that have several
+    # int32 [2, places]: where each place is read, and where its result goes. A place with no token
+    # has `~token` of a neighbour, which kernels skip, and which keeps a tile's keywords uniform.
+    addresses: Any
+    # int32 [n, further copies]: the tokens with several places. The results of the further copies
+    # spill past the last token, in this order.
+    repeated: Any
+    is_complete: bool = field(metadata={"static": True})  # every token has a place
 
     @staticmethod
-    def of(tokens: Ints, length: int, copies: Ints | None = None) -> "Order | None":
+    def of(tokens: Ints, length: int) -> "Order | None":
         """From the token at each place, or -1. None if that moves nothing."""
         if np.array_equal(tokens, np.arange(length)):
             return None
-        places, present = np.zeros(length, np.int32), np.zeros(length, bool)
-        placed, first = np.unique(tokens, return_index=True)
-        places[placed[placed >= 0]], present[placed[placed >= 0]] = first[placed >= 0], True
-        repeated = None if copies is None else copies.astype(np.int32)
-        return Order(
-            np.maximum(tokens, 0).astype(np.int32),
-            places,
-            None if present.all() else present,
-            repeated,
+        filled = np.flatnonzero(tokens >= 0)
+        neighbours = filled[(np.searchsorted(filled, range(len(tokens)), "right") - 1).clip(0)]
+        addresses = np.tile(np.where(tokens >= 0, tokens, ~tokens[neighbours]), (2, 1))
+        by_token = filled[np.argsort(tokens[filled], kind="stable")]
+        further = by_token[np.diff(tokens[by_token], prepend=-1) == 0]
+        addresses[1, further] = length + np.arange(len(further))
+        count = len(np.unique(tokens[further]))
+        repeated = tokens[further].reshape(count, -1).astype(np.int32) if count else None
+        return Order(addresses.astype(np.int32), repeated, len(filled) - len(further) == length)
+
+    @property
+    def spill(self) -> int:
+        return (
+            0 if self.repeated is None else int(self.repeated.shape[-2] * self.repeated.shape[-1])
         )
 
 
@@ -39,8 +49,8 @@ class Order(NamedTuple):
 @dataclass(frozen=True)
 class Part:
     tiles: TilePlan
-    queries: Order | None
-    keys: Order | None
+    queries: Order | None = None
+    keys: Order | None = None
     split: "Split | None" = None
 
 

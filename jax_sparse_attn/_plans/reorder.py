@@ -18,8 +18,8 @@ from .parts import Order, Part
 from .tile_blocks import runs_of
 from .tiles import TilePlan, plan_tiles, tile_cost
 
-# For each line of tiles: to copy two tensors, and to merge one more result.
-_COPY_COST, _MERGE_COST = 2.0, 1.5
+# For each line of tiles: to load it by address, and to join its result with an earlier one.
+_GATHER_COST, _MERGE_COST = 0.5, 1.5
 # A reordered mask is evaluated pair by pair, at about 10,000 tiles a second.
 _MOST_TILES_EVALUATED = 2**17
 
@@ -45,17 +45,17 @@ def reordered_parts(mask: Mask, tiles: TilePlan, shape: Shape) -> tuple[tuple[Pa
         own = functools.reduce(intersect, map(Complement, unmoved), term)
         places = len(layout.queries), len(layout.keys)
         orders = Order.of(layout.queries, shape[0]), Order.of(layout.keys, shape[1])
-        parts.append(_part(plan_tiles(Reordered(own, layout), places), places, *orders))
+        parts.append(_part(plan_tiles(Reordered(own, layout), places), shape, *orders))
         unmoved.append(term)
-    copied = sum(len(x.tokens) for part in parts for x in (part.queries, part.keys) if x)
-    moving = (_COPY_COST * copied + _MERGE_COST * (len(parts) - 1) * shape[0]) / TILE
+    gathered = sum(x.addresses.shape[-1] for part in parts for x in (part.queries, part.keys) if x)
+    moving = (_GATHER_COST * gathered + _MERGE_COST * (len(parts) - 1) * shape[0]) / TILE
     return tuple(parts), sum(tile_cost(part.tiles) for part in parts) + moving
 
 
 def _part(
     tiles: TilePlan, shape: Shape, queries: Order | None = None, keys: Order | None = None
 ) -> Part:
-    return Part(tiles, queries, keys, split_long_lines(tiles, shape))
+    return Part(tiles, queries, keys, split_long_lines(Part(tiles, queries, keys), shape))
 
 
 def _without_unused(tiles: TilePlan, shape: Shape) -> Layout | None:

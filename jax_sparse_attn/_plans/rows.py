@@ -4,6 +4,7 @@ It also describes a pattern's value layout, for which an entry may be a whole bl
 `common/row_walk.h` reads what this file writes.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -17,6 +18,9 @@ from .._numpy import Ints, stack_padded
 
 # No line this short is ever cut into pieces, so plans need not tell shorter ones apart.
 _SHORT_LINE = 512
+# About twice the teams that a large GPU runs at once: no piece then sets the time.
+_ENOUGH_PIECES = 32768
+_SHORTEST_PIECE = 256
 
 
 class RowLists(NamedTuple):
@@ -77,6 +81,17 @@ def dynamic_rows(
     entries = lists.indices.shape[-1]
     longest = block[1] * (entries if per_line is None else per_line), block[0] * entries
     return RowPlan(lists, None, None, shape, block, longest)
+
+
+def count_pieces(plan: RowPlan, heads: int, devices: int) -> tuple[int, int]:
+    """At how many points a GPU may cut each head's lists, by query and by key."""
+    pairs = -(-heads // devices) * plan.num_entries * math.prod(plan.block)
+    length = max(pairs // _ENOUGH_PIECES, _SHORTEST_PIECE)
+    by_query, by_key = (
+        plan.num_entries * side // length if longest > 2 * length else 0
+        for longest, side in zip(plan.longest, plan.block[::-1], strict=True)
+    )
+    return by_query, by_key
 
 
 def array_module(*arrays: Any) -> Any:

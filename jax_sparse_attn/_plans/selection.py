@@ -73,7 +73,7 @@ def _select_tiles(plan: TilePlan, unit: int, queries: Ints, keys: Ints) -> TileP
         lines = _lines_in(own, unit // TILE, len(lists.order))
         tiles = _lines_in(others, unit // TILE, other_lines)
         line, run = expand_ranges(lists.offsets[lines], np.diff(lists.offsets)[lines])
-        first, count, slot = lists.runs[run].T
+        first, count, slot = lists.runs[run, :3].T
         first, stop = np.searchsorted(tiles, [first, first + count])
         used = np.unique(slot[(first < stop) & (slot != FULL)])
         slot = np.where(slot == FULL, FULL, np.searchsorted(used, slot))

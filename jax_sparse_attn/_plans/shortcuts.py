@@ -1,4 +1,4 @@
-"""Further plans of a concrete pattern. Each beats its tiles on the calls that it can take."""
+"""Further plans of a concrete pattern. Each beats its tiles on some devices, dtypes or sizes."""
 
 import zlib
 from dataclasses import dataclass, field
@@ -28,6 +28,8 @@ class Shortcuts:
     split: Split | None = None
     # The kept pairs, over those of as many tiles as the parts cost.
     parts_fill: float = field(default=0.0, metadata={"static": True})
+    # What the parts cost, over what the tiles do.
+    parts_cost: float = field(default=1.0, metadata={"static": True})
     # Of the orders. All matrices use the first one's, so this stops others being stacked on them.
     checksum: int = field(default=0, metadata={"static": True})
 
@@ -35,9 +37,9 @@ class Shortcuts:
 def find_shortcuts(tiles: TilePlan, shape: Shape, pairs: int, mask: Mask | None) -> Shortcuts:
     if tiles.max_tiles < _FEWEST_TILES:
         return Shortcuts()
-    split, limit = split_long_lines(tiles, shape), WORTHWHILE * tile_cost(tiles)
+    split, limit = split_long_lines(Part(tiles), shape), WORTHWHILE * tile_cost(tiles)
     parts: tuple[Part, ...] = ()
-    blocks, parts_fill = None, 0.0
+    blocks, parts_fill, parts_cost = None, 0.0, 1.0
     if pairs / TILE**2 < WORTHWHILE * limit:
         block, cost = best_block(tiles)
         if cost < limit:
@@ -45,7 +47,12 @@ def find_shortcuts(tiles: TilePlan, shape: Shape, pairs: int, mask: Mask | None)
         if mask is not None and not tiles.batch_shape:
             found, cost = reordered_parts(mask, tiles, shape)
             if cost < limit:
-                parts, parts_fill = found, pairs / TILE**2 / cost
+                parts, parts_fill, parts_cost = (
+                    found,
+                    pairs / TILE**2 / cost,
+                    cost / tile_cost(tiles),
+                )
     every = [*parts, *(x.part for x in (split, *(part.split for part in parts)) if x)]
     orders = jax.tree.leaves([(part.queries, part.keys) for part in every])
-    return Shortcuts(parts, blocks, split, parts_fill, sum(zlib.crc32(x.tobytes()) for x in orders))
+    checksum = sum(zlib.crc32(x.tobytes()) for x in orders)
+    return Shortcuts(parts, blocks, split, parts_fill, parts_cost, checksum)

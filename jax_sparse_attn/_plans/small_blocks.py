@@ -34,8 +34,8 @@ _HEAVY = 3
 class SmallBlocks:
     rows: RowPlan
     # int32 [1, lines], by query and by key: the lines, longest first.
-    orders: tuple[Any, Any]
-    heavy: Shape = field(metadata={"static": True})
+    orders: tuple[Any, Any] = (None, None)
+    heavy: Shape = field(default=(0, 0), metadata={"static": True})
 
 
 def pair_cost(rows: int) -> float:

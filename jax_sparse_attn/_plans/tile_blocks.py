@@ -108,5 +108,5 @@ def _tile_slots(lists: TileLists, blocks: Ints, block_size: Shape) -> Ints:
 def runs_of(lists: TileLists) -> tuple[Ints, Ints, Ints, Ints]:
     """Each run's line, first tile, length and slot."""
     line = np.repeat(np.arange(len(lists.order)), np.diff(lists.offsets))
-    first, count, slot = lists.runs[: len(line)].T
+    first, count, slot = lists.runs[: len(line), :3].T
     return line, first, count, slot

@@ -11,6 +11,7 @@ from .._numpy import Ints, expand_ranges, stack_padded
 from ..masks import Mask, full
 from ..masks._boxes import TILE, Bits, pack_bits, unpack_bits
 from .cover import Cover, cover
+from .rows import array_module
 
 WORDS_PER_ROW = TILE // 32
 
@@ -25,7 +26,9 @@ class TileLists(NamedTuple):
 
     order: Any  # int32 [lines]: the lines, longest first
     offsets: Any  # int32 [lines + 1]: each line's range of runs
-    runs: Any  # int32 [runs, 3]: first tile, number of tiles, and their slot in `bits` or FULL
+    # int32 [runs, 4]: the first tile, the number of tiles, their slot in `bits` or FULL, and how
+    # many tiles are listed before them.
+    runs: Any
     bits: Any  # uint32 [slots, TILE, WORDS_PER_ROW]: one row for each token of the line
 
 
@@ -43,6 +46,10 @@ class TilePlan:
     @property
     def batch_shape(self) -> tuple[int, ...]:
         return tuple(self.by_query.order.shape[:-1])
+
+    @property
+    def lines(self) -> Shape:
+        return self.by_query.order.shape[-1], self.by_key.order.shape[-1]
 
     def matrices(self, by_key: bool = False) -> list[TileLists]:
         """Each matrix's lists, in row-major order."""
@@ -70,10 +77,18 @@ def stack_lists(
 ) -> TilePlan:
     """From each matrix's lists by query and by key."""
     by_query, by_key = jax.tree.map(lambda *x: stack_padded(x, batch_shape, 0), *matrices)
+    by_query, by_key = (x._replace(runs=numbered(x.runs)) for x in (by_query, by_key))
     max_tiles = int(by_query.runs[..., 1].sum(axis=-1).max(initial=0))
     max_runs = 1 << (int(np.diff(by_query.offsets).max(initial=1)) - 1).bit_length()
     longest = 1 << int(line_lengths(by_query).max(initial=1)).bit_length() - 1
     return TilePlan(by_query, by_key, max_tiles, max_runs, longest)
+
+
+def numbered(runs: Any) -> Any:
+    """Fills in the last column from the others."""
+    counts = runs[..., 1:2]
+    before = counts.cumsum(axis=-2, dtype=np.int32) - counts
+    return array_module(runs).concatenate([runs[..., :3], before], axis=-1)
 
 
 def line_lengths(lists: TileLists) -> Ints:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
-from .._backends.compiled import delta, in_parts
+from .._backends.compiled import attention_calls, delta
 from .._backends.operands import (
     Inputs,
     Options,
@@ -155,8 +155,8 @@ def _tangent_transpose(options: Options, *trees: Any) -> Any:
 
 
 forward.define_jvp(_forward_jvp)
-forward.define_backends(xla.forward, in_parts.forward, _empty_forward)
-_define_linear_map(tangent, tangent_types, partial(xla.tangent, forward), in_parts.tangent)
+forward.define_backends(xla.forward, attention_calls.forward, _empty_forward)
+_define_linear_map(tangent, tangent_types, partial(xla.tangent, forward), attention_calls.tangent)
 _define_linear_map(
     backward,
     gradient_types,

@@ -38,6 +38,13 @@ class TreePrimitive:
         results = self._primitive.bind(*vary_together(leaves), options=options, tree=tree)
         return self._as_results(results, options, trees)
 
+    def operands_of(self, equation: Any) -> Any:
+        """The options and the trees of types, if a jaxpr's equation is of this primitive."""
+        if equation.primitive is not self._primitive:
+            return None
+        trees = equation.params["tree"].unflatten(x.aval for x in equation.invars)
+        return equation.params["options"], *trees
+
     def on_shards(self, rule: Rule, options: Any, *trees: Any, every_axis: bool = False) -> Any:
         """`rule`, which has this primitive's operands and results, on each device's shard."""
         split, types = Split.of(self._rank_of(trees[0]), trees), self._result_types(options, *trees)

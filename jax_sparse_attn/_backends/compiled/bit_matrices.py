@@ -1,28 +1,31 @@
 """Kept blocks as packed bits, made on the device. `common/masking.h` reads them."""
 
-import functools
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ..._inputs import Shape, block_grid
+from ..._plans import rows as row_plans
 from ..._plans.cover import FULL
-from ..._plans.rows import RowLists, RowPlan, entry_lines, for_each_matrix, unpack_words
-from ..._plans.tiles import WORDS_PER_ROW, TileLists, TilePlan
+from ..._plans.rows import RowLists, RowPlan, entry_lines, unpack_words
+from ..._plans.tiles import TileLists, TilePlan
 from ...masks._boxes import TILE
-from ..plain.xla_walks import broadcasting_vmap
+from .by_matrix import at, find_run, for_each_matrix
 from .call_operands import broadcast_together, pad_to
 
 # The side of a block that spans a whole axis.
 WHOLE = 2**31
 
 
-class BitMatrix(NamedTuple):
-    words: jax.Array  # uint32 [..., heads, rows, a multiple of WORDS_PER_ROW]
-    block: Shape
-    columns: int
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class BitMatrix:
+    words: jax.Array  # uint32 [..., heads, rows, enough for whole tiles]
+    block: Shape = field(metadata={"static": True})
+    columns: int = field(metadata={"static": True})
 
     @staticmethod
     def of(flags: jax.Array, block: Shape = (1, 1)) -> "BitMatrix":
@@ -43,37 +46,37 @@ class BitMatrix(NamedTuple):
     def transposed(self) -> "BitMatrix":
         return BitMatrix.of(self.flags().mT, (self.block[1], self.block[0]))
 
-    def by_tile(self, grid: Shape) -> tuple[jax.Array, jax.Array]:
-        """Whether each tile keeps any pair, and all of them."""
-        if self.block[1] == 1:
-            words = [self.words[..., i::WORDS_PER_ROW] for i in range(WORDS_PER_ROW)]
-            some = functools.reduce(jnp.bitwise_or, words) != 0
-            every = ~functools.reduce(jnp.bitwise_and, words) == 0
-        else:
-            some, every = (
-                _by_tile(self.flags(), -1, self.block[1], grid[1], join)
-                for join in (jnp.any, jnp.all)
-            )
-        return _by_tile(some, -2, self.block[0], grid[0], jnp.any), _by_tile(
-            every, -2, self.block[0], grid[0], jnp.all
+    def at_rows(self, rows: jax.Array) -> "BitMatrix":
+        """`rows` is a table `[..., 1, 1, n]`. Each gets a row of bits."""
+        if self.block[0] == WHOLE:
+            return self
+        words = for_each_matrix(
+            lambda x, at_: at(x, at_[0] // self.block[0]), rows.ndim - 2, self.words, rows
         )
+        return BitMatrix(words, (1, self.block[1]), self.columns)
 
+    def verdicts(
+        self, block: Shape, rows: jax.Array, columns: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """For one matrix: whether each of these blocks keeps any pair, and all of them."""
+        high, wide = (max(side // own, 1) for side, own in zip(block, self.block, strict=True))
+        row = rows >> (max(self.block[0] // block[0], 1)).bit_length() - 1
+        bit = columns * block[1] >> self.block[1].bit_length() - 1
+        high, words, ones = (
+            min(high, len(self.words)),
+            -(-wide // 32),
+            np.uint32(2 ** min(wide, 32) - 1),
+        )
+        padded = pad_to(pad_to(self.words, words).T, high, "edge").T
+        blocks = padded.reshape(-1, high, padded.shape[-1] // words, words)
 
-def _by_tile(flags: jax.Array, axis: int, side: int, tiles: int, join: Any) -> jax.Array:
-    """From a flag for each block along `axis` to one for each tile."""
-    if flags.shape[axis] == 1:
-        return flags
-    if side >= TILE:
-        return spread(flags, axis, side // TILE, tiles)
-    per_tile = min(TILE // side, flags.shape[axis])
-    lines = pad_to(jnp.moveaxis(flags, axis, -1), per_tile, mode="edge")
-    return jnp.moveaxis(join(lines.reshape(*lines.shape[:-1], -1, per_tile), axis=-1), -1, axis)
+        def joined(operator: Any) -> jax.Array:
+            word = at(
+                operator.reduce(operator.reduce(blocks, axis=3), axis=1), row, bit // (32 * words)
+            )
+            return word >> (bit % 32).astype(np.uint32) & ones
 
-
-def spread(x: jax.Array, axis: int, times: int, size: int) -> jax.Array:
-    """Each entry `times` times, cut or padded with the last to `size`."""
-    repeated = jnp.moveaxis(jnp.repeat(x, times, axis), axis, -1)[..., :size]
-    return jnp.moveaxis(pad_to(repeated, size, "edge"), -1, axis)
+        return joined(jnp.bitwise_or) != 0, joined(jnp.bitwise_and) == ones
 
 
 def stored_blocks(plan: RowPlan, numbered: bool) -> jax.Array:
@@ -96,14 +99,8 @@ def stored_blocks(plan: RowPlan, numbered: bool) -> jax.Array:
         places = empty.at[lines, jnp.where(inside, indices, empty.shape[1])]
         return places.set(numbers if numbered else True, mode="drop")
 
-    table: jax.Array = for_each_matrix(one_matrix, offsets, indices)
+    table: jax.Array = row_plans.for_each_matrix(one_matrix, offsets, indices)
     return table
-
-
-def rows_at(flags: jax.Array, positions: jax.Array, height: int, length: int) -> jax.Array:
-    """The rows `[..., T, columns]` of the blocks that hold `positions` `[..., T, 1]`."""
-    rows = jnp.take_along_axis(flags, positions // height, axis=-2, mode="clip")
-    return rows & (positions >= 0) & (positions < length)
 
 
 def plan_rows_at(plan: TilePlan, positions: jax.Array, keys: int) -> BitMatrix:
@@ -111,20 +108,14 @@ def plan_rows_at(plan: TilePlan, positions: jax.Array, keys: int) -> BitMatrix:
     tiles = np.arange(-(-keys // TILE), dtype=np.int32)[None]
 
     def one_matrix(lists: TileLists, positions: jax.Array) -> jax.Array:
-        line = jnp.clip(positions // TILE, 0, len(lists.order) - 1)
-        run, end = lists.offsets[line] + jnp.zeros_like(tiles), lists.offsets[line + 1]
-        inside = (run < end) & (positions // TILE == line)
-        for power in reversed(range((plan.max_runs - 1).bit_length())):
-            later = run + 2**power
-            run = jnp.where((later < end) & (lists.runs[later, 0] <= tiles), later, run)
-        first, count, slot = (lists.runs[run, column] for column in range(3))
-        inside &= (first <= tiles) & (tiles < first + count)
-        words = jnp.where(
-            (slot == FULL)[..., None], ~np.uint32(0), lists.bits[slot, positions % TILE]
-        )
+        run, inside = find_run(lists, positions // TILE, jnp.asarray(tiles), plan.max_runs)
+        words = tile_words(lists, at(lists.runs[:, 2], run), positions % TILE)
         return jnp.where(inside[..., None], words, 0).reshape(len(positions), -1)
 
-    operands = jax.tree.map(jnp.asarray, plan.by_query), positions
-    rank = positions.ndim - 2
-    leading = np.broadcast_shapes(*(x.shape[:rank] for x in jax.tree.leaves(operands)))
-    return BitMatrix(broadcasting_vmap(one_matrix, leading, *operands), (1, 1), keys)
+    words = for_each_matrix(one_matrix, positions.ndim - 2, plan.by_query, positions)
+    return BitMatrix(words, (1, 1), keys)
+
+
+def tile_words(lists: TileLists, slot: jax.Array, row: Any) -> jax.Array:
+    """`[..., WORDS_PER_ROW]`: a row of each slot's bit mask."""
+    return jnp.where((slot == FULL)[..., None], ~np.uint32(0), at(lists.bits, slot, row))

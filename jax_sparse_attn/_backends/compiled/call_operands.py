@@ -1,6 +1,5 @@
 """What the custom calls share: plans as operands, padding, and scratch memory."""
 
-import math
 from typing import Any
 
 import jax
@@ -15,9 +14,6 @@ from .custom_call import custom_call
 
 # The GPU moves rows in 16-byte pieces.
 _ROW_MULTIPLE = 8
-# About twice the teams that a large GPU runs at once: no piece then sets the time.
-_ENOUGH_PIECES = 32768
-_SHORTEST_PIECE = 256
 # The radix sort's own counters, beside a byte for each entry.
 _SORT_BYTES = 2**20
 
@@ -35,17 +31,6 @@ def pad_rows(x: jax.Array) -> jax.Array:
 def scratch(count: int, dtype: Any) -> Scratch:
     """Room for `count` sums of `dtype`."""
     return Scratch(count, accumulator_dtype(dtype))
-
-
-def count_pieces(plan: RowPlan, heads: int, devices: int) -> tuple[int, int]:
-    """At how many points a GPU may cut each head's lists, by query and by key."""
-    pairs = -(-heads // devices) * plan.num_entries * math.prod(plan.block)
-    length = max(pairs // _ENOUGH_PIECES, _SHORTEST_PIECE)
-    by_query, by_key = (
-        plan.num_entries * side // length if longest > 2 * length else 0
-        for longest, side in zip(plan.longest, plan.block[::-1], strict=True)
-    )
-    return by_query, by_key
 
 
 def broadcast_together(arrays: Any, rank: int) -> list[jax.Array]:

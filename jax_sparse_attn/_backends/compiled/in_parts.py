@@ -1,205 +1,113 @@
-"""Runs attention through a plan's parts, where it has any that suit the call.
+"""Runs a route's custom calls in turn. Each joins its results with the earlier ones, in place."""
 
-XLA moves the tokens. Outputs are merged, and derivatives, which are taken with the final outputs,
-are added up.
-"""
-
-import functools
-import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from ..._plans.engines import Fill, Plan
 from ..._plans.parts import Order, Part
-from ..._plans.shortcuts import Shortcuts
-from ..merging import by_head, merge_parts, merge_stacked
-from ..operands import (
-    Inputs,
-    Options,
-    Outputs,
-    Structure,
-    accumulator_dtype,
-    batch_shape,
-    lowest,
-    runs_on_tiles,
-)
-from . import attention_calls
-from .gathering import gathering
+from ..operands import Inputs, Structure
+from ..route import Route
+from .kernel_call import call_kernels
+from .kernel_problem import KernelProblem
 
 Array = jax.Array
-
-# A line is cut up once it is this share of a call's work: about twice a multiprocessor's.
-_LARGEST_SHARE = 1 / 80
-_TOKEN_AXES = (-3, -2, -2)  # of Outputs
+# Joins arrays whose first axis is for the copies of their tokens.
+Join = Callable[[list[Array]], Sequence[Array]]
 
 
-def forward(platform: str, options: Options, inputs: Inputs, structure: Structure) -> Outputs:
-    parts = _parts_for(platform, options, inputs, structure, is_backward=False)
-    if not parts:
-        return attention_calls.forward(platform, options, inputs, structure)
-    results = []
-    for part in parts:
-        moved = _move_inputs(part, inputs._replace(sinks=None)), _move_structure(part, structure)
-        results.append(_merge_back(part.queries, forward(platform, options, *moved)))
-    if len(results) == 1 and inputs.sinks is None:
-        return results[0]
-    sinks = None if inputs.sinks is None else by_head(inputs.sinks)
-    return merge_parts(results, sinks)
+class PartRunner:
+    """`axes` says for each result whether it is by query (0) or by key (1)."""
 
+    def __init__(self, route: Route, axes: Sequence[int]) -> None:
+        self._route, self._axes = route, axes
+        self._orders = [(part.queries, part.keys) for part in route.parts]
 
-def tangent(
-    platform: str,
-    options: Options,
-    inputs: Inputs,
-    structure: Structure,
-    outputs: Outputs,
-    d_inputs: Inputs,
-) -> Outputs:
-    parts = _parts_for(platform, options, inputs, structure, is_backward=False)
-    if not parts or d_inputs.sinks is not None:
-        return attention_calls.tangent(platform, options, inputs, structure, outputs, d_inputs)
-    terms, options = [], replace(options, is_partial=True)
-    for part in parts:
-        moved = _move_inputs(part, inputs._replace(sinks=None)), _move_structure(part, structure)
-        more = _move_outputs(part, outputs), _move_inputs(part, d_inputs)
-        d_out, d_lse, _ = tangent(platform, options, *moved, *more)
-        terms.append((_add_back(part.queries, d_out), _add_back(part.queries, d_lse, axis=-2)))
-    return Outputs(*map(_total, *terms))
+    def spill(self, axis: int, parts: slice = slice(None)) -> int:
+        """The further tokens that results have, for the copies of long lines."""
+        return sum(order.spill for x in self._orders[parts] if (order := x[axis]))
 
+    @property
+    def starts_empty(self) -> bool:
+        """Whether the first call leaves some tokens of the results unwritten."""
+        first = [(axis, x[axis]) for x in self._orders[:1] for axis in {*self._axes}]
+        has_offset = self._route.call.has_offset
+        return any(
+            self.spill(axis, slice(1, None))
+            or (order and (not order.is_complete or (has_offset and axis == 0)))
+            for axis, order in first
+        )
 
-def backward(
-    platform: str, options: Options, inputs: Inputs, structure: Structure, *outputs: Outputs
-) -> Inputs:
-    """From the outputs and their cotangents. All but the sinks' gradient."""
-    parts = _parts_for(platform, options, inputs, structure, is_backward=True)
-    if not parts:
-        return attention_calls.backward(platform, options, inputs, structure, *outputs)
-    terms = []
-    for part in parts:
-        moved = _move_inputs(part, inputs), _move_structure(part, structure)
-        gradients = backward(platform, options, *moved, *(_move_outputs(part, x) for x in outputs))
-        terms.append([*map(_add_back, (part.queries, part.keys, part.keys), gradients)])
-    return Inputs(*map(_total, *terms))
+    def run(
+        self,
+        inputs: Inputs,
+        structure: Structure,
+        more: Sequence[Array],
+        types: Sequence[jax.ShapeDtypeStruct],
+        empty: Sequence[Any] = (0, 0, 0),
+        sums: dict[str, jax.ShapeDtypeStruct] | None = None,
+    ) -> tuple[list[Array], list[Array]]:
+        """The results, which still have their spill, and the `sums`. Sinks go to the first call."""
+        rank, sums = inputs.query.ndim - 3, sums or {}
+        types = [
+            x.update(
+                shape=(*x.shape[:rank], x.shape[rank] + self.spill(axis), *x.shape[rank + 1 :])
+            )
+            for x, axis in zip(types, self._axes, strict=True)
+        ]
+        results: list[Array] = []
+        totals: list[Array] = []
+        if self.starts_empty:
+            results = [
+                jnp.full_like(inputs.query, fill, x.dtype, x.shape)
+                for x, fill in zip(types, empty, strict=False)
+            ]
+        parts: Sequence[Part | None] = self._route.parts or [None]
+        for number, part in enumerate(parts):
+            problem = KernelProblem.of(self._route, part, inputs, structure)
+            problem = replace(
+                problem, addresses=self._past_earlier_spill(problem.addresses, number)
+            )
+            arrays = call_kernels(self._route, problem, more, types, sums, results)
+            results, terms = arrays[: len(types)], arrays[len(types) :]
+            totals = [*map(jnp.add, totals, terms)] if totals else terms
+            inputs = inputs._replace(sinks=None)
+        return results, totals
 
+    def fold(self, axis: int, arrays: Sequence[Array], token_axis: int, join: Join) -> list[Array]:
+        """Joins the spill with the tokens that it is of."""
+        if not self.spill(axis):
+            return [*arrays]
+        by_token = [jnp.moveaxis(x, token_axis, 0) for x in arrays]
+        start = len(by_token[0]) - self.spill(axis)
+        results = [jax.lax.slice_in_dim(x, 0, start, axis=token_axis) for x in arrays]
+        orders: list[Order] = [x for pair in self._orders if (x := pair[axis]) and x.spill]
+        for order in orders:
+            tokens = jnp.asarray(order.repeated).reshape(-1, *order.repeated.shape[-2:])[0, :, 0]
+            index = (*[slice(None)] * token_axis, tokens)
+            copies = (
+                x[start : start + order.spill].reshape(len(tokens), -1, *x.shape[1:])
+                for x in by_token
+            )
+            stacks = [
+                jnp.concatenate([x[index][None], jnp.moveaxis(more, 0, token_axis + 1)])
+                for x, more in zip(results, copies, strict=True)
+            ]
+            results = [
+                x.at[index].set(joined.astype(x.dtype), unique_indices=True)
+                for x, joined in zip(results, join(stacks), strict=True)
+            ]
+            start += order.spill
+        return results
 
-def row_sums(
-    platform: str, options: Options, inputs: Inputs, structure: Structure, *outputs: Outputs
-) -> Array:
-    parts = _parts_for(platform, options, inputs, structure, is_backward=True)
-    if not parts:
-        return attention_calls.row_sums(platform, options, inputs, structure, *outputs)
-    terms = []
-    for part in parts:
-        moved = _move_inputs(part, inputs), _move_structure(part, structure)
-        sums = row_sums(platform, options, *moved, *(_move_outputs(part, x) for x in outputs))
-        terms.append(_add_back(part.queries, sums, axis=-2))
-    return _total(*terms)
-
-
-def _parts_for(
-    platform: str, options: Options, inputs: Inputs, structure: Structure, is_backward: bool
-) -> tuple[Part, ...]:
-    """None take the keywords that depend on where a token stands, or on a pair."""
-    by_position = inputs[3:6], structure.masking.mask, structure.masking.ranges, structure.offsets
-    if options.is_causal or jax.tree.leaves(by_position):
-        return ()
-    plan: Plan = structure.plan
-    shortcuts, head_size = plan.shortcuts, max(inputs.key.shape[-1], inputs.value.shape[-1])
-    fill = Fill(shortcuts.parts_fill, shortcuts.parts_fill)
-    if fill.suits_tiles(platform, inputs.query.dtype, head_size):
-        return shortcuts.parts
-    if platform != "cuda" or shortcuts.split is None:
-        return ()
-    if not runs_on_tiles(platform, inputs, structure):
-        return ()
-    heads = math.prod(batch_shape(inputs, structure)) * inputs.query.shape[-2] / options.devices
-    if shortcuts.split.shares[is_backward] / heads < _LARGEST_SHARE:
-        return ()
-    return (
-        ()
-        if gathering(platform, options, inputs, structure, is_backward)
-        else (shortcuts.split.part,)
-    )
-
-
-def _move_inputs(part: Part, inputs: Inputs) -> Inputs:
-    moved = map(_move, (part.queries, part.keys, part.keys), inputs)
-    return Inputs._make((*moved, *inputs[3:]))
-
-
-def _move_outputs(part: Part, outputs: Outputs) -> Outputs:
-    return Outputs(*map(functools.partial(_move, part.queries), outputs, _TOKEN_AXES))
-
-
-def _move_structure(part: Part, structure: Structure) -> Structure:
-    by_query, by_key = (functools.partial(_move, x, axis=-1) for x in (part.queries, part.keys))
-    masking = structure.masking
-    return structure._replace(
-        plan=Plan(part.tiles, None, shortcuts=Shortcuts(split=part.split)),
-        masking=masking._replace(
-            key_mask=by_key(masking.key_mask),
-            query_ids=by_query(masking.query_ids),
-            key_ids=by_key(masking.key_ids),
-        ),
-        query_draws=by_query(structure.query_draws),
-        key_draws=by_key(structure.key_draws),
-    )
-
-
-def _move(order: Order | None, x: Any, axis: int = -3) -> Any:
-    if order is None or x is None:
-        return x
-    # XLA's GPU threads move four elements each, so 16-bit rows go faster as 32-bit words. That
-    # does not pay on the way back, where the move is fused with arithmetic.
-    as_words = axis == -3 and x.dtype.itemsize == 2 and x.shape[-1] % 2 == 0
-    rows = x.view(jnp.uint32) if as_words else x
-    return jnp.take(rows, _first(order).tokens, axis, mode="clip").view(x.dtype)
-
-
-def _add_back(order: Order | None, x: Array, axis: int = -3) -> Array:
-    if order is None:
-        return x
-    order, joined = _first(order), None
-    if order.copies is not None:
-        joined = _copies(order, x, axis).sum(axis=0, dtype=accumulator_dtype(x.dtype))
-    return _restore(order, x, axis, 0, joined)
-
-
-def _merge_back(order: Order | None, outputs: Outputs) -> Outputs:
-    if order is None:
-        return outputs
-    order, joined = _first(order), Outputs(None, None)
-    if order.copies is not None:
-        joined = merge_stacked(Outputs(*map(_copies, [order] * 3, outputs, _TOKEN_AXES)))
-    absent = 0, lowest(outputs.log_sum), lowest(outputs.row_max)
-    return Outputs(*map(_restore, [order] * 3, outputs, _TOKEN_AXES, absent, joined))
-
-
-def _copies(order: Order, x: Array, axis: int) -> Array:
-    """The repeated tokens, with a first axis for their copies."""
-    return jnp.moveaxis(jnp.take(x, order.copies, axis, mode="clip"), axis, 0)
-
-
-def _restore(order: Order, x: Array, axis: int, absent: float, repeated: Array | None) -> Array:
-    restored = jnp.take(x, order.places, axis, mode="clip")
-    if order.present is not None:
-        present = order.present.reshape(*(1,) * (x.ndim + axis), -1, *(1,) * (-1 - axis))
-        restored = jnp.where(present, restored, absent)
-    if repeated is None:
-        return restored
-    index = ..., order.copies[:, 0], *[slice(None)] * (-1 - axis)
-    return restored.at[index].set(repeated.astype(x.dtype))
-
-
-def _first(order: Order) -> Order:
-    first: Order = jax.tree.map(lambda x: x[(0,) * (order.tokens.ndim - 1)], order)
-    return first
-
-
-def _total(*terms: Array) -> Array:
-    wide = (x.astype(accumulator_dtype(x.dtype)) for x in terms)
-    total: Array = functools.reduce(jnp.add, wide).astype(terms[0].dtype)
-    return total
+    def _past_earlier_spill(self, addresses: tuple[Any, Any], number: int) -> tuple[Any, Any]:
+        lengths = self._route.call.queries, self._route.call.keys
+        queries, keys = (
+            jnp.where(x >= lengths[axis], x + before, x)
+            if x is not None and (before := self.spill(axis, slice(number)))
+            else x
+            for axis, x in enumerate(addresses)
+        )
+        return queries, keys

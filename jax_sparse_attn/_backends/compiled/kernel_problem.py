@@ -1,5 +1,9 @@
-"""An attention call in the kernels' terms: one engine's plan, and keywords as named tables."""
+"""An attention call in the kernels' terms: one plan, and the keywords as tables by place.
 
+A kernel loads the token at a place from its address, and judges a pair by those tables.
+"""
+
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,14 +13,18 @@ import numpy as np
 
 from ..._inputs import Shape, block_grid
 from ..._plans.engines import cached_tiles
+from ..._plans.parts import Order, Part
 from ..._plans.rows import RowPlan
 from ..._plans.tiles import TilePlan
 from ...masks import full
 from ...masks._boxes import TILE
-from ..operands import Masking, Inputs, Options, Structure, runs_on_tiles
-from .bit_matrices import WHOLE, BitMatrix, plan_rows_at, rows_at, stored_blocks
-from .call_operands import pad_to
-from .tile_codes import has_quarters, quarter_bits, tile_codes
+from ..operands import Inputs, Options, Structure
+from ..route import Route
+from .bit_matrices import WHOLE, BitMatrix, plan_rows_at, stored_blocks
+from .by_matrix import at, for_each_matrix
+from .device_tiles import count_lines_reached, cut_to_mask, lines_reached
+
+Array = jax.Array
 
 
 @dataclass(frozen=True)
@@ -25,48 +33,137 @@ class KernelProblem:
     inputs: Inputs
     structure: Structure
     plan: TilePlan | RowPlan
-    matrices: tuple[BitMatrix, ...]  # `key_mask` first, and a dynamic pattern's blocks last
-    has_layout: bool = False
+    matrices: tuple[BitMatrix, ...] = ()
+    layout: BitMatrix | None = None  # a dynamic pattern's blocks
+    # Of the queries and the keys: None, or tables `[..., 1, 2, places]` as in Order.
+    addresses: tuple[Any, Any] = (None, None)
 
     @staticmethod
     def of(
-        platform: str, options: Options, inputs: Inputs, structure: Structure, by_row: bool = False
+        route: Route, part: Part | None, inputs: Inputs, structure: Structure
     ) -> "KernelProblem":
-        """`by_row` moves all that a tile plan says into bit matrices with a row for each query."""
-        masking, plan = structure.masking, structure.plan
-        matrices = [] if masking.key_mask is None else [BitMatrix.of(masking.key_mask, (WHOLE, 1))]
-        if masking.mask is not None:
-            matrices.append(BitMatrix.broadcasting(masking.mask))
-        if not runs_on_tiles(platform, inputs, structure):
-            assert plan.rows is not None
-            return KernelProblem(options, inputs, structure, plan.rows, tuple(matrices))
-
-        # A plan's tiles are aligned to its own rows, so queries at an offset cannot use them.
-        (queries, keys), tiles = _lengths(inputs), plan.tiles
-        by_row = options.pattern_has_rows and (by_row or structure.offsets is not None)
-        positions = query_positions(inputs, structure).mT
-        if by_row and tiles is not None:
-            matrices.append(plan_rows_at(tiles, positions, keys))
-        if by_row or tiles is None:
-            tiles = _all_tiles((queries, keys), len(plan.batch_shape))
+        options, plan = route.call.options, structure.plan
+        if route.blocks is not None:
+            return KernelProblem(options, inputs, structure, route.blocks.rows)._with_mask_as_bits()
+        shape = route.call.queries, route.call.keys
+        tiles = part.tiles if part else plan.tiles
+        problem = KernelProblem(options, inputs, structure, tiles or _all_tiles(shape, inputs))
         if plan.rows_cut_tiles:
-            assert plan.rows is not None
-            layout, (height, width) = stored_blocks(plan.rows, numbered=False), plan.rows.block
-            if by_row:
-                layout, height = rows_at(layout, positions, height, plan.rows.shape[0]), 1
-            _, columns = block_grid(plan.rows.shape, plan.rows.block)
-            matrices.append(BitMatrix.of(layout, (height, width))._replace(columns=columns))
-        return KernelProblem(
-            options, inputs, structure, tiles, tuple(matrices), plan.rows_cut_tiles
+            bits = BitMatrix.of(stored_blocks(plan.rows, numbered=False), plan.rows.block)
+            columns = block_grid(plan.rows.shape, plan.rows.block)[1]
+            problem = replace(problem, layout=replace(bits, columns=columns))
+        if route.is_by_row:
+            problem = problem._by_row(tiles)._with_mask_as_bits()
+            return problem._with_heads_as_rows() if route.packs_heads else problem
+        if part is not None:
+            problem = replace(problem, addresses=(_addresses(part.queries), _addresses(part.keys)))
+        if structure.offsets is not None:
+            problem = problem._at_offset(tiles)
+        return problem._by_place()
+
+    def _with_mask_as_bits(self) -> "KernelProblem":
+        if (mask := self.structure.masking.mask) is None:
+            return self
+        return replace(self, matrices=(*self.matrices, BitMatrix.broadcasting(mask)))
+
+    def _by_row(self, tiles: TilePlan | None) -> "KernelProblem":
+        """Moves all that the plan says into bit matrices with a row for each query."""
+        if not self.options.pattern_has_rows:
+            return self
+        shape = self.inputs.query.shape[-3], self.inputs.key.shape[-3]
+        rows = _count_up(self.inputs.query, self.structure.offsets)
+        matrices = () if tiles is None else (plan_rows_at(tiles, rows.mT, shape[1]),)
+        layout = self._layout_at(rows, height=1)
+        return replace(self, plan=_all_tiles(shape, self.inputs), matrices=matrices, layout=layout)
+
+    def _layout_at(self, rows: Array, height: int) -> BitMatrix | None:
+        """With a row of bits for each of the pattern's `rows`, which stands for `height` places."""
+        if self.layout is None:
+            return None
+        exists = (rows >= 0) & (rows < self.structure.plan.rows.shape[0])
+        words = jnp.where(exists.mT, self.layout.at_rows(rows).words, 0)
+        return BitMatrix(words, (height, self.layout.block[1]), self.layout.columns)
+
+    def _at_offset(self, tiles: TilePlan | None) -> "KernelProblem":
+        """Each query takes the place of its row of the pattern."""
+        queries, offsets, problem = self.inputs.query.shape[-3], self.structure.offsets, self
+        exists: Any = True
+        if (order := self.addresses[0]) is not None:
+            rows, exists = _tokens(order), order[..., :1, :] >= 0
+        else:
+            places = TILE * count_lines_reached(queries)
+            rows = (
+                offsets // TILE * TILE
+                + np.arange(places, dtype=np.int32)[(None,) * (offsets.ndim - 1)]
+            )
+            if tiles is None:
+                plan = _all_tiles((places, self.inputs.key.shape[-3]), self.inputs)
+            else:
+                plan = lines_reached(tiles, offsets, queries)
+            height = min(self.layout.block[0], TILE) if self.layout else TILE
+            problem = replace(self, plan=plan, layout=self._layout_at(rows[..., ::height], height))
+            if self.layout is not None and self.structure.plan.rows.shape[0] % height:
+                problem = replace(problem, structure=self._within_rows())
+        nearest = (rows - offsets).clip(0, queries - 1)
+        tokens = jnp.where(exists & (nearest == rows - offsets), nearest, ~nearest)
+        return replace(problem, addresses=(jnp.repeat(tokens, 2, axis=-2), self.addresses[1]))
+
+    def _within_rows(self) -> Structure:
+        """For a layout whose last block reaches past the pattern's rows."""
+        rows = _count_up(self.inputs.query, self.structure.offsets)
+        stops = jnp.where(rows < self.structure.plan.rows.shape[0], np.iinfo(np.int32).max, 0)
+        masking = self.structure.masking.within(jnp.zeros_like(rows), stops.astype(np.int32))
+        return self.structure._replace(masking=masking)
+
+    def _by_place(self) -> "KernelProblem":
+        """Puts the tables by token in the order of the addresses."""
+        problem, queries, keys = self, *map(_tokens, self.addresses)
+        mask, plan = self.structure.masking.mask, self.plan
+        assert isinstance(plan, TilePlan)
+        if queries is not None or keys is not None:
+            options = replace(self.options, is_causal=False)
+            problem = replace(self, options=options, structure=self._moved_structure(queries, keys))
+        if mask is None:
+            return problem
+        # Heads with plans of their own would read the same parts of the mask many times over.
+        is_shared = math.prod(plan.batch_shape) <= math.prod(mask.shape[:-2])
+        if min(mask.shape[-2:]) > 1 and (is_shared or keys is not None):
+            return replace(problem, plan=cut_to_mask(plan, mask, queries, keys))
+        bits = BitMatrix.broadcasting(mask if mask.shape[-1] == 1 else _take(mask, keys))
+        return replace(problem, matrices=(bits if queries is None else bits.at_rows(queries),))
+
+    def _moved_structure(self, queries: Array | None, keys: Array | None) -> Structure:
+        structure, inputs = self.structure, self.inputs
+        masking, positions = structure.masking, structure.query_positions
+        if self.options.is_causal:
+            masking = masking.up_to(_count_up(inputs.query))
+        key_positions = None
+        if inputs.slopes is not None:
+            positions = _take(query_positions(inputs, structure), queries)
+        if inputs.slopes is not None or masking.ranges is not None:
+            key_positions = (
+                keys if structure.key_positions is None else _take(structure.key_positions, keys)
+            )
+        return structure._replace(
+            masking=masking._replace(
+                ranges=_take(masking.ranges, queries),
+                query_ids=_take(masking.query_ids, queries),
+                key_ids=_take(masking.key_ids, keys),
+                key_mask=_take(masking.key_mask, keys),
+            ),
+            query_positions=positions,
+            key_positions=key_positions,
+            query_draws=_take(structure.query_draws, queries),
+            key_draws=_take(structure.key_draws, keys),
         )
 
-    def with_heads_as_rows(self) -> "KernelProblem":
-        """Each group's query heads as further queries, so that they share the loads of their keys.
+    def _with_heads_as_rows(self) -> "KernelProblem":
+        """GQA packing: a group's heads as further queries, which share the loads of their keys.
 
-        For a problem made `by_row`, with no slopes, sinks or sparse bias.
+        For a problem by row, with no slopes, sinks or sparse bias.
         """
         *batch, queries, heads, width = self.inputs.query.shape
-        key_heads, (_, keys) = self.inputs.key.shape[-2], _lengths(self.inputs)
+        keys, key_heads = self.inputs.key.shape[-3:-1]
         group = heads // key_heads
 
         def rows(table: Any) -> Any:
@@ -90,7 +187,7 @@ class KernelProblem:
 
         masking = self.structure.masking
         if self.options.is_causal:
-            masking = masking.up_to(query_positions(self.inputs, self.structure))
+            masking = masking.up_to(_count_up(self.inputs.query))
         query = self.inputs.query.reshape(*batch, queries, key_heads, group, width).swapaxes(-2, -3)
         return KernelProblem(
             replace(self.options, is_causal=False),
@@ -102,69 +199,45 @@ class KernelProblem:
                     ranges=tokens(masking.ranges), query_ids=tokens(masking.query_ids)
                 ),
                 query_draws=tokens(self.structure.query_draws),
+                query_positions=None,
             ),
-            _all_tiles((queries * group, keys), len(batch) + 1),
-            tuple(map(bits, self.matrices)),
+            _all_tiles((queries * group, keys), self.inputs),
+            tuple(bits(x) for x in (*self.matrices, self.layout) if x is not None),
         )
 
-    def tables(self, with_backward: bool) -> dict[str, Any]:
-        """The optional operands, under the names that `common/attention_call.h` knows."""
-        inputs, structure, masking = self.inputs, self.structure, self.structure.masking
-        by_token = {
-            "ranges": masking.ranges,
-            "query_ids": masking.query_ids,
-            "key_ids": masking.key_ids,
-            "query_draws": structure.query_draws,
-            "key_draws": structure.key_draws,
-        }
-        is_narrow = inputs.bias is not None and inputs.bias.dtype == jnp.bfloat16
-        tables = {
-            **{name: pad_to(x, TILE) for name, x in by_token.items() if x is not None},
-            **{f"matrix{i}": matrix.words for i, matrix in enumerate(self.matrices)},
-            "scale": structure.scale,
-            "offsets": structure.offsets,
-            "positions": structure.query_positions,
-            "slopes": inputs.slopes,
-            "sinks": inputs.sinks,
-            "bfloat16_bias" if is_narrow else "bias": inputs.bias,
-            "sparse_bias": inputs.sparse_bias,
-        }
-        if isinstance(self.plan, TilePlan):
-            tables |= self._tile_tables(masking, with_backward)
-        return {name: x for name, x in tables.items() if x is not None}
 
-    def _tile_tables(self, masking: Masking, with_backward: bool) -> dict[str, Any]:
-        tables: dict[str, Any] = {}
-        if self.inputs.sparse_bias is not None:
-            assert self.structure.plan.rows is not None
-            tables["entries"] = stored_blocks(self.structure.plan.rows, numbered=True)
-        if not self.matrices and masking.ranges is None and masking.query_ids is None:
-            return tables
-        matrices, quartered = list(self.matrices), None
-        if self.has_layout and has_quarters(matrices[-1]):
-            quartered = matrices.pop()
-            tables["quarters"] = quarter_bits()[(None,) * (self.inputs.query.ndim - 2)]
-        grid = block_grid(_lengths(self.inputs), (TILE, TILE))
-        tables["codes"] = tile_codes(masking, matrices, quartered, grid, by_key=False)
-        if with_backward:
-            tables["codes_by_key"] = tile_codes(masking, matrices, quartered, grid, by_key=True)
-            for i, matrix in enumerate(self.matrices):
-                tables[f"matrix{i}_by_key"] = matrix.transposed().words
-        return tables
+def query_positions(inputs: Inputs, structure: Structure) -> Array:
+    """For ALiBi, with an entry for each query."""
+    given = structure.query_positions
+    return _count_up(inputs.query, given) if given is None or given.shape[-1] == 1 else given
 
 
-def query_positions(inputs: Inputs, structure: Structure) -> jax.Array:
-    """A table `[..., 1, 1, T]`."""
-    shape = (1,) * (inputs.query.ndim - 1) + inputs.query.shape[-3:-2]
+def _count_up(dense: Array, first: Array | None = None) -> Array:
+    """A table `[..., 1, 1, tokens]`."""
+    shape = (1,) * (dense.ndim - 1) + dense.shape[-3:-2]
     tokens = jax.lax.broadcasted_iota(np.int32, shape, len(shape) - 1)
-    return tokens if structure.offsets is None else tokens + structure.offsets
+    return tokens if first is None else tokens + first
 
 
-def _lengths(inputs: Inputs) -> Shape:
-    return inputs.query.shape[-3], inputs.key.shape[-3]
+def _addresses(order: Order | None) -> Array | None:
+    if order is None:
+        return None
+    first: Array = jnp.asarray(order.addresses)[(slice(1),) * (order.addresses.ndim - 2)]
+    return first
 
 
-def _all_tiles(shape: Shape, rank: int) -> TilePlan:
-    tiles = cached_tiles(full(), shape).reshape((1,) * rank).tiles
+def _tokens(addresses: Array | None) -> Any:
+    """`[..., 1, 1, places]`. A place with no token gets its neighbour's."""
+    return None if addresses is None else jnp.maximum(addresses[..., :1, :], ~addresses[..., :1, :])
+
+
+def _take(table: Any, tokens: Array | None) -> Any:
+    if table is None or tokens is None:
+        return table
+    return for_each_matrix(lambda x, at_: at(x.T, at_[0]).T, table.ndim - 2, table, tokens)
+
+
+def _all_tiles(shape: Shape, inputs: Inputs) -> TilePlan:
+    tiles = cached_tiles(full(), shape).reshape((1,) * (inputs.query.ndim - 2)).tiles
     assert tiles is not None
     return tiles

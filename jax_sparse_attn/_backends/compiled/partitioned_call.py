@@ -10,7 +10,7 @@ The partitioner cuts the leading axes of every buffer alike, and checks nothing.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -88,25 +88,34 @@ def partitioned_call(
     grid: Grid,
     operands: Sequence[Any],
     results: Sequence[Any],
-    attributes: dict[str, Any],
+    aliases: dict[int, int],
+    attributes_of: Callable[[str], dict[str, Any]],
 ) -> list[jax.Array]:
     axes = _Axes.of(grid)
     operand_forms, arrays = zip(*map(axes.operand, operands), strict=True)
     result_forms, types = zip(*map(axes.result_type, results), strict=True)
     forms = "".join(operand_forms + result_forms)
-    outputs = _call.bind(*arrays, call=_Call(target, axes, types, forms, attributes))
+    outputs = _call.bind(
+        *arrays, call=_Call(target, axes, types, forms, aliases, attributes_of(forms))
+    )
     pairs = zip(outputs, results, strict=True)
     return [axes.result(x, like) for x, like in pairs if not isinstance(like, Scratch)]
 
 
 class _Call:
-    """Hashed by identity, as attributes may be arrays."""
+    """Hashed by identity, as it holds dictionaries."""
 
     def __init__(
-        self, target: str, axes: _Axes, types: Sequence[Any], forms: str, attributes: dict[str, Any]
+        self,
+        target: str,
+        axes: _Axes,
+        types: Sequence[Any],
+        forms: str,
+        aliases: dict[int, int],
+        attributes: dict[str, Any],
     ) -> None:
         self._target, self._axes, self._types = target, axes, types
-        self._forms, self._attributes = forms, attributes
+        self._forms, self._aliases, self._attributes = forms, aliases, attributes
 
     def abstract_eval(self, first: Any) -> list[Any]:
         sharding = first.sharding.update(spec=jax.P())
@@ -120,12 +129,13 @@ class _Call:
             self._target,
             operand_layouts=layouts[: len(operands)],
             result_layouts=layouts[len(operands) :],
+            operand_output_aliases=self._aliases,
             extra_attributes={
                 "mhlo.frontend_attributes": ir.DictAttr.get({"num_batch_dims": leading}),
                 "sdy.sharding_rule": self._sharding_rule(shapes, len(operands)),
             },
         )
-        return rule(ctx, *operands, forms=self._forms, **self._attributes)
+        return rule(ctx, *operands, **self._attributes)
 
     def _layout(self, shape: tuple[int, ...], form: str) -> list[int]:
         order, groups = list(range(len(shape))), len(self._axes.sizes) - 1

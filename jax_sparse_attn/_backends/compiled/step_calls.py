@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..._plans.rows import RowPlan
+from ..._plans.rows import RowPlan, count_pieces
 from ..operands import Options
 from ..step_operands import Operands, Result, dense_type, values_type
 from .buffers import ByToken, Grid
-from .call_operands import count_pieces, pad_rows, row_operands, scratch
+from .call_operands import pad_rows, row_operands, scratch
 from .custom_call import custom_call
 
 # The GPU's spmm treats each slab of at most this many bytes of a row as a head.

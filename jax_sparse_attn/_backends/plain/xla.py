@@ -25,12 +25,12 @@ from ..operands import (
     batch_shape,
     gradient_types,
     lowest,
-    runs_on_tiles,
     sum_head_groups,
     sum_to_type,
     survives,
     without_excluded_keys,
 )
+from ..route import Call, runs_on_tiles
 from .xla_walks import Tiles, Walk, broadcasting_vmap
 
 Array = jax.Array
@@ -324,7 +324,8 @@ def _for_each_head(
         walk = Walk(options, plan, lengths, math.prod(batch) * heads, offset)
         return one_head(Head(options, walk, inputs, structure), *arrays)
 
-    plan = structure.plan.tiles if runs_on_tiles(None, inputs, structure) else structure.plan.rows
+    on_tiles = runs_on_tiles(Call.of(None, "forward", options, inputs, structure))
+    plan = structure.plan.tiles if on_tiles else structure.plan.rows
     # The barrier keeps XLA from spending minutes folding the index arithmetic of a constant plan.
     plans = jax.lax.optimization_barrier((plan, structure._replace(plan=None)))
     operands = jax.tree.map(group_heads, (*plans, *map(as_tables, (inputs, *more))))

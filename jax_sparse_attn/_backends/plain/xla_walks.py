@@ -171,7 +171,7 @@ class Walk:
 
     def _tile_steps(self, plan: TilePlan) -> tuple[Array, ...]:
         lists = plan.by_query
-        ends = jnp.cumsum(lists.runs[:, 1], dtype=np.int32)
+        ends = lists.runs[:, 3] + lists.runs[:, 1]
 
         def first_of(line: Array) -> Array:
             return jnp.pad(ends, (1, 0))[lists.offsets.at[line].get(mode="clip")]
@@ -181,10 +181,9 @@ class Walk:
         run = count_up_to(
             jnp.maximum(ends - (number[0, 0] if number.size else 0), 0), number.size
         ).reshape(number.shape)
-        first, count, slot = jnp.moveaxis(lists.runs.at[run].get(mode="clip"), -1, 0)
+        first, _, slot, before = jnp.moveaxis(lists.runs.at[run].get(mode="clip"), -1, 0)
         line = count_up_to(lists.offsets, len(ends) + 1)[run] - 1
-        other = first + count - (ends.at[run].get(mode="clip") - number)
-        return jnp.where(number < ends[-1], line, -1), other, slot
+        return jnp.where(number < ends[-1], line, -1), first + number - before, slot
 
     def _entry_steps(self, plan: RowPlan) -> tuple[Array, ...]:
         lists, per_line = plan.by_query, -(-plan.longest[0] // plan.block[1])

@@ -6,7 +6,7 @@ namespace jsa::cuda::gathered {
 namespace {
 
 template <typename T_, int kHeadSize_, int kRows_>
-struct Team {
+struct Mma {
   using T = T_;
   static constexpr int kHeadSize = kHeadSize_, kRows = kRows_, kStepRows = 32;
   // Two fragments a warp halve the shared-memory reads of what is streamed, where registers allow.
@@ -81,17 +81,17 @@ struct Team {
 };
 
 template <typename T, int kHeadSize>
-using Of16Rows = Team<T, kHeadSize, 16>;
+using Of16Rows = Mma<T, kHeadSize, 16>;
 
-// At head size 256, 32 rows would not fit in every chip's shared memory.
+// At head size 256, 32 rows would not fit in every chip's shared memory: the route asks for 16.
 template <typename T, int kHeadSize>
-using Of32Rows = Team<T, kHeadSize, kHeadSize == 256 ? 16 : 32>;
+using Of32Rows = Mma<T, kHeadSize, kHeadSize == 256 ? 16 : 32>;
 
 }  // namespace
 
 cudaError_t on_mma(Pass pass, int rows, const RowParams& p, const Launch& launch) {
-  return rows <= 16 ? launch_team<Of16Rows>(pass, p, launch)
-                    : launch_team<Of32Rows>(pass, p, launch);
+  return rows <= 16 ? launch_with<Of16Rows>(pass, p, launch)
+                    : launch_with<Of32Rows>(pass, p, launch);
 }
 
 }  // namespace jsa::cuda::gathered

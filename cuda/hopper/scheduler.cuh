@@ -1,0 +1,139 @@
+// The scheduler of a persistent thread block: one thread that walks the plan and posts each step in
+// a queue. Producers and consumers follow that queue, so they know nothing of plans.
+#pragma once
+
+#include "cuda/device/options.cuh"
+#include "cuda/device/work.cuh"
+#include "cuda/hopper/roles.cuh"
+#include "cuda/hopper/tma.cuh"
+
+namespace jsa::cuda::hopper {
+
+enum StepFlag : uint32_t {
+  kFirst = 1,    // of its work item
+  kLast = 2,     // of its work item
+  kPartial = 4,  // some pairs are dropped
+  kNothing = 8,  // stands in for an item with no tiles; it starts past the last place
+  kMasked = 16,  // not all of those are dropped by the plan
+  kLarge = 32,   // backward: its tile of queries has a large row; see saved_softmax.cuh
+  kEnd = 64,     // no step: the block's work is over
+};
+
+struct PostedStep : Step {
+  int batch, own_start;
+  uint32_t flags;
+  float sink;
+  HeadFactors<__half> scores;  // the same for both 16-bit types; not in the plain variant
+};
+
+static __device__ const Words<kWordsPerRow> kNoPairs[kTile] = {};
+
+// `plan_bits` is where the step's own can be read.
+template <Axis kOwn, int kColumns>
+JSA_DEVICE void load_kept(KeptEntries<kColumns>& kept, const Problem& p, const PostedStep& step,
+                          uint32_t flags, Origin at, const uint32_t* plan_bits) {
+  if (flags & kMasked) {
+    kept.template load<kOwn>(p.masking, step.mask, at);
+  } else if (flags & kPartial) {
+    kept.load_plan_bits(plan_bits, at.own, at.streamed);
+  }
+}
+
+class StepQueue {
+ public:
+  static constexpr int kDepth = 8;
+  using TileBits = uint32_t[kTile * kWordsPerRow];
+  using Place = Cursor<kDepth>;
+
+  JSA_DEVICE void init(int producers) { ring_.init(32 * producers + kConsumerThreads); }
+
+  // Waits for the step, and returns its flags.
+  JSA_DEVICE uint32_t wait(Place place) const {
+    ring_.wait(place);
+    return (*this)[place].flags;
+  }
+
+  JSA_DEVICE const PostedStep& operator[](Place place) const { return steps_[place.stage()]; }
+
+  JSA_DEVICE void pop(Place& place) { ring_.release_each(place); }
+
+  // The scheduler's whole job. Blocks draw their items from a counter that starts at zero. With
+  // `staged_bits`, each step's bit mask comes with it, at its place there.
+  template <Variant kVariant, Axis kOwn, int kStepRows>
+  JSA_DEVICE void post_all(const AttentionParams& p, const TileLists& lists,
+                           const Schedule& schedule, const Workspace& workspace,
+                           TileBits* staged_bits = nullptr) {
+    Place place;
+    for (int index = blockIdx.x; index < schedule.num_items;
+         index =
+             gridDim.x + (gridDim.x < schedule.num_items ? atomicAdd(workspace.counter, 1) : 0)) {
+      const WorkItem item = schedule.item(p, lists, index);
+      StepWalk<kOwn, kStepRows> walk(p, lists, item);
+      Step step;
+      uint32_t flags = kFirst;
+      if (!walk.next(step)) {
+        const int past_end = (kOwn == Axis::kQuery ? p.key : p.query).places();
+        step = {{kNoPairs->word, false, false}, item.first_head, ceil_div(past_end, kTile) * kTile};
+        flags |= kNothing | kLast;
+      }
+      for (const PostedStep* previous = nullptr;; flags = 0) {
+        Barrier& posted = ring_.acquire(place);
+        PostedStep& slot = steps_[place.stage()];
+        static_cast<Step&>(slot) = step;
+        slot.batch = item.batch;
+        slot.own_start = item.own_start;
+        if (kOwn == Axis::kQuery && (flags & kFirst))
+          slot.sink = sink_of<float>(p, item.batch, step.head);
+        if (kVariant != Variant::kPlain && !(flags & kFirst) && previous->head == step.head) {
+          slot.scores = previous->scores;
+        } else if (kVariant != Variant::kPlain) {
+          slot.scores = HeadFactors<__half>::of(p, item.batch, step.head);
+          // There are no draws past the last token. Any others will do.
+          if (flags & kNothing) slot.scores.key_draws -= step.start;
+        }
+        if (step.mask.partial()) flags |= kPartial;
+        if (step.mask.masked()) flags |= kMasked;
+        if (kOwn == Axis::kKey && !(flags & kNothing)) {
+          const int64_t tile = workspace_row(p, item.batch, step.head, step.start) / kTile;
+          if (reinterpret_cast<const uint32_t*>(workspace.any_large)[tile]) flags |= kLarge;
+        }
+        if (!(flags & kNothing) && !walk.next(step)) flags |= kLast;
+        slot.flags = flags;
+        if (staged_bits && (flags & (kPartial | kMasked)) == kPartial) {
+          load_array(staged_bits[place.stage()], slot.mask.plan_bits, posted);
+        }
+        posted.arrive();
+        place.advance();
+        previous = &slot;
+        if (flags & kLast) break;
+      }
+    }
+    Barrier& posted = ring_.acquire(place);
+    steps_[place.stage()].flags = kEnd;
+    posted.arrive();
+  }
+
+  // A producer's whole job: `load(step)` for each step.
+  template <typename Load>
+  JSA_DEVICE void for_each(Load load) {
+    for (Place place;;) {
+      ring_.wait(place);
+      const PostedStep step = (*this)[place];
+      if (step.flags & kEnd) return;
+      ring_.release_each(place);
+      load(step);
+    }
+  }
+
+ private:
+  Ring<kDepth> ring_;
+  PostedStep steps_[kDepth];
+};
+
+// Clearing the counter is a launch of its own, which a short call would notice.
+inline cudaError_t clear_counter_if_used(const Schedule& schedule, const Launch& launch) {
+  if (schedule.num_items <= launch.multiprocessors) return cudaSuccess;
+  return cudaMemsetAsync(launch.workspace.counter, 0, sizeof(int), launch.stream);
+}
+
+}  // namespace jsa::cuda::hopper

@@ -1,0 +1,148 @@
+"""What the masking does to each tile or block that a plan lists.
+
+Kernels then skip those that it empties, and look at single pairs only where it may drop some.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..._inputs import Shape
+from ..._plans.rows import RowLists, RowPlan
+from ..._plans.tiles import WORDS_PER_ROW, TileLists
+from ...masks._boxes import TILE
+from .bit_matrices import BitMatrix
+from .by_matrix import at, for_each_matrix, last_at_most, listed_tiles
+from .call_operands import pad_to
+
+Array = jax.Array
+# Whether a block may keep a pair, and whether it surely keeps all.
+Verdict = tuple[Array, Array]
+
+# TileCode in common/tile_walk.h.
+_DEAD, _WHOLE, _MASKED_BY_PAIR = np.uint8(0), np.uint8(15), np.uint8(16)
+_HALF = TILE // 2
+
+
+class Conditions(NamedTuple):
+    """The masking, as tables by place."""
+
+    matrices: tuple[BitMatrix, ...]
+    ranges: Any
+    key_positions: Any
+    query_ids: Any
+    key_ids: Any
+
+    @property
+    def drop_pairs(self) -> bool:
+        return bool(self.matrices) or self.ranges is not None or self.query_ids is not None
+
+    def judge(self, block: Shape, rows: Array, columns: Array) -> Verdict:
+        """For one matrix."""
+        verdicts = [matrix.verdicts(block, rows, columns) for matrix in self.matrices]
+        if self.ranges is not None:
+            verdicts.append(self._judge_ranges(block, rows, columns))
+        if self.query_ids is not None:
+            verdicts.append(self._judge_segments(block, rows, columns))
+        always = jnp.ones_like(rows, bool)
+        some, every = (
+            functools.reduce(jnp.logical_and, (x[i] for x in verdicts), always) for i in (0, 1)
+        )
+        return some, every
+
+    def _judge_ranges(self, block: Shape, rows: Array, columns: Array) -> Verdict:
+        first, last = columns * block[1], columns * block[1] + block[1] - 1
+        if self.key_positions is not None:
+            positions = _by_block(self.key_positions[0], block[1])
+            first, last = at(positions.min(axis=1), columns), at(positions.max(axis=1), columns)
+        starts, stops = (_by_block(x, block[0]) for x in self.ranges)
+        live, limits = starts < stops, np.iinfo(np.int32)
+        lowest = at(starts.min(axis=1, where=live, initial=limits.max), rows)
+        highest = at(stops.max(axis=1, where=live, initial=limits.min), rows)
+        every = (at(starts.max(axis=1), rows) <= first) & (last < at(stops.min(axis=1), rows))
+        return (lowest <= last) & (first < highest), every
+
+    def _judge_segments(self, block: Shape, rows: Array, columns: Array) -> Verdict:
+        def summary(ids: Array, side: int, which: Array) -> list[Array]:
+            """With a set of residues: bounds alone tell little about ids that are not sorted."""
+            blocks = _by_block(ids[0], side)
+            residues = jnp.bitwise_or.reduce(1 << (blocks & 31), axis=1)
+            return [at(x, which) for x in (blocks.min(axis=1), blocks.max(axis=1), residues)]
+
+        low, high, residues = summary(self.query_ids, block[0], rows)
+        key_low, key_high, key_residues = summary(self.key_ids, block[1], columns)
+        some = (low <= key_high) & (key_low <= high) & (residues & key_residues != 0)
+        return some, (low == key_high) & (key_low == high)
+
+
+def tile_codes(
+    conditions: Conditions, quartered: BitMatrix | None, lists: TileLists, count: int, by_key: bool
+) -> Array:
+    """uint8 `[..., heads, 1, at least count]`. `quartered` is a further matrix, of large blocks."""
+
+    def one_matrix(conditions: Conditions, quartered: BitMatrix | None, lists: TileLists) -> Array:
+        line, tile, _ = listed_tiles(lists, -(-max(count, 1) // 32) * 32)
+        row, column = (tile, line) if by_key else (line, tile)
+        some, every = conditions.judge((TILE, TILE), row, column)
+        code: Any = _WHOLE
+        if quartered is not None:
+            code = sum(
+                quartered.verdicts((_HALF, _HALF), 2 * row + down, 2 * column + across)[0].astype(
+                    np.uint8
+                )
+                << (2 * across + down if by_key else 2 * down + across)
+                for down in (0, 1)
+                for across in (0, 1)
+            )
+        return jnp.where(some & (code != _DEAD), jnp.where(every, code, _MASKED_BY_PAIR), _DEAD)[
+            None
+        ]
+
+    lists = lists._replace(order=None, bits=None)
+    codes: Array = for_each_matrix(one_matrix, lists.offsets.ndim - 1, conditions, quartered, lists)
+    return codes
+
+
+def masked_indices(conditions: Conditions, plan: RowPlan, lists: RowLists, by_key: bool) -> Array:
+    """int32 `[..., the plan's heads, 1, entries]`, as `cuda/gathered/walk.cuh` describes them."""
+    lines = lists.offsets.shape[-1] - 1
+    are_equal = (
+        not by_key
+        and plan.by_key is None
+        and plan.longest[0] * lines == plan.num_entries * plan.block[1]
+    )
+
+    def one_matrix(conditions: Conditions, offsets: Array, indices: Array) -> Verdict:
+        numbers = jax.lax.iota(np.int32, len(indices))
+        line = (
+            numbers // (len(indices) // lines) if are_equal else last_at_most(offsets[:-1], numbers)
+        )
+        return conditions.judge(plan.block, *((indices, line) if by_key else (line, indices)))
+
+    # A thread block has several of the heads that share a list.
+    rank, indices = len(plan.batch_shape), lists.indices
+    some, every = (
+        x.reshape(*x.shape[:-2], indices.shape[-2], -1, x.shape[-1])
+        for x in for_each_matrix(one_matrix, rank, conditions, lists.offsets, indices)
+    )
+    marked = jnp.where(every.all(axis=-2), indices, -2 - indices)
+    return jnp.where(some.any(axis=-2) & (indices >= 0), marked, -1)[..., None, :]
+
+
+def has_quarters(matrix: BitMatrix) -> bool:
+    return min(matrix.block) >= _HALF
+
+
+@functools.cache
+def quarter_bits() -> np.ndarray:
+    """Each code's bit mask. Its bit `2 * (row half) + (column half)` keeps a quarter."""
+    code, row, word = np.ogrid[:_WHOLE, :TILE, :WORDS_PER_ROW]
+    kept = code >> (2 * (row // _HALF) + 32 * word // _HALF) & 1
+    return np.where(kept, ~np.uint32(0), np.uint32(0)).reshape(_WHOLE, -1)
+
+
+def _by_block(tokens: Array, side: int) -> Array:
+    return pad_to(tokens, side, "edge").reshape(-1, side)

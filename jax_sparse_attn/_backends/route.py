@@ -1,0 +1,374 @@
+"""Which kernels run a call, and on what plan. `route` decides, and everything else follows it.
+
+It sees a `Call`, which holds none of the keywords that drop pairs: those never change the answer.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+import jax
+import numpy as np
+
+from .._inputs import Shape
+from .._plans.engines import Fill, Plan
+from .._plans.parts import Part
+from .._plans.rows import RowPlan, count_pieces
+from .._plans.shortcuts import WORTHWHILE
+from .._plans.small_blocks import SmallBlocks, pair_cost
+from ..masks._boxes import TILE
+from .operands import Inputs, Options, Structure, batch_shape
+
+Direction = Literal["forward", "backward", "tangent"]
+
+# About two work items for each multiprocessor of a large GPU.
+_ENOUGH_WORK_ITEMS = 256
+# Of a split of the keys, in tiles.
+_SHORTEST_SPLIT, _AMPLE_SPLIT = 4, 32
+# A line of tiles is cut up once it is this share of a call's work: about twice a multiprocessor's.
+_LARGEST_LINE = 1 / 80
+# A gathered list is one thread block's work, so none may be longer than both this many tokens and
+# this share of the call's.
+_SHORT_LIST, _LARGEST_LIST = 4096, 1 / 256
+# With fewer rows to a list, the row kernels are as quick as the gathering ones.
+_FEWEST_ROWS_GATHERED = 8
+# With more keys for each query, a copy of them costs more than XLA's gathering the queries could.
+_MOST_KEYS_COPIED = 8
+# Workspace::kNumbersPerQuery in cuda/launch.h.
+_NUMBERS_PER_QUERY = 5
+
+
+@dataclass(frozen=True)
+class Call:
+    """What a route depends on. Of the plan, it reads shapes and static fields only."""
+
+    platform: str | None  # None for plain XLA
+    direction: Direction
+    options: Options
+    plan: Plan
+    dtype: np.dtype[Any]
+    examples: int
+    queries: int
+    keys: int
+    heads: int
+    key_heads: int
+    width: int
+    value_width: int
+    has_offset: bool
+    # The names of those among the biases and the slopes that are given, and are differentiated.
+    terms: frozenset[str]
+    moving_terms: frozenset[str]
+
+    @staticmethod
+    def of(
+        platform: str | None,
+        direction: Direction,
+        options: Options,
+        inputs: Inputs,
+        structure: Structure,
+        *more: Any,
+    ) -> "Call":
+        """`more` are a derivative's further operands. For a tangent, the last is the direction."""
+
+        def given(terms: Any) -> frozenset[str]:
+            return frozenset(
+                name for name, x in zip(Inputs._fields[3:6], terms, strict=False) if x is not None
+            )
+
+        (queries, heads, width), (keys, key_heads, value_width) = (
+            x.shape[-3:] for x in (inputs.query, inputs.value)
+        )
+        return Call(
+            None if options.backend == "xla" else platform,
+            direction,
+            options,
+            structure.plan,
+            np.dtype(inputs.query.dtype),
+            math.prod(batch_shape(inputs, structure, more)),
+            queries,
+            keys,
+            heads,
+            key_heads,
+            width,
+            value_width,
+            structure.offsets is not None,
+            given(inputs[3:]),
+            given(more[-1][3:] if direction == "tangent" else options.wanted),
+        )
+
+    @property
+    def group(self) -> int:
+        return self.heads // self.key_heads
+
+    @property
+    def head_size(self) -> int:
+        return max(self.width, self.value_width)
+
+    @property
+    def fits_tensor_cores(self) -> bool:
+        return self.platform == "cuda" and self.dtype.itemsize == 2 and self.head_size <= 256
+
+    @property
+    def changes_scores(self) -> bool:
+        return bool(self.terms or self.options.softcap or self.options.dropout_rate)
+
+    def for_each_device(self, heads: int) -> int:
+        """Of so many heads in all examples."""
+        return -(-self.examples * heads // self.options.devices)
+
+
+class Kernels(NamedTuple):
+    """On a GPU: "wgmma", "mma", "general" or "rows", and for gathered blocks "mma16" or "mma32"."""
+
+    by_query: str
+    by_key: str  # the backward pass's second kernel
+    head_size: int = 0  # that the tensor cores pad to
+
+
+@dataclass(frozen=True)
+class Route:
+    call: Call
+    way: str
+    kernels: Kernels
+    # Lowering does not know the GPU. The handler takes these in place of `kernels` on Hopper.
+    hopper_kernels: Kernels
+    # On tiles: custom calls that run in turn, each joining its results with the earlier ones. With
+    # none, it is one call on the pattern's own tiles.
+    parts: tuple[Part, ...] = ()
+    blocks: SmallBlocks | None = None  # the lists, off tiles
+    pieces: Shape = (0, 0)  # the points at which the row kernels may cut each head's lists
+    packs_heads: bool = False  # GQA packing: a group's heads become further rows of one tile
+    splits: int = 1  # split-K: each split takes every so-manyth tile, and XLA merges them
+    group_splits: int = 1  # of each key head's query heads, whose gradients XLA then adds up
+    key_repeats: int = 1  # of the key heads, in case XLA splits the query heads further than those
+    corrects_delta: bool = False  # see compiled/delta.py
+    scratch: int = 0  # in numbers of the accumulators' dtype
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.kernels.by_query != "plain XLA"
+
+    @property
+    def is_by_row(self) -> bool:
+        """Few queries take their rows of the pattern as bits, in place of its tiles."""
+        is_few = self.call.has_offset and self.call.queries <= TILE
+        return self.packs_heads or (is_few and not self.parts and self.blocks is None)
+
+
+def route(call: Call) -> Route:
+    """The first of these ways that suits the call."""
+    if call.platform is None or (call.direction == "tangent" and not _has_tangent_kernel(call)):
+        plain, on_tiles = (
+            Kernels("plain XLA", "plain XLA"),
+            runs_on_tiles(replace(call, platform=None)),
+        )
+        return Route(call, "tiles" if on_tiles else "rows", plain, plain)
+    shortcuts = call.plan.shortcuts
+    if _is_worth_reordering(call):
+        found = _on_tiles(
+            call, "reordered tiles", tuple(_with_long_lines_split(call, x) for x in shortcuts.parts)
+        )
+    elif (blocks := _blocks_to_gather(call)) is not None:
+        found = _gathering(call, blocks)
+    elif not runs_on_tiles(call):
+        assert call.plan.rows is not None
+        name = "rows" if call.platform == "cuda" else call.options.cpu_kernels
+        rows = Kernels(name, name)
+        found = _on_lists(call, "rows", rows, rows, SmallBlocks(call.plan.rows))
+    elif shortcuts.split and _has_long_line(call, shortcuts.split.shares):
+        found = _on_tiles(call, "tiles with long lines split", (shortcuts.split.part,))
+    else:
+        found = _on_tiles(call, "tiles", ())
+    return replace(found, key_repeats=_key_repeats(call), corrects_delta=_corrects_delta(found))
+
+
+def runs_on_tiles(call: Call) -> bool:
+    """Whether the pattern's own tiles beat its rows."""
+    plan = call.plan
+    if call.platform is None and (plan.rows_cut_tiles or "sparse_bias" in call.terms):
+        return False
+    if plan.fill is None:
+        return plan.tiles is not None
+    # Decoding is bound by memory, and tiles load a key once for its whole group.
+    decodes = call.platform == "cuda" and call.dtype.itemsize == 2 and _is_decoding(call)
+    return (decodes and plan.fill.of_keys >= 0.5) or _suits_tiles(call, plan.fill)
+
+
+def _is_decoding(call: Call) -> bool:
+    return call.queries * call.group <= TILE
+
+
+def _suits_tiles(call: Call, fill: Fill) -> bool:
+    return fill.suits_tiles(call.platform, call.dtype, call.head_size)
+
+
+def _has_tangent_kernel(call: Call) -> bool:
+    on_tiles = runs_on_tiles(call) or _is_worth_reordering(call)
+    return (
+        call.fits_tensor_cores and on_tiles and not (call.terms - {"slopes"} or call.moving_terms)
+    )
+
+
+def _is_worth_reordering(call: Call) -> bool:
+    """Parts cover all rows of the pattern, however few of them an offset's queries reach."""
+    plan, shortcuts, reached = call.plan, call.plan.shortcuts, 1.0
+    if shortcuts.parts and call.has_offset:
+        reached = min(call.queries / plan.padded_rows, 1)
+    fill = shortcuts.parts_fill * reached
+    return shortcuts.parts_cost <= WORTHWHILE * reached and _suits_tiles(call, Fill(fill, fill))
+
+
+def _has_long_line(call: Call, shares: tuple[float, float]) -> bool:
+    share = shares[call.direction == "backward"] / call.for_each_device(call.heads)
+    return call.platform == "cuda" and not call.has_offset and share >= _LARGEST_LINE
+
+
+def _with_long_lines_split(call: Call, part: Part) -> Part:
+    return part.split.part if part.split and _has_long_line(call, part.split.shares) else part
+
+
+def _on_tiles(call: Call, way: str, parts: tuple[Part, ...]) -> Route:
+    found = Route(call, way, *_tile_kernels(call), parts)
+    lines = [x.tiles.lines for x in parts] or [(-(-call.queries // TILE), -(-call.keys // TILE))]
+    if call.direction == "forward":
+        packs = not parts and call.group > 1 and _is_decoding(call) and _key_repeats(call) == 1
+        packs &= not call.terms & {"slopes", "sparse_bias"}
+        work_items = call.for_each_device(call.key_heads if packs else call.heads) * lines[0][0]
+        return replace(found, packs_heads=packs, splits=_count_splits(call, parts, work_items))
+    if call.direction == "tangent" or call.platform != "cuda":
+        return found
+
+    # A thread block adds up the query heads that share its keys, unless that leaves the GPU short
+    # of work.
+    key_heads = call.key_heads * _key_repeats(call)
+    work_items = call.for_each_device(key_heads) * min(keys for _, keys in lines)
+    divisors = [n for n in range(1, call.heads + 1) if call.heads // key_heads % n == 0]
+    splits = next((n for n in divisors if n * work_items >= _ENOUGH_WORK_ITEMS), divisors[-1])
+    # An offset's queries may straddle one more line.
+    places = TILE * max(-(-call.queries // TILE) + call.has_offset, *(rows for rows, _ in lines))
+    sums_queries = found.hopper_kernels.by_query == "wgmma" and not call.options.reproducible
+    numbers = _NUMBERS_PER_QUERY + sums_queries * found.hopper_kernels.head_size
+    return replace(
+        found, group_splits=splits, scratch=call.examples * call.heads * places * numbers
+    )
+
+
+def _tile_kernels(call: Call) -> tuple[Kernels, Kernels]:
+    if not call.fits_tensor_cores:
+        name = "general" if call.platform == "cuda" else call.options.cpu_kernels
+        return Kernels(name, name), Kernels(name, name)
+    size = _padded_head_size(call, smallest=32)
+    mma = Kernels("mma", "mma", size)
+    if call.options.cuda_kernels == "mma" or call.terms - {"slopes"} or call.moving_terms:
+        return mma, mma
+    is_latent = 128 < call.width <= 192 and call.value_width <= 128 and call.direction != "tangent"
+    return mma, Kernels("wgmma", "wgmma", 192 if is_latent else size)
+
+
+def _padded_head_size(call: Call, smallest: int) -> int:
+    return max(1 << (call.head_size - 1).bit_length(), smallest)
+
+
+def _count_splits(call: Call, parts: tuple[Part, ...], work_items: int) -> int:
+    """One item for each multiprocessor is quickest for short lines. Long ones get more, which evens
+    out caches of different lengths.
+    """
+    one_each = _ENOUGH_WORK_ITEMS // 2 // work_items
+    joins_results = len(parts) > 1 or any(x.queries for x in parts)
+    if call.platform != "cuda" or call.options.is_differentiated or joins_results or one_each < 2:
+        return 1
+    tiles, plan = -(-call.keys // TILE), parts[0].tiles if parts else call.plan.tiles
+    tiles = tiles if plan is None else min(tiles, plan.longest)
+    most = min(max(one_each, min(4 * one_each, tiles // _AMPLE_SPLIT)), tiles // _SHORTEST_SPLIT)
+    return 1 << max(most, 1).bit_length() - 1
+
+
+def _blocks_to_gather(call: Call) -> SmallBlocks | None:
+    """For the kernels that run lists of small blocks on tensor cores."""
+    plan, is_backward = call.plan, call.direction == "backward"
+    if not call.fits_tensor_cores or call.direction == "tangent":
+        return None
+    on_tiles = runs_on_tiles(call)
+    # Decoding on tiles splits the keys, and an offset's queries find their own lines of tiles.
+    if call.changes_scores or call.has_offset or (on_tiles and _is_decoding(call)):
+        return None
+    blocks, together = plan.shortcuts.blocks, _heads_together(call)
+    if blocks is None:
+        if plan.rows is None or plan.rows.block[0] * together < _FEWEST_ROWS_GATHERED:
+            return None
+        cost = pair_cost(plan.rows.block[0] * together)
+        cost = 0.4 * cost + 0.6 * pair_cost(plan.rows.block[1]) if is_backward else cost
+        if on_tiles and (plan.fill is None or cost * plan.fill.of_tiles > WORTHWHILE):
+            return None
+        blocks = SmallBlocks(plan.rows)
+
+    # Derivatives need large logits rounded as the forward pass had them, and the row kernels round
+    # otherwise. For single keys they renew the statistics, which takes all of a row's keys.
+    rows: RowPlan = blocks.rows
+    if call.options.is_partial and rows.block[1] == 1:
+        return None
+    if call.options.is_differentiated and not (is_backward or on_tiles):
+        return _blocks_to_gather(replace(call, direction="backward"))
+    pairs = call.for_each_device(call.heads) * rows.num_entries * math.prod(rows.block)
+    limit = max(pairs / min(rows.block[0] * together, 64) * _LARGEST_LIST, _SHORT_LIST)
+    # A traced pattern's longest column is not known, and single keys' are cut into pieces.
+    by_key = is_backward and rows.by_key is not None and rows.block[1] > 1
+    return blocks if max(rows.longest[: 1 + by_key]) <= limit else None
+
+
+def _heads_together(call: Call) -> int:
+    """The query heads that share both a list and their keys."""
+    return math.gcd(call.group // _key_repeats(call), call.heads // call.plan.batch_shape[-1])
+
+
+def _gathering(call: Call, blocks: SmallBlocks) -> Route:
+    size, (height, width) = _padded_head_size(call, smallest=64), blocks.rows.block
+
+    def for_rows(rows: int, has_wgmma: bool) -> str:
+        # One key would fill one row of a product.
+        if rows == 1:
+            return "rows"
+        if rows > 32 and has_wgmma:
+            return "wgmma"
+        return "mma16" if rows <= 16 or size == 256 else "mma32"
+
+    portable, hopper = (
+        Kernels(for_rows(height * _heads_together(call), x), for_rows(width, x), size)
+        for x in (False, call.options.cuda_kernels != "mma")
+    )
+    return _on_lists(call, "gathered blocks", portable, hopper, blocks)
+
+
+def _on_lists(
+    call: Call, way: str, portable: Kernels, hopper: Kernels, blocks: SmallBlocks
+) -> Route:
+    heads, is_backward = call.examples * call.heads, call.direction == "backward"
+    by_query, by_key = count_pieces(blocks.rows, heads, call.options.devices)
+    # Pieces would add to a row's sum in any order.
+    needs_one_order = call.options.reproducible and call.moving_terms
+    pieces = (
+        by_query * (portable.by_query == "rows" and not needs_one_order),
+        by_key * (portable.by_key == "rows" and is_backward),
+    )
+    rows = max(count * side for count, side in zip(pieces, blocks.rows.block, strict=True))
+    widths = sum(-(-x // 8) * 8 for x in (call.width, call.value_width))
+    return Route(
+        call, way, portable, hopper, blocks=blocks, pieces=pieces, scratch=heads * rows * widths
+    )
+
+
+def _key_repeats(call: Call) -> int:
+    times = math.lcm(call.key_heads, math.gcd(call.heads, call.options.devices)) // call.key_heads
+    return 1 if call.keys > _MOST_KEYS_COPIED * call.queries else times
+
+
+def _corrects_delta(found: Route) -> bool:
+    """On a GPU, the gradients of query and key are rounded as coarsely on their way in any case."""
+    call = found.call
+    if call.direction != "backward" or call.options.is_partial:
+        return False
+    if call.platform != "cuda":
+        return call.dtype.itemsize == 2
+    is_highest = call.options.precision == jax.lax.Precision.HIGHEST
+    uses_tf32 = call.dtype == np.float32 and not is_highest and found.blocks is None
+    return bool(call.moving_terms) and (call.dtype.itemsize == 2 or uses_tf32)

@@ -1,0 +1,204 @@
+"""Says what a call of `attention` would run, from the route that its lowering follows."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+from jax.extend.core import Jaxpr, jaxprs_in_params
+
+from .._backends.operands import accumulator_dtype
+from .._backends.route import Call, Kernels, Route, route
+from .._inputs import is_traced
+from .._patterns.pattern import Pattern
+from .._plans.engines import cached_tiles, measure
+from .._primitives.attention import forward
+from ..masks import Mask, causal
+from ..masks._boxes import TILE
+from ..masks._mask import intersect
+from .attention import NO_PATTERN, attention
+
+
+@dataclass(frozen=True)
+class Report:
+    """What `explain` found. It prints as a few lines.
+
+    Attributes:
+      route, backward_route: the way and the kernels, such as "reordered tiles, wgmma".
+      kept_pairs: the pattern's, over all examples and heads; None if it is traced.
+      computed_pairs: the most that the forward kernels evaluate, before keywords skip any.
+      scratch_bytes: what the kernels take beside their operands and results, with backward.
+      notes: what costs speed here, and what to write instead.
+    """
+
+    route: str
+    backward_route: str
+    kept_pairs: int | None
+    computed_pairs: int
+    scratch_bytes: int
+    notes: tuple[str, ...]
+
+    def __str__(self) -> str:
+        kept = "an unknown number" if self.kept_pairs is None else f"{self.kept_pairs:,}"
+        lines = [
+            f"forward:  {self.route}",
+            f"backward: {self.backward_route}",
+            f"pairs:    {kept} kept, at most {self.computed_pairs:,} computed",
+            f"scratch:  {self.scratch_bytes / 2**20:,.1f} MiB",
+        ]
+        return "\n".join(lines + [f"note:     {note}" for note in self.notes])
+
+
+def explain(
+    query: Any,
+    key: Any,
+    value: Any,
+    pattern: Mask | Pattern | None = None,
+    *,
+    device: Any = None,
+    **keywords: Any,
+) -> Report:
+    """Which kernels `attention` would run with these arguments, and why. It runs none.
+
+    Any array may be a `jax.ShapeDtypeStruct`. The answer is for one device, and the backward pass
+    is that of the gradients of query, key and value.
+
+    Args:
+      device: a `jax.Device`, or "cpu", "sm_80" or "sm_90", which need not be present. By default,
+        JAX's first device.
+      **keywords: those of `attention`.
+    """
+    platform, is_hopper = _platform(jax.devices()[0] if device is None else device)
+    leaves, tree = jax.tree.flatten((query, key, value, pattern, keywords))
+    abstract = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.ShapeDtypeStruct)}
+
+    def attend(traced: dict[int, Any]) -> Any:
+        *arguments, named = jax.tree.unflatten(tree, map(traced.get, range(len(leaves)), leaves))
+        return attention(*arguments, **named)
+
+    (options, inputs, structure), turns = next(_calls(jax.make_jaxpr(attend)(abstract).jaxpr))
+    call = Call.of(platform, "forward", options, inputs, structure)
+    if any(0 in x.shape for x in jax.tree.leaves((inputs, structure))):
+        return Report("nothing to compute", "nothing to compute", 0, 0, 0, ())
+    derived = replace(call, direction="backward", options=replace(options, is_differentiated=True))
+    ahead, back = route(call), route(derived)
+    kept, computed = _kept_pairs(pattern, keywords, call), turns * _computed_pairs(ahead)
+    return Report(
+        _describe(ahead, is_hopper),
+        _describe(back, is_hopper),
+        kept,
+        computed,
+        max(map(_scratch_bytes, (ahead, back))),
+        tuple(_notes(ahead, is_hopper, kept, computed)),
+    )
+
+
+def _platform(device: Any) -> tuple[str | None, bool]:
+    """And whether it is a Hopper GPU."""
+    if isinstance(device, jax.Device):
+        capability = str(getattr(device, "compute_capability", ""))
+        is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
+        return "cuda" if is_cuda else {"cpu": "cpu"}.get(device.platform), capability == "9.0"
+    if device not in ("cpu", "sm_80", "sm_90"):
+        raise ValueError(f'device must be a jax.Device, "cpu", "sm_80" or "sm_90", got {device!r}')
+    return "cpu" if device == "cpu" else "cuda", device == "sm_90"
+
+
+def _calls(jaxpr: Jaxpr, turns: int = 1) -> Iterator[tuple[Any, int]]:
+    """The types of each forward call's operands, and how often a loop runs it."""
+    for equation in jaxpr.eqns:
+        if (operands := forward.operands_of(equation)) is not None:
+            yield operands, turns
+        for inner in jaxprs_in_params(equation.params):
+            yield from _calls(inner, turns * equation.params.get("length", 1))
+
+
+def _kernels(chosen: Route, is_hopper: bool) -> Kernels:
+    return chosen.hopper_kernels if is_hopper else chosen.kernels
+
+
+def _describe(chosen: Route, is_hopper: bool) -> str:
+    call, (by_query, by_key, _) = chosen.call, _kernels(chosen, is_hopper)
+    if call.platform == "cpu":
+        by_query = by_key = "CPU" if by_query == "auto" else f"CPU {by_query}"
+    words = [
+        chosen.way,
+        *["GQA packing"] * chosen.packs_heads,
+        *[f"split-K {chosen.splits}"] * (chosen.splits > 1),
+        by_query
+        if call.direction == "forward" or by_key == by_query
+        else f"{by_query} and {by_key}",
+    ]
+    return ", ".join(words)
+
+
+def _kept_pairs(pattern: Mask | Pattern | None, keywords: dict[str, Any], call: Call) -> int | None:
+    matrices = call.examples * call.heads
+    if isinstance(pattern, Pattern):
+        leaves = jax.tree.leaves(pattern)
+        if is_traced(pattern) or any(isinstance(x, jax.ShapeDtypeStruct) for x in leaves):
+            return None
+        return round(float(pattern.density) * math.prod(pattern.shape) * matrices)
+    mask, shape = pattern or NO_PATTERN, (call.keys if call.has_offset else call.queries, call.keys)
+    if keywords.get("is_causal") and call.options.pattern_has_rows:
+        mask = intersect(mask, causal())
+    tiles = cached_tiles(mask, shape).tiles
+    assert tiles is not None
+    return measure(tiles, shape)[0] * matrices // math.prod(tiles.batch_shape)
+
+
+def _computed_pairs(chosen: Route) -> int:
+    call, plan = chosen.call, chosen.call.plan
+    lists = chosen.blocks.rows if chosen.blocks else plan.rows if chosen.way == "rows" else None
+    lines, tiles = (-(-n // TILE) for n in (call.queries, call.keys))
+    if lists is not None:
+        pairs = lists.num_entries * math.prod(lists.block)
+        pairs = min(pairs, call.queries * lists.longest[0]) if call.has_offset else pairs
+    elif chosen.parts:
+        pairs = sum(part.tiles.max_tiles for part in chosen.parts) * TILE**2
+    else:
+        lines += call.has_offset and not chosen.is_by_row
+        listed = lines * tiles if plan.tiles is None else plan.tiles.max_tiles
+        if call.has_offset and plan.tiles is not None:
+            listed = min(listed, (lines + chosen.is_by_row) * 2 * plan.tiles.longest, lines * tiles)
+        pairs = listed * TILE**2
+    return pairs * call.examples * (call.key_heads if chosen.packs_heads else call.heads)
+
+
+def _scratch_bytes(chosen: Route) -> int:
+    call, wide = chosen.call, accumulator_dtype(chosen.call.dtype).itemsize
+    rows, narrow = call.examples * call.heads * call.queries, call.dtype.itemsize
+    keys = call.examples * call.key_heads * call.keys * (call.width + call.value_width)
+    sizes = [
+        chosen.scratch * wide * (call.platform == "cuda"),
+        (chosen.splits > 1) * chosen.splits * rows * (call.value_width * narrow + 2 * wide),
+        (chosen.group_splits > 1) * chosen.group_splits * keys * narrow,
+        (chosen.blocks is not None and call.direction == "backward") * rows * 4 * wide,
+    ]
+    return sum(sizes)
+
+
+def _notes(chosen: Route, is_hopper: bool, kept: int | None, computed: int) -> Iterator[str]:
+    call, name = chosen.call, _kernels(chosen, is_hopper).by_query
+    if not chosen.is_compiled:
+        yield "Plain XLA is much slower than the CPU and CUDA kernels, which backend=None runs."
+        return
+    if call.platform == "cuda" and not call.fits_tensor_cores:
+        yield "The fastest GPU kernels take bfloat16 or float16, and heads of at most 256."
+    if is_hopper and name == "mma" and call.terms - {"slopes"}:
+        yield "A bias runs on slower kernels than wgmma. If it only masks, pass mask or key_mask."
+    if call.changes_scores or call.has_offset:
+        options = replace(call.options, softcap=0.0, dropout_rate=0.0)
+        plain = route(replace(call, options=options, terms=frozenset(), has_offset=False))
+        if plain.way == "gathered blocks" and call.queries > TILE:
+            yield (
+                "With no query_offset, bias, ALiBi, softcap or dropout, this pattern would run as "
+                "gathered blocks, which is faster."
+            )
+    if kept and call.queries >= TILE and computed > 4 * kept:
+        yield (
+            f"Only {kept / computed:.1%} of the computed pairs are kept. Order the tokens so "
+            "that kept pairs lie together, or build the pattern from jsa.masks, whose structure "
+            "the planner then uses."
+        )

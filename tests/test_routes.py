@@ -1,0 +1,250 @@
+"""Every keyword that drops pairs, on every route: the results are right, and the route stays."""
+
+import io
+from functools import cache, partial
+
+import jax
+import numpy as np
+import pytest
+from oracle import assert_near, coin_flips, make_inputs, normal, plain_results, results_of
+
+import jax_sparse_attn as jsa
+from jax_sparse_attn import BlockPattern, CSRPattern, TopKPattern, masks
+
+STRIDED = masks.window(7, 7) | masks.strided(10)
+GLOBAL = masks.window(60, 60) | masks.blocks(np.eye(1, 44) + np.eye(44, 1, -43), 128)
+
+
+def saved_and_loaded(pattern):
+    jsa.save(file := io.BytesIO(), pattern)
+    return jsa.load(io.BytesIO(file.getvalue()))
+
+
+def stored_blocks(block, shape=(1100, 1250), mask=None):
+    layout = coin_flips(0, (2, *(-(-n // block) for n in shape)), 0.08)
+    return BlockPattern.from_layout(layout, block, shape=shape, mask=mask)
+
+
+def listed_blocks(block, shape, each):
+    lines, others = (-(-n // side) for n, side in zip(shape, block, strict=True))
+    lists = np.random.default_rng(0).integers(-1, others, (2, 1, lines, each))
+    return BlockPattern.from_indices(lists, block, shape, dynamic=True)
+
+
+def top_k():
+    return TopKPattern(np.random.default_rng(0).integers(-1, 900, (70, 75)), 900, dynamic=True)
+
+
+def route(on_hopper, build, T, S, dtype="bfloat16", offset=None, on_cpu=None, **sizes):
+    """`on_cpu` is the way there, for the routes that a CPU has too."""
+    given = {} if offset is None else {"query_offset": np.array(offset)}
+    return on_hopper, on_cpu, cache(build), {"dtype": dtype, "T": T, "S": S, "D": 32} | sizes, given
+
+
+WINDOW = partial(masks.window, 140, 150)
+ROUTES = {
+    "tiles": route("tiles, wgmma", WINDOW, 300, 333, on_cpu="tiles"),
+    "wide tiles": route("tiles, general", WINDOW, 300, 333, "float32"),
+    "an offset": route("tiles, wgmma", WINDOW, 200, 700, offset=[-37, 512], on_cpu="tiles"),
+    "traced blocks": route(
+        "tiles, wgmma", partial(listed_blocks, (64, 64), (300, 333), 5), 300, 333
+    ),
+    "traced blocks at an offset": route(
+        "tiles, wgmma",
+        partial(listed_blocks, (32, 32), (500, 333), 9),
+        200,
+        333,
+        offset=[5, 330],
+        on_cpu="tiles",
+    ),
+    "decoding": route(
+        "tiles, GQA packing, split-K 4, wgmma",
+        masks.causal,
+        3,
+        2200,
+        offset=[2190, 900],
+        on_cpu="tiles",
+        N=4,
+        K=2,
+    ),
+    "reordered": route(
+        "reordered tiles, wgmma", lambda: STRIDED, 1280, 1280, on_cpu="reordered tiles", N=1
+    ),
+    "reordered, 128": route(
+        "reordered tiles, wgmma", lambda: STRIDED, 1270, 1280, "float16", D=128, N=4, K=2
+    ),
+    "reordered, 256": route("reordered tiles, wgmma", lambda: STRIDED, 1280, 1280, D=256, Dv=200),
+    "reordered, wide": route(
+        "reordered tiles, general",
+        lambda: masks.window(127, 127) | masks.strided(8),
+        3072,
+        3072,
+        "float32",
+        D=136,
+        N=1,
+    ),
+    "reordered at an offset": route(
+        "reordered tiles, wgmma", lambda: STRIDED, 1250, 1280, offset=[30, -9], N=1
+    ),
+    "some keys": route(
+        "reordered tiles, wgmma",
+        lambda: masks.global_tokens(np.arange(5, 1500, 9)) & masks.causal(),
+        1500,
+        1500,
+    ),
+    "an image": route(
+        "reordered tiles, wgmma",
+        partial(masks.neighborhood, (30, 130), (8, 2), start=3),
+        3903,
+        3903,
+        N=1,
+        D=64,
+    ),
+    "saved and loaded": route(
+        "reordered tiles, wgmma",
+        lambda: saved_and_loaded(BlockPattern.from_mask(STRIDED, (1280, 1280))),
+        1280,
+        1280,
+    ),
+    "long lines": route("tiles with long lines split, wgmma", lambda: GLOBAL, 5600, 5600, N=1),
+    "blocks of 64": route("gathered blocks, wgmma", partial(stored_blocks, 64), 1100, 1250, D=64),
+    "blocks of 32": route(
+        "gathered blocks, mma32",
+        partial(stored_blocks, 32, mask=masks.window(900, 700)),
+        1100,
+        1250,
+    ),
+    "blocks of 16": route("gathered blocks, mma16", partial(stored_blocks, 16), 1100, 1250, D=128),
+    "blocks of 8": route(
+        "gathered blocks, mma16", partial(listed_blocks, (8, 8), (300, 1000), 5), 300, 1000, K=1
+    ),
+    "each query's blocks": route(
+        "gathered blocks, wgmma",
+        partial(listed_blocks, (1, 32), (100, 1000), 3),
+        100,
+        1000,
+        N=40,
+        K=1,
+    ),
+    "shared top-k": route("gathered blocks, mma16", top_k, 70, 900, N=12, K=1),
+    "rows": route(
+        "rows, rows",
+        lambda: CSRPattern.from_dense(coin_flips(0, (300, 333), 0.015)),
+        300,
+        333,
+        on_cpu="rows",
+    ),
+}
+
+
+def key_mask(heads, T, S):
+    return {"key_mask": np.stack([np.arange(S) < 0.7 * S, coin_flips(1, S, 0.8)])}
+
+
+def segment_ids(heads, T, S):
+    ids = (np.stack([np.arange(n) * 3 // n, np.arange(n) % 3]) for n in (T, S))
+    return {"segment_ids": tuple(ids)}
+
+
+def key_range(heads, T, S):
+    starts = np.stack([np.arange(T) * S // T // 200 * 200, np.arange(T) * 37 % S - S // 2])
+    return {"key_range": (starts, starts + np.array([[S // 3], [S * 3 // 4]]))}
+
+
+def mask(heads, T, S):
+    below = np.arange(S) * T < np.arange(1, T + 1)[:, None] * S
+    return {"mask": np.stack([below, coin_flips(2, (T, S), 0.8)])[:, None]}
+
+
+def mask_by_head(heads, T, S):
+    return {"mask": coin_flips(3, (1, heads, T, S), 0.7)}
+
+
+def mask_by_key(heads, T, S):
+    return {"mask": coin_flips(4, (2, heads, 1, S), 0.7)}
+
+
+def is_causal(heads, T, S):
+    return {"is_causal": True}
+
+
+def all_of_them(*sizes):
+    return (
+        key_mask(*sizes)
+        | segment_ids(*sizes)
+        | key_range(*sizes)
+        | mask(*sizes)
+        | {"sinks": normal(0, sizes[0])}
+    )
+
+
+KEYWORDS = key_mask, segment_ids, key_range, mask, mask_by_head, mask_by_key, is_causal, all_of_them
+
+
+def case(name, keyword=None):
+    _, _, build, sizes, given = ROUTES[name]
+    inputs = make_inputs(**sizes, batch=(2,))
+    more = keyword(inputs[0].shape[-2], sizes["T"], sizes["S"]) if keyword else {}
+    return inputs, build(), given | more
+
+
+@pytest.mark.parametrize("keyword", KEYWORDS)
+@pytest.mark.parametrize("name", ROUTES)
+def test_a_keyword_that_drops_pairs_keeps_the_route(backend, name, keyword):
+    on_hopper, on_cpu, _, sizes, given = ROUTES[name]
+    if backend.keyword or (backend.platform == "cpu" and not on_cpu):
+        pytest.skip("only a GPU's kernels have this route")
+    inputs, pattern, keywords = case(name, keyword)
+    device = jax.devices(backend.platform)[0]
+    plain, report = (
+        jsa.explain(*inputs[:3], pattern, device=device, **x) for x in (given, keywords)
+    )
+    assert plain.route.startswith(on_cpu if backend.platform == "cpu" else on_hopper.split(",")[0])
+    if keyword is not is_causal:  # which goes into a mask's plan
+        assert (report.route, report.backward_route) == (plain.route, plain.backward_route)
+
+    expected = plain_results([x.astype(np.float32) for x in inputs], pattern, **keywords)
+    if "key_mask" in keywords:
+        for x in inputs[1:3]:
+            x[~keywords["key_mask"]] = np.nan
+    assert_near(
+        results_of(jsa.attention, inputs, pattern, precision="highest", **keywords),
+        expected,
+        sizes["dtype"],
+    )
+
+
+@pytest.mark.parametrize("name", ROUTES)
+def test_the_routes_on_a_gpu_that_is_not_there(name):
+    inputs, pattern, keywords = case(name, all_of_them)
+    explain = partial(jsa.explain, *inputs[:3], pattern)
+    for device in ("sm_80", "sm_90"):
+        plain, report = (explain(device=device, **x) for x in (ROUTES[name][-1], keywords))
+        assert (report.route, report.backward_route) == (plain.route, plain.backward_route)
+        assert "wgmma" not in report.route or device == "sm_90"
+    assert report.route == ROUTES[name][0]
+
+
+@pytest.mark.parametrize(
+    "name", ["an offset", "reordered", "reordered, 256", "some keys", "long lines"]
+)
+def test_forward_mode_and_alibi_by_position(kernels, name):
+    if kernels.platform == "cpu" and not ROUTES[name][1]:
+        pytest.skip("only a GPU's kernels have this route")
+    inputs, pattern, keywords = case(name, key_range)
+    keywords["alibi_slopes"] = np.linspace(0.002, 0.01, inputs[0].shape[-2], dtype=np.float32)
+
+    def run(attention, dtype, reproducible=False):
+        attend = partial(attention, pattern=pattern, reproducible=reproducible, **keywords)
+        arrays = [x.astype(dtype) for x in inputs[:4]]
+
+        @jax.jit
+        def both(*x):
+            return jax.jvp(attend, x[:3], x[:3]), jax.vjp(attend, *x[:3])[1](x[3])
+
+        return both(*arrays)
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = run(jsa.reference.attention, np.float32)
+    for reproducible in (False, True)[: 1 + (kernels.platform == "gpu")]:
+        assert_near(run(jsa.attention, inputs[0].dtype, reproducible), expected, "bfloat16")
