@@ -57,7 +57,7 @@ format: $(VENV)/linters
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE)
 
-BENCHMARKS ?= block sparse keywords shapes packed
+BENCHMARKS ?= block sparse keywords masking shapes packed
 benchmark-gpu: $(INSTALLED)
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name $(ARGS) || exit; done
 

@@ -31,11 +31,11 @@ class Job(NamedTuple):
     calls: list[Callable[[], Any]]
 
 
-def _normal(*shape: int) -> list[jax.Array]:
+def normal(*shape: int) -> list[jax.Array]:
     return list(jax.random.normal(jax.random.key(0), shape, "bfloat16"))
 
 
-def _check(label: str, results: Any, expected: Any) -> None:
+def check(label: str, results: Any, expected: Any) -> None:
     for result, truth in zip(jax.tree.leaves(results), jax.tree.leaves(expected), strict=True):
         result, truth = np.asarray(result, np.float32), np.asarray(truth, np.float32)
         if not (error := np.linalg.norm(result - truth) / np.linalg.norm(truth)) < TOLERANCE:
@@ -59,7 +59,7 @@ def _sample(job: Job) -> Any:
 
 def traced_structure(name: str) -> Iterator[Job]:
     case = CASES[name]()
-    arrays, shape = _normal(4, *case.shape), (case.shape[1],) * 2
+    arrays, shape = normal(4, *case.shape), (case.shape[1],) * 2
     pattern = jsa.BlockPattern.from_mask(case.mask, shape)
     plain = _job(name, lambda pattern, *x: jsa.attention(*x, pattern), arrays, pattern)
     if case.layout is None:
@@ -78,13 +78,13 @@ def traced_structure(name: str) -> Iterator[Job]:
             return jsa.attention(*x, jsa.BlockPattern.from_indices(lists, case.block, shape))
 
         traced = _job("as traced indices", attend, arrays, lists)
-    _check(name, _sample(traced), _sample(plain))
+    check(name, _sample(traced), _sample(plain))
     yield from (plain, traced)
 
 
 def score_keywords(name: str) -> Iterator[Job]:
     _, length, heads, _ = shape = CASES[name]().shape
-    arrays, first = _normal(4, *shape), length - _CHECKED_TOKENS
+    arrays, first = normal(4, *shape), length - _CHECKED_TOKENS
     variants: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
         name: ({}, {}),
         "`softcap`": ({"softcap": 30.0}, {}),
@@ -110,13 +110,13 @@ def score_keywords(name: str) -> Iterator[Job]:
             )
             return [x[:, -_CHECKED_TOKENS:] for x in with_gradients(dense)(q, k, v, d_out)]
 
-        _check(label, [x[:1, first:] for x in job.calls[1]()], expected(*arrays))
+        check(label, [x[:1, first:] for x in job.calls[1]()], expected(*arrays))
         yield job
 
 
 def decoding(_: str) -> Iterator[Job]:
     batch, heads, key_heads, size, keys, window = DECODING.values()
-    (q,), (k, v) = _normal(1, batch, 1, heads, size), _normal(2, batch, keys, key_heads, size)
+    (q,), (k, v) = normal(1, batch, 1, heads, size), normal(2, batch, keys, key_heads, size)
     for label, mask, offsets in [
         ("the whole cache", masks.causal(), np.full(batch, keys - 1)),
         (f"a window of {window}", masks.window(window - 1), keys - 1 - 1001 * np.arange(batch)),
@@ -127,7 +127,7 @@ def decoding(_: str) -> Iterator[Job]:
         call = partial(attend, q, k, v, jnp.asarray(offsets))
         stop = int(offsets[-1]) + 1
         kept = slice(0 if mask == masks.causal() else stop - window, stop)
-        _check(label, call()[-1], jax.jit(jsa.reference.attention)(q[-1], k[-1, kept], v[-1, kept]))
+        check(label, call()[-1], jax.jit(jsa.reference.attention)(q[-1], k[-1, kept], v[-1, kept]))
         yield Job(label, [call])
 
 

@@ -55,14 +55,20 @@ struct Tensor {
   const int32_t* addresses = nullptr;
   int num_addresses = 0;
   int64_t address_stride = 0;  // between examples
+  // If `run` is not 0, the tokens of each so many places lie `run_stride` apart. Places with no
+  // token come only at one end of a run.
+  int run = 0;
+  Divisor run_stride = {};
   // For a result: it already holds that of other pairs, with which the kernel joins its own.
   bool accumulates = false;
 
   JSA_INLINE int places() const { return addresses ? num_addresses : tokens; }
 
   // The token at a place, or -1 if it has none: such a place reads as zeros and stores nothing.
+  // Without kMayMove, there must be no table.
+  template <bool kMayMove = true>
   JSA_INLINE int address(int batch_index, int place) const {
-    if (addresses)
+    if (kMayMove && addresses)
       place = place < num_addresses ? addresses[batch_index * address_stride + place] : -1;
     return static_cast<unsigned>(place) < static_cast<unsigned>(tokens) ? place : -1;
   }

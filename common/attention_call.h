@@ -11,7 +11,8 @@ namespace jsa {
 struct AttentionAttributes {
   double scale, softcap, dropout_rate;
   bool is_causal, allow_tf32, reproducible;
-  int32_t plan_rows, block_queries, block_keys;  // of the pattern
+  int32_t plan_rows, block_queries, block_keys;                  // of the pattern
+  int32_t query_run, query_run_stride, key_run, key_run_stride;  // see Tensor
   int32_t num_matrices;
   int64_t shifts;  // a byte by query and a byte by key, for each bit matrix
   // The optional operands and results, which come last: names, each followed by a space. If the
@@ -110,6 +111,7 @@ class AttentionCall : public CallBuffers {
     Tensor key_like = p.key, value_like = p.value;
     const int heads = key_like.heads = value_like.heads = tensor(result(1), data_type_).heads;
     require(heads > 0 && heads % p.key.heads == 0 && p.query.heads % heads == 0, "d_key's heads");
+    if (!failed()) g.heads_per_d_key = Divisor(p.query.heads / heads);
     g.d_key = placed_result(1, key_like, data_type_);
     g.d_value = placed_result(2, value_like, data_type_);
 
@@ -164,20 +166,26 @@ class AttentionCall : public CallBuffers {
 
   // A table has two rows: the tokens that operands are read from, and those that results go to.
   void read_addresses(Problem& p) {
-    const auto read = [&](std::string_view name, std::initializer_list<Tensor*> tensors) {
+    const auto read = [&](std::string_view name, int run, int run_stride,
+                          std::initializer_list<Tensor*> tensors) {
       const Table t = optional(name, ffi::S32, p, /*rows=*/2);
       if (!t) return;
       require(t.batch.identity || t.batch.count == 1, "the addresses' batch axes");
       require(!attributes_.is_causal, "is_causal with addresses");
+      require(run >= 0 && 32 % greater(run, 1) == 0 && run_stride > 0 &&
+                  int64_t{run} * run_stride + (*tensors.begin())->tokens < INT_MAX,
+              "the runs");
       for (Tensor* tensor : tensors) {
+        tensor->run = run, tensor->run_stride = Divisor(greater(run_stride, 1));
         tensor->addresses = static_cast<const int32_t*>(t.data), tensor->num_addresses = t.columns;
         tensor->address_stride = t.batch.count == 1 ? 0 : t.size() / t.batch.count;
       }
     };
-    read("query_addresses", {&p.query, &p.out, &p.log_sum, &p.row_max});
-    read("key_addresses", {&p.key, &p.value});
+    read("query_addresses", attributes_.query_run, attributes_.query_run_stride,
+         {&p.query, &p.out, &p.log_sum, &p.row_max});
+    read("key_addresses", attributes_.key_run, attributes_.key_run_stride, {&p.key, &p.value});
     require_few_lines(p);
-    accumulates_ = find(attributes_.operands, "earlier") >= 0;
+    p.accumulates = accumulates_ = find(attributes_.operands, "earlier") >= 0;
   }
 
   // With addresses, a result may have further tokens, for the copies of long lines.
@@ -323,6 +331,8 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(
     JSA_MEMBER(AttentionAttributes, is_causal), JSA_MEMBER(AttentionAttributes, allow_tf32),
     JSA_MEMBER(AttentionAttributes, reproducible), JSA_MEMBER(AttentionAttributes, plan_rows),
     JSA_MEMBER(AttentionAttributes, block_queries), JSA_MEMBER(AttentionAttributes, block_keys),
+    JSA_MEMBER(AttentionAttributes, query_run), JSA_MEMBER(AttentionAttributes, query_run_stride),
+    JSA_MEMBER(AttentionAttributes, key_run), JSA_MEMBER(AttentionAttributes, key_run_stride),
     JSA_MEMBER(AttentionAttributes, num_matrices), JSA_MEMBER(AttentionAttributes, shifts),
     JSA_MEMBER(AttentionAttributes, operands), JSA_MEMBER(AttentionAttributes, results),
     JSA_MEMBER(AttentionAttributes, forms), JSA_MEMBER(AttentionAttributes, kernels),

@@ -73,6 +73,7 @@ struct Problem {
   Scores scores;
   double scale;  // positive
   bool allow_tf32, reproducible;
+  bool accumulates;  // as all of its results do
   // Split-K, a power of two. The last batch axis has this size, and its entries take turns at
   // tiles.
   int splits;
@@ -82,6 +83,7 @@ struct Problem {
 
 struct Gradients {
   Tensor d_out, d_lse, d_query, d_key, d_value;
+  Divisor heads_per_d_key;  // query heads
   // Sums, for those that are wanted.
   Table d_bias, d_sparse_bias;
   Table row_sums;  // for each query, of its `row_term`s

@@ -28,9 +28,12 @@ struct Workspace {
   float* d_query;    // Hopper's running sums: blocks of 16 queries, in accumulator order
 };
 
-// What a tile kernel is compiled for. Each takes masking and sinks. kOptions adds a traced scale,
-// softcap, ALiBi and dropout, and kEverything the biases and the gradients of biases and slopes.
-enum class Variant { kPlain, kOptions, kEverything };
+// What a tile kernel is compiled for; each has all that those before it have. kBare takes sinks
+// alone. kPlain adds masking and addresses, kOptions a traced scale, softcap, ALiBi and dropout,
+// and kEverything the biases and the gradients of biases and slopes.
+enum class Variant { kBare, kPlain, kOptions, kEverything };
+
+JSA_INLINE constexpr bool has_options(Variant variant) { return variant >= Variant::kOptions; }
 
 struct Launch {
   cudaStream_t stream;

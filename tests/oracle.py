@@ -108,8 +108,9 @@ def assert_near(results, expected, dtype):
 
 
 def way_of(pattern, device="cpu", dtype="float32"):
-    """For one head of size 64."""
-    q, k = (jax.ShapeDtypeStruct((*pattern.batch_shape[:-1], n, *pattern.batch_shape[-1:] or [1], 64), dtype) for n in pattern.shape)
+    """For heads of size 64."""
+    *batch, heads = pattern.batch_shape or (1,)
+    q, k = (jax.ShapeDtypeStruct((*batch, n, heads, 64), dtype) for n in pattern.shape)
     return jsa.explain(q, k, k, pattern, device=device).route.split(",")[0]
 
 

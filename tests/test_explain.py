@@ -57,13 +57,13 @@ def test_the_lowering_names_the_same_kernels_and_scratch():
 
 
 def test_counts_of_patterns():
-    lists = np.random.default_rng(0).integers(-1, 1024, (4, 1024, 3))
+    lists = np.random.default_rng(0).integers(-1, 1024, (1, 4, 1024, 3))
     explain, reports = partial(jsa.explain, *arrays(), device="cpu"), []
     report = explain(TopKPattern(lists, 1024, dynamic=True))
     assert (report.route, report.kept_pairs) == ("rows, CPU", 2 * (lists >= 0).sum())
     jax.eval_shape(lambda x: reports.append(explain(TopKPattern(x, 1024))), lists)
     assert (reports[0].kept_pairs, reports[0].computed_pairs) == (None, 2 * lists.size)
-    shared = TopKPattern(lists[0, :2], 1024, groups=np.arange(1024) % 2)
+    shared = TopKPattern(lists[0, 0, :2], 1024, groups=np.arange(1024) % 2)
     assert explain(shared).computed_pairs == 8 * 1024 * 3
     assert jsa.explain(*arrays(T=0, S=5)).computed_pairs == 0
 

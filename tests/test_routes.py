@@ -1,6 +1,6 @@
 """Every keyword that drops pairs, on every route: the results are right, and the route stays."""
 
-import io
+import tempfile
 from functools import cache, partial
 
 import jax
@@ -16,8 +16,9 @@ GLOBAL = masks.window(60, 60) | masks.blocks(np.eye(1, 44) + np.eye(44, 1, -43),
 
 
 def saved_and_loaded(pattern):
-    jsa.save(file := io.BytesIO(), pattern)
-    return jsa.load(io.BytesIO(file.getvalue()))
+    with tempfile.TemporaryDirectory() as folder:
+        jsa.save(f"{folder}/pattern.npz", pattern)
+        return jsa.load(f"{folder}/pattern.npz")
 
 
 def stored_blocks(block, shape=(1100, 1250), mask=None):

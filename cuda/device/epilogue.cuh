@@ -12,8 +12,17 @@ template <typename T>
 JSA_DEVICE T* at_token(T* start, const Tensor& tensor, int token) {
   uint32_t stride = 2 * tensor.heads * tensor.width;
   asm("" : "+r"(stride));  // or the compiler makes three instructions of the one below
-  return reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(start) +
+  using Byte = std::conditional_t<std::is_const_v<T>, const char, char>;
+  return reinterpret_cast<T*>(reinterpret_cast<Byte*>(start) +
                               uint64_t{stride} * static_cast<uint32_t>(token));
+}
+
+JSA_DEVICE void prefetch(const void* data) {
+#ifdef JSA_L2
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(data));
+#else
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(data));
+#endif
 }
 
 // How a warp shares out a staged fragment: a lane has 8 elements in each of kRows rows.
@@ -92,16 +101,19 @@ JSA_DEVICE void add_to(uint4* target, uint4 data) {
 
 // Stores a fragment at the 16 places from `first_place` on, or adds it to a result that
 // accumulates. With `earlier_share` (see RowTotals), what that held is scaled first.
-template <typename T, int kSize>
+template <typename T, bool kMayMove = true, int kSize>
 JSA_DEVICE void store_fragment(const float (&fragment)[kSize], const float (&factor)[2],
                                char* staging, const Tensor& target, int batch, int first_place,
                                int head, int first_column = 0,
                                const float* earlier_share = nullptr) {
   using Share = Staged<kSize>;
-  const int address = target.address(batch, first_place + lane() % 16);
+  const int address = target.address<kMayMove>(batch, first_place + lane() % 16);
   int tokens[Share::kRows];
   JSA_UNROLL
-  for (int i = 0; i < Share::kRows; ++i) tokens[i] = __shfl_sync(kAllLanes, address, Share::row(i));
+  for (int i = 0; i < Share::kRows; ++i) {
+    tokens[i] = kMayMove ? __shfl_sync(kAllLanes, address, Share::row(i))
+                         : target.address<false>(batch, first_place + Share::row(i));
+  }
   T* const start = target.result_row<T>(batch, 0, head) + first_column;
 
   stage_fragment<T>(fragment, factor, staging, [&](int column, typename Share::Rows& rows) {
@@ -112,9 +124,9 @@ JSA_DEVICE void store_fragment(const float (&fragment)[kSize], const float (&fac
           visit(i, reinterpret_cast<uint4*>(at_token(start + column, target, tokens[i])));
       }
     };
-    if (target.accumulates && !earlier_share)
+    if (kMayMove && target.accumulates && !earlier_share)
       return for_each_row([&](int i, uint4* place) { add_to<T>(place, rows[i]); });
-    if (target.accumulates) {
+    if (kMayMove && target.accumulates) {
       typename Share::Rows earlier = {};
       for_each_row([&](int i, uint4* place) { earlier[i] = *place; });
       JSA_UNROLL

@@ -35,6 +35,13 @@ JSA_DEVICE int lane() {
   return index;
 }
 
+// For a rare branch in a loop: what depends on this is worked out there, and holds no registers
+// through the loop.
+JSA_DEVICE int not_hoisted(int x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
+
 // Through a shuffle, so that the compiler knows that it is the same in every lane.
 JSA_DEVICE int warp() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
 

@@ -11,6 +11,9 @@ namespace jsa::cuda {
 template <int kColumns>
 class KeptEntries {
  public:
+  KeptEntries() = default;
+  JSA_DEVICE KeptEntries(uint32_t upper, uint32_t lower) : bits_{upper, lower} {}
+
   template <Axis kOwn>
   JSA_DEVICE void load(const Masking& masking, const TileMask& mask, Origin at) {
     take([&](int half) {

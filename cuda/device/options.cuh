@@ -41,8 +41,7 @@ class StepOptions {
   using Real = RealOf<T>;
   using Fragment = Real[kColumns / 2];
   using Values = QueryValues<kOwn, Real, kColumns / 2>;
-  static constexpr bool kAny = kVariant != Variant::kPlain,
-                        kBiases = kVariant == Variant::kEverything;
+  static constexpr bool kAny = has_options(kVariant), kBiases = kVariant == Variant::kEverything;
   static constexpr bool kOwnsQueries = kOwn == Axis::kQuery;
 
  public:

@@ -68,9 +68,10 @@ struct RowTotals {
   }
 
   // For a tile's fragment: joins the softmax over other keys that the results may hold already.
+  template <bool kMayMove = true>
   JSA_DEVICE void finish(const Problem& p, Origin at, bool stores_statistics = true) {
-    const int token = p.log_sum.address(at.batch, at.own + fragment_row(lane() % 2));
-    if (p.out.accumulates) {
+    const int token = p.log_sum.address<kMayMove>(at.batch, at.own + fragment_row(lane() % 2));
+    if (kMayMove && p.out.accumulates) {
       const auto earlier = [&](const Tensor& of) {
         return token < 0 ? kLowest<Real> : *of.result_row<Real>(at.batch, token, at.head);
       };
@@ -79,10 +80,22 @@ struct RowTotals {
     if (stores_statistics) store_statistics(p, at.batch, token, at.head);
   }
 
-  template <int kSize>
+  template <bool kMayMove = true, int kSize>
   JSA_DEVICE void store_out(const float (&out)[kSize], char* staging, const Problem& p,
                             Origin at) const {
-    store_fragment<T>(out, inverse, staging, p.out, at.batch, at.own, at.head, 0, &earlier_share);
+    store_fragment<T, kMayMove>(out, inverse, staging, p.out, at.batch, at.own, at.head, 0,
+                                &earlier_share);
+  }
+
+  // Starts to fetch what those two will read.
+  JSA_DEVICE static void prefetch_earlier(const Problem& p, Origin at) {
+    const int token = p.out.address(at.batch, at.own + lane() / 2);
+    if (!p.out.accumulates || token < 0) return;
+    const int64_t row = (int64_t{at.batch} * p.out.tokens + token) * p.out.heads + at.head;
+    prefetch(static_cast<Real*>(lane() % 2 ? p.row_max.data : p.log_sum.data) + row);
+    JSA_LOOP
+    for (int column = lane() % 2 * 16; column < p.out.width; column += 32)
+      prefetch(static_cast<T*>(p.out.data) + row * p.out.width + column);
   }
 
  private:

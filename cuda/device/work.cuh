@@ -15,9 +15,13 @@ struct WorkItem {
 // and within a section the longest lines go first.
 struct Schedule {
   int num_items;
-  int heads;         // of each example; an item covers query heads / heads of them
-  int own_rows;      // tokens in an item
-  int section_size;  // in heads, counted across examples
+  Divisor heads;       // of each example
+  int heads_per_item;  // query heads
+  int own_rows;        // places in an item
+  Divisor items_per_line;
+  // In heads, counted across examples. The last section may be smaller.
+  Divisor section_size, last_section_size;
+  Divisor lines_per_section;
 
   template <Axis kOwn>
   static Schedule make(const AttentionParams& p, const Launch& launch, int heads, int own_rows) {
@@ -31,22 +35,28 @@ struct Schedule {
         greater<int64_t>(launch.l2_bytes / 2 / greater<int64_t>(head_bytes, 1), 1);
     const int64_t section_size = ceil_div(all_heads, ceil_div(all_heads, fitting));
     const int lines = ceil_div(kOwn == Axis::kQuery ? p.query.places() : p.key.places(), kTile);
-    return {static_cast<int>(all_heads * lines * (kTile / own_rows)), heads, own_rows,
-            static_cast<int>(section_size)};
+    return {static_cast<int>(all_heads * lines * (kTile / own_rows)),
+            Divisor(heads),
+            p.query.heads / heads,
+            own_rows,
+            Divisor(kTile / own_rows),
+            Divisor(section_size),
+            Divisor((all_heads - 1) % section_size + 1),
+            Divisor(section_size * lines)};
   }
 
   __device__ WorkItem item(const AttentionParams& p, const TileLists& lists, int index) const {
-    const int items_per_line = kTile / own_rows;
     const int slice = index % items_per_line;
-    index /= items_per_line;
-    const int section_start = index / (section_size * lists.num_lines) * section_size;
-    const int size = lesser(section_size, p.batch * heads - section_start);
+    index = index / items_per_line;
+    const int section_start = index / lines_per_section * section_size.value();
+    const bool is_last = section_start + section_size.value() >= p.batch * heads.value();
+    const Divisor& size = is_last ? last_section_size : section_size;
     index -= section_start * lists.num_lines;
     const int head = section_start + index % size;
 
     WorkItem item;
     item.batch = head / heads;
-    item.num_heads = p.query.heads / heads;
+    item.num_heads = heads_per_item;
     item.first_head = head % heads * item.num_heads;
     const int line = line_by_rank(lists, item.batch, item.first_head, index / size);
     item.own_start = line * kTile + slice * own_rows;

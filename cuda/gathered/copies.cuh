@@ -31,17 +31,13 @@ class Source {
   const uint16_t* const start_;
 };
 
-// What `key_mask` excludes arrives as zeros.
 template <int kThreads, typename Tile>
-JSA_DEVICE void start_copy_of_owned(Tile& tile, const Tensor& tensor, const Owned& owned,
-                                    const uint32_t* key_mask = nullptr) {
+JSA_DEVICE void start_copy_of_owned(Tile& tile, const Tensor& tensor, const Owned& owned) {
   const Source source(tensor, owned.batch);
   JSA_UNROLL
   for (int down = 0; down < Tile::kRows; down += kThreads / 8) {
     const int row = down + threadIdx.x / 8;
-    const int token = owned.token(row);
-    source.start_copy<kThreads>(tile, down, token < 0 || is_excluded(key_mask, token) ? -1 : token,
-                                owned.head(row));
+    source.start_copy<kThreads>(tile, down, owned.token(row), owned.head(row));
   }
 }
 
@@ -78,10 +74,11 @@ JSA_DEVICE void start_copy_of_float(float& target, const float* source) {
                : "memory");
 }
 
+// The rows that `key_mask` excludes are stored as zeros.
 template <typename T, int kSize>
 JSA_DEVICE void store_owned(const float (&fragment)[kSize], const float (&factor)[2], char* staging,
                             const Tensor& target, const Owned& owned, int first_row,
-                            int first_column = 0) {
+                            int first_column = 0, const uint32_t* key_mask = nullptr) {
   T* const start = target.result_row<T>(owned.batch, 0, 0) + first_column;
   stage_fragment<T>(fragment, factor, staging, [&](int column, const auto& rows) {
     JSA_UNROLL
@@ -89,7 +86,7 @@ JSA_DEVICE void store_owned(const float (&fragment)[kSize], const float (&factor
       const int row = first_row + Staged<kSize>::row(i), token = owned.token(row);
       T* const place = at_token(start + (owned.head(row) * target.width + column), target, token);
       if (token >= 0 && first_column + column < target.width)
-        *reinterpret_cast<uint4*>(place) = rows[i];
+        *reinterpret_cast<uint4*>(place) = is_excluded(key_mask, token) ? uint4{} : rows[i];
     }
   });
 }

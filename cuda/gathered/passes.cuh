@@ -58,14 +58,14 @@ JSA_DEVICE void wait_for_copies() {
   __syncthreads();
 }
 
-template <typename Mma>
+template <typename Mma, bool kMasked>
 __global__ void __launch_bounds__(Mma::kThreads, Mma::blocks(Pass::kForward))
     forward_kernel(const __grid_constant__ RowParams p, const Schedule<Axis::kQuery> schedule) {
   using T = typename Mma::T;
   constexpr int kFragments = Mma::kFragments, kStep = Mma::kStepRows;
   auto& shared = shared_storage<ForwardStorage<Mma>>();
   const Owned owned = schedule.own(p);
-  Walk<Axis::kQuery, kStep> walk(p, owned);
+  Walk<Axis::kQuery, kStep, kMasked> walk(p, owned);
   start_copy_of_owned<Mma::kThreads>(shared.query(), p.query, owned);
   const Source keys(p.key, owned.batch), values(p.value, owned.batch);
   const int first_row = 16 * kFragments * warp(), key_head = p.key_head(owned.first_head);
@@ -101,6 +101,9 @@ __global__ void __launch_bounds__(Mma::kThreads, Mma::blocks(Pass::kForward))
     float scores[kFragments][kStep / 2];
     uint32_t weights[kFragments][kStep / 4];
     const Step<kStep> step = ahead;
+    KeptEntries<kStep> kept[kFragments];
+    JSA_UNROLL
+    for (int f = 0; f < kFragments; ++f) kept[f] = walk.kept(step, first_row + 16 * f);
     Mma::overlap([&] { query.start_times_transposed(scores, shared.key[count % Mma::kKeyStages]); },
                  [&] {
                    more = walk.next(ahead);
@@ -113,7 +116,7 @@ __global__ void __launch_bounds__(Mma::kThreads, Mma::blocks(Pass::kForward))
     }
     JSA_UNROLL
     for (int f = 0; f < kFragments; ++f) {
-      walk.drop_others(scores[f], step, first_row + 16 * f);
+      if (__builtin_expect(step.is_partial, false)) kept[f].drop_others(scores[f]);
       float correction[2];
       const auto emit = [&](int i, float a, float b) { weights[f][i / 2] = pack_pair<T>(a, b); };
       if (softmax[f].absorb(scores[f], scale, count == 0, correction, emit)) {
@@ -180,11 +183,30 @@ JSA_DEVICE void prepare_queries(const RowBackwardParams& p, const Owned& owned, 
   }
 }
 
+// Gives the saved statistics of each entry of a fragment. A lane loads those of two queries.
+template <Axis kOwn, int kRows>
+JSA_DEVICE auto statistics(const Problem& p, const Owned& owned, const Step<kRows>& step,
+                           int first_row) {
+  const auto load = [&](int i) {
+    const int row = not_hoisted(first_row) + fragment_row(i), batch = not_hoisted(owned.batch);
+    return kOwn == Axis::kKey
+               ? Statistics<float>::of(p, batch, step.tokens[i % (kRows / 32)], step.head)
+               : Statistics<float>::of(p, batch, owned.token(row), owned.head(row));
+  };
+  return [first = load(0), second = load(1)](int entry, bool) {
+    if (kOwn == Axis::kQuery) return half_of(entry) ? second : first;
+    const Statistics<float> own = entry < 16 ? first : second;
+    const int holder = fragment_column(entry % 16);
+    return Statistics<float>{__shfl_sync(kAllLanes, own.row_max, holder),
+                             __shfl_sync(kAllLanes, own.log_sum, holder)};
+  };
+}
+
 // Two gradients of 256 columns do not fit in registers: each half gets its own block.
 template <typename Mma, Axis kOwn>
 constexpr int kGradientColumns = kOwn == Axis::kKey ? lesser(Mma::kHeadSize, 128) : Mma::kHeadSize;
 
-template <typename Mma, Axis kOwn>
+template <typename Mma, Axis kOwn, bool kMasked>
 __global__ void __launch_bounds__(Mma::kThreads,
                                   Mma::blocks(kOwn == Axis::kKey ? Pass::kByKey : Pass::kByQuery))
     backward_kernel(const __grid_constant__ RowBackwardParams p, const Schedule<kOwn> schedule) {
@@ -195,11 +217,9 @@ __global__ void __launch_bounds__(Mma::kThreads,
   using Values = QueryValues<kOwn, float, kStep / 2>;
   auto& shared = shared_storage<BackwardStorage<Mma>>();
   const Owned owned = schedule.own(p);
-  Walk<kOwn, kStep> walk(p, owned);
-  const uint32_t* const key_mask = kOwnsKeys ? key_mask_bits(p.masking, owned.batch) : nullptr;
-  start_copy_of_owned<Mma::kThreads>(shared.owned[0], kOwnsKeys ? p.key : p.query, owned, key_mask);
-  start_copy_of_owned<Mma::kThreads>(shared.owned[1], kOwnsKeys ? p.value : p.d_out, owned,
-                                     key_mask);
+  Walk<kOwn, kStep, kMasked> walk(p, owned);
+  start_copy_of_owned<Mma::kThreads>(shared.owned[0], kOwnsKeys ? p.key : p.query, owned);
+  start_copy_of_owned<Mma::kThreads>(shared.owned[1], kOwnsKeys ? p.value : p.d_out, owned);
   const Source sources[] = {{kOwnsKeys ? p.query : p.key, owned.batch},
                             {kOwnsKeys ? p.d_out : p.value, owned.batch}};
   const int first_row = 16 * kFragments * warp(), key_head = p.key_head(owned.first_head);
@@ -234,6 +254,9 @@ __global__ void __launch_bounds__(Mma::kThreads,
   JSA_LOOP
   for (int stage = 0; more; stage ^= 1) {
     const Step<kStep> step = ahead;
+    KeptEntries<kStep> kept[kFragments];
+    JSA_UNROLL
+    for (int f = 0; f < kFragments; ++f) kept[f] = walk.kept(step, first_row + 16 * f);
     const auto& streamed = shared.streamed[stage];
     const auto numbers = [&](const auto& of_stage, int f) -> const float* {
       return kOwnsKeys ? of_stage[stage] : of_stage[0] + first_row + 16 * f;
@@ -255,16 +278,10 @@ __global__ void __launch_bounds__(Mma::kThreads,
     for (int f = 0; f < kFragments; ++f) {
       const Values shift(numbers(shared.shift, f));
       if (__builtin_expect(step.is_partial | any_large, false)) {
-        walk.drop_others(weights[f], step, first_row + 16 * f);
-        const auto statistics_of = [&](int entry, bool) {
-          const int row = first_row + 16 * f + fragment_row(half_of(entry));
-          const int token = kOwnsKeys ? __shfl_sync(kAllLanes, step.tokens[entry / 16],
-                                                    fragment_column(entry % 16))
-                                      : owned.token(row);
-          return Statistics<float>::of(p, owned.batch, token,
-                                       kOwnsKeys ? step.head : owned.head(row));
-        };
-        if (any_large) shift_large_rows<T>(weights[f], scale, shift, statistics_of);
+        kept[f].drop_others(weights[f]);
+        if (any_large)
+          shift_large_rows<T>(weights[f], scale, shift,
+                              statistics<kOwn>(p, owned, step, first_row + 16 * f));
       }
       recompute_weights<T>(weights[f], scale, shift);
     }
@@ -283,18 +300,20 @@ __global__ void __launch_bounds__(Mma::kThreads,
     wait_for_copies<Mma, 0>();
   }
 
+  const uint32_t* const key_mask =
+      kOwnsKeys && kMasked ? key_mask_bits(p.masking, owned.batch) : nullptr;
   JSA_UNROLL
   for (int f = 0; f < kFragments; ++f) {
     store_owned<T>(gradient[f], {scale, scale}, staging(shared), kOwnsKeys ? p.d_key : p.d_query,
-                   owned, first_row + 16 * f, first_column);
+                   owned, first_row + 16 * f, first_column, key_mask);
     if (!kOwnsKeys) continue;
     store_owned<T>(d_value[f], {1, 1}, staging(shared), p.d_value, owned, first_row + 16 * f,
-                   first_column);
+                   first_column, key_mask);
   }
 }
 
-template <typename Mma, Pass kPass>
-cudaError_t launch_pass(const RowParams& forward, const Launch& launch) {
+template <typename Mma, Pass kPass, bool kMasked>
+cudaError_t launch_variant(const RowParams& forward, const Launch& launch) {
   constexpr Axis kOwn = kPass == Pass::kByKey ? Axis::kKey : Axis::kQuery;
   const auto start = [&](auto kernel, const auto& p, int bytes, int halves) {
     const Schedule<kOwn> schedule(p, Mma::kRows);
@@ -303,12 +322,19 @@ cudaError_t launch_pass(const RowParams& forward, const Launch& launch) {
                         schedule);
   };
   if constexpr (kPass == Pass::kForward) {
-    return start(kListed<forward_kernel<Mma>>, forward, ForwardStorage<Mma>::bytes(), 1);
+    return start(kListed<forward_kernel<Mma, kMasked>>, forward, ForwardStorage<Mma>::bytes(), 1);
   } else {
-    return start(kListed<backward_kernel<Mma, kOwn>>,
+    return start(kListed<backward_kernel<Mma, kOwn, kMasked>>,
                  static_cast<const RowBackwardParams&>(forward), sizeof(BackwardStorage<Mma>),
                  Mma::kHeadSize / kGradientColumns<Mma, kOwn>);
   }
+}
+
+// Even unused, the code for masking costs these short loops a twentieth of their time.
+template <typename Mma, Pass kPass>
+cudaError_t launch_pass(const RowParams& p, const Launch& launch) {
+  return p.masking.any_arrays() ? launch_variant<Mma, kPass, true>(p, launch)
+                                : launch_variant<Mma, kPass, false>(p, launch);
 }
 
 // Launches `Mma<T, head size>`. For the backward passes, `p` is a RowBackwardParams.

@@ -5,7 +5,7 @@
 
 #include "common/masking.h"
 #include "common/row_walk.h"
-#include "cuda/device/fragment.cuh"
+#include "cuda/device/kept.cuh"
 #include "cuda/launch.h"
 
 namespace jsa::cuda::gathered {
@@ -94,12 +94,12 @@ struct Step {
   int slots[kRows / 32];   // of their blocks' masks, or -1
   int head;                // of the queries
   bool is_partial;         // some of its pairs are dropped
-  bool is_masked;          // some may be dropped by the arrays of Masking
 };
 
 // Under masking, each example has its own copy of the plan's indices. A block that the masking
-// empties is -1 there, and block b is -2 - b if the masking may drop some of its pairs.
-template <Axis kOwn, int kRows>
+// empties is -1 there, and block b is -2 - b if the masking may drop some of its pairs. By key,
+// key_mask alone marks no block so: an excluded key spoils only its own row, which is not stored.
+template <Axis kOwn, int kRows, bool kMasked>
 class Walk {
  public:
   JSA_DEVICE Walk(const typename Side<kOwn>::Params& p, const Owned& owned)
@@ -110,53 +110,60 @@ class Walk {
     fetch();
   }
 
-  // Skips steps that are all padding.
+  // Skips steps that keep no pair.
   JSA_DEVICE bool next(Step<kRows>& step) {
     while (fetched_.head >= 0) {
       step = fetched_;
-      bool any = false, is_partial = false;
-      const uint32_t* key_mask = nullptr;
-      step.is_masked = masked_indices() && restore_masked_blocks(step);
-      if (kOwn == Axis::kQuery && step.is_masked) key_mask = key_mask_bits(masking_, owned_.batch);
+      bool is_partial = false, any = true;
       JSA_UNROLL
       for (int i = 0; i < kRows / 32; ++i) {
-        const unsigned block = step.tokens[i], last = lists_.other_tokens - 1;
-        const unsigned token = block << lists_.other_shift | inside(number(i) - kRows);
-        const bool is_kept =
-            block <= last >> lists_.other_shift && token <= last && !is_excluded(key_mask, token);
-        step.tokens[i] = is_kept ? static_cast<int>(token) : -1;
-        any |= is_kept;
-        is_partial |= !is_kept || is_cut(step, i);
+        step.tokens[i] = token_in(fetched_.tokens[i], i);
+        is_partial |= step.tokens[i] < 0 || is_cut(step.tokens[i], step.slots[i]);
       }
+      step.is_partial = __any_sync(kAllLanes, is_partial);
+      if (__builtin_expect(step.is_partial, false)) any = restore_masked_blocks(step);
       fetch();
-      step.is_partial = __any_sync(kAllLanes, is_partial) | step.is_masked;
-      if (__any_sync(kAllLanes, any)) return true;
+      if (any) return true;
     }
     return false;
   }
 
-  // Sets the scores of dropped pairs to -inf, in a fragment that starts at `first_row`.
-  JSA_DEVICE void drop_others(float (&scores)[kRows / 2], const Step<kRows>& step,
-                              int first_row) const {
-    if (__builtin_expect(!step.is_partial, true)) return;
-    JSA_UNROLL
+  // Of the fragment that starts at `first_row`. Ask before the products take their registers.
+  JSA_DEVICE KeptEntries<kRows> kept(const Step<kRows>& step, int first_row) const {
+    if (__builtin_expect(!step.is_partial, true)) return {};
+    first_row = not_hoisted(first_row);
+    const bool masks_pairs =
+        kMasked && (masking_.num_matrices || masking_.ranges || masking_.query_ids);
+    // For this thread's two rows: bit 8j + 2i + e is for its column 32i + 8j + e.
+    uint32_t upper = 0, lower = 0;
+    JSA_LOOP
     for (int i = 0; i < kRows / 32; ++i) {
-      uint32_t rows = step.tokens[i] < 0 ? 0
-                      : is_cut(step, i)  ? kept_rows(step, i, first_row)
-                                         : ~0u;
-      if (step.is_masked && rows) rows &= unmasked_rows(step.tokens[i], step.head, first_row);
-      __syncwarp();
+      // By value, or the arrays would leave the registers.
+      const int token = i ? +step.tokens[kRows / 32 - 1] : +step.tokens[0];
+      const int slot = i ? +step.slots[kRows / 32 - 1] : +step.slots[0];
+      uint32_t rows = token < 0 ? 0 : kAllRows;
+      if (rows && is_cut(token, slot)) rows = kept_rows(token, slot, step.head, first_row);
+      if (rows && masks_pairs) rows &= unmasked_rows(token, step.head, first_row);
+      if (__all_sync(kAllLanes, rows == 0 || rows == kAllRows)) {
+        const uint32_t bits = (__ballot_sync(kAllLanes, rows) >> lane() % 4 * 2 & 0x03030303)
+                              << 2 * i;
+        upper |= bits, lower |= bits;
+        continue;
+      }
       JSA_UNROLL
       for (int n = 0; n < 8; ++n) {
-        const int entry = n / 2 * 4 + n % 2;
-        const uint32_t bits = __shfl_sync(kAllLanes, rows, fragment_column(entry)) >> lane() / 4;
-        if (!(bits & 1)) scores[16 * i + entry] = -INFINITY;
-        if (!(bits & 256)) scores[16 * i + entry + 2] = -INFINITY;
+        const uint32_t bits =
+            __shfl_sync(kAllLanes, rows, fragment_column(n / 2 * 4 + n % 2)) >> lane() / 4;
+        const int place = n / 2 * 8 + n % 2 + 2 * i;
+        upper |= (bits & 1) << place, lower |= (bits >> 8 & 1) << place;
       }
     }
+    return {upper, lower};
   }
 
  private:
+  static constexpr uint32_t kAllRows = 0xFFFF;
+
   JSA_DEVICE int inside(int number) const { return number & ((1 << lists_.other_shift) - 1); }
 
   // Of this lane's i-th pair in the step to be fetched.
@@ -165,17 +172,34 @@ class Walk {
   JSA_DEVICE void open_list() {
     matrix_ = lists_.matrix(owned_.batch, head_);
     range_ = RowWalk<>(lists_, matrix_).pairs(owned_.first_token);
-    indices_ = masked_indices() ? masked_indices().template of<int32_t>(owned_.batch, head_)
-                                : lists_.indices + matrix_ * lists_.num_entries;
+    indices_ = kMasked ? masked_indices().template of<int32_t>(not_hoisted(owned_.batch), head_)
+                       : lists_.indices + matrix_ * lists_.num_entries;
   }
 
   JSA_DEVICE const Table& masked_indices() const { return masking_.side(kOwn).indices; }
 
-  // Returns whether the step has any.
-  JSA_DEVICE static bool restore_masked_blocks(Step<kRows>& step) {
+  // This lane's i-th token of the step that was fetched last, or -1 if `block` is out of range.
+  JSA_DEVICE int token_in(unsigned block, int i) const {
+    const unsigned last = lists_.other_tokens - 1;
+    const unsigned token = block << lists_.other_shift | inside(number(i) - kRows);
+    return block <= last >> lists_.other_shift && token <= last ? token : -1;
+  }
+
+  // So far those were taken for padding, which spares plain steps a test. Returns whether the step
+  // keeps any token.
+  JSA_DEVICE bool restore_masked_blocks(Step<kRows>& step) const {
     bool any = false;
     JSA_UNROLL
-    for (int& block : step.tokens) any |= block < -1, block = greater(block, -2 - block);
+    for (int i = 0; i < kRows / 32; ++i) {
+      int& token = step.tokens[i];
+      if (kMasked && fetched_.tokens[i] < -1) {
+        token = token_in(-2 - fetched_.tokens[i], i);
+        if (kOwn == Axis::kQuery && token >= 0 &&
+            is_excluded(key_mask_bits(masking_, not_hoisted(owned_.batch)), token))
+          token = -1;
+      }
+      any |= token >= 0;
+    }
     return __any_sync(kAllLanes, any);
   }
 
@@ -204,18 +228,19 @@ class Walk {
     range_.begin += kRows;
   }
 
-  JSA_DEVICE bool is_cut(const Step<kRows>& step, int i) const {
-    const int ahead = step.tokens[i] - owned_.first_token;
+  JSA_DEVICE bool is_cut(int token, int slot) const {
+    const int ahead = token - owned_.first_token;
     const bool crosses = kOwn == Axis::kQuery ? ahead > 0 : ahead < (1 << owned_.shift) - 1;
-    return step.slots[i] >= 0 || (masking_.is_causal && crosses);
+    return slot >= 0 || (masking_.is_causal && crosses);
   }
 
-  // A bit for each row of a fragment: it keeps its pair with this lane's i-th token.
-  JSA_DEVICE uint32_t kept_rows(const Step<kRows>& step, int i, int first_row) const {
-    const int token = step.tokens[i], slot = lesser(step.slots[i], lists_.num_slots - 1);
+  // A bit for each row of a fragment: it keeps its pair with `token`.
+  JSA_DEVICE uint32_t kept_rows(int token, int slot, int query_head, int first_row) const {
+    slot = lesser(slot, lists_.num_slots - 1);
     const uint32_t* const bits =
-        lists_.bits + (lists_.matrix(owned_.batch, step.head) * lists_.num_slots + slot) *
-                          lists_.words_per_block();
+        lists_.bits +
+        (lists_.matrix(not_hoisted(owned_.batch), query_head) * lists_.num_slots + slot) *
+            lists_.words_per_block();
     uint32_t kept = 0;
     _Pragma("unroll 4")
     for (int row = 0; row < 16; ++row) {
@@ -232,7 +257,7 @@ class Walk {
   // The same for the arrays of Masking. A fragment has 16 tokens of one head, or fewer of several.
   JSA_DEVICE uint32_t unmasked_rows(int token, int query_head, int first_row) const {
     constexpr Axis kStreamed = opposite(kOwn);
-    const int count = lesser(1 << owned_.shift, 16), batch = owned_.batch;
+    const int count = lesser(1 << not_hoisted(owned_.shift), 16), batch = not_hoisted(owned_.batch);
     const int first =
         owned_.first_token + ((owned_.first_row + first_row) & ((1 << owned_.shift) - 1));
     if (first >= owned_.tokens) return 0;

@@ -8,8 +8,8 @@ namespace {
 
 template <typename P, Axis kOwn>
 __global__ void __launch_bounds__(kThreads)
-    backward_kernel(const __grid_constant__ BackwardParams p, const Schedule schedule,
-                    const Workspace workspace) {
+    backward_kernel(const __grid_constant__ BackwardParams p,
+                    const __grid_constant__ Schedule schedule, const Workspace workspace) {
   using Real = typename P::Real;
   using Side = BackwardSide<kOwn>;
   __shared__ P products;

@@ -8,8 +8,8 @@ namespace {
 
 template <typename P>
 __global__ void __launch_bounds__(kThreads)
-    forward_kernel(const __grid_constant__ AttentionParams p, const Schedule schedule,
-                   int first_block) {
+    forward_kernel(const __grid_constant__ AttentionParams p,
+                   const __grid_constant__ Schedule schedule, int first_block) {
   using Real = typename P::Real;
   __shared__ P products;
   const WorkItem item = schedule.item(p, p.by_query, blockIdx.x);

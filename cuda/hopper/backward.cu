@@ -22,6 +22,7 @@ struct Config {
   using T = T_;
   static constexpr int kHeadSize = kHeadSize_;
   static constexpr Variant kVariant = kVariant_;
+  static constexpr bool kMayMove = kVariant != Variant::kBare, kMayMask = kMayMove;
   // The warpgroups take 64 keys each. Where the gradients of those would not fit in registers,
   // they take half the columns of the same 64 keys.
   static constexpr bool kShareKeys = kHeadSize > 128;
@@ -72,15 +73,15 @@ JSA_DEVICE float* query_sums(const Workspace& workspace, int64_t first_row, int 
 }
 
 template <typename C>
-JSA_DEVICE void produce_keys(const BackwardParams& p, Operand key, Operand value,
-                             Storage<C>& shared) {
+JSA_DEVICE void produce_keys(const BackwardParams& p, Operand<C::kMayMove> key,
+                             Operand<C::kMayMove> value, Storage<C>& shared) {
   Cursor<C::kKeyStages> place;
   shared.steps.for_each([&](const PostedStep& step) {
     if ((step.flags & (kFirst | kNothing)) != kFirst) return;
     const TileOrigin origin{step.batch, step.own_start, p.key_head(step.head)};
     if (C::kKeyStages == 1) {
-      key.prefetch<typename C::KeyTile>(origin);
-      value.prefetch<typename C::ValueTile>(origin);
+      key.template prefetch<typename C::KeyTile>(origin);
+      value.template prefetch<typename C::ValueTile>(origin);
     }
     Barrier& loaded = shared.key_ring.acquire(place);
     key.load(shared.key[place.stage()], origin, loaded);
@@ -91,8 +92,8 @@ JSA_DEVICE void produce_keys(const BackwardParams& p, Operand key, Operand value
 
 // Two producers share each stage of queries. Each brings one tile, and one number for each query.
 template <typename C, typename Tile>
-JSA_DEVICE void produce_by_query(const BackwardParams& p, Operand operand, const void* numbers,
-                                 Tile (&tiles)[C::kStages],
+JSA_DEVICE void produce_by_query(const BackwardParams& p, Operand<C::kMayMove> operand,
+                                 const void* numbers, Tile (&tiles)[C::kStages],
                                  float (&staged)[C::kStages][C::kStepQueries], Storage<C>& shared) {
   Cursor<C::kStages> place;
   shared.steps.for_each([&](const PostedStep& step) {
@@ -121,8 +122,11 @@ class Consumer {
   JSA_DEVICE void run() {
     for (flags_ = shared_.steps.wait(step_place_); !(flags_ & kEnd);) {
       const PostedStep& first = shared_.steps[step_place_];
-      const int head = first.head / (p_.query.heads / p_.d_key.heads);
+      const int head = first.head / p_.heads_per_d_key;
       const TileOrigin origin{first.batch, first.own_start + own_row(), head};
+      if (C::kMayMove && p_.d_key.addresses)
+        prefetch(p_.d_key.addresses + origin.batch * p_.d_key.address_stride +
+                 lesser(origin.place, p_.d_key.num_addresses - 1));
       clear(d_key_);
       clear(d_value_);
       if (flags_ & kNothing) {
@@ -155,7 +159,7 @@ class Consumer {
     const Origin at{step.batch, step.head, step.own_start + own_row(), step.start};
     KeptEntries<C::kStepQueries> kept;
     // Ahead of the products, while their registers are still free.
-    load_kept<Axis::kKey>(kept, p_, step, flags_ & kMasked, at, nullptr);
+    if (C::kMayMask) load_kept<Axis::kKey>(kept, p_, step, flags_ & kMasked, at, nullptr);
     const StepOptions<T, C::kVariant, Axis::kKey, C::kStepQueries> options(p_, step.scores, at);
 
     float weights[kScores], d_scores[kScores];
@@ -170,10 +174,10 @@ class Consumer {
     }
     wait_for_products<1>();
     settle(weights);
-    if constexpr (C::kVariant == Variant::kPlain) {
+    if constexpr (!has_options(C::kVariant)) {
       if (flags_ & (kPartial | kLarge)) {
         kept.drop_others(weights);
-        if (__builtin_expect(flags_ & kLarge, false))
+        if ((flags_ & kLarge) && any_large_row<Axis::kKey, kScores>(shared_.shift[stage]))
           shift_large_rows<T>(weights, scale_, shift, workspace_, first_row(step));
       }
       recompute_weights<T>(weights, scale_, shift);
@@ -183,7 +187,7 @@ class Consumer {
     if (kAfterAnother) wait_for_d_scores();
     wait_for_products<0>();
     settle(d_scores);
-    if constexpr (C::kVariant == Variant::kPlain) {
+    if constexpr (!has_options(C::kVariant)) {
       pull_back_softmax(d_scores, weights, Values(shared_.delta[stage]));
     } else {
       options.pull_back(p_, weights, d_scores, kept, flags_ & kPartial, shared_.shift[stage],
@@ -297,10 +301,10 @@ class Consumer {
         C::kShareKeys ? shared_.staging[warp_]
                       : shared_.d_scores[d_scores_read_ % 2].bytes + warp_ * kStoreStagingBytes;
     if (C::kShareKeys) wait_for_background_reads();
-    store_fragment<T>(d_value_, {boost, boost}, staging, p_.d_value, origin.batch, origin.place,
-                      origin.head, own_value_column());
-    store_fragment<T>(d_key_, {scale, scale}, staging, p_.d_key, origin.batch, origin.place,
-                      origin.head, own_column());
+    store_fragment<T, C::kMayMove>(d_value_, {boost, boost}, staging, p_.d_value, origin.batch,
+                                   origin.place, origin.head, own_value_column());
+    store_fragment<T, C::kMayMove>(d_key_, {scale, scale}, staging, p_.d_key, origin.batch,
+                                   origin.place, origin.head, own_column());
   }
 
   JSA_DEVICE int group() const { return warp_ / 4; }
@@ -332,16 +336,29 @@ class Consumer {
   float d_key_[C::kOwnColumns / 2], d_value_[C::kOwnValueColumns / 2];
 };
 
+// By the whole block, once. Without any, no step need look for them.
+JSA_DEVICE bool any_large_row_in_call(const BackwardParams& p, const Workspace& workspace) {
+  const uint32_t* const by_tile = reinterpret_cast<const uint32_t*>(workspace.any_large);
+  const int tiles = workspace_row(p, p.batch, 0, 0) / kTile;
+  uint32_t found = 0;
+  _Pragma("unroll 8")
+  for (int tile = threadIdx.x; tile < tiles; tile += kThreads) found |= __ldg(by_tile + tile);
+  return __syncthreads_or(found);
+}
+
 template <typename C>
 __global__ void __launch_bounds__(kThreads, 1)
     backward_kernel(const __grid_constant__ BackwardParams p,
-                    const __grid_constant__ TensorMaps maps, const Schedule schedule,
+                    const __grid_constant__ TensorMaps maps,
+                    const __grid_constant__ Schedule schedule,
                     const __grid_constant__ Workspace workspace) {
   Storage<C>& shared = shared_storage<Storage<C>>();
+  const uint32_t always =
+      has_options(C::kVariant) || !any_large_row_in_call(p, workspace) ? 0 : kLarge;
   take_role<kConsumerRegisters>(
       [&] {
         shared.steps.template post_all<C::kVariant, Axis::kKey, C::kStepQueries>(
-            p, p.by_key, schedule, workspace);
+            p, p.by_key, schedule, workspace, nullptr, always);
       },
       [&](int producer) {
         if (producer == 1) {
@@ -354,7 +371,8 @@ __global__ void __launch_bounds__(kThreads, 1)
                            shared);
         }
       },
-      [&](int consumer_warp) JSA_INLINED { Consumer<C>(p, workspace, shared, consumer_warp).run(); });
+      [&](int consumer_warp)
+          JSA_INLINED { Consumer<C>(p, workspace, shared, consumer_warp).run(); });
 }
 
 constexpr int kRoundingWarps = 4;
@@ -376,8 +394,8 @@ __global__ void __launch_bounds__(32 * kRoundingWarps)
     memcpy(d_query + 4 * j, &entries, sizeof(entries));
   }
   const float scale = scale_of<float>(p, batch);
-  store_fragment<typename C::T>(d_query, {scale, scale}, staging[warp()], p.d_query, batch, query,
-                                head);
+  store_fragment<typename C::T, C::kMayMove>(d_query, {scale, scale}, staging[warp()], p.d_query,
+                                             batch, query, head);
 }
 
 template <typename C>

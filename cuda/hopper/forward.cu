@@ -19,13 +19,14 @@ struct Config {
   using T = T_;
   static constexpr int kHeadSize = kHeadSize_;
   static constexpr Variant kVariant = kVariant_;
+  static constexpr bool kMayMove = kVariant != Variant::kBare, kMayMask = kMayMove;
   static constexpr int kStepKeys = kHeadSize <= 192 ? 128 : 64;
   static constexpr int kQueryStages = kHeadSize <= 128 ? 2 : 1;
   static constexpr int kStages = kHeadSize <= 64 ? 4 : 2;
   static constexpr bool kStagesBits = kHeadSize != 192;  // whose tiles leave no room
   // With small heads, the softmax outlasts the products. The values' product then starts in slices
   // between the exponentials.
-  static constexpr bool kSlicesValues = kHeadSize <= 64 && kVariant == Variant::kPlain;
+  static constexpr bool kSlicesValues = kHeadSize <= 64 && !has_options(kVariant);
   using QueryTile = SharedTile<kTile, kHeadSize>;
   using KeyTile = SharedTile<kStepKeys, kHeadSize>;
   using ValueTile = SharedTile<kStepKeys, value_size(kHeadSize)>;
@@ -51,18 +52,15 @@ struct Storage {
 };
 
 template <typename C>
-JSA_DEVICE void produce_queries(const AttentionParams& p, Operand query, Storage<C>& shared) {
+JSA_DEVICE void produce_queries(const AttentionParams& p, Operand<C::kMayMove> query,
+                                Storage<C>& shared) {
   Cursor<C::kQueryStages> place;
   shared.steps.for_each([&](const PostedStep& step) {
     if (!(step.flags & kFirst)) return;
     const TileOrigin origin{step.batch, step.own_start, step.head};
-    if (C::kQueryStages == 1) query.prefetch<typename C::QueryTile>(origin);
+    if (C::kQueryStages == 1) query.template prefetch<typename C::QueryTile>(origin);
     query.load(shared.query[place.stage()], origin, shared.query_ring.acquire(place));
     shared.query_ring.commit(place);
-    if (!p.out.accumulates) return;
-    prefetch_rows<kTile>(p.out, origin, /*element_bytes=*/2);
-    prefetch_rows<kTile>(p.row_max, origin, sizeof(float));
-    prefetch_rows<kTile>(p.log_sum, origin, sizeof(float));
   });
 }
 
@@ -76,7 +74,7 @@ class Consumer {
         shared_(shared),
         warp_(consumer_warp),
         scale_(p.scale),
-        boost_(C::kVariant == Variant::kPlain ? 1 : p.scores.boost) {}
+        boost_(!has_options(C::kVariant) ? 1 : p.scores.boost) {}
 
   JSA_DEVICE void run() {
     if (group() == 1) pass_turn(group());
@@ -84,7 +82,7 @@ class Consumer {
     // Every block has at least one step.
     uint32_t flags = step<Kind::kOpening>(shared_.steps.wait(step_place_));
     while (!(flags & kEnd)) {
-      if constexpr (C::kVariant == Variant::kPlain) {
+      if constexpr (!has_options(C::kVariant)) {
         while (flags == 0) flags = step<Kind::kPlain>(0);
         while (flags == kPartial) flags = step<Kind::kPlain>(kPartial);
       } else {
@@ -93,15 +91,14 @@ class Consumer {
         while (only == Only::kSlopes && flags == 0) flags = step<Kind::kPlain, Only::kSlopes>(0);
         while (only == Only::kDropout && flags == 0) flags = step<Kind::kPlain, Only::kDropout>(0);
       }
-      if (!(flags & kEnd) && (flags || C::kVariant != Variant::kPlain))
-        flags = step<Kind::kAny>(flags);
+      if (!(flags & kEnd) && (flags || has_options(C::kVariant))) flags = step<Kind::kAny>(flags);
     }
     shared_.value_ring.wait(value_place_);
     start_add_a_b<T>(out_, weights_, values());
     finish_values();
     RowTotals<T> totals = softmax_.totals(boost_);
-    totals.finish(p_, origin_);
-    totals.store_out(out_, shared_.staging[warp_], p_, origin_);
+    totals.template finish<C::kMayMove>(p_, origin_);
+    totals.template store_out<C::kMayMove>(out_, shared_.staging[warp_], p_, origin_);
   }
 
  private:
@@ -115,6 +112,7 @@ class Consumer {
   JSA_DEVICE uint32_t step(uint32_t flags) {
     constexpr bool kAfterAnother = kKind != Kind::kOpening;
     constexpr bool kInSlices = kKind == Kind::kPlain && C::kSlicesValues;
+    if (!C::kMayMask) flags &= ~kMasked;
     if (flags & kFirst) shared_.query_ring.wait(query_place_);
     shared_.key_ring.wait(key_place_);
 
@@ -138,10 +136,11 @@ class Consumer {
     RowTotals<T> finished;
     if (flags & kFirst) {
       finished = softmax_.totals(boost_);
-      if (kAfterAnother) finished.finish(p_, origin_);
+      if (kAfterAnother) finished.template finish<C::kMayMove>(p_, origin_);
       softmax_ = OnlineSoftmax<T>(step.sink);
       origin_ = at;
     }
+    if (C::kMayMove && (flags & kLast)) RowTotals<T>::prefetch_earlier(p_, at);
     shared_.steps.pop(step_place_);
     const uint32_t next_flags = shared_.steps.wait(step_place_);
 
@@ -150,7 +149,7 @@ class Consumer {
     shared_.key_ring.release(key_place_);
     if (flags & kLast) shared_.query_ring.release(query_place_);
     options.cap(scores);
-    const float unit = C::kVariant == Variant::kPlain ? scale_ : options.add_terms(scores);
+    const float unit = !has_options(C::kVariant) ? scale_ : options.add_terms(scores);
     if (flags & kPartial) kept.drop_others(scores);
     float correction[2];
     uint32_t weights[C::kStepKeys / 4];
@@ -178,7 +177,7 @@ class Consumer {
     JSA_UNROLL
     for (int i = 0; i < C::kStepKeys / 4; ++i) weights_[i] = weights[i] + zero;
     if (kAfterAnother && (flags & kFirst)) {
-      finished.store_out(out_, shared_.staging[warp_], p_, finished_origin);
+      finished.template store_out<C::kMayMove>(out_, shared_.staging[warp_], p_, finished_origin);
       clear(out_);
     } else if (kAfterAnother && rescale) {
       scale_rows(out_, correction);
@@ -234,7 +233,8 @@ class Consumer {
 template <typename C>
 __global__ void __launch_bounds__(kThreads, 1)
     forward_kernel(const __grid_constant__ AttentionParams p,
-                   const __grid_constant__ TensorMaps maps, const Schedule schedule,
+                   const __grid_constant__ TensorMaps maps,
+                   const __grid_constant__ Schedule schedule,
                    const __grid_constant__ Workspace workspace) {
   Storage<C>& shared = shared_storage<Storage<C>>();
   take_role<kConsumerRegisters>(
@@ -246,9 +246,11 @@ __global__ void __launch_bounds__(kThreads, 1)
         if (producer == 1) {
           produce_queries(p, {p.query, maps.query}, shared);
         } else if (producer == 2) {
-          produce_by_key(p, {p.key, maps.key}, shared.steps, shared.key, shared.key_ring);
+          produce_by_key<C::kMayMove>(p, {p.key, maps.key}, shared.steps, shared.key,
+                                      shared.key_ring);
         } else {
-          produce_by_key(p, {p.value, maps.value}, shared.steps, shared.value, shared.value_ring);
+          produce_by_key<C::kMayMove>(p, {p.value, maps.value}, shared.steps, shared.value,
+                                      shared.value_ring);
         }
       },
       [&](int consumer_warp) JSA_INLINED { Consumer<C>(p, shared, consumer_warp).run(); });

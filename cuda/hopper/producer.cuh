@@ -1,27 +1,13 @@
-// How a producer warp fills a stage. Tokens that lie in order come by TMA. Those with addresses
-// come row by row, by cp.async, into the same layout.
+// How a producer warp fills a stage. Tokens come by TMA where they lie in order or in runs, and
+// otherwise row by row, by cp.async, into the same layout.
 #pragma once
 
 #include "cuda/hopper/scheduler.cuh"
 
 namespace jsa::cuda::hopper {
 
-// Starts to bring a tile's rows into L2, for a load that cannot start yet.
-template <int kRows>
-JSA_DEVICE void prefetch_rows(const Tensor& tensor, TileOrigin origin, int element_bytes) {
-  const int bytes = tensor.width * element_bytes;
-  const int64_t example = int64_t{tensor.batch(origin.batch)} * tensor.tokens;
-  JSA_LOOP
-  for (int row = lane(); row < kRows; row += 32) {
-    const int token = tensor.address(origin.batch, origin.place + row);
-    const char* const start = static_cast<const char*>(tensor.data) +
-                              ((example + token) * tensor.heads + origin.head) * bytes;
-    JSA_LOOP
-    for (int offset = 0; token >= 0 && offset < bytes; offset += 128)
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(start + offset));
-  }
-}
-
+// Without kMayMove, the tensor has no addresses.
+template <bool kMayMove = true>
 struct Operand {
   const Tensor& tensor;
   const CUtensorMap& map;
@@ -29,26 +15,59 @@ struct Operand {
   // Fills kRows rows of the tile, from `first_row` on.
   template <typename Tile, int kRows = Tile::kRows>
   JSA_DEVICE void load(Tile& tile, TileOrigin origin, Barrier& loaded, int first_row = 0) const {
-    if (tensor.addresses) {
+    if (!kMayMove || !tensor.addresses) {
+      if (elect_one()) load_box<kRows>(tile, map, in_tensor(origin), loaded, first_row);
+    } else if (tensor.run) {
+      load_runs<kRows>(tile, origin, loaded, first_row);
+    } else {
       gather<kRows>(tile, origin, first_row);
       loaded.expect_copies();
-    } else if (elect_one()) {
-      load_box<kRows>(tile, map, in_tensor(origin), loaded, first_row);
     }
   }
 
+  // Starts to bring a tile into L2, for a load that cannot start yet.
   template <typename Tile>
   JSA_DEVICE void prefetch(TileOrigin origin) const {
-    if (tensor.addresses) {
-      prefetch_rows<Tile::kRows>(tensor, origin, /*element_bytes=*/2);
-    } else if (elect_one()) {
-      prefetch_box_to_l2<Tile>(map, in_tensor(origin));
+    if (!kMayMove || !tensor.addresses) {
+      if (elect_one()) prefetch_box_to_l2<Tile>(map, in_tensor(origin));
+      return;
+    }
+    const uint16_t* const start = tensor.row<uint16_t>(origin.batch, 0, origin.head);
+    JSA_LOOP
+    for (int row = lane(); row < Tile::kRows; row += 32) {
+      const int token = tensor.address(origin.batch, origin.place + row);
+      JSA_LOOP
+      for (int column = 0; token >= 0 && column < tensor.width; column += 64)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(at_token(start, tensor, token) + column));
     }
   }
 
  private:
   JSA_DEVICE TileOrigin in_tensor(TileOrigin origin) const {
     return {tensor.batch(origin.batch), origin.place, origin.head};
+  }
+
+  // A lane for each run. Its first and last places say which of them have tokens.
+  template <int kRows, typename Tile>
+  JSA_DEVICE void load_runs(Tile& tile, TileOrigin origin, Barrier& loaded, int first_row) const {
+    const int run = tensor.run, row = lane() * run, stride = tensor.run_stride.value();
+    if (elect_one()) loaded.expect_bytes(2 * kRows * Tile::kColumns);
+    __syncwarp();
+    if (row >= kRows) return;
+    int first = -1, last = -1;
+    if (origin.place + row < tensor.num_addresses) {
+      const int32_t* const table = tensor.addresses + origin.batch * tensor.address_stride;
+      first = __ldg(table + origin.place + row);
+      last = __ldg(table + lesser(origin.place + row + run, tensor.num_addresses) - 1);
+    }
+    // A place with no token has the complement of the nearest one in its run.
+    const int low = greater(first, ~first), high = greater(last, ~last);
+    const bool is_empty = (first & last) < 0 || low > high || high >= tensor.tokens;
+    const int missing = is_empty ? run : greater(run - 1 - (high - low) / tensor.run_stride, 0);
+    const int shift = first < 0 ? -missing : missing;
+    const int start = (is_empty ? 0 : low) + (run - greater(shift, 0)) * stride;
+    load_run(tile, map, {tensor.batch(origin.batch), start, origin.head}, shift, loaded,
+             first_row + row);
   }
 
   template <int kRows, typename Tile>
@@ -78,9 +97,9 @@ struct Operand {
   }
 };
 
-template <typename Tile, int kStages>
-JSA_DEVICE void produce_by_key(const AttentionParams& p, Operand operand, StepQueue& steps,
-                               Tile (&tiles)[kStages], Ring<kStages>& ring) {
+template <bool kMayMove = true, typename Tile, int kStages>
+JSA_DEVICE void produce_by_key(const AttentionParams& p, Operand<kMayMove> operand,
+                               StepQueue& steps, Tile (&tiles)[kStages], Ring<kStages>& ring) {
   Cursor<kStages> place;
   steps.for_each([&](const PostedStep& step) {
     const TileOrigin origin{step.batch, step.start, p.key_head(step.head)};

@@ -40,7 +40,7 @@ struct Storage {
 };
 
 template <typename C>
-JSA_DEVICE void produce_queries(Operand query, Operand d_out, Storage<C>& shared) {
+JSA_DEVICE void produce_queries(Operand<> query, Operand<> d_out, Storage<C>& shared) {
   Cursor<1> place;
   shared.steps.for_each([&](const PostedStep& step) {
     if (!(step.flags & kFirst)) return;
@@ -105,7 +105,8 @@ JSA_DEVICE void consume(const BackwardParams& p, const Workspace& workspace, Sto
 template <typename C>
 __global__ void __launch_bounds__(kThreads, 1)
     query_gradient_kernel(const __grid_constant__ BackwardParams p,
-                          const __grid_constant__ TensorMaps maps, const Schedule schedule,
+                          const __grid_constant__ TensorMaps maps,
+                          const __grid_constant__ Schedule schedule,
                           const __grid_constant__ Workspace workspace) {
   Storage<C>& shared = shared_storage<Storage<C>>();
   take_role<kConsumerRegisters>(

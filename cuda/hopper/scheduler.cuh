@@ -15,7 +15,7 @@ enum StepFlag : uint32_t {
   kPartial = 4,  // some pairs are dropped
   kNothing = 8,  // stands in for an item with no tiles; it starts past the last place
   kMasked = 16,  // not all of those are dropped by the plan
-  kLarge = 32,   // backward: its tile of queries has a large row; see saved_softmax.cuh
+  kLarge = 32,   // backward: its queries may have a large row; see saved_softmax.cuh
   kEnd = 64,     // no step: the block's work is over
 };
 
@@ -58,11 +58,12 @@ class StepQueue {
   JSA_DEVICE void pop(Place& place) { ring_.release_each(place); }
 
   // The scheduler's whole job. Blocks draw their items from a counter that starts at zero. With
-  // `staged_bits`, each step's bit mask comes with it, at its place there.
+  // `staged_bits`, each step's bit mask comes with it, at its place there. All steps get the
+  // flags in `always`.
   template <Variant kVariant, Axis kOwn, int kStepRows>
   JSA_DEVICE void post_all(const AttentionParams& p, const TileLists& lists,
                            const Schedule& schedule, const Workspace& workspace,
-                           TileBits* staged_bits = nullptr) {
+                           TileBits* staged_bits = nullptr, uint32_t always = 0) {
     Place place;
     for (int index = blockIdx.x; index < schedule.num_items;
          index =
@@ -84,21 +85,17 @@ class StepQueue {
         slot.own_start = item.own_start;
         if (kOwn == Axis::kQuery && (flags & kFirst))
           slot.sink = sink_of<float>(p, item.batch, step.head);
-        if (kVariant != Variant::kPlain && !(flags & kFirst) && previous->head == step.head) {
+        if (has_options(kVariant) && !(flags & kFirst) && previous->head == step.head) {
           slot.scores = previous->scores;
-        } else if (kVariant != Variant::kPlain) {
+        } else if (has_options(kVariant)) {
           slot.scores = HeadFactors<__half>::of(p, item.batch, step.head);
           // There are no draws past the last token. Any others will do.
           if (flags & kNothing) slot.scores.key_draws -= step.start;
         }
         if (step.mask.partial()) flags |= kPartial;
         if (step.mask.masked()) flags |= kMasked;
-        if (kOwn == Axis::kKey && !(flags & kNothing)) {
-          const int64_t tile = workspace_row(p, item.batch, step.head, step.start) / kTile;
-          if (reinterpret_cast<const uint32_t*>(workspace.any_large)[tile]) flags |= kLarge;
-        }
         if (!(flags & kNothing) && !walk.next(step)) flags |= kLast;
-        slot.flags = flags;
+        slot.flags = flags | always;
         if (staged_bits && (flags & (kPartial | kMasked)) == kPartial) {
           load_array(staged_bits[place.stage()], slot.mask.plan_bits, posted);
         }

@@ -35,7 +35,7 @@ struct Pair {
 
   JSA_DEVICE const Tile& operator[](int i) const { return tiles[i]; }
 
-  JSA_DEVICE void load(int i, Operand operand, TileOrigin origin, Barrier& loaded) {
+  JSA_DEVICE void load(int i, Operand<> operand, TileOrigin origin, Barrier& loaded) {
     operand.load(tiles[i], origin, loaded);
   }
 };
@@ -48,8 +48,8 @@ struct StackedPair : SharedTile<2 * Tile::kRows, Tile::kColumns> {
 
   JSA_DEVICE const Both& both() const { return *this; }
 
-  JSA_DEVICE void load(int i, Operand operand, TileOrigin origin, Barrier& loaded) {
-    operand.load<Both, kRows>(*this, origin, loaded, i * kRows);
+  JSA_DEVICE void load(int i, Operand<> operand, TileOrigin origin, Barrier& loaded) {
+    operand.template load<Both, kRows>(*this, origin, loaded, i * kRows);
   }
 };
 
@@ -74,7 +74,7 @@ struct Storage {
 };
 
 template <Axis kAxis, template <typename> class AnyPair, typename Tile, int kStages>
-JSA_DEVICE void produce_pairs(const TangentParams& p, const Operand (&operands)[2],
+JSA_DEVICE void produce_pairs(const TangentParams& p, const Operand<> (&operands)[2],
                               StepQueue& steps, AnyPair<Tile> (&pairs)[kStages],
                               Ring<kStages>& ring) {
   Cursor<kStages> place;
@@ -180,7 +180,8 @@ JSA_DEVICE void consume(const TangentParams& p, Storage<C>& shared, int consumer
 template <typename C>
 __global__ void __launch_bounds__(kThreads, 1)
     tangent_kernel(const __grid_constant__ TangentParams p, const __grid_constant__ TensorMaps maps,
-                   const __grid_constant__ TensorMaps d_maps, const Schedule schedule,
+                   const __grid_constant__ TensorMaps d_maps,
+                   const __grid_constant__ Schedule schedule,
                    const __grid_constant__ Workspace workspace) {
   Storage<C>& shared = shared_storage<Storage<C>>();
   take_role<kConsumerRegisters>(

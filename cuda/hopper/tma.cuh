@@ -13,6 +13,10 @@ namespace jsa::cuda::hopper {
 
 // Describes `tensor` for loads of a Tile. What lies past its length or width arrives as zeros,
 // which is how short sequences and small heads are padded.
+//
+// With runs, a box is one run. The axis within it overlaps that of the tokens, and is as long as
+// the run: a box that is shifted along it loses just the places with no token. The tokens' axis
+// starts a run early to allow for that shift, but nothing there is read.
 template <typename Tile>
 cudaError_t describe_tensor(CUtensorMap& map, const Tensor& tensor) {
   // Looked up at run time, so that the module loads on a machine with no driver.
@@ -24,11 +28,16 @@ cudaError_t describe_tensor(CUtensorMap& map, const Tensor& tensor) {
   if (!encode) return cudaErrorInsufficientDriver;
 
   const cuuint64_t width = tensor.width, heads = tensor.heads, tokens = tensor.tokens;
-  const cuuint64_t sizes[] = {width, heads, tokens, static_cast<cuuint64_t>(tensor.batch.count)};
-  const cuuint64_t strides[] = {2 * width, 2 * width * heads, 2 * width * heads * tokens};
-  const cuuint32_t box[] = {Tile::kSlabColumns, 1, Tile::kRows, 1}, steps[] = {1, 1, 1, 1};
+  const cuuint64_t token_bytes = 2 * width * heads, early = tensor.run * tensor.run_stride.value();
+  const cuuint32_t run = tensor.run;
+  const cuuint64_t sizes[] = {width, heads, early + tokens, cuuint64_t(tensor.batch.count), run};
+  const cuuint64_t strides[] = {2 * width, token_bytes, token_bytes * tokens,
+                                token_bytes * tensor.run_stride.value()};
+  const cuuint32_t box[] = {Tile::kSlabColumns, 1, run ? 1u : Tile::kRows, 1, run},
+                   steps[] = {1, 1, 1, 1, 1};
+  void* const start = static_cast<char*>(tensor.data) - early * token_bytes;
   const CUresult result =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, tensor.data, sizes, strides, box, steps,
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, run ? 5 : 4, start, sizes, strides, box, steps,
              CU_TENSOR_MAP_INTERLEAVE_NONE,
              Tile::kRowBytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
@@ -64,6 +73,22 @@ JSA_DEVICE void load_box(Tile& tile, const CUtensorMap& map, TileOrigin origin, 
         " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(&tile) +
                                                      Tile::offset(first_row, column)),
         "l"(&map), "r"(column), "r"(origin.head), "r"(origin.place), "r"(origin.batch),
+        "r"(barrier.address())
+        : "memory");
+  }
+}
+
+// One run of a map with runs: its entries from `shift` on, where entry 0 is at `origin`.
+template <typename Tile>
+JSA_DEVICE void load_run(Tile& tile, const CUtensorMap& map, TileOrigin origin, int shift,
+                         Barrier& barrier, int first_row) {
+  JSA_UNROLL
+  for (int column = 0; column < Tile::kColumns; column += Tile::kSlabColumns) {
+    asm volatile(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(shared_address(&tile) +
+                                                         Tile::offset(first_row, column)),
+        "l"(&map), "r"(column), "r"(origin.head), "r"(origin.place), "r"(origin.batch), "r"(shift),
         "r"(barrier.address())
         : "memory");
   }

@@ -39,8 +39,8 @@ struct Config {
 
 template <typename C, Axis kOwn>
 __global__ void __launch_bounds__(kThreads)
-    backward_kernel(const __grid_constant__ BackwardParams p, const Schedule schedule,
-                    const Workspace workspace) {
+    backward_kernel(const __grid_constant__ BackwardParams p,
+                    const __grid_constant__ Schedule schedule, const Workspace workspace) {
   using T = typename C::T;
   using Side = BackwardSide<kOwn>;
   constexpr int kColumns = C::template kColumns<kOwn>;

@@ -25,7 +25,8 @@ struct Config {
 
 template <typename C>
 __global__ void __launch_bounds__(kThreads)
-    forward_kernel(const __grid_constant__ AttentionParams p, const Schedule schedule) {
+    forward_kernel(const __grid_constant__ AttentionParams p,
+                   const __grid_constant__ Schedule schedule) {
   using T = typename C::T;
   auto& shared = shared_storage<typename C::Storage>();
   const WorkItem item = schedule.item(p, p.by_query, blockIdx.x);

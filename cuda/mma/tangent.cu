@@ -22,7 +22,8 @@ struct Config {
 
 template <typename C>
 __global__ void __launch_bounds__(kThreads)
-    tangent_kernel(const __grid_constant__ TangentParams p, const Schedule schedule) {
+    tangent_kernel(const __grid_constant__ TangentParams p,
+                   const __grid_constant__ Schedule schedule) {
   using T = typename C::T;
   auto& shared = shared_storage<typename C::Storage>();
   const WorkItem item = schedule.item(p, p.by_query, blockIdx.x);

@@ -140,7 +140,10 @@ def _kept_pairs(pattern: Mask | Pattern | None, keywords: dict[str, Any], call: 
         if is_traced(pattern) or any(isinstance(x, jax.ShapeDtypeStruct) for x in leaves):
             return None
         return round(float(pattern.density) * math.prod(pattern.shape) * matrices)
-    mask, shape = pattern or NO_PATTERN, (call.keys if call.has_offset else call.queries, call.keys)
+    mask, shape = (
+        NO_PATTERN if pattern is None else pattern,
+        (call.keys if call.has_offset else call.queries, call.keys),
+    )
     if keywords.get("is_causal") and call.options.pattern_has_rows:
         mask = intersect(mask, causal())
     tiles = cached_tiles(mask, shape).tiles

@@ -6,8 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._inputs import Shape
 from .._numpy import Ints
+from ..masks._boxes import TILE
 from .tiles import TilePlan
+
+# TMA loads a run at once. For shorter ones, loading row by row is as quick.
+RUN_LENGTHS = (32, 16, 8)
 
 
 @jax.tree_util.register_dataclass
@@ -16,33 +21,57 @@ class Order:
     """The token at each place of one axis. It has the plan's leading axes, but does not vary."""
 
     # int32 [2, places]: where each place is read, and where its result goes. A place with no token
-    # has `~token` of a neighbour, which kernels skip, and which keeps a tile's keywords uniform.
+    # has `~token` of the nearest in its run, which kernels skip, and which keeps a tile's keywords uniform.
     addresses: Any
     # int32 [n, further copies]: the tokens with several places. The results of the further copies
     # spill past the last token, in this order.
     repeated: Any
     is_complete: bool = field(metadata={"static": True})  # every token has a place
+    # So many places at a time, or 0, have tokens at this distance: Tensor::run in common/arrays.h.
+    runs: Shape = field(metadata={"static": True})
 
     @staticmethod
     def of(tokens: Ints, length: int) -> "Order | None":
         """From the token at each place, or -1. None if that moves nothing."""
         if np.array_equal(tokens, np.arange(length)):
             return None
-        filled = np.flatnonzero(tokens >= 0)
-        neighbours = filled[(np.searchsorted(filled, range(len(tokens)), "right") - 1).clip(0)]
+        runs, filled = _find_runs(tokens, length), np.flatnonzero(tokens >= 0)
+        places, run = np.arange(len(tokens)), runs[0] or TILE
+        after = np.searchsorted(filled, places).clip(0, len(filled) - 1)
+        is_in_run = filled[after] // run == places // run
+        neighbours = filled[
+            np.where(
+                is_in_run & (filled[after] >= places),
+                after,
+                (np.searchsorted(filled, places) - 1).clip(0),
+            )
+        ]
         addresses = np.tile(np.where(tokens >= 0, tokens, ~tokens[neighbours]), (2, 1))
         by_token = filled[np.argsort(tokens[filled], kind="stable")]
         further = by_token[np.diff(tokens[by_token], prepend=-1) == 0]
         addresses[1, further] = length + np.arange(len(further))
         count = len(np.unique(tokens[further]))
         repeated = tokens[further].reshape(count, -1).astype(np.int32) if count else None
-        return Order(addresses.astype(np.int32), repeated, len(filled) - len(further) == length)
+        return Order(
+            addresses.astype(np.int32), repeated, len(filled) - len(further) == length, runs
+        )
 
     @property
     def spill(self) -> int:
         return (
             0 if self.repeated is None else int(self.repeated.shape[-2] * self.repeated.shape[-1])
         )
+
+
+def _find_runs(tokens: Ints, length: int) -> Shape:
+    for run in RUN_LENGTHS:
+        runs = np.pad(tokens, (0, -len(tokens) % run), constant_values=-1).reshape(-1, run)
+        has_token = runs >= 0
+        strides = np.unique(np.diff(runs)[has_token[:, 1:] & has_token[:, :-1]])
+        is_unbroken = np.count_nonzero(np.diff(has_token), axis=1).max() <= 1
+        if is_unbroken and len(strides) == 1 and 0 < run * int(strides[0]) < 2**31 - 1 - length:
+            return run, int(strides[0])
+    return 0, 1
 
 
 @jax.tree_util.register_dataclass

@@ -140,7 +140,6 @@ def _run_backward(
 ) -> tuple[list[Array], list[Array]]:
     """The gradients as the kernels leave them, and the optional results in `sums`."""
     options, on_tiles = chosen.call.options, chosen.blocks is None
-    inputs = inputs._replace(sinks=None)
     padded = _padded(chosen, without_excluded_keys(inputs, structure) if on_tiles else inputs)
     pad = pad_rows if chosen.call.platform == "cuda" else lambda x: x
     more = pad(outputs.out), *outputs[1:], pad(d_outputs.out), d_outputs.log_sum

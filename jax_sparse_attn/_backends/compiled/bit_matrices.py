@@ -10,7 +10,7 @@ import numpy as np
 from ..._inputs import Shape, block_grid
 from ..._plans import rows as row_plans
 from ..._plans.cover import FULL
-from ..._plans.rows import RowLists, RowPlan, entry_lines, unpack_words
+from ..._plans.rows import RowLists, RowPlan, entry_lines
 from ..._plans.tiles import TileLists, TilePlan
 from ...masks._boxes import TILE
 from .by_matrix import at, find_run, for_each_matrix
@@ -29,22 +29,27 @@ class BitMatrix:
 
     @staticmethod
     def of(flags: jax.Array, block: Shape = (1, 1)) -> "BitMatrix":
-        *leading, columns = flags.shape
-        padded = pad_to(flags, TILE).reshape(*leading, -1, 32).astype(np.uint32)
-        places = jax.lax.broadcasted_iota(np.uint32, padded.shape, padded.ndim - 1)
-        return BitMatrix((padded << places).sum(axis=-1, dtype=np.uint32), block, columns)
+        words = jnp.packbits(pad_to(flags, TILE), axis=-1, bitorder="little").view(np.uint32)
+        return BitMatrix(words, block, flags.shape[-1])
 
     @staticmethod
     def broadcasting(flags: jax.Array) -> "BitMatrix":
         """From one flag for each pair, where an axis of size 1 stands for all."""
         height, width = (WHOLE if size == 1 else 1 for size in flags.shape[-2:])
-        return BitMatrix.of(flags, (height, width))
-
-    def flags(self) -> jax.Array:
-        return unpack_words(self.words)[..., : self.columns]
+        # XLA would take many seconds to fold the packing of a constant mask.
+        return BitMatrix.of(jax.lax.optimization_barrier(flags), (height, width))
 
     def transposed(self) -> "BitMatrix":
-        return BitMatrix.of(self.flags().mT, (self.block[1], self.block[0]))
+        """Each square of 32 x 32 bits swaps its off-diagonal halves, then their halves, and so on."""
+        *leading, rows, words = self.words.shape
+        x = pad_to(self.words.mT, TILE).mT
+        for half in (16, 8, 4, 2, 1):
+            upper, lower = jnp.unstack(x.reshape(*leading, -1, 2, half, words), axis=-3)
+            changes = (upper >> half ^ lower) & np.uint32(2**32 // (2**half + 1))
+            x = jnp.stack([upper ^ changes << half, lower ^ changes], axis=-3)
+        squares = x.reshape(*leading, -1, 32, words).swapaxes(-1, -3)
+        by_column = squares.reshape(*leading, 32 * words, -1)[..., : self.columns, :]
+        return BitMatrix(by_column, (self.block[1], self.block[0]), rows)
 
     def at_rows(self, rows: jax.Array) -> "BitMatrix":
         """`rows` is a table `[..., 1, 1, n]`. Each gets a row of bits."""

@@ -14,6 +14,9 @@ from ..plain.xla_walks import broadcasting_vmap
 
 Array = jax.Array
 
+# Up to here, one pass over all values is quicker than the launches of a bisection.
+_FEW_COMPARISONS = 2**22
+
 
 def for_each_matrix(function: Callable[..., Any], rank: int, *trees: Any) -> Any:
     """Maps over `rank` leading axes that broadcast. The last is for heads, or their groups."""
@@ -40,8 +43,13 @@ def last_at_most(
 ) -> Array:
     """By bisection, among the rising `values[first:stop]`, of which there are at `most` so many.
 
-    It is `first` where none is at most the target. Unlike jnp.searchsorted, XLA fuses it.
+    It is `first` where none is at most the target. jnp.searchsorted would fail in a shard_map
+    that leaves mesh axes to XLA.
     """
+    if stop is None and len(values) * targets.size <= _FEW_COMPARISONS:
+        return (values[1:].reshape(-1, *(1,) * targets.ndim) <= targets[None]).sum(
+            axis=0, dtype=np.int32
+        )
     found: Array = first + jnp.zeros_like(targets)
     for power in reversed(range(((most or len(values)) - 1).bit_length())):
         later = found + 2**power

@@ -85,6 +85,10 @@ def _attributes(route: Route, problem: KernelProblem, matrices: list[BitMatrix])
         "plan_rows": stored.shape[0] if stored else 0,
         "block_queries": stored.block[0] if stored else 1,
         "block_keys": stored.block[1] if stored else 1,
+        "query_run": problem.runs[0][0],
+        "query_run_stride": problem.runs[0][1],
+        "key_run": problem.runs[1][0],
+        "key_run_stride": problem.runs[1][1],
         "num_matrices": len(matrices),
         "head_size": route.kernels.head_size,
         "hopper_head_size": route.hopper_kernels.head_size,
@@ -164,11 +168,15 @@ def _plan_operands(
     if problem.layout is not None and has_quarters(problem.layout):
         quartered = judged.pop()
         tables["quarters"] = quarter_bits()[(None,) * len(plan.batch_shape)]
-    if masking.key_mask is not None:
-        judged.append(BitMatrix.of(masking.key_mask, (WHOLE, 1)))
-        tables["key_mask"] = judged[-1].words
+    key_mask = None if masking.key_mask is None else BitMatrix.of(masking.key_mask, (WHOLE, 1))
+    tables["key_mask"] = key_mask and key_mask.words
     conditions = Conditions(
-        tuple(judged), masking.ranges, structure.key_positions, masking.query_ids, masking.key_ids
+        tuple(judged),
+        key_mask,
+        masking.ranges,
+        structure.key_positions,
+        masking.query_ids,
+        masking.key_ids,
     )
 
     if isinstance(plan, TilePlan):

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..._inputs import Shape, block_grid
 from ..._plans.engines import cached_tiles
-from ..._plans.parts import Order, Part
+from ..._plans.parts import RUN_LENGTHS, Order, Part
 from ..._plans.rows import RowPlan
 from ..._plans.tiles import TilePlan
 from ...masks import full
@@ -26,6 +26,8 @@ from .device_tiles import count_lines_reached, cut_to_mask, lines_reached
 
 Array = jax.Array
 
+_NO_RUNS = 0, 1
+
 
 @dataclass(frozen=True)
 class KernelProblem:
@@ -37,6 +39,7 @@ class KernelProblem:
     layout: BitMatrix | None = None  # a dynamic pattern's blocks
     # Of the queries and the keys: None, or tables `[..., 1, 2, places]` as in Order.
     addresses: tuple[Any, Any] = (None, None)
+    runs: tuple[Shape, Shape] = (_NO_RUNS, _NO_RUNS)  # of those, as in Order
 
     @staticmethod
     def of(
@@ -56,7 +59,9 @@ class KernelProblem:
             problem = problem._by_row(tiles)._with_mask_as_bits()
             return problem._with_heads_as_rows() if route.packs_heads else problem
         if part is not None:
-            problem = replace(problem, addresses=(_addresses(part.queries), _addresses(part.keys)))
+            by_query, by_key = (x.runs if x else _NO_RUNS for x in (part.queries, part.keys))
+            addresses = _addresses(part.queries), _addresses(part.keys)
+            problem = replace(problem, addresses=addresses, runs=(by_query, by_key))
         if structure.offsets is not None:
             problem = problem._at_offset(tiles)
         return problem._by_place()
@@ -106,7 +111,9 @@ class KernelProblem:
                 problem = replace(problem, structure=self._within_rows())
         nearest = (rows - offsets).clip(0, queries - 1)
         tokens = jnp.where(exists & (nearest == rows - offsets), nearest, ~nearest)
-        return replace(problem, addresses=(jnp.repeat(tokens, 2, axis=-2), self.addresses[1]))
+        runs = (RUN_LENGTHS[0], 1) if order is None and queries >= RUN_LENGTHS[0] else _NO_RUNS
+        addresses = jnp.repeat(tokens, 2, axis=-2), self.addresses[1]
+        return replace(problem, addresses=addresses, runs=(runs, self.runs[1]))
 
     def _within_rows(self) -> Structure:
         """For a layout whose last block reaches past the pattern's rows."""

@@ -31,6 +31,7 @@ class Conditions(NamedTuple):
     """The masking, as tables by place."""
 
     matrices: tuple[BitMatrix, ...]
+    key_mask: BitMatrix | None
     ranges: Any
     key_positions: Any
     query_ids: Any
@@ -38,11 +39,18 @@ class Conditions(NamedTuple):
 
     @property
     def drop_pairs(self) -> bool:
-        return bool(self.matrices) or self.ranges is not None or self.query_ids is not None
+        return (
+            bool(self.matrices or self.key_mask)
+            or self.ranges is not None
+            or self.query_ids is not None
+        )
 
-    def judge(self, block: Shape, rows: Array, columns: Array) -> Verdict:
-        """For one matrix."""
+    def judge(self, block: Shape, rows: Array, columns: Array, owns_keys: bool = False) -> Verdict:
+        """For one matrix. A kernel that `owns_keys` needs no pair of an excluded key dropped."""
         verdicts = [matrix.verdicts(block, rows, columns) for matrix in self.matrices]
+        if self.key_mask is not None:
+            some, every = self.key_mask.verdicts(block, rows, columns)
+            verdicts.append((some, some if owns_keys else every))
         if self.ranges is not None:
             verdicts.append(self._judge_ranges(block, rows, columns))
         if self.query_ids is not None:
@@ -120,7 +128,9 @@ def masked_indices(conditions: Conditions, plan: RowPlan, lists: RowLists, by_ke
         line = (
             numbers // (len(indices) // lines) if are_equal else last_at_most(offsets[:-1], numbers)
         )
-        return conditions.judge(plan.block, *((indices, line) if by_key else (line, indices)))
+        return conditions.judge(
+            plan.block, *((indices, line) if by_key else (line, indices)), owns_keys=by_key
+        )
 
     # A thread block has several of the heads that share a list.
     rank, indices = len(plan.batch_shape), lists.indices
