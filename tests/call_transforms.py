@@ -103,7 +103,6 @@ class Transform(NamedTuple):
     share: float
     maps: bool = False
     devices: str | None = None  # what four CPU devices split: "heads", with the batch, or "tokens"
-    refuses: tuple = ()
 
     @property
     def is_second_order(self):
@@ -119,7 +118,6 @@ class Transform(NamedTuple):
         return not (self.devices and program.on_gpu)
 
 
-_NOT_OVER_TOKENS = "query_offset", "mask", "bias", "sparse_bias", "alibi_slopes"
 TRANSFORMS = {
     "forward": Transform(forward, "outputs", 16),
     "vjp": Transform(vjp, "gradients", 36),
@@ -134,6 +132,6 @@ TRANSFORMS = {
     "vjp of vjp": Transform(vjp_of_vjp, "second", 1),
     "vjp of jvp": Transform(vjp_of_jvp, "second", 1),
     "sharded jit": Transform(vjp, "gradients", 5, devices="heads"),
-    "sequence parallel": Transform(vjp, "gradients", 1.2, False, "tokens", _NOT_OVER_TOKENS),
-    "sequence parallel jvp": Transform(jvp, "tangents", 0.3, False, "tokens", _NOT_OVER_TOKENS),
+    "sequence parallel": Transform(vjp, "gradients", 1.2, devices="tokens"),
+    "sequence parallel jvp": Transform(jvp, "tangents", 0.3, devices="tokens"),
 }

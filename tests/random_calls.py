@@ -136,7 +136,6 @@ class Program:
             name
             for name in allowed
             if Dice(self.seed, name, "has").chance(rate * KEYWORDS[name].share)
-            and name not in self.transform.refuses
         ]
 
     def _draw_pattern(self, dice, most_entries):

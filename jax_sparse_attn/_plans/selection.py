@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._numpy import Ints, expand_ranges
+from .._numpy import Ints, expand_ranges, stack_padded
 from ..masks._boxes import TILE
 from .cover import FULL
 from .engines import Plan
-from .rows import RowPlan, entry_lines, from_row_major, plan_rows
+from .rows import BlockBits, RowPlan, entry_lines, from_row_major, plan_rows
 from .tile_blocks import runs_of
 from .tiles import TileLists, TilePlan, lists_of_runs, stack_lists
 
@@ -27,8 +27,9 @@ class Spans(NamedTuple):
     def where(self, kept: np.ndarray) -> "Spans":
         return Spans(*(x[kept] for x in self))
 
-    def causal(self) -> "Spans":
-        cut = self._replace(stop=np.minimum(self.stop, self.query + 1))
+    def causal(self, ahead: int) -> "Spans":
+        """Where the queries stand at most `ahead` units past their rows."""
+        cut = self._replace(stop=np.minimum(self.stop, self.query + ahead + 1))
         return cut.where(cut.first < cut.stop)
 
 
@@ -53,14 +54,15 @@ def spans_of(plan: Plan) -> Spans:
     return Spans(queries, keys, keys + 1, pairs)
 
 
-def select(plan: Plan, queries: Ints, keys: Ints) -> Plan:
-    """A plan for each row of `queries` and `keys`, which list rising units, and then -1."""
+def select(plan: Plan, queries: Ints, keys: Ints) -> tuple[Plan, Ints | None]:
+    """A plan for each row of `queries` and `keys`, which list rising units, and then -1.
+
+    If it has rows, also where their entries are in the value layout of `plan`, or -1 for padding.
+    """
     unit = unit_of(plan)
-    return Plan(
-        plan.tiles and _select_tiles(plan.tiles, unit, queries, keys),
-        plan.rows and _select_rows(plan.rows, unit, queries, keys),
-        plan.fill,
-    )
+    tiles = plan.tiles and _select_tiles(plan.tiles, unit, queries, keys)
+    rows, places = _select_rows(plan.rows, unit, queries, keys) if plan.rows else (None, None)
+    return Plan(tiles, rows, plan.fill), places
 
 
 def _lines_in(units: Ints, per_unit: int, lines: int) -> Ints:
@@ -91,25 +93,38 @@ def _select_tiles(plan: TilePlan, unit: int, queries: Ints, keys: Ints) -> TileP
     return stack_lists(matrices, (len(queries), *plan.batch_shape))
 
 
-def _select_rows(plan: RowPlan, unit: int, queries: Ints, keys: Ints) -> RowPlan:
+def _select_rows(plan: RowPlan, unit: int, queries: Ints, keys: Ints) -> tuple[RowPlan, Ints]:
     assert plan.by_key is not None
-    assert plan.bits is None
     (height, width), key_lines = plan.block, plan.by_key.offsets.shape[-1] - 1
 
-    def one_matrix(offsets: Ints, indices: Ints, rows: Ints, columns: Ints) -> Ints:
+    def one_matrix(matrix: tuple[int, ...], rows: Ints, columns: Ints) -> Ints:
+        offsets, indices = plan.by_query.offsets[matrix], plan.by_query.indices[matrix]
         lines = _lines_in(rows, unit // height, len(offsets) - 1)
         others = _lines_in(columns, unit // width, key_lines)
         renumbered = np.full(key_lines + 1, -1)  # The last stands for padding.
         renumbered[others] = np.arange(len(others))
         line, entry = expand_ranges(offsets[lines], np.diff(offsets)[lines])
-        entries = np.stack([line, renumbered[indices[entry]]], axis=-1)
+        place = entry if plan.by_query.places is None else plan.by_query.places[matrix][entry]
+        entries = np.stack([line, renumbered[indices[entry]], place], axis=-1)
         return entries[entries[:, 1] >= 0]
 
     matrices = [
-        one_matrix(plan.by_query.offsets[i], plan.by_query.indices[i], rows, columns)
+        one_matrix(matrix, rows, columns)
         for rows, columns in zip(queries, keys, strict=True)
-        for i in np.ndindex(plan.batch_shape)
+        for matrix in np.ndindex(plan.batch_shape)
     ]
+    leading = len(queries), *plan.batch_shape
     shape = queries.shape[1] * unit, keys.shape[1] * unit
-    lists = from_row_major(matrices, (len(queries), *plan.batch_shape), shape[0] // height)
-    return plan_rows(lists, shape, plan.block)
+    lists = from_row_major(matrices, leading, shape[0] // height)
+    places = stack_padded([x[:, 2].astype(np.int32) for x in matrices], leading, -1)
+    bits = plan.bits and _select_bits(plan.bits, places)
+    return plan_rows(lists, shape, plan.block, bits), places
+
+
+def _select_bits(bits: BlockBits, places: Ints) -> BlockBits:
+    slots, tables = np.take_along_axis(bits.slots[None], places, axis=-1), []
+    for index in np.ndindex(places.shape[:-1]):
+        used = np.union1d(0, slots[index].clip(0))  # XLA cannot gather from an empty table.
+        slots[index] = np.where(slots[index] < 0, -1, np.searchsorted(used, slots[index]))
+        tables.append(bits.table[index[1:]][used])
+    return BlockBits(slots, stack_padded(tables, places.shape[:-1], 0))

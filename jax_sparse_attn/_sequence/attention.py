@@ -7,27 +7,26 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
-from .._backends.compiled.kernel_problem import query_positions
-from .._backends.merging import by_head, merge_parts
-from .._backends.operands import Inputs, Options, Outputs, Structure, leading_rank
-from .._frontend.arguments import check_arguments
+from .._backends.operands import Inputs, Masking, Options, Outputs, Structure, accumulator_dtype
+from .._frontend.arguments import Arguments, check_arguments
 from .._frontend.attention import NO_PATTERN, attention
 from .._frontend.memo import memo_of
 from .._frontend.problem import Problem
 from .._inputs import Shape, is_traced
+from .._patterns.indices import integers, saturate
 from .._patterns.pattern import Pattern
 from .._patterns.top_k import TopKPattern
 from .._plans.engines import Plan
 from .._primitives.tree_primitive import any_empty
 from ..masks import Mask
-from .exchange import map_inputs, map_outputs, map_structure, rebalance
-from .schedule import Schedule, make_schedule
+from ..masks._boxes import TILE
+from .exchange import PairTable, map_inputs, map_outputs, map_structure, rebalance
+from .schedule import Request, Schedule, make_schedule
 from .shards import map_over_tokens
 from .steps import attend_in_steps
-
-_UNSUPPORTED = ("query_offset", "mask", "bias", "sparse_bias", "alibi_slopes")
 
 
 def sequence_parallel_attention(
@@ -53,19 +52,15 @@ def sequence_parallel_attention(
       pattern: a mask, None, or a concrete pattern; under jit, close over it.
       mesh: with Auto or Explicit axes.
       axis: the name of the one that splits the tokens.
-      **options: those of `attention`, except `query_offset`, `mask`, `bias`, `sparse_bias` and
-        `alibi_slopes`. They have the same effect, dropout's draws included.
+      **options: those of `attention`, with the same effect, dropout's draws included. A
+        `query_offset` on the host is planned for, so fewer keys travel; one that is a JAX array
+        may change without a recompile.
 
     Returns:
       What `attention` does, in natural order, with the tokens split over `axis`.
     """
     given = inspect.signature(attention).bind(q, k, v, pattern, **options)
     given.apply_defaults()
-    if refused := [name for name in _UNSUPPORTED if given.arguments[name] is not None]:
-        raise ValueError(
-            f"sequence_parallel_attention does not take {' or '.join(refused)}: use attention, "
-            "with the batch or the heads split over the devices"
-        )
     checked = check_arguments(**given.arguments)
     shape = checked.query.shape[-3], checked.key.shape[-3]
     devices = _checked_devices(mesh, axis, shape)
@@ -73,14 +68,12 @@ def sequence_parallel_attention(
         return attention(q, k, v, pattern, **options)
 
     problem, source = Problem.of(checked), NO_PATTERN if pattern is None else pattern
-    layout = shape, devices, checked.query.shape[-2] // checked.key.shape[-2]
-    memo, key = memo_of(source), (*layout, checked.is_causal)
-    if key not in memo:
-        plan = _plan_of(source, problem, shape)
-        schedule = make_schedule(plan, *layout, problem.options.is_causal)
+    request, memo = _request(checked, devices, options.get("query_offset")), memo_of(source)
+    if request not in memo:
+        schedule = make_schedule(_plan_of(source, problem, request), request)
         # A new function, so that its compiled programs are freed with the schedule.
-        memo[key] = schedule, jax.jit(functools.partial(_across_devices), static_argnums=(0, 1))
-    schedule, across_devices = memo[key]
+        memo[request] = schedule, jax.jit(functools.partial(_across_devices), static_argnums=(0, 1))
+    schedule, across_devices = memo[request]
     outputs = across_devices(mesh, axis, replace(problem, source=None), schedule)
     return (outputs.out, outputs.lse) if checked.return_lse else outputs.out
 
@@ -99,9 +92,32 @@ def _checked_devices(mesh: Any, axis: Any, shape: Shape) -> int:
     return devices
 
 
-def _plan_of(pattern: Mask | Pattern, problem: Problem, shape: Shape) -> Plan:
+def _request(checked: Arguments, devices: int, offsets: Any) -> Request:
+    query, keywords, rows = checked.query, checked.keywords, checked.pattern_rows
+    (queries, heads), (keys, key_heads) = query.shape[-3:-1], checked.key.shape[-3:-1]
+    low = high = 0
+    if offsets is not None and (checked.is_causal or rows is not None):
+        low, high = -queries, keys if rows is None else rows
+        if not isinstance(offsets, jax.Array) and not is_traced(offsets):
+            known = saturate(integers("query_offset", offsets)).clip(low, high)
+            low, high = int(known.min()), int(known.max())
+    tables = [x for x in map(PairTable.of, (keywords.mask, keywords.bias)) if x.is_full]
+    return Request(
+        shape=(queries, keys),
+        devices=devices,
+        group=heads // key_heads,
+        rows=rows,
+        offsets=(low // TILE * TILE, -(-high // TILE) * TILE),  # Nearby ones share a program.
+        is_causal=checked.is_causal,
+        has_sparse_bias=keywords.sparse_bias is not None and keywords.sparse_bias.size > 0,
+        tables=sum(x.values.nbytes for x in tables) / (2 * query.nbytes),
+    )
+
+
+def _plan_of(pattern: Mask | Pattern, problem: Problem, request: Request) -> Plan:
+    queries, keys = request.shape
     if isinstance(pattern, Mask):
-        return problem.plan_of(pattern, shape)
+        return problem.plan_of(pattern, (queries if request.rows is None else request.rows, keys))
     if is_traced(pattern) or pattern._is_dynamic:
         raise TypeError(
             "sequence_parallel_attention plans its messages on the host, so the pattern must be "
@@ -109,34 +125,78 @@ def _plan_of(pattern: Mask | Pattern, problem: Problem, shape: Shape) -> Plan:
         )
     on_host: Any = jax.device_get(pattern)
     if pattern._is_grouped:
-        on_host = jax.device_get(TopKPattern(on_host._grouped.by_query(), shape[1]))
-    plan: Plan = on_host._plan
+        on_host = jax.device_get(TopKPattern(on_host._grouped.by_query(), keys))
+    plan: Plan = on_host._plan_with_places if request.has_sparse_bias else on_host._plan
     return plan
 
 
 def _across_devices(mesh: Any, axis: str, problem: Problem, schedule: Schedule) -> Outputs:
     options, inputs, structure = problem.operands()
-    masking, rank = structure.masking, leading_rank(inputs)
+    masking = _masking(problem, options, structure, schedule)
+    structure = structure._replace(masking=masking._replace(mask=PairTable.of(masking.mask)))
+    options, dtype = replace(options, is_causal=False), inputs.query.dtype
+    # Plain XLA and the CPU's kernels work in float32 anyway, so no step need round its results.
+    on_cpu = isinstance(mesh, jax.sharding.Mesh) and mesh.devices.flat[0].platform == "cpu"
+    if on_cpu:
+        options = replace(options, precision=jax.lax.Precision.HIGHEST)
+    if on_cpu or options.backend == "xla":
+        dtype = accumulator_dtype(dtype)
+    local = functools.partial(_on_device, options, axis, dtype)
+    inputs = _with_biases_to_split(inputs, schedule)
+    return problem.finish(map_over_tokens(local, mesh, axis, inputs, structure, schedule))
+
+
+def _masking(
+    problem: Problem, options: Options, structure: Structure, schedule: Schedule
+) -> Masking:
+    """With what a step cannot tell from its own tokens: causality, and which ones are padding."""
+    masking, queries, keys = structure.masking, schedule.queries, schedule.keys
+    leading = (1,) * (problem.query.ndim - 1)
+    tokens = jnp.arange(queries.length, dtype=np.int32).reshape(*leading, -1)
     if options.is_causal:
-        masking = masking.up_to(query_positions(inputs, structure))
-    if masking.key_mask is None and not schedule.keys.is_aligned:
-        # A unit that two devices share is padded with zeros on each.
-        masking = masking._replace(
-            key_mask=jnp.ones((1,) * (rank + 1) + (schedule.keys.length,), bool)
-        )
-    operands = Inputs(*inputs[:3]), structure._replace(masking=masking)
-    local = functools.partial(_on_device, replace(options, is_causal=False), axis)
-    outputs = map_over_tokens(local, mesh, axis, *operands, schedule)
-    if inputs.sinks is None:
-        return outputs
-    return merge_parts([outputs], by_head(inputs.sinks))
+        masking = masking.up_to(tokens)
+    # A unit that two devices share is padded with zeros on each. So is a query's row maximum
+    # there, which would let a bias overflow its weights unless its range of keys is empty.
+    if masking.key_mask is None and not keys.is_aligned:
+        masking = masking._replace(key_mask=jnp.ones((*leading, keys.length), bool))
+    terms = problem.keywords.bias, problem.keywords.sparse_bias, problem.keywords.slopes
+    if masking.ranges is None and not queries.is_aligned and jax.tree.leaves(terms):
+        masking = masking.within(jnp.zeros_like(tokens), jnp.full_like(tokens, keys.length))
+    # A step's plan ends with a whole unit, even where the pattern ends inside a block.
+    if problem.pattern_rows is not None and problem.pattern_rows % queries.unit:
+        exists = structure.offsets < problem.pattern_rows - tokens
+        masking = masking.within(jnp.zeros_like(tokens), exists * np.int32(keys.length))
+    return masking
+
+
+def _with_biases_to_split(inputs: Inputs, schedule: Schedule) -> Inputs:
+    bias, sparse_bias = PairTable.of(inputs.bias), None
+    if bias.values is not None and not bias.is_full:  # Its gradient is a sum over the steps.
+        bias = replace(bias, values=bias.values.astype(accumulator_dtype(inputs.query.dtype)))
+    if (entries := schedule.entries) is not None:
+        height, width = schedule.steps[0].plan.rows.block
+        *leading, pairs = inputs.sparse_bias.shape
+        missing = schedule.keys.devices * entries.share * height * width - pairs
+        sparse_bias = jnp.pad(inputs.sparse_bias, [(0, 0)] * len(leading) + [(0, missing)])
+    return inputs._replace(bias=bias, sparse_bias=sparse_bias)
 
 
 def _on_device(
-    options: Options, axis: str, inputs: Inputs, structure: Structure, schedule: Schedule
+    options: Options,
+    axis: str,
+    dtype: Any,
+    inputs: Inputs,
+    structure: Structure,
+    schedule: Schedule,
 ) -> Outputs:
+    """The steps compute in `dtype`, but tokens travel in their own."""
     by_query, by_key = (
         functools.partial(rebalance, axis, x) for x in (schedule.queries, schedule.keys)
     )
-    operands = map_inputs(by_query, by_key, inputs), map_structure(by_query, by_key, structure)
-    return map_outputs(by_query, attend_in_steps(options, axis, *operands, schedule))
+    inputs = map_inputs(by_query, by_key, inputs)
+    structure = map_structure(by_query, by_key, structure)
+    if schedule.entries is not None:
+        inputs = inputs._replace(sparse_bias=schedule.entries.deliver(axis, inputs.sparse_bias))
+    widened = inputs._replace(query=inputs.query.astype(dtype))
+    outputs = attend_in_steps(options, axis, widened, structure, schedule)
+    return map_outputs(by_query, outputs._replace(out=outputs.out.astype(inputs.query.dtype)))

@@ -1,41 +1,73 @@
 """Moves tokens between devices, and picks out a step's. All of this runs inside shard_map."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._backends.operands import Inputs, Outputs, Structure
+from .._backends.operands import Inputs, Masking, Outputs, Structure
 from .._plans.rows import count_up_to
-from .schedule import Layout, Step
+from .entries import send_on
+from .schedule import Layout, Schedule, Step
 
 # Takes an array and its token axis.
 Move = Callable[[Any, int], Any]
+Operands = TypeVar("Operands", Inputs, Masking, Structure)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class PairTable:
+    """A dense mask or bias. Its rows go with the queries; a single row goes with the keys.
+
+    The flags say which axes do not broadcast, which the shape of a shard of one token cannot.
+    """
+
+    values: Any
+    has_rows: bool = field(metadata={"static": True})
+    has_columns: bool = field(metadata={"static": True})
+
+    @staticmethod
+    def of(table: jax.Array | None) -> "PairTable":
+        rows, columns = (1, 1) if table is None else table.shape[-2:]
+        return PairTable(table, rows > 1, columns > 1)
+
+    @property
+    def is_full(self) -> bool:
+        return self.has_rows and self.has_columns
+
+    def moved(self, by_query: Move, by_key: Move) -> "PairTable":
+        if self.values is None or not (self.has_rows or self.has_columns):
+            return self
+        move, axis = (by_query, -2) if self.has_rows else (by_key, -1)
+        return replace(self, values=move(self.values, axis))
 
 
 def map_inputs(by_query: Move, by_key: Move, inputs: Inputs) -> Inputs:
-    return Inputs(by_query(inputs.query, -3), by_key(inputs.key, -3), by_key(inputs.value, -3))
+    moved = _moved(inputs, -3, query=by_query, key=by_key, value=by_key)
+    return moved._replace(bias=inputs.bias.moved(by_query, by_key))
 
 
 def map_outputs(by_query: Callable[..., Any], *outputs: Outputs) -> Outputs:
     arrays = zip(*outputs, (-3, -2, -2), strict=True)
-    return Outputs(*(by_query(*x, axis) for *x, axis in arrays if x[0] is not None))
+    return Outputs(*(None if x[0] is None else by_query(*x, axis) for *x, axis in arrays))
 
 
 def map_structure(by_query: Move, by_key: Move, structure: Structure) -> Structure:
-    def moved(tree: Any, **moves: Move) -> Any:
-        given = (name for name in moves if getattr(tree, name) is not None)
-        return tree._replace(**{name: moves[name](getattr(tree, name), -1) for name in given})
-
-    masking = moved(
-        structure.masking, ranges=by_query, query_ids=by_query, key_ids=by_key, key_mask=by_key
+    masking = _moved(
+        structure.masking, -1, ranges=by_query, query_ids=by_query, key_ids=by_key, key_mask=by_key
     )
-    draws: Structure = moved(structure, query_draws=by_query, key_draws=by_key)
-    return draws._replace(masking=masking)
+    masking = masking._replace(mask=masking.mask.moved(by_query, by_key))
+    return _moved(structure, -1, query_draws=by_query, key_draws=by_key)._replace(masking=masking)
+
+
+def _moved(tree: Operands, axis: int, **moves: Move) -> Operands:
+    given = (name for name in moves if getattr(tree, name) is not None)
+    return tree._replace(**{name: moves[name](getattr(tree, name), axis) for name in given})
 
 
 def rebalance(mesh_axis: str, layout: Layout, x: jax.Array, axis: int) -> jax.Array:
@@ -52,9 +84,16 @@ class Exchange:
     """One device's part in a step."""
 
     mesh_axis: str
-    queries: Layout
-    keys: Layout
+    schedule: Schedule
     step: Step
+
+    @property
+    def queries(self) -> Layout:
+        return self.schedule.queries
+
+    @property
+    def keys(self) -> Layout:
+        return self.schedule.keys
 
     def take_queries(self, x: jax.Array, axis: int) -> jax.Array:
         return x if self.step.whole[0] else self._take(self.queries, self.step.queries, x, axis)
@@ -70,39 +109,86 @@ class Exchange:
     def take_keys(self, x: jax.Array, axis: int, dtype: Any = None) -> jax.Array:
         """They travel as `dtype`."""
         x = x if self.step.whole[1] else self._take(self.keys, self.step.sent, x, axis)
-        x, unit, devices = x.astype(dtype or x.dtype), self.keys.unit, self.keys.devices
+        x, unit = x.astype(dtype or x.dtype), self.keys.unit
         received = [
-            jax.lax.ppermute(
-                jax.lax.slice_in_dim(x, first * unit, stop * unit, axis=axis),
+            send_on(
                 self.mesh_axis,
-                [((device - self.step.shift) % devices, device) for device in receivers],
+                jax.lax.slice_in_dim(x, first * unit, stop * unit, axis=axis),
+                self.step.shift,
+                receivers,
             )
             for first, stop, receivers in self.step.messages
         ]
         return jnp.concatenate(received or [x], axis)
 
     def operands(self, inputs: Inputs, structure: Structure) -> tuple[Inputs, Structure]:
+        mask = self._with_own_columns(structure.masking.mask)
+        structure = structure._replace(masking=structure.masking._replace(mask=mask))
         structure = map_structure(self.take_queries, self.take_keys, structure)
-        if (ranges := structure.masking.ranges) is not None:
-            masking = structure.masking._replace(ranges=self._keys_before(ranges))
-            structure = structure._replace(masking=masking)
-        inputs = map_inputs(self.take_queries, self.take_keys, inputs)
-        return inputs, structure._replace(plan=self.step.plan)
+        masking = structure.masking._replace(mask=structure.masking.mask.values)
+        structure = structure._replace(
+            plan=self.step.plan, masking=masking, offsets=self._offsets(structure.offsets)
+        )
+        if inputs.slopes is not None:
+            structure = self._with_positions(structure, inputs.query.ndim)
+        if masking.ranges is not None and structure.key_positions is None:
+            masking = masking._replace(ranges=self._keys_before(masking.ranges))
+        return self.inputs(inputs, like=inputs), structure._replace(masking=masking)
 
-    def tangents(self, d_inputs: Inputs, dtype: Any) -> Inputs:
-        def take_queries(x: jax.Array, axis: int) -> jax.Array:
-            return self.take_queries(x, axis).astype(dtype)
+    def inputs(self, given: Inputs, like: Inputs) -> Inputs:
+        """The step's inputs, or their tangents. Keys travel as those of `like` do."""
+        take_keys = partial(self.take_keys, dtype=like.key.dtype)
+        taken = _moved(given, -3, query=self.take_queries, key=take_keys, value=take_keys)
+        query, key, value = jax.tree.map(lambda x: x.astype(like.query.dtype), taken[:3])
+        bias = self._with_own_columns(given.bias).moved(self.take_queries, self.take_keys).values
+        sparse_bias = self._take_entries(given.sparse_bias, heads=like.query.shape[-2])
+        return Inputs(query, key, value, bias, sparse_bias, given.slopes)
 
-        return map_inputs(take_queries, partial(self.take_keys, dtype=dtype), d_inputs)
+    def _with_own_columns(self, table: PairTable) -> PairTable:
+        if table.values is None or not table.is_full:
+            return table
+        columns = table.values.at[..., _positions(self.keys, self.step.keys)]
+        return replace(table, values=columns.get(mode="clip", wrap_negative_indices=False))
+
+    def _take_entries(self, kept: jax.Array | None, heads: int) -> jax.Array | None:
+        if kept is None:
+            return None
+        slots = self.step.entries
+        if slots.shape[-2] > 1:  # A plan may have the key heads, which a table may not.
+            slots = jnp.repeat(slots, heads // slots.shape[-2], axis=-2)
+        taken = jnp.take_along_axis(kept, slots[..., None], axis=-2, mode="clip")
+        if self.step.shift and not self.schedule.reach.is_fixed:
+            taken = send_on(self.mesh_axis, taken, self.step.shift, self.step.messages[0].receivers)
+        return jax.lax.collapse(taken, -2)[..., None, :]
+
+    def _offsets(self, offsets: jax.Array | None) -> jax.Array | None:
+        """The row of the step's first query, counted from the first row of the step's plan."""
+        if offsets is None or self.schedule.reach.is_fixed:
+            return None
+        first = self.step.queries[0]
+        first_row = jnp.maximum(first + self.schedule.reach.low, 0)
+        rows: jax.Array = offsets + (first - first_row) * self.queries.unit
+        return rows
+
+    def _with_positions(self, structure: Structure, ndim: int) -> Structure:
+        """For ALiBi, in the shortest form, which kernels read most quickly."""
+        queries, keys = (
+            _positions(layout, units)[(None,) * (ndim - 1)]
+            for layout, units in ((self.queries, self.step.queries), (self.keys, self.step.keys))
+        )
+        queries = queries[..., :1] if self.step.contiguous[0] else queries
+        if structure.query_positions is not None:
+            queries = queries + structure.query_positions
+        if self.step.contiguous[1]:
+            return structure._replace(query_positions=queries - keys[..., :1])
+        return structure._replace(query_positions=queries, key_positions=keys)
 
     def _take(self, layout: Layout, units: jax.Array, x: jax.Array, axis: int) -> jax.Array:
         return x.at[_along(axis, self._places(layout, units))].get(mode="fill", fill_value=0)
 
     def _places(self, layout: Layout, units: jax.Array) -> jax.Array:
         """Where this device holds each token of `units`; past its last if it does not."""
-        positions = (
-            units[:, None] * layout.unit + np.arange(layout.unit, dtype=np.int32)[None]
-        ).ravel()
+        positions = _positions(layout, units)
         places, before = jnp.full_like(positions, layout.shard), 0
         for first, count in layout.halves(jax.lax.axis_index(self.mesh_axis)):
             inside = (first <= positions) & (positions < first + count)
@@ -115,6 +201,11 @@ class Exchange:
         before = count_up_to(jnp.where(self.step.keys < 0, size, self.step.keys + 1), size)
         unit, within = jnp.divmod(positions.clip(0, self.keys.length), self.keys.unit)
         return before[unit] * self.keys.unit + (before[unit + 1] - before[unit]) * within
+
+
+def _positions(layout: Layout, units: jax.Array) -> jax.Array:
+    """In the whole sequence. Those of padding are negative."""
+    return (units[:, None] * layout.unit + np.arange(layout.unit, dtype=np.int32)[None]).ravel()
 
 
 def _along(axis: int, index: jax.Array) -> tuple[Any, ...]:

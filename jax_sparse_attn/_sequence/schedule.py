@@ -4,7 +4,7 @@ In step n, each device attends to keys of the device n places before it. Only th
 that meet take part, and a step in which none do is left out.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -14,12 +14,26 @@ from .._inputs import Shape
 from .._numpy import Ints, count_between, stack_padded
 from .._plans.engines import Plan
 from .._plans.selection import Spans, select, spans_of, unit_of
+from .entries import Entries, plan_entries
 
 # Moving a token's key and value, or its query and output, takes as long as attending this many
 # pairs. That is 600 TFLOP/s against a link of 300 GB/s, in 16 bits.
 _PAIRS_PER_MOVE = 2000
 # Messages of one step are padded to one length, unless that adds more than a third to one.
 _LEAST_FILL = 0.75
+
+
+class Request(NamedTuple):
+    """All of a call, besides its plan, that its schedule depends on."""
+
+    shape: Shape
+    devices: int
+    group: int = 1  # how many query heads share a key head
+    rows: int | None = None  # the plan's, if `query_offset` moves along them
+    offsets: tuple[int, int] = (0, 0)  # bounds on `query_offset`
+    is_causal: bool = False
+    has_sparse_bias: bool = False
+    tables: float = 0.0  # the bytes of a dense mask and bias, for each byte of query and output
 
 
 class Message(NamedTuple):
@@ -36,6 +50,7 @@ class Step:
     """Arrays have a leading axis for devices. Lists of units rise, and end in -1."""
 
     plan: Any  # a Plan
+    entries: Any  # for a sparse bias: where each of the plan's entries is kept
     queries: Any
     keys: Any
     sent: Any  # the keys of the device that this one serves
@@ -43,6 +58,8 @@ class Step:
     messages: tuple[Message, ...] = field(metadata={"static": True})
     # Whether the queries, and the keys, are just the shard as it lies.
     whole: tuple[bool, bool] = field(metadata={"static": True})
+    # Whether they follow each other with no gap, on every device.
+    contiguous: tuple[bool, bool] = field(metadata={"static": True})
 
 
 @dataclass(frozen=True)
@@ -80,12 +97,36 @@ class Layout:
         return np.union1d(next(ranges), [*next(ranges, ())]).astype(np.int32)
 
 
+class Reach(NamedTuple):
+    """Unit u of the queries reads the plan's rows within units `u + low` to `u + high`."""
+
+    low: int
+    high: int
+    units: int  # of rows, in the plan
+
+    @property
+    def is_fixed(self) -> bool:
+        """If not, a step's plan has all rows within reach, and kernels apply the offset."""
+        return self.low == self.high >= 0
+
+    def rows(self, queries: Ints) -> Ints:
+        if self.is_fixed or not len(queries):
+            return queries + self.low
+        return np.arange(
+            max(queries[0] + self.low, 0), min(queries[-1] + self.high + 1, self.units)
+        )
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Schedule:
     steps: tuple[Step, ...]
+    # A sparse bias is kept with the queries. Where their rows are not fixed, each device might need
+    # all of it, so it is kept with the keys, and travels with them.
+    entries: Entries | None
     queries: Layout = field(metadata={"static": True})
     keys: Layout = field(metadata={"static": True})
+    reach: Reach = field(metadata={"static": True})
 
 
 class _Meeting(NamedTuple):
@@ -94,63 +135,86 @@ class _Meeting(NamedTuple):
     pairs: float
 
 
-def make_schedule(plan: Plan, shape: Shape, devices: int, group: int, is_causal: bool) -> Schedule:
-    """`group` query heads share a key head."""
-    spans = spans_of(plan).causal() if is_causal else spans_of(plan)
+def make_schedule(plan: Plan, request: Request) -> Schedule:
+    spans, unit, devices = spans_of(plan), unit_of(plan), request.devices
+    low, high = request.offsets[0] // unit, -(-request.offsets[1] // unit)
+    if request.rows is None:
+        reach, ahead = Reach(0, 0, -(-request.shape[0] // unit)), high
+    else:
+        reach, ahead = Reach(low, high, -(-request.rows // unit)), 0
+    spans = spans.causal(ahead) if request.is_causal else spans
     candidates = []
-    for balanced in (False, True):
-        queries, keys = (Layout(devices, length, unit_of(plan), balanced) for length in shape)
-        meetings = _meetings(spans, queries, keys)
-        candidates.append((_time(meetings, queries, keys, group), queries, keys, meetings))
+    # One offset cannot place two halves that lie apart.
+    for balanced in (False, True) if reach.is_fixed else (False,):
+        queries, keys = (Layout(devices, length, unit, balanced) for length in request.shape)
+        meetings = _meetings(spans, queries, keys, reach)
+        candidates.append((_time(meetings, queries, keys, request), queries, keys, meetings))
     _, queries, keys, meetings = min(candidates, key=lambda x: x[0])
     shifts = [n for n in range(devices) if any(x.pairs for x in meetings[n])] or [0]
-    return Schedule(
-        tuple(_step(plan, n, meetings[n], queries, keys) for n in shifts), queries, keys
-    )
+    steps = [_step(plan, n, meetings[n], reach, queries, keys) for n in shifts]
+    entries = None
+    if request.has_sparse_bias:
+        assert plan.rows is not None
+        used = [x.entries if reach.is_fixed else np.roll(x.entries, -x.shift, 0) for x in steps]
+        entries, kept = plan_entries(used, plan.rows.num_entries)
+        steps = [replace(step, entries=x) for step, x in zip(steps, kept, strict=True)]
+    else:
+        steps = [replace(step, entries=None) for step in steps]
+    return Schedule(tuple(steps), entries, queries, keys, reach)
 
 
-def _meetings(spans: Spans, queries: Layout, keys: Layout) -> list[list[_Meeting]]:
+def _meetings(spans: Spans, queries: Layout, keys: Layout, reach: Reach) -> list[list[_Meeting]]:
     """By shift, and then by device."""
     devices, last = queries.devices, -(-keys.length // keys.unit)
     held = [keys.units(device) for device in range(devices)]
     meetings: list[list[_Meeting]] = [[] for _ in range(devices)]
     for device in range(devices):
-        own = spans.where(np.isin(spans.query, queries.units(device)))
+        own = spans.where(np.isin(spans.query, reach.rows(queries.units(device))))
         opened, closed = (np.bincount(x, minlength=last + 1) for x in (own.first, own.stop))
         is_needed = np.cumsum(opened - closed) > 0
         for shift in range(devices):
             units = held[device - shift]
             met = count_between(units, own.first, own.stop - 1)
-            meeting = np.unique(own.query[met > 0]), units[is_needed[units]], met @ own.pairs
-            meetings[shift].append(_Meeting(*meeting))
+            active = np.unique(own.query[met > 0]) - reach.low
+            if len(active) and not reach.is_fixed:
+                active = queries.units(device)
+            meetings[shift].append(_Meeting(active, units[is_needed[units]], met @ own.pairs))
     return meetings
 
 
-def _time(meetings: list[list[_Meeting]], queries: Layout, keys: Layout, group: int) -> float:
+def _time(meetings: list[list[_Meeting]], queries: Layout, keys: Layout, request: Request) -> float:
     """In pairs. Every step waits for its busiest device."""
-    work = sum(max(x.pairs for x in step) for step in meetings)
+    work, group = sum(max(x.pairs for x in step) for step in meetings), request.group
     moved = keys.unit * sum(max(len(x.keys) for x in step) for step in meetings[1:]) / group
     if queries.balanced:
-        moved += (queries.shard + keys.shard / group) / 2
+        moved += (queries.shard * (1 + request.tables) + keys.shard / group) / 2
     return work + _PAIRS_PER_MOVE * moved
 
 
-def _step(plan: Plan, shift: int, meetings: list[_Meeting], *layouts: Layout) -> Step:
+def _step(plan: Plan, shift: int, meetings: list[_Meeting], reach: Reach, *layouts: Layout) -> Step:
     sides, whole = [], []
     for side, layout in enumerate(layouts):
         lists: list[Any] = [x[side] for x in meetings]
         is_whole = layout.is_aligned and not layout.balanced and not (side and shift)
         whole.append(is_whole and max(map(len, lists)) * layout.unit == layout.shard)
-        if whole[-1]:
-            lists = [layout.units(device) for device in range(layout.devices)]
-        padded = [x.astype(np.int32) if len(x) else np.full(1, -1, np.int32) for x in lists]
-        sides.append(stack_padded(padded, (layout.devices,), -1))
-    queries, keys = sides
-    messages = _messages([len(x.keys) for x in meetings]) if shift else ()
-    sent = np.roll(keys, -shift, axis=0)
+        sides.append([*map(layout.units, range(layout.devices))] if whole[-1] else lists)
+    queries, keys, rows = map(_stacked, (*sides, [*map(reach.rows, sides[0])]))
+    contiguous = [all((np.diff(x) == 1).all() for x in lists) for lists in sides]
     return Step(
-        select(plan, queries, keys), queries, keys, sent, shift, messages, (whole[0], whole[1])
+        *select(plan, rows, keys),
+        queries,
+        keys,
+        sent=np.roll(keys, -shift, axis=0),
+        shift=shift,
+        messages=_messages([len(x.keys) for x in meetings]) if shift else (),
+        whole=(whole[0], whole[1]),
+        contiguous=(contiguous[0], contiguous[1]),
     )
+
+
+def _stacked(lists: list[Ints]) -> Ints:
+    padded = [x.astype(np.int32) if len(x) else np.full(1, -1, np.int32) for x in lists]
+    return stack_padded(padded, (len(lists),), -1)
 
 
 def _messages(counts: list[int]) -> tuple[Message, ...]:

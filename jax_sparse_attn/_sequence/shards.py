@@ -11,7 +11,7 @@ from .._backends.operands import Inputs, Outputs, Structure, leading_rank, outpu
 from .._plans.tiles import reshape_leading
 from .._primitives.explicit_mesh import Split, resized, vary_together
 from .exchange import map_inputs, map_outputs, map_structure
-from .schedule import Schedule
+from .schedule import Schedule, Step
 
 
 def map_over_tokens(
@@ -38,11 +38,14 @@ def map_over_tokens(
         """So that a plan's leading axes are the batch and the heads, as everywhere."""
         return jnp.moveaxis(x, 0, -1)
 
-    plans = [jax.tree.map(with_devices_last, _with_rank(x.plan, rank)) for x in schedule.steps]
-    lists = [replace(x, plan=None) for x in schedule.steps]
-    operands = inputs, structure, plans
+    plans = [jax.tree.map(with_devices_last, _with_rank(x, rank)) for x in schedule.steps]
+    steps = tuple(replace(x, plan=None, entries=None) for x in schedule.steps)
+    operands, lists = (inputs, structure, plans), replace(schedule, steps=steps)
+    input_specs = map_inputs(with_tokens, with_tokens, specs_of(inputs))
+    if inputs.sparse_bias is not None:
+        input_specs = input_specs._replace(sparse_bias=with_tokens(input_specs.sparse_bias, -1))
     specs = (
-        map_inputs(with_tokens, with_tokens, specs_of(inputs)),
+        input_specs,
         map_structure(with_tokens, with_tokens, specs_of(structure)),
         jax.tree.map(lambda spec: with_tokens(spec, -1), specs_of(plans)),
         jax.tree.map(lambda _: jax.P(axis, None), lists),
@@ -57,8 +60,9 @@ def map_over_tokens(
     def local(*shards: Any) -> Outputs:
         inputs, structure, plans, lists = vary_together(shards)
         plans, lists = jax.tree.map(lambda x: x[..., 0], plans), jax.tree.map(lambda x: x[0], lists)
-        steps = (replace(x, plan=plan) for x, plan in zip(lists, plans, strict=True))
-        return function(inputs, structure, replace(schedule, steps=tuple(steps)))
+        pairs = zip(lists.steps, plans, strict=True)
+        steps = tuple(replace(x, plan=plan, entries=entries) for x, (plan, entries) in pairs)
+        return function(inputs, structure, replace(lists, steps=steps))
 
     types = (*split.spread_types(operands), lists)
     outputs: Outputs = jax.shard_map(
@@ -71,8 +75,8 @@ def map_over_tokens(
     return outputs
 
 
-def _with_rank(plan: Any, rank: int) -> Any:
-    devices, *leading = plan.batch_shape
-    return reshape_leading(
-        plan, 1 + len(leading), (devices, *[1] * (rank - len(leading)), *leading)
-    )
+def _with_rank(step: Step, rank: int) -> tuple[Any, Any]:
+    """The parts of a step that have the pattern's leading axes."""
+    devices, *leading = step.plan.batch_shape
+    shape = devices, *[1] * (rank - len(leading)), *leading
+    return reshape_leading((step.plan, step.entries), 1 + len(leading), shape)

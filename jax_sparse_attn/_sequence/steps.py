@@ -12,10 +12,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 
-from .._backends.merging import merge_parts
+from .._backends.merging import by_head, merge_parts, sink_weights
 from .._backends.operands import Inputs, Options, Outputs, Structure, accumulator_dtype, lowest
 from .._primitives.attention import as_residuals, forward, tangent
+from .delta import drift, needs_correction
 from .exchange import Exchange, map_outputs
 from .schedule import Schedule
 
@@ -37,26 +39,47 @@ def attend_in_steps(
     zeros = _zeros(inputs, schedule)
     empty = zeros.log_sum + lowest(zeros.log_sum)
     total = _fold(merge_step, mesh_axis, schedule, Outputs(zeros.out, empty, empty))
+    if inputs.sinks is not None:
+        total = merge_parts([total], by_head(inputs.sinks))
     return total._replace(out=total.out.astype(inputs.query.dtype))
 
 
-@attend_in_steps.defjvp
+@partial(attend_in_steps.defjvp, symbolic_zeros=True)
 def _jvp(options: Options, mesh_axis: str, primals: Any, tangents: Any) -> tuple[Outputs, Outputs]:
     options = replace(options, is_differentiated=True, is_partial=True)
     inputs, structure, schedule = primals
     outputs = as_residuals(attend_in_steps(options, mesh_axis, *primals))
-    zeros, dtype = _zeros(inputs, schedule), inputs.query.dtype
-    d_inputs = jax.tree.map(lambda x: x.astype(zeros.out.dtype), tangents[0])
+    zeros = _zeros(inputs, schedule)
+    d_inputs = jax.tree.map(lambda x: None if type(x) is SymbolicZero else x, tangents[0])
+    dense = jax.tree.map(lambda x: x.astype(zeros.out.dtype), d_inputs[:3])
+    d_inputs = Inputs._make((*dense, *d_inputs[3:]))
 
-    def add_step(exchange: Exchange, total: Outputs) -> Outputs:
-        own_outputs = map_outputs(exchange.take_queries, outputs)
-        operands = *exchange.operands(inputs, structure), own_outputs
-        part = tangent(options, *operands, exchange.tangents(d_inputs, dtype))
-        part = part._replace(out=part.out.astype(total.out.dtype))
-        return map_outputs(partial(exchange.put_queries, add=True), total, part)
+    def sum_over_steps(
+        linear_map: Callable[..., Outputs], operand: Callable[[Exchange], Any], start: Outputs
+    ) -> Outputs:
+        def add_step(exchange: Exchange, total: Outputs) -> Outputs:
+            own_outputs = map_outputs(exchange.take_queries, outputs)
+            point = *exchange.operands(inputs, structure), own_outputs
+            part = linear_map(options, *point, operand(exchange))
+            part = part._replace(out=part.out.astype(total.out.dtype))
+            return map_outputs(partial(exchange.put_queries, add=True), total, part)
 
-    total = _fold(add_step, mesh_axis, schedule, zeros)
-    return outputs, Outputs(total.out.astype(dtype), total.log_sum, zeros.log_sum)
+        return _fold(add_step, mesh_axis, schedule, start)
+
+    d_out, d_lse, _ = zeros
+    if jax.tree.leaves(d_inputs._replace(sinks=None)):
+        d_out, d_lse, _ = sum_over_steps(tangent, lambda x: x.inputs(d_inputs, inputs), zeros)
+    out = outputs.out.astype(d_lse.dtype)
+    sunk = zeros.log_sum if inputs.sinks is None else sink_weights(inputs.sinks, outputs)
+    if d_inputs.sinks is not None:
+        change = sunk * by_head(d_inputs.sinks)
+        d_out, d_lse = d_out - change[..., None] * out, d_lse + change
+    if needs_correction(options, inputs, d_inputs):
+        # The sinks' part of the drift, and then the steps'.
+        start = Outputs(-d_lse[..., None] * jax.lax.stop_gradient(sunk[..., None] * out), None)
+        error = sum_over_steps(drift, lambda x: Outputs(None, x.take_queries(d_lse, -2)), start)
+        d_out = d_out - error.out
+    return outputs, Outputs(d_out.astype(outputs.out.dtype), d_lse, zeros.log_sum)
 
 
 def _fold(
@@ -69,7 +92,7 @@ def _fold(
 
     def one_round(first: int, total: Outputs) -> Outputs:
         for step in schedule.steps[first : first + _STEPS_PER_ROUND]:
-            total = update(Exchange(mesh_axis, schedule.queries, schedule.keys, step), total)
+            total = update(Exchange(mesh_axis, schedule, step), total)
         return total
 
     rounds = [partial(one_round, n) for n in range(0, len(schedule.steps), _STEPS_PER_ROUND)]

@@ -1,0 +1,84 @@
+"""What a step adds to the error of delta, which the derivatives take from a rounded output.
+
+Moving all of a query's logits alike should not move its output. It does, by the output's rounding
+error. `drift` gives one step's part of that movement. Its transpose is the row sums of the logits'
+gradient, from the pass with which `_backends/compiled/delta.py` corrects a call on one device.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .._backends.compiled import in_parts
+from .._backends.merging import cotangent_through_merge, tangent_through_merge
+from .._backends.operands import Inputs, Options, Outputs, Structure, leading_rank, output_types
+from .._primitives.attention import forward
+from .._primitives.tree_primitive import Rule, TreePrimitive, any_empty, filled
+
+
+def needs_correction(options: Options, inputs: Inputs, d_inputs: Inputs) -> bool:
+    """Only the gradients of the biases and slopes are finer than a rounded output."""
+    dtype, is_exact = inputs.query.dtype, options.precision == jax.lax.Precision.HIGHEST
+    uses_tf32 = dtype == "float32" and not is_exact and options.backend is None
+    terms = d_inputs.bias, d_inputs.sparse_bias, d_inputs.slopes
+    return bool(jax.tree.leaves(terms)) and (dtype.itemsize == 2 or uses_tf32)
+
+
+def _drift_types(options: Options, *trees: Any) -> Outputs:
+    out, log_sum, _ = output_types(options, *trees)
+    return Outputs(out.update(dtype=log_sum.dtype), None)
+
+
+def _sum_types(options: Options, *trees: Any) -> Outputs:
+    return Outputs(None, output_types(options, *trees).log_sum)
+
+
+def _drift(
+    options: Options, inputs: Inputs, structure: Structure, outputs: Outputs, moves: Outputs
+) -> Outputs:
+    own = forward(options, inputs, structure)
+    return Outputs(tangent_through_merge(own, outputs, moves._replace(out=0)).out, None)
+
+
+def _row_sums(
+    platform: str | None,
+    options: Options,
+    inputs: Inputs,
+    structure: Structure,
+    outputs: Outputs,
+    d_outputs: Outputs,
+) -> Outputs:
+    d_outputs = Outputs(d_outputs.out.astype(outputs.out.dtype), jnp.zeros_like(outputs.log_sum))
+    if platform is None:
+        own = forward(options, inputs, structure)
+        return Outputs(None, cotangent_through_merge(own, outputs, d_outputs).log_sum)
+    sums = in_parts.row_sums(platform, options, inputs, structure, outputs, d_outputs)
+    return Outputs(None, sums)
+
+
+def _linear_map(name: str, types: Rule, plain: Rule, kernel: Rule) -> TreePrimitive:
+    """Of its last operand. The others' tangents are left out, as the steps' total is always 0."""
+    primitive = TreePrimitive(f"sparse_attention_{name}", types, leading_rank)
+
+    def when_empty(options: Options, inputs: Inputs, *rest: Any) -> Any:
+        if not any_empty(inputs, rest):
+            return None
+        return jax.tree.map(partial(filled, inputs.query), types(options, inputs, *rest))
+
+    def jvp(options: Options, primals: Any, tangents: Any) -> tuple[Outputs, Outputs]:
+        results = primitive(options, *primals)
+        if not jax.tree.leaves(tangents[-1]):
+            return results, Outputs(None, None)
+        return results, primitive(options, *primals[:-1], tangents[-1])
+
+    primitive.define_backends(plain, kernel, when_empty)
+    primitive.define_jvp(jvp)
+    return primitive
+
+
+drift = _linear_map("drift", _drift_types, _drift, lambda _, *x: _drift(*x))
+_sums = _linear_map("row_sums", _sum_types, partial(_row_sums, None), _row_sums)
+drift.define_transpose(lambda *x: _sums(*x[:-2], x[-1]))
+_sums.define_transpose(lambda *x: drift(*x[:-2], x[-1]))
