@@ -1,5 +1,6 @@
 """Tokens split over four CPU devices: the results of one device, and the bytes that move."""
 
+import re
 from functools import partial
 
 import jax
@@ -13,7 +14,8 @@ from oracle import coin_flips, make_inputs, normal
 import jax_sparse_attn as jsa
 from benchmarks.programs import bytes_received, gathered_floats, instructions
 from jax_sparse_attn import BlockPattern, CSRPattern, TopKPattern, masks
-from jax_sparse_attn._sequence import schedule
+from jax_sparse_attn._frontend.memo import memo_of
+from jax_sparse_attn._sequence import schedule, steps
 
 T = 1024
 TOKENS = P(None, "tokens")
@@ -25,21 +27,21 @@ def on_the_cpu():
         yield
 
 
-def line_of_four(kind=AxisType.Auto):
-    return jax.make_mesh((4,), ("tokens",), (kind,), devices=jax.devices("cpu")[:4])
+def line_of(devices, kind=AxisType.Auto):
+    return jax.make_mesh((devices,), ("tokens",), (kind,), devices=jax.devices("cpu")[:devices])
 
 
 def split_attention(mesh):
     return partial(jsa.sequence_parallel_attention, mesh=mesh, axis="tokens")
 
 
-def inputs(queries=T, keys=None, dtype="float32", heads=2, key_heads=1):
+def inputs(queries=T, keys=None, heads=2, key_heads=1, dtype="float32"):
     return tuple(make_inputs(dtype, queries, keys, batch=(2,), N=heads, K=key_heads, D=8)[:3])
 
 
 def loss_of(attention, pattern, **options):
-    def loss(q, k, v, **more):
-        out, lse = attention(q, k, v, pattern, return_lse=True, **options, **more)
+    def loss(q, k, v, terms):
+        out, lse = attention(q, k, v, pattern, return_lse=True, **options, **terms)
         total = jnp.sin(out.astype(lse.dtype)).sum() + jnp.cos(jnp.maximum(lse, -9)).sum()
         return total, (out, lse)
 
@@ -47,23 +49,36 @@ def loss_of(attention, pattern, **options):
 
 
 def gradients(loss):
-    return jax.grad(loss, (0, 1, 2), has_aux=True)
+    return jax.grad(loss, (0, 1, 2, 3), has_aux=True)
+
+
+def assert_close(results, expected, tolerance=1e-5):
+    for a, b in zip(jax.tree.leaves(results), jax.tree.leaves(expected), strict=True):
+        assert a.dtype == b.dtype
+        a, b = np.asarray(a, np.float32), np.asarray(b, np.float32)
+        atol = tolerance * np.abs(b[np.isfinite(b)]).max(initial=1)
+        np.testing.assert_allclose(a, b, atol=atol, equal_nan=False)
 
 
 def assert_as_on_one_device(
-    pattern, arrays, mesh=None, spec=TOKENS, transform=gradients, tolerance=1e-5, **options
+    pattern, arrays, mesh=None, spec=TOKENS, transform=gradients, **options
 ):
-    mesh = mesh or line_of_four()
-    placed = jax.device_put(arrays, jax.NamedSharding(mesh, spec))
+    """Biases, slopes and sinks are differentiated too."""
+    mesh, names = mesh or line_of(4), ("bias", "sparse_bias", "alibi_slopes", "sinks")
+    terms = {name: options.pop(name) for name in names if name in options}
+    placed = *jax.device_put(arrays, jax.NamedSharding(mesh, spec)), terms
     split = jax.jit(transform(loss_of(split_attention(mesh), pattern, **options)))
     compiled = split.lower(*placed).compile()
-    expected = jax.jit(transform(loss_of(jsa.attention, pattern, **options)))(*arrays)
-    for a, b in zip(jax.tree.leaves(compiled(*placed)), jax.tree.leaves(expected), strict=True):
-        assert a.dtype == b.dtype
-        a, b = np.asarray(a, np.float32), np.asarray(b, np.float32)
-        np.testing.assert_allclose(a, b, atol=tolerance * np.abs(b[np.isfinite(b)]).max(initial=1))
-    assert gathered_floats(compiled.as_text()) == []
+    expected = jax.jit(transform(loss_of(jsa.attention, pattern, **options)))(*arrays, terms)
+    assert_close(compiled(*placed), expected)
+    # The gradient of a bias that is not split may be gathered. Tokens, whose heads hold 8, may not.
+    gathered = gathered_floats(compiled.as_text())
+    assert [x for x in gathered if not terms or x[1][-1] == 8] == []
     return compiled.as_text()
+
+
+def entry_biases(pattern, *leading):
+    return normal(7, leading + pattern._value_layout)
 
 
 PATTERNS = {
@@ -75,7 +90,9 @@ PATTERNS = {
         coin_flips(0, (2, 1, 16, 16), 0.1), 64
     ),
     "wide blocks on rows": lambda: BlockPattern.from_layout(coin_flips(0, (T, 4), 0.002), (1, 256)),
-    "graph": lambda: CSRPattern.from_dense(coin_flips(0, (T, T), 0.001)),
+    "unordered graph": lambda: CSRPattern.from_coo(
+        *np.random.default_rng(0).integers(T, size=(2, 1001)), (T, T)
+    ),
     "top-k with repeats": lambda: TopKPattern(
         np.random.default_rng(0).integers(-1, 300, (T, 9)), T
     ),
@@ -84,7 +101,10 @@ PATTERNS = {
 
 @pytest.mark.parametrize("name", PATTERNS)
 def test_patterns(name):
-    assert_as_on_one_device(PATTERNS[name](), inputs())
+    pattern = PATTERNS[name]()
+    has_entries = name in ("blocks for each example", "unordered graph")
+    terms = {"sparse_bias": entry_biases(pattern, 2)} if has_entries else {}
+    assert_as_on_one_device(pattern, inputs(), **terms)
 
 
 @pytest.fixture
@@ -94,44 +114,137 @@ def free_moves(monkeypatch):
 
 
 @pytest.mark.usefixtures("free_moves")
-@pytest.mark.parametrize(("queries", "keys"), [(1000, 1000), (36, 700), (1032, 4)])
-def test_shards_that_end_inside_a_tile(queries, keys):
-    assert_as_on_one_device(masks.window(900), inputs(queries, keys))
+@pytest.mark.parametrize(
+    ("devices", "queries", "keys", "bias"),
+    [(2, 1000, 1000, (2, 1000, 1)), (2, 2, 700, (2, 700)), (4, 1032, 4, (2, 1, 1, 4))],
+)
+def test_shards_that_end_inside_a_tile(devices, queries, keys, bias):
+    """The padding's weights overflow with a bias this large, unless they are dropped."""
+    bias, arrays = 90 + normal(0, bias), inputs(queries, keys)
+    assert_as_on_one_device(masks.window(900), arrays, line_of(devices), bias=bias)
+
+
+def keywords(pattern, heads, length):
+    ids = np.sort(np.random.default_rng(0).integers(0, 3, (2, length)))
+    return {
+        "is_causal": True,
+        "segment_ids": ids,
+        "key_mask": coin_flips(1, (2, length), 0.9),
+        "key_range": (ids * 7, length - 24),
+        "mask": coin_flips(2, (2, 1, length, length), 0.9),
+        "bias": normal(3, (heads, length, length)),
+        "sparse_bias": entry_biases(pattern),
+        "scale": jnp.float32(-0.4),
+        "softcap": 3.0,
+        "sinks": normal(0, heads),
+        "dropout_rate": 0.2,
+        "dropout_rng": jax.random.key(0),
+    }
 
 
 @pytest.mark.usefixtures("free_moves")
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-def test_keywords(kind):
-    ids = np.sort(np.random.default_rng(0).integers(0, 3, (2, T)))
-    text = assert_as_on_one_device(
-        BlockPattern.from_dense(coin_flips(0, (T, T))),
-        inputs(),
-        line_of_four(kind),
-        is_causal=True,
-        segment_ids=ids,
-        key_mask=coin_flips(1, (2, T), 0.9),
-        key_range=(ids * 7, 1000),
-        scale=jnp.float32(-0.4),
-        softcap=3.0,
-        sinks=normal(0, 2),
-        dropout_rate=0.2,
-        dropout_rng=jax.random.key(0),
-    )
+def test_keywords_on_swapped_tokens():
+    pattern = BlockPattern.from_dense(coin_flips(0, (T, T)))
+    text = assert_as_on_one_device(pattern, inputs(), **keywords(pattern, 2, T))
     assert "source_target_pairs={{0,3},{1,2},{2,1},{3,0}}" in text
 
 
-def test_bfloat16_and_plain_xla():
-    assert_as_on_one_device(masks.causal(), inputs(dtype="bfloat16"), tolerance=1e-2)
-    assert_as_on_one_device(masks.window(99), inputs(), backend="xla")
-
-
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-def test_heads_split_over_another_axis(kind):
+def test_heads_split_over_another_axis(kind, request):
     mesh = jax.make_mesh((2, 2), ("heads", "tokens"), (kind,) * 2, devices=jax.devices("cpu")[:4])
-    pattern = masks.per_head([masks.window(50 * head) for head in range(4)])
-    assert_as_on_one_device(
-        pattern, inputs(heads=4, key_heads=2), mesh, P(None, "tokens", "heads"), key_range=(5, 900)
+    by_key_head = masks.per_head([masks.window(300 - 50 * head) for head in range(4)])
+    pattern, arrays = BlockPattern.from_mask(by_key_head, (512, 512), 64), inputs(512, None, 8, 4)
+    options = {"key_range": (5, 400), "alibi_slopes": normal(4, 8) / 50}
+    if kind == AxisType.Explicit:
+        request.getfixturevalue("free_moves")
+        options = keywords(pattern, 8, 512)
+    assert_as_on_one_device(pattern, arrays, mesh, P(None, "tokens", "heads"), **options)
+
+
+@pytest.mark.usefixtures("free_moves")
+@pytest.mark.parametrize("backend_keyword", [None, "xla"])
+def test_alibi_on_swapped_tokens(backend_keyword):
+    text = assert_as_on_one_device(
+        masks.causal(),
+        inputs(512, 768),
+        line_of(2),
+        alibi_slopes=np.float32([0.05, 0.002]),
+        query_offset=128,
+        key_range=(np.arange(512) // 2, 600),
+        backend=backend_keyword,
     )
+    assert "source_target_pairs={{0,1},{1,0}}" in text
+
+
+WINDOW = masks.window(150, 0)
+OFFSETS = {
+    "known, inside a tile": lambda: (WINDOW, {"query_offset": 300, "alibi_slopes": normal(0, 2)}),
+    "unknown, off both ends": lambda: (
+        (pattern := BlockPattern.from_layout(coin_flips(0, (10, 8)), 64, shape=(600, 512))),
+        {"query_offset": jnp.array([-70, 450]), "sparse_bias": entry_biases(pattern)},
+    ),
+    "far past the keys": lambda: (
+        None,
+        {
+            "query_offset": np.array([100, 2**33]),
+            "is_causal": True,
+            "alibi_slopes": np.float32([1e-9, 2e-10]),
+            "sinks": normal(0, 2),
+        },
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OFFSETS)
+def test_query_offset(name):
+    pattern, options = OFFSETS[name]()
+    assert_as_on_one_device(pattern, inputs(256, 512), line_of(2), **options)
+
+
+def test_an_offset_that_is_a_jax_array_changes_without_a_new_schedule():
+    arrays, mask = inputs(256, 512), masks.window(41)
+    for offset in jnp.array([3, 250]):
+        out = split_attention(line_of(2))(*arrays, mask, query_offset=offset)
+        assert_close(out, jsa.attention(*arrays, mask, query_offset=offset))
+    assert len([x for x in memo_of(mask) if isinstance(x, schedule.Request)]) == 1
+
+
+@pytest.mark.parametrize("backend_keyword", [None, "xla"])
+def test_steps_that_compute_in_float32_do_not_round(backend_keyword):
+    """Their shares of a derivative largely cancel, and would leave their rounding behind."""
+    mesh = line_of(2)
+    q, k, v = inputs(256, dtype="bfloat16")
+    q, k, v = jax.device_put((q, k - 3, v + 3), jax.NamedSharding(mesh, TOKENS))
+
+    @partial(jax.jit, static_argnums=0)
+    def derivative(attention, q, k, v):
+        def attend(q):
+            return attention(q, k, v, None, backend=backend_keyword)
+
+        return jax.jvp(attend, [q], [q])[1] if backend_keyword else jax.vjp(attend, q)[1](q)[0]
+
+    result = derivative(split_attention(mesh.abstract_mesh if backend_keyword else mesh), q, k, v)
+    exact = derivative(jsa.reference.attention, *map(np.float32, (q, k, v)))
+    np.testing.assert_allclose(np.float32(result), exact, rtol=2**-8, atol=1e-4)
+
+
+def test_steps_in_bfloat16_correct_delta_for_a_bias():
+    """A mesh that names no devices takes the GPUs' way, on which steps round their results."""
+    mesh = line_of(4)
+    q, k, v, d_out, _ = make_inputs("bfloat16", 512, D=8)
+    arrays, terms = (q, k, v + 3), {"bias": normal(5, (2, 512, 512)), "sinks": 4 + normal(6, 2)}
+
+    @partial(jax.jit, static_argnums=0)
+    def results(attention, arrays, terms):
+        out, pull_back = jax.vjp(lambda x, y: attention(*x, masks.causal(), **y), arrays, terms)
+        d_arrays, d_terms = pull_back(d_out)
+        return (out, d_arrays), d_terms
+
+    placed = jax.device_put(arrays, jax.NamedSharding(mesh, TOKENS))
+    narrow, wide = results(split_attention(mesh.abstract_mesh), placed, terms)
+    expected = results(jsa.attention, arrays, terms)
+    assert_close(narrow, expected[0], tolerance=1e-2)
+    assert_close(wide, expected[1])
 
 
 def hessian_along_inputs(loss):
@@ -139,20 +252,27 @@ def hessian_along_inputs(loss):
 
 
 def mapped_and_rematerialised(loss):
-    def total(q, k, v):
-        remade = jax.checkpoint(loss, policy=jsa.checkpoint_policy)
-        return jax.vmap(lambda factor: remade(q * factor, k, v)[0])(jnp.arange(2.0)).sum()
+    def total(q, k, v, terms):
+        def with_factor(factor):
+            return remade(q * factor, k, v, jax.tree.map(lambda x: x * factor, terms))[0]
 
-    return jax.grad(total, (0, 1, 2))
+        remade = jax.checkpoint(loss, policy=jsa.checkpoint_policy)
+        return jax.vmap(with_factor)(jnp.arange(2.0)).sum()
+
+    return jax.grad(total, (0, 1, 2, 3))
 
 
 @pytest.mark.parametrize("transform", [hessian_along_inputs, mapped_and_rematerialised])
-def test_transforms(transform):
-    assert_as_on_one_device(masks.window(200), inputs(512), transform=transform)
+def test_transforms(transform, monkeypatch):
+    monkeypatch.setattr(steps, "_STEPS_PER_ROUND", 1)  # so that two steps make a loop
+    terms = {"bias": normal(0, (256, 256)), "sinks": normal(1, 2)}
+    assert_as_on_one_device(
+        masks.window(200), inputs(256), line_of(2), transform=transform, **terms
+    )
 
 
 def test_outside_jit_from_one_device():
-    out = split_attention(line_of_four())(*inputs(), masks.window(40))
+    out = split_attention(line_of(4))(*inputs(), masks.window(40))
     assert out.sharding.shard_shape(out.shape) == (2, T // 4, 2, 8)
     np.testing.assert_allclose(out, jsa.attention(*inputs(), masks.window(40)), atol=1e-5)
 
@@ -165,7 +285,7 @@ def compiled(function, length, mesh):
 
 
 def test_a_window_receives_only_its_halo():
-    mesh, key_and_value = line_of_four(), 2 * 2 * 64 * 4
+    mesh, key_and_value = line_of(4), 2 * 2 * 64 * 4
     text = compiled(
         partial(split_attention(mesh), pattern=masks.window(1023)), 65536, mesh
     ).as_text()
@@ -177,24 +297,56 @@ def test_a_window_receives_only_its_halo():
     assert max(received) <= 0.1 * (65536 * 3 // 4 * key_and_value)
 
 
+@pytest.mark.parametrize(("offset", "tiles"), [(-128, 2), (-100, 2), (0, 1), (100, 2)])
+def test_a_known_offset_receives_only_what_it_reaches(offset, tiles):
+    plan = jax.device_get(BlockPattern.from_mask(masks.window(127, 0), (4096, 4096))._plan)
+    made = schedule.make_schedule(plan, schedule.Request((4096, 4096), 4, 1, 4096, (offset,) * 2))
+    assert sum(step.keys.shape[-1] for step in made.steps if step.shift) == tiles
+
+
+@pytest.mark.parametrize("offset", [None, "traced"])
+def test_no_device_holds_a_whole_mask_or_bias(offset):
+    mesh, length = line_of(4), 2048
+    pattern = BlockPattern.from_mask(masks.causal(), (length, length))
+
+    def split(shape, dtype, spec):
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, spec))
+
+    x = split((1, length, 1, 8), "float32", TOKENS)
+    terms = {
+        "bias": split((length, length), "float32", P("tokens")),
+        "sparse_bias": split(pattern._value_layout, "float32", P("tokens")),
+    }
+
+    def run(x, terms, mask, first):
+        options = {"mask": mask, "query_offset": offset and first}
+        return gradients(loss_of(split_attention(mesh), pattern, **options))(x, x, x, terms)
+
+    mask = split((length, length), bool, P("tokens"))
+    text = jax.jit(run).lower(x, terms, mask, 0).compile().as_text()
+    shapes = re.findall(r"(?:f32|pred)\[([\d,]+)\]", text)
+    assert max(np.prod(np.int64(x.split(","))) for x in set(shapes)) == length * length // 4
+
+
 def test_a_device_is_not_sent_what_only_another_needs():
-    mesh = line_of_four()
+    mesh = line_of(4)
     pattern = masks.window(127) | masks.from_function(lambda i, j: (i == 4095) & (j >= 2048))
     text = compiled(partial(split_attention(mesh), pattern=pattern), 4096, mesh).as_text()
     assert np.array_equal(bytes_received(text, 4), np.array([0, 128, 128, 1024]) * 2 * 2 * 64 * 4)
 
 
 @pytest.mark.parametrize(
-    ("mask", "length", "balanced"),
+    ("mask", "length", "tables", "balanced"),
     [
-        (masks.causal(), 65536, True),
-        (masks.causal(), 1024, False),
-        (masks.window(4095), 65536, False),
+        (masks.causal(), 65536, 0, True),
+        (masks.causal(), 65536, 512, False),
+        (masks.causal(), 1024, 0, False),
+        (masks.window(4095), 65536, 0, False),
     ],
 )
-def test_work_is_rebalanced_where_it_pays(mask, length, balanced):
+def test_work_is_rebalanced_where_it_pays(mask, length, tables, balanced):
     plan = jax.device_get(BlockPattern.from_mask(mask, (length, length))._plan)
-    made = schedule.make_schedule(plan, (length, length), 4, group=1, is_causal=False)
+    made = schedule.make_schedule(plan, schedule.Request((length, length), 4, tables=tables))
     assert made.queries.balanced == balanced
     if balanced:
         tiles = np.array(
@@ -209,14 +361,14 @@ def test_work_is_rebalanced_where_it_pays(mask, length, balanced):
         ({"axis": "rows"}, ValueError, "one of the mesh's"),
         ({"mesh": 4}, TypeError, "mesh must be"),
         ({"q": inputs(1022)[0]}, ValueError, "Pad them"),
-        ({"bias": np.zeros((1, 1))}, ValueError, "does not take bias"),
+        ({"bias": np.zeros((T // 4, T))}, ValueError, "bias must broadcast"),
         ({"causal": True}, TypeError, "causal"),
         ({"pattern": TopKPattern(np.zeros((T, 1), int), T, dynamic=True)}, TypeError, "concrete"),
     ],
 )
 def test_bad_arguments(change, error, message):
     arguments = dict(
-        zip("qkv", inputs(), strict=True), pattern=None, mesh=line_of_four(), axis="tokens"
+        zip("qkv", inputs(), strict=True), pattern=None, mesh=line_of(4), axis="tokens"
     )
     with pytest.raises(error, match=message):
         jsa.sequence_parallel_attention(**arguments | change)

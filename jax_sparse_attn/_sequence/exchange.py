@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import jax
@@ -96,19 +96,19 @@ class Exchange:
         return self.schedule.keys
 
     def take_queries(self, x: jax.Array, axis: int) -> jax.Array:
-        return x if self.step.whole[0] else self._take(self.queries, self.step.queries, x, axis)
+        return x if self.step.whole[0] else _take(self._query_places, x, axis)
 
     def put_queries(
         self, target: jax.Array, x: jax.Array, axis: int, add: bool = False
     ) -> jax.Array:
         if self.step.whole[0]:
             return target + x if add else x
-        at = target.at[_along(axis, self._places(self.queries, self.step.queries))]
-        return (at.add if add else at.set)(x, mode="drop")
+        at = target.at[_along(axis, self._query_places)]
+        return (at.add if add else at.set)(x, mode="drop", wrap_negative_indices=False)
 
     def take_keys(self, x: jax.Array, axis: int, dtype: Any = None) -> jax.Array:
         """They travel as `dtype`."""
-        x = x if self.step.whole[1] else self._take(self.keys, self.step.sent, x, axis)
+        x = x if self.step.whole[1] else _take(self._sent_places, x, axis)
         x, unit = x.astype(dtype or x.dtype), self.keys.unit
         received = [
             send_on(
@@ -183,8 +183,13 @@ class Exchange:
             return structure._replace(query_positions=queries - keys[..., :1])
         return structure._replace(query_positions=queries, key_positions=keys)
 
-    def _take(self, layout: Layout, units: jax.Array, x: jax.Array, axis: int) -> jax.Array:
-        return x.at[_along(axis, self._places(layout, units))].get(mode="fill", fill_value=0)
+    @cached_property
+    def _query_places(self) -> jax.Array:
+        return self._places(self.queries, self.step.queries)
+
+    @cached_property
+    def _sent_places(self) -> jax.Array:
+        return self._places(self.keys, self.step.sent)
 
     def _places(self, layout: Layout, units: jax.Array) -> jax.Array:
         """Where this device holds each token of `units`; past its last if it does not."""
@@ -206,6 +211,10 @@ class Exchange:
 def _positions(layout: Layout, units: jax.Array) -> jax.Array:
     """In the whole sequence. Those of padding are negative."""
     return (units[:, None] * layout.unit + np.arange(layout.unit, dtype=np.int32)[None]).ravel()
+
+
+def _take(places: jax.Array, x: jax.Array, axis: int) -> jax.Array:
+    return x.at[_along(axis, places)].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
 def _along(axis: int, index: jax.Array) -> tuple[Any, ...]:
