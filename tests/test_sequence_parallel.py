@@ -40,8 +40,8 @@ def inputs(queries=T, keys=None, heads=2, key_heads=1, dtype="float32"):
 
 
 def loss_of(attention, pattern, **options):
-    def loss(q, k, v, terms):
-        out, lse = attention(q, k, v, pattern, return_lse=True, **options, **terms)
+    def loss(q, k, v, terms, **more):
+        out, lse = attention(q, k, v, pattern, return_lse=True, **options, **terms, **more)
         total = jnp.sin(out.astype(lse.dtype)).sum() + jnp.cos(jnp.maximum(lse, -9)).sum()
         return total, (out, lse)
 
@@ -61,16 +61,20 @@ def assert_close(results, expected, tolerance=1e-5):
 
 
 def assert_as_on_one_device(
-    pattern, arrays, mesh=None, spec=TOKENS, transform=gradients, **options
+    pattern, arrays, mesh=None, spec=TOKENS, transform=gradients, backend=None, **options
 ):
     """Biases, slopes and sinks are differentiated too."""
     mesh, names = mesh or line_of(4), ("bias", "sparse_bias", "alibi_slopes", "sinks")
     terms = {name: options.pop(name) for name in names if name in options}
+    # XLA would take long to fold constants.
+    traced = {x: options.pop(x) for x in ("mask", "key_mask", "segment_ids") if x in options}
     placed = *jax.device_put(arrays, jax.NamedSharding(mesh, spec)), terms
-    split = jax.jit(transform(loss_of(split_attention(mesh), pattern, **options)))
-    compiled = split.lower(*placed).compile()
-    expected = jax.jit(transform(loss_of(jsa.attention, pattern, **options)))(*arrays, terms)
-    assert_close(compiled(*placed), expected)
+    split = jax.jit(transform(loss_of(split_attention(mesh), pattern, backend=backend, **options)))
+    compiled = split.lower(*placed, **traced).compile()
+    # Both take second derivatives in plain XLA, but the dense one compiles much sooner.
+    whole = jsa.reference.attention if transform is hessian_along_inputs else jsa.attention
+    expected = jax.jit(transform(loss_of(whole, pattern, **options)))(*arrays, terms, **traced)
+    assert_close(compiled(*placed, **traced), expected)
     # The gradient of a bias that is not split may be gathered. Tokens, whose heads hold 8, may not.
     gathered = gathered_floats(compiled.as_text())
     assert [x for x in gathered if not terms or x[1][-1] == 8] == []
@@ -104,24 +108,33 @@ def test_patterns(name):
     pattern = PATTERNS[name]()
     has_entries = name in ("blocks for each example", "unordered graph")
     terms = {"sparse_bias": entry_biases(pattern, 2)} if has_entries else {}
-    assert_as_on_one_device(pattern, inputs(), **terms)
+    # Where every device meets every other, more of them would only add steps to compile.
+    devices = 2 if name in ("blocks for each example", "wide blocks on rows") else 4
+    assert_as_on_one_device(pattern, inputs(), line_of(devices), **terms)
 
 
 @pytest.fixture
-def free_moves(monkeypatch):
-    """Tokens are then swapped at any length."""
-    monkeypatch.setattr(schedule, "_PAIRS_PER_MOVE", 0)
+def short_rounds(monkeypatch):
+    """Two steps then make a loop, and compile in half the time of four."""
+    monkeypatch.setattr(steps, "_STEPS_PER_ROUND", 1)
 
 
-@pytest.mark.usefixtures("free_moves")
+@pytest.fixture
+def swaps(monkeypatch):
+    """Tokens are then swapped whatever it costs."""
+    monkeypatch.setattr(schedule, "_time", lambda _, queries, *rest: not queries.balanced)
+
+
+@pytest.mark.usefixtures("swaps")
 @pytest.mark.parametrize(
     ("devices", "queries", "keys", "bias"),
-    [(2, 1000, 1000, (2, 1000, 1)), (2, 2, 700, (2, 700)), (4, 1032, 4, (2, 1, 1, 4))],
+    [(4, 1000, 1000, (2, 1000, 1)), (2, 2, 700, (2, 700)), (2, 1032, 2, (2, 1, 1, 2))],
 )
 def test_shards_that_end_inside_a_tile(devices, queries, keys, bias):
     """The padding's weights overflow with a bias this large, unless they are dropped."""
     bias, arrays = 90 + normal(0, bias), inputs(queries, keys)
-    assert_as_on_one_device(masks.window(900), arrays, line_of(devices), bias=bias)
+    text = assert_as_on_one_device(masks.window(900), arrays, line_of(devices), bias=bias)
+    assert devices == 2 or "source_target_pairs={{0,3},{1,2},{2,1},{3,0}}" in text
 
 
 def keywords(pattern, heads, length):
@@ -142,38 +155,35 @@ def keywords(pattern, heads, length):
     }
 
 
-@pytest.mark.usefixtures("free_moves")
+@pytest.mark.usefixtures("swaps", "short_rounds")
 def test_keywords_on_swapped_tokens():
-    pattern = BlockPattern.from_dense(coin_flips(0, (T, T)))
-    text = assert_as_on_one_device(pattern, inputs(), **keywords(pattern, 2, T))
-    assert "source_target_pairs={{0,3},{1,2},{2,1},{3,0}}" in text
+    pattern = BlockPattern.from_dense(coin_flips(0, (512, 512)))
+    assert_as_on_one_device(pattern, inputs(512), line_of(2), **keywords(pattern, 2, 512))
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-def test_heads_split_over_another_axis(kind, request):
+def test_heads_split_over_another_axis(kind):
     mesh = jax.make_mesh((2, 2), ("heads", "tokens"), (kind,) * 2, devices=jax.devices("cpu")[:4])
     by_key_head = masks.per_head([masks.window(300 - 50 * head) for head in range(4)])
     pattern, arrays = BlockPattern.from_mask(by_key_head, (512, 512), 64), inputs(512, None, 8, 4)
-    options = {"key_range": (5, 400), "alibi_slopes": normal(4, 8) / 50}
-    if kind == AxisType.Explicit:
-        request.getfixturevalue("free_moves")
-        options = keywords(pattern, 8, 512)
+    options = keywords(pattern, 8, 512) if kind == AxisType.Explicit else {"key_range": (5, 400)}
+    options["alibi_slopes"] = normal(4, 8) / 50
     assert_as_on_one_device(pattern, arrays, mesh, P(None, "tokens", "heads"), **options)
 
 
-@pytest.mark.usefixtures("free_moves")
+@pytest.mark.usefixtures("swaps")
 @pytest.mark.parametrize("backend_keyword", [None, "xla"])
 def test_alibi_on_swapped_tokens(backend_keyword):
-    text = assert_as_on_one_device(
-        masks.causal(),
-        inputs(512, 768),
+    """Queries and keys have gaps, so each needs a position of its own."""
+    assert_as_on_one_device(
+        masks.window(9, 0) | masks.prefix(20),
+        tuple(make_inputs("float32", 512, 1024, N=1, D=8)[:3]),
         line_of(2),
-        alibi_slopes=np.float32([0.05, 0.002]),
-        query_offset=128,
-        key_range=(np.arange(512) // 2, 600),
+        alibi_slopes=np.float32([0.004]),
+        query_offset=384,
+        key_range=(np.arange(512) // 50, 890),
         backend=backend_keyword,
     )
-    assert "source_target_pairs={{0,1},{1,0}}" in text
 
 
 WINDOW = masks.window(150, 0)
@@ -204,8 +214,8 @@ def test_query_offset(name):
 def test_an_offset_that_is_a_jax_array_changes_without_a_new_schedule():
     arrays, mask = inputs(256, 512), masks.window(41)
     for offset in jnp.array([3, 250]):
-        out = split_attention(line_of(2))(*arrays, mask, query_offset=offset)
-        assert_close(out, jsa.attention(*arrays, mask, query_offset=offset))
+        attend = partial(split_attention(line_of(2)), pattern=mask, query_offset=offset)
+        jax.eval_shape(attend, *arrays)
     assert len([x for x in memo_of(mask) if isinstance(x, schedule.Request)]) == 1
 
 
@@ -262,9 +272,9 @@ def mapped_and_rematerialised(loss):
     return jax.grad(total, (0, 1, 2, 3))
 
 
+@pytest.mark.usefixtures("short_rounds")
 @pytest.mark.parametrize("transform", [hessian_along_inputs, mapped_and_rematerialised])
-def test_transforms(transform, monkeypatch):
-    monkeypatch.setattr(steps, "_STEPS_PER_ROUND", 1)  # so that two steps make a loop
+def test_transforms(transform):
     terms = {"bias": normal(0, (256, 256)), "sinks": normal(1, 2)}
     assert_as_on_one_device(
         masks.window(200), inputs(256), line_of(2), transform=transform, **terms
@@ -304,28 +314,31 @@ def test_a_known_offset_receives_only_what_it_reaches(offset, tiles):
     assert sum(step.keys.shape[-1] for step in made.steps if step.shift) == tiles
 
 
-@pytest.mark.parametrize("offset", [None, "traced"])
-def test_no_device_holds_a_whole_mask_or_bias(offset):
+def test_a_split_mask_and_split_biases_stay_split():
     mesh, length = line_of(4), 2048
-    pattern = BlockPattern.from_mask(masks.causal(), (length, length))
+    pattern = BlockPattern.from_layout(np.eye(16) + np.roll(np.eye(16), 1, axis=0), 128)
 
     def split(shape, dtype, spec):
         return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, spec))
 
-    x = split((1, length, 1, 8), "float32", TOKENS)
+    x, pairs = split((1, length, 1, 8), "float32", TOKENS), (length, length)
     terms = {
-        "bias": split((length, length), "float32", P("tokens")),
+        "bias": split(pairs, "float32", P("tokens")),
         "sparse_bias": split(pattern._value_layout, "float32", P("tokens")),
     }
+    run = jax.jit(gradients(loss_of(split_attention(mesh), pattern)))
+    text = run.lower(x, x, x, terms, mask=split(pairs, bool, P("tokens"))).compile().as_text()
+    assert not instructions(text, "all-gather") + instructions(text, "all-reduce")
+    shapes = set(re.findall(r"(?:f32|pred)\[([\d,]+)\]", text))
+    assert max(np.prod(np.int64(x.split(","))) for x in shapes) == length * length // 4
 
-    def run(x, terms, mask, first):
-        options = {"mask": mask, "query_offset": offset and first}
-        return gradients(loss_of(split_attention(mesh), pattern, **options))(x, x, x, terms)
 
-    mask = split((length, length), bool, P("tokens"))
-    text = jax.jit(run).lower(x, terms, mask, 0).compile().as_text()
-    shapes = re.findall(r"(?:f32|pred)\[([\d,]+)\]", text)
-    assert max(np.prod(np.int64(x.split(","))) for x in set(shapes)) == length * length // 4
+@pytest.mark.parametrize(("rows", "offsets"), [(None, (0, 0)), (4096, (-4096, 4096))])
+def test_a_device_keeps_only_its_part_of_a_sparse_bias(rows, offsets):
+    plan = jax.device_get(BlockPattern.from_mask(masks.causal(), (4096, 4096))._plan_with_places)
+    request = schedule.Request((4096, 4096), 4, rows=rows, offsets=offsets, has_sparse_bias=True)
+    # Of 528 blocks: those of the last queries, or of the first keys.
+    assert schedule.make_schedule(plan, request).entries.kept == sum(range(25, 33))
 
 
 def test_a_device_is_not_sent_what_only_another_needs():

@@ -202,9 +202,13 @@ class Exchange:
 
     def _keys_before(self, positions: jax.Array) -> jax.Array:
         """How many of the step's keys stand before each position."""
+        positions = positions.clip(0, self.keys.length)
+        if self.step.contiguous[1]:
+            first = self.step.keys[0] * self.keys.unit
+            return (positions - first).clip(0, len(self.step.keys) * self.keys.unit)
         size = -(-self.keys.length // self.keys.unit) + 2
         before = count_up_to(jnp.where(self.step.keys < 0, size, self.step.keys + 1), size)
-        unit, within = jnp.divmod(positions.clip(0, self.keys.length), self.keys.unit)
+        unit, within = jnp.divmod(positions, self.keys.unit)
         return before[unit] * self.keys.unit + (before[unit + 1] - before[unit]) * within
 
 
