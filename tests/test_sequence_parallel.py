@@ -88,6 +88,7 @@ def entry_biases(pattern, *leading):
 PATTERNS = {
     "none": lambda: None,
     "nothing": lambda: ~masks.full(),
+    "no entries": lambda: CSRPattern.from_dense(np.zeros((T, T), bool)),
     "window and prefix": lambda: masks.window(150, 20) | masks.prefix(4),
     "for each head": lambda: masks.per_head([masks.window(9), masks.causal() & ~masks.window(600)]),
     "blocks for each example": lambda: BlockPattern.from_layout(
@@ -106,10 +107,12 @@ PATTERNS = {
 @pytest.mark.parametrize("name", PATTERNS)
 def test_patterns(name):
     pattern = PATTERNS[name]()
-    has_entries = name in ("blocks for each example", "unordered graph")
+    has_entries = name in ("no entries", "blocks for each example", "unordered graph")
     terms = {"sparse_bias": entry_biases(pattern, 2)} if has_entries else {}
-    # Where every device meets every other, more of them would only add steps to compile.
-    devices = 2 if name in ("blocks for each example", "wide blocks on rows") else 4
+    # These test the leading axes or the blocks, and more devices would only add steps to compile.
+    devices = (
+        2 if name in ("for each head", "blocks for each example", "wide blocks on rows") else 4
+    )
     assert_as_on_one_device(pattern, inputs(), line_of(devices), **terms)
 
 
@@ -127,13 +130,18 @@ def swaps(monkeypatch):
 
 @pytest.mark.usefixtures("swaps")
 @pytest.mark.parametrize(
-    ("devices", "queries", "keys", "bias"),
-    [(4, 1000, 1000, (2, 1000, 1)), (2, 2, 700, (2, 700)), (2, 1032, 2, (2, 1, 1, 2))],
+    ("devices", "queries", "keys", "bias", "backend_keyword"),
+    [
+        (4, 1000, 1000, (2, 1000, 1), None),
+        (2, 2, 700, (2, 700), None),
+        (2, 132, 2, (2, 1, 1, 2), "xla"),
+    ],
 )
-def test_shards_that_end_inside_a_tile(devices, queries, keys, bias):
-    """The padding's weights overflow with a bias this large, unless they are dropped."""
-    bias, arrays = 90 + normal(0, bias), inputs(queries, keys)
-    text = assert_as_on_one_device(masks.window(900), arrays, line_of(devices), bias=bias)
+def test_shards_that_end_inside_a_tile(devices, queries, keys, bias, backend_keyword):
+    """In plain XLA, a bias this large overflows the weights of padding that keeps any key."""
+    options = {"bias": 90 + normal(0, bias), "backend": backend_keyword}
+    arrays = inputs(queries, keys)
+    text = assert_as_on_one_device(masks.window(900), arrays, line_of(devices), **options)
     assert devices == 2 or "source_target_pairs={{0,3},{1,2},{2,1},{3,0}}" in text
 
 
@@ -190,7 +198,11 @@ WINDOW = masks.window(150, 0)
 OFFSETS = {
     "known, inside a tile": lambda: (WINDOW, {"query_offset": 300, "alibi_slopes": normal(0, 2)}),
     "unknown, off both ends": lambda: (
-        (pattern := BlockPattern.from_layout(coin_flips(0, (10, 8)), 64, shape=(600, 512))),
+        (
+            pattern := BlockPattern.from_layout(
+                np.eye(64)[np.arange(75) * 7 % 64], 8, shape=(597, 512)
+            )
+        ),
         {"query_offset": jnp.array([-70, 450]), "sparse_bias": entry_biases(pattern)},
     ),
     "far past the keys": lambda: (
@@ -209,6 +221,13 @@ OFFSETS = {
 def test_query_offset(name):
     pattern, options = OFFSETS[name]()
     assert_as_on_one_device(pattern, inputs(256, 512), line_of(2), **options)
+
+
+def test_an_offset_past_a_pattern_that_ends_inside_a_block():
+    pattern = BlockPattern.from_layout(np.ones((1, 1)), 8, shape=(5, 8))
+    options = {"query_offset": 0, "sparse_bias": entry_biases(pattern), "backend": "xla"}
+    out = split_attention(line_of(1))(*inputs(128, 8), pattern, **options)
+    assert np.array_equal(np.any(out, axis=(0, 2, 3)), np.arange(128) < 5)
 
 
 def test_an_offset_that_is_a_jax_array_changes_without_a_new_schedule():

@@ -106,7 +106,9 @@ def _select_rows(plan: RowPlan, unit: int, queries: Ints, keys: Ints) -> tuple[R
         line, entry = expand_ranges(offsets[lines], np.diff(offsets)[lines])
         place = entry if plan.by_query.places is None else plan.by_query.places[matrix][entry]
         entries = np.stack([line, renumbered[indices[entry]], place], axis=-1)
-        return entries[entries[:, 1] >= 0]
+        entries = entries[entries[:, 1] >= 0]
+        # XLA crashes on a gradient through shard_map with an empty operand, so padding stands in.
+        return entries if len(entries) else np.array([[len(rows) * unit // height, -1, -1]])
 
     matrices = [
         one_matrix(matrix, rows, columns)
