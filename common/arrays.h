@@ -65,12 +65,17 @@ struct Tensor {
   JSA_INLINE int places() const { return addresses ? num_addresses : tokens; }
 
   // The token at a place, or -1 if it has none: such a place reads as zeros and stores nothing.
-  // Without kMayMove, there must be no table.
-  template <bool kMayMove = true>
   JSA_INLINE int address(int batch_index, int place) const {
-    if (kMayMove && addresses)
-      place = place < num_addresses ? addresses[batch_index * address_stride + place] : -1;
-    return static_cast<unsigned>(place) < static_cast<unsigned>(tokens) ? place : -1;
+    return checked(unchecked_address(batch_index, place));
+  }
+
+  JSA_INLINE int unchecked_address(int batch_index, int place) const {
+    if (!addresses) return place;
+    return place < num_addresses ? addresses[batch_index * address_stride + place] : -1;
+  }
+
+  JSA_INLINE int checked(int token) const {
+    return static_cast<unsigned>(token) < static_cast<unsigned>(tokens) ? token : -1;
   }
 
   JSA_INLINE int64_t token_stride() const { return int64_t{heads} * width; }

@@ -164,6 +164,8 @@ ffi::Error run_on_rows(const Params& p, cuda::Launch launch, const Route& route,
                        const CallBuffers& call, const AttentionAttributes& attributes) {
   const cuda::rows::Scratch by_query = scratch_of(call, attributes.query_pieces);
   const bool gathers = route.kernels != "rows";
+  if (call.workspace().size_bytes() < sizeof(int)) return refuse(route.kernels);
+  launch.workspace.counter = static_cast<int*>(call.workspace().untyped_data());
   if constexpr (std::is_same_v<Params, RowBackwardParams>) {
     // The pass by query leaves its totals in the form that this pass by key reads.
     if ((route.key_kernels == "rows") != (!gathers || cuda::gathered::keys_run_on_rows(p)))

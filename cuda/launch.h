@@ -20,10 +20,10 @@ struct Workspace {
   static constexpr int64_t kCounterBytes = 256;
   static constexpr int kNumbersPerQuery = 5;
 
-  int* counter;      // work items handed out so far
+  int* counter;      // work items handed out so far; for gathered blocks, whether any row is large
   void* shift;       // see Base::shift; +inf where there is no query
   void* delta;       // dot(d_out, out) - d_lse
-  void* statistics;  // row_max and log_sum, for large rows only
+  void* statistics;  // row_max and log_sum for large rows, and zeros for the others
   bool* any_large;   // for each 32 queries
   float* d_query;    // Hopper's running sums: blocks of 16 queries, in accumulator order
 };

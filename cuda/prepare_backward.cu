@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kThreads)
     static_cast<Real*>(workspace.shift)[row] = shift;
     static_cast<Real*>(workspace.delta)[row] =
         statistics.log_sum == kLowest<Real> ? 0 : dot - d_lse;
-    if (shift == 0) static_cast<Statistics<Real>*>(workspace.statistics)[row] = statistics;
+    static_cast<Statistics<Real>*>(workspace.statistics)[row] = statistics.if_large(shift);
   }
   const bool any_large = __syncthreads_or(shift == 0);
   if (threadIdx.x == 0) workspace.any_large[row / kQueriesPerBlock] = any_large;

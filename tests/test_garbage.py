@@ -9,6 +9,7 @@ from oracle import make_inputs
 from test_steps import PATTERNS, in_three_steps
 
 import jax_sparse_attn as jsa
+from jax_sparse_attn import masks
 
 
 @partial(jax.jit, static_argnums=0)
@@ -51,3 +52,23 @@ def test_leaves_that_bypass_the_constructor(kernels, name, dtype):
     # All but the fused gradient of the queries repeat bit for bit.
     after = jax.device_get(every_kernel(None, pattern, *inputs))
     jax.tree.map(np.testing.assert_array_equal, after[:1] + after[2:], before[:1] + before[2:])
+
+
+def test_garbage_in_the_addresses_of_reordered_tokens(kernels):
+    mask, rng = masks.window(7, 7) | masks.strided(10), np.random.default_rng(0)
+    leaves, tree = jax.tree.flatten(jax.device_get(jsa.BlockPattern.from_mask(mask, (1280, 1280))))
+    q, k, v, d_out = make_inputs("bfloat16", 1280, N=1, D=8)[:4]
+    assert "reordered" in jsa.explain(q, k, v, tree.unflatten(leaves), device="sm_90").route
+
+    @jax.jit
+    def run(pattern):
+        attend = partial(jsa.attention, pattern=pattern, key_mask=np.arange(1280)[None] % 7)
+        out, pull_back = jax.vjp(attend, q, k, v)
+        return out, pull_back(d_out)
+
+    before = np.array(run(tree.unflatten(leaves))[0])
+    for low, high in [(-3, 100), (-1500, 1500), (-(2**31), 2**31)]:
+        jax.block_until_ready(
+            run(tree.unflatten(rng.integers(low, high, x.shape).astype(x.dtype) for x in leaves))
+        )
+    np.testing.assert_array_equal(run(tree.unflatten(leaves))[0], before)

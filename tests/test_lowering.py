@@ -11,6 +11,7 @@ from oracle import coin_flips
 import jax_sparse_attn as jsa
 from jax_sparse_attn import masks
 from jax_sparse_attn._backends import extensions
+from jax_sparse_attn._backends.compiled import kernel_call
 
 FORWARD, BACKWARD = "jsa_tile_forward", "jsa_tile_backward"
 ROW_CALLS = ["jsa_row_backward", "jsa_row_forward"]
@@ -123,6 +124,22 @@ def test_first_derivatives_store_nothing_per_pair(backend, mode):
         compiled = jax.jit(derivative).lower(*arrays(length, jnp.float32)).compile()
     kept_pairs = 2 * 4 * length**2 // 2
     assert compiled.memory_analysis().temp_size_in_bytes < kept_pairs / 2
+
+
+def test_a_call_of_another_version_says_so(kernels, monkeypatch):
+    monkeypatch.setattr("jax_sparse_attn._backends.compiled.custom_call.CALL_VERSION", 1000)
+    x = np.ones((3, 1, 8), np.float32)
+    with pytest.raises(Exception, match=r"another release.*version 1000.*Export it again"):
+        jsa.attention(x, x, x, scale=0.321).block_until_ready()
+
+
+def test_an_operand_that_no_kernel_reads_is_an_error(kernels, monkeypatch):
+    tables, x = kernel_call._keyword_tables, np.ones((3, 1, 8), np.float32)
+    monkeypatch.setattr(
+        kernel_call, "_keyword_tables", lambda p: tables(p) | {"new": jnp.ones((1, 1, 1))}
+    )
+    with pytest.raises(Exception, match="an operand that they do not read"):
+        jsa.attention(x, x, x, scale=0.654).block_until_ready()
 
 
 def test_a_gpu_without_kernels_is_an_error(monkeypatch):

@@ -27,7 +27,7 @@ def listed_blocks(height, width, each=2):
     return BlockPattern.from_indices(chosen, (height, width), (T, S), dynamic=True)
 
 
-def keywords():
+def all_keywords():
     return {
         "key_mask": coin_flips(0, (1, S), 0.9),
         "segment_ids": (np.arange(T)[None] // 100, np.arange(S)[None] // 200),
@@ -39,43 +39,66 @@ def keywords():
     }
 
 
+def masking(T=T, S=S):
+    return {
+        "key_mask": coin_flips(0, (1, S), 0.9),
+        "segment_ids": (np.arange(T)[None] // 100, np.arange(S)[None] // 200),
+        "key_range": (np.arange(T)[None] - 99, np.arange(T)[None] + S // 2),
+        "mask": coin_flips(1, (T, S), 0.9),
+    }
+
+
+def large(heads=2):
+    """Such a sink makes its head's rows read their statistics apart."""
+    return {"sinks": np.float32([0] * (heads - 1) + [300])}
+
+
+def shared_top_k():
+    return TopKPattern(lists(T, 5, count=S), S, dynamic=True)
+
+
 WINDOW = partial(masks.window, 40, 150)
-# A pattern, a dtype, sizes, and keywords.
+# In two parts: with runs of tokens, and without.
+IN_RUNS = (
+    (lambda: masks.window(7, 7) | masks.strided(10)),
+    "bfloat16",
+    {"T": 1270, "S": 1280, "N": 1, "D": 8},
+)
+SCATTERED = (
+    (lambda: masks.window(7, 7) | masks.global_tokens(np.flatnonzero(coin_flips(2, 1270, 0.09)))),
+    *IN_RUNS[1:],
+)
+BLOCKS_64 = partial(listed_blocks, 64, 64), "bfloat16", {"D": 72}
+TOP_K = shared_top_k, "bfloat16", {"D": 8, "N": 9, "K": 1}
+# By the backward route on Hopper and what else is special: a pattern, a dtype, sizes, and keywords.
 CALLS = {
-    "tiles": (WINDOW, "bfloat16", {"D": 72}, dict),
-    "tiles, 192": (WINDOW, "float16", {"D": 192, "Dv": 128}, dict),
-    "tiles, keywords": (WINDOW, "bfloat16", {"D": 24}, keywords),
+    "tiles, wgmma": (WINDOW, "bfloat16", {"D": 72}, dict),
+    "tiles, wgmma: 192": (WINDOW, "float16", {"D": 192, "Dv": 128}, dict),
+    "tiles, wgmma: keywords": (WINDOW, "bfloat16", {"D": 24}, all_keywords),
+    "tiles, wgmma: an offset": (
+        WINDOW,
+        "bfloat16",
+        {"D": 24},
+        lambda: masking() | {"query_offset": 70},
+    ),
     # These two make every ring of buffers go round.
-    "tiles, long lists": (masks.causal, "bfloat16", {"T": 1300, "S": 1300, "D": 8}, dict),
-    "tiles, many lists": (WINDOW, "bfloat16", {"N": 150, "D": 8}, dict),
+    "tiles, wgmma: long lists": (masks.causal, "bfloat16", {"T": 1300, "S": 1300, "D": 8}, dict),
+    "tiles, wgmma: many lists": (WINDOW, "bfloat16", {"N": 150, "D": 8}, dict),
     # At this size, forward mode's rings have a single stage.
-    "tiles, many lists, 256": (WINDOW, "bfloat16", {"N": 75, "D": 200}, dict),
-    # Such a sink makes its head's rows read their statistics apart.
-    "tiles, large scores": (WINDOW, "bfloat16", {"D": 72}, lambda: {"sinks": np.float32([0, 300])}),
-    "tiles, wide": (WINDOW, "float32", {"D": 9}, lambda: {"bias": normal(0, (1, 1, T, S))}),
-    "blocks of 64": (partial(listed_blocks, 64, 64), "bfloat16", {"D": 72}, dict),
-    "blocks of 64, large scores": (
-        partial(listed_blocks, 64, 64),
-        "bfloat16",
-        {"D": 72},
-        lambda: {"sinks": np.float32([0, 300])},
-    ),
-    "blocks of 32": (partial(listed_blocks, 32, 32, 3), "bfloat16", {"D": 40}, dict),
-    "blocks on tiles": (partial(listed_blocks, 32, 32, 15), "bfloat16", {"D": 40}, dict),
-    "blocks of 16": (partial(listed_blocks, 16, 16), "float16", {"D": 8}, dict),
-    "shared top-k": (
-        lambda: TopKPattern(lists(T, 5, count=S), S, dynamic=True),
-        "bfloat16",
-        {"D": 8, "N": 9, "K": 1},
-        dict,
-    ),
-    "shared top-k, large scores": (
-        lambda: TopKPattern(lists(T, 5, count=S), S, dynamic=True),
-        "bfloat16",
-        {"D": 8, "N": 9, "K": 1},
-        lambda: {"sinks": np.float32([0] * 8 + [300])},
-    ),
-    "a hub": (
+    "tiles, wgmma: many lists, 256": (WINDOW, "bfloat16", {"N": 75, "D": 200}, dict),
+    "tiles, wgmma: large scores": (WINDOW, "bfloat16", {"D": 72}, large),
+    "tiles, wgmma: blocks": (partial(listed_blocks, 32, 32, 15), "bfloat16", {"D": 40}, dict),
+    "tiles, general": (WINDOW, "float32", {"D": 9}, lambda: {"bias": normal(0, (1, 1, T, S))}),
+    "reordered tiles, wgmma": (*IN_RUNS, partial(masking, 1270, 1280)),
+    "reordered tiles, wgmma: no runs": (*SCATTERED, lambda: {"alibi_slopes": np.float32([0.01])}),
+    "gathered blocks, wgmma": (*BLOCKS_64, dict),
+    "gathered blocks, wgmma: masking": (*BLOCKS_64, masking),
+    "gathered blocks, wgmma: large scores": (*BLOCKS_64, large),
+    "gathered blocks, mma32": (partial(listed_blocks, 32, 32, 2), "bfloat16", {"D": 40}, dict),
+    "gathered blocks, mma16": (partial(listed_blocks, 16, 16), "float16", {"D": 8}, dict),
+    "gathered blocks, mma16 and rows": (*TOP_K, masking),
+    "gathered blocks, mma16 and rows: large scores": (*TOP_K, partial(large, 9)),
+    "rows, rows: a hub": (
         lambda: CSRPattern.from_coo(np.zeros(1500, int), lists(1500, count=S), (T, S)),
         "float32",
         {"D": 9},
@@ -110,17 +133,24 @@ def compiled(backend):
 def test_every_kernel_of_attention(compiled, name):
     pattern, dtype, sizes, options = CALLS[name]
     operands = make_inputs(dtype, **{"T": T, "S": S} | sizes)[:4], jax.device_get(pattern())
-    with_tangent = compiled.platform == "gpu" and name.startswith("tiles") and dtype != "float32"
+    with_tangent = compiled.platform == "gpu" and "tiles, wgmma" in name
+    route, keywords = name.partition(":")[0], options()
+    if compiled.environment.get("JSA_CUDA_KERNELS") == "mma":
+        route = route.replace("blocks, wgmma", "blocks, mma32").replace("wgmma", "mma")
+    assert (
+        jsa.explain(*operands[0][:3], operands[1], device="sm_90", **keywords).backward_route
+        == route
+    )
 
     def run(attention):
-        attend = lambda *x, **y: attention(*x, **y, precision="highest", **options())  # noqa: E731
+        attend = lambda *x, **y: attention(*x, **y, precision="highest", **keywords)  # noqa: E731
         return partial(derivatives, attend, with_tangent)
 
     expected = on_the_host(run(jsa.reference.attention), *operands)
     assert_near(jax.jit(run(jsa.attention))(*operands), expected, dtype)
 
 
-@pytest.mark.parametrize("name", ["blocks of 16", "a hub"])
+@pytest.mark.parametrize("name", ["gathered blocks, mma16", "rows, rows: a hub"])
 def test_every_kernel_of_the_steps(compiled, name):
     pattern, dtype, sizes, _ = CALLS[name]
     operands = make_inputs(dtype, T, S, **sizes)[:4], jax.device_get(pattern())
@@ -174,7 +204,7 @@ def test_threads_whose_calls_need_different_amounts_of_shared_memory():
 @pytest.mark.skipif(jax.default_backend() != "gpu", reason="it takes a GPU")
 def test_ten_thousand_steps_leak_nothing_on_cuda():
     arrays, device = make_inputs("bfloat16", T, S)[:3], jax.devices()[0]
-    patterns = WINDOW(), listed_blocks(32, 32), CALLS["a hub"][0]()
+    patterns = WINDOW(), listed_blocks(32, 32), CALLS["rows, rows: a hub"][0]()
 
     def loss(arrays):
         return sum((jsa.attention(*arrays, pattern) ** 2).mean() for pattern in patterns)

@@ -17,14 +17,6 @@ JSA_DEVICE T* at_token(T* start, const Tensor& tensor, int token) {
                               uint64_t{stride} * static_cast<uint32_t>(token));
 }
 
-JSA_DEVICE void prefetch(const void* data) {
-#ifdef JSA_L2
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(data));
-#else
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(data));
-#endif
-}
-
 // How a warp shares out a staged fragment: a lane has 8 elements in each of kRows rows.
 template <int kSize>
 struct Staged {
@@ -32,6 +24,7 @@ struct Staged {
   using Rows = uint4[kRows];
 
   JSA_DEVICE static int row(int i) { return lane() / kLanesPerRow + 16 / kRows * i; }
+  JSA_DEVICE static int first_column() { return lane() % kLanesPerRow * 8; }
 };
 
 // Scales a fragment's rows and rounds them to 16 bits. They pass through the warp's own `staging`,
@@ -99,44 +92,109 @@ JSA_DEVICE void add_to(uint4* target, uint4 data) {
 #endif
 }
 
-// Stores a fragment at the 16 places from `first_place` on, or adds it to a result that
-// accumulates. With `earlier_share` (see RowTotals), what that held is scaled first.
+// The tokens that a fragment's rows go to, in results that share their addresses. Making it starts
+// a load that only the first use waits for. Without kMayMove, there must be no addresses.
+template <bool kMayMove = true>
+class RowTokens {
+ public:
+  RowTokens() = default;
+  JSA_DEVICE RowTokens(const Tensor& target, int batch, int first_place)
+      : own_(kMayMove ? target.unchecked_address(batch, first_place + fragment_row(lane() % 2))
+                      : first_place) {}
+
+  // A lane has the numbers of `fragment_row(lane() % 2)`. This one has those of `row`.
+  JSA_DEVICE static int holder(int row) { return row % 8 * 4 + row / 8; }
+
+  JSA_DEVICE int own(const Tensor& target) const {
+    return target.checked(kMayMove ? own_ : own_ + fragment_row(lane() % 2));
+  }
+
+  JSA_DEVICE int of_row(const Tensor& target, int row) const {
+    return target.checked(kMayMove ? __shfl_sync(kAllLanes, own_, holder(row)) : own_ + row);
+  }
+
+ private:
+  int own_;
+};
+
+// Where one head's fragment of kSize entries is stored, from `first_column` on.
+template <typename T, int kSize, bool kMayMove = true>
+class FragmentTarget {
+  using Share = Staged<kSize>;
+
+ public:
+  using Rows = typename Share::Rows;
+
+  JSA_DEVICE FragmentTarget(const Tensor& target, const RowTokens<kMayMove>& tokens, int batch,
+                            int head, int first_column = 0)
+      : target_(target),
+        start_(target.result_row<T>(batch, 0, head) + first_column),
+        columns_(target.width - first_column) {
+    JSA_UNROLL
+    for (int i = 0; i < Share::kRows; ++i) tokens_[i] = tokens.of_row(target, Share::row(i));
+  }
+
+  // Or adds it to a result that accumulates.
+  JSA_DEVICE void store(const float (&fragment)[kSize], const float (&factor)[2],
+                        char* staging) const {
+    stage_fragment<T>(fragment, factor, staging, [&](int column, Rows& rows) {
+      if (kMayMove && target_.accumulates) {
+        for_each_row(column, [&](int i, uint4* place) { add_to<T>(place, rows[i]); });
+      } else {
+        for_each_row(column, [&](int i, uint4* place) { *place = rows[i]; });
+      }
+    });
+  }
+
+  // What a result that accumulates holds in the lane's part of the rows.
+  JSA_DEVICE void load(Rows& earlier, int column = Share::first_column()) const {
+    JSA_UNROLL
+    for (uint4& row : earlier) row = {};
+    if (kMayMove && target_.accumulates)
+      for_each_row(column, [&](int i, uint4* place) { earlier[i] = *place; });
+  }
+
+  // As `store`, but what the result held is scaled first, by its holder's `share`. `loaded` has
+  // that already, for a fragment that is staged at once.
+  JSA_DEVICE void merge(const float (&fragment)[kSize], const float (&factor)[2], char* staging,
+                        float share, const Rows* loaded = nullptr) const {
+    stage_fragment<T>(fragment, factor, staging, [&](int column, Rows& rows) {
+      if (kMayMove && target_.accumulates) {
+        Rows earlier;
+        if (!loaded) load(earlier, column);
+        JSA_UNROLL
+        for (int i = 0; i < Share::kRows; ++i) {
+          rows[i] = blend<T>(rows[i], loaded ? (*loaded)[i] : earlier[i],
+                             __shfl_sync(kAllLanes, share, RowTokens<>::holder(Share::row(i))));
+        }
+      }
+      for_each_row(column, [&](int i, uint4* place) { *place = rows[i]; });
+    });
+  }
+
+ private:
+  template <typename Visit>
+  JSA_DEVICE void for_each_row(int column, Visit visit) const {
+    JSA_UNROLL
+    for (int i = 0; i < Share::kRows; ++i) {
+      if (tokens_[i] >= 0 && column < columns_)
+        visit(i, reinterpret_cast<uint4*>(at_token(start_ + column, target_, tokens_[i])));
+    }
+  }
+
+  const Tensor& target_;
+  T* const start_;
+  const int columns_;
+  int tokens_[Share::kRows];
+};
+
 template <typename T, bool kMayMove = true, int kSize>
 JSA_DEVICE void store_fragment(const float (&fragment)[kSize], const float (&factor)[2],
                                char* staging, const Tensor& target, int batch, int first_place,
-                               int head, int first_column = 0,
-                               const float* earlier_share = nullptr) {
-  using Share = Staged<kSize>;
-  const int address = target.address<kMayMove>(batch, first_place + lane() % 16);
-  int tokens[Share::kRows];
-  JSA_UNROLL
-  for (int i = 0; i < Share::kRows; ++i) {
-    tokens[i] = kMayMove ? __shfl_sync(kAllLanes, address, Share::row(i))
-                         : target.address<false>(batch, first_place + Share::row(i));
-  }
-  T* const start = target.result_row<T>(batch, 0, head) + first_column;
-
-  stage_fragment<T>(fragment, factor, staging, [&](int column, typename Share::Rows& rows) {
-    const auto for_each_row = [&](auto visit) {
-      JSA_UNROLL
-      for (int i = 0; i < Share::kRows; ++i) {
-        if (tokens[i] >= 0 && first_column + column < target.width)
-          visit(i, reinterpret_cast<uint4*>(at_token(start + column, target, tokens[i])));
-      }
-    };
-    if (kMayMove && target.accumulates && !earlier_share)
-      return for_each_row([&](int i, uint4* place) { add_to<T>(place, rows[i]); });
-    if (kMayMove && target.accumulates) {
-      typename Share::Rows earlier = {};
-      for_each_row([&](int i, uint4* place) { earlier[i] = *place; });
-      JSA_UNROLL
-      for (int i = 0; i < Share::kRows; ++i) {
-        const int row = Share::row(i), holder = row % 8 * 4 + row / 8;
-        rows[i] = blend<T>(rows[i], earlier[i], __shfl_sync(kAllLanes, *earlier_share, holder));
-      }
-    }
-    for_each_row([&](int i, uint4* place) { *place = rows[i]; });
-  });
+                               int head, int first_column = 0) {
+  const RowTokens<kMayMove> tokens(target, batch, first_place);
+  FragmentTarget<T, kSize, kMayMove>(target, tokens, batch, head, first_column)
+      .store(fragment, factor, staging);
 }
 
 }  // namespace jsa::cuda

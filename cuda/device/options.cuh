@@ -129,10 +129,9 @@ class StepOptions {
     }
     const Real unit = add_terms(scores);
     if (partial) kept.drop_others(scores);
-    const Values shifts(shift);
     if (__builtin_expect(any_large_row<kOwn, kColumns / 2>(shift), false))
-      shift_large_rows<T>(scores, unit, shifts, workspace, first_row);
-    recompute_weights<T>(scores, unit, shifts);
+      shift_large_rows<T, kOwn>(scores, unit, workspace.statistics, first_row);
+    recompute_weights<T>(scores, unit, Values(shift));
     JSA_UNROLL
     for (int i = 0; i < kColumns / 2; ++i) gradient[i] *= scores[i];
     if (kSums && g.any_of_scores()) add_gradients(g, gradient);

@@ -22,8 +22,6 @@ class QueryValues {
     }
   }
 
-  JSA_DEVICE QueryValues(Real upper, Real lower) : pairs_{{{upper, lower}}} {}
-
   JSA_DEVICE Real operator[](int entry) const {
     return kOwn == Axis::kQuery ? pairs_[0].value[half_of(entry)]
                                 : pairs_[entry / 4].value[entry % 2];
@@ -47,40 +45,27 @@ JSA_DEVICE bool any_large_row(const Real* shifts) {
   return __any_sync(kAllLanes, found);
 }
 
-template <typename Real>
-struct alignas(2 * sizeof(Real)) Statistics {
-  Real row_max, log_sum;
-
-  JSA_DEVICE static Statistics of(const Problem& p, int batch, int token, int head) {
-    if (token < 0) return {0, kLowest<Real>};
-    return {*p.row_max.row<Real>(batch, token, head), *p.log_sum.row<Real>(batch, token, head)};
-  }
-};
-
 // A large row's shift would be rounded too coarsely, so it is 0, and the statistics come off the
-// scores instead. A logit is a score times `unit`. `statistics_of(entry, is_large)` gives them.
-template <typename T, typename Real, int kSize, typename Shift, typename StatisticsOf>
-JSA_DEVICE void shift_large_rows(Real (&scores)[kSize], Real unit, const Shift& shift,
-                                 StatisticsOf statistics_of) {
+// scores instead. A logit is a score times `unit`. `of_entry` gives each entry's statistics.
+template <typename T, typename Real, int kSize, typename OfEntry>
+JSA_DEVICE void shift_large_rows(Real (&scores)[kSize], Real unit, OfEntry of_entry) {
   const Real per_unit = divide<T>(1, unit);
   JSA_UNROLL
   for (int i = 0; i < kSize; ++i) {
-    const auto [row_max, log_sum] = statistics_of(i, shift[i] == 0);
+    const auto [row_max, log_sum] = of_entry(i);
     const Real shifted = rounded_product(scores[i], unit) - row_max - log_sum;
-    if (shift[i] == 0) scores[i] = shifted * per_unit;
+    if (row_max != 0) scores[i] = shifted * per_unit;
   }
 }
 
-// The same for a tile's fragment, whose first query has `first_row` in the workspace.
+// The same with an array of them, which starts at the fragment's first query.
 template <typename T, Axis kOwn, typename Real, int kSize>
-JSA_DEVICE void shift_large_rows(Real (&scores)[kSize], Real unit,
-                                 const QueryValues<kOwn, Real, kSize>& shift,
-                                 const Workspace& workspace, int64_t first_row) {
-  const auto* const own = static_cast<const Statistics<Real>*>(workspace.statistics) + first_row +
+JSA_DEVICE void shift_large_rows(Real (&scores)[kSize], Real unit, const void* statistics,
+                                 int64_t first = 0) {
+  const auto* const own = static_cast<const Statistics<Real>*>(statistics) + first +
                           (kOwn == Axis::kQuery ? fragment_row(0) : fragment_column(0));
-  shift_large_rows<T>(scores, unit, shift, [&](int i, bool is_large) {
-    return is_large ? own[kOwn == Axis::kQuery ? 8 * half_of(i) : i / 4 * 8 + i % 2]
-                    : Statistics<Real>{};
+  shift_large_rows<T>(scores, unit, [own](int i) {
+    return own[kOwn == Axis::kQuery ? 8 * half_of(i) : i / 4 * 8 + i % 2];
   });
 }
 

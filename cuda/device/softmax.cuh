@@ -49,6 +49,26 @@ struct Base {
   }
 };
 
+template <typename Real>
+struct alignas(2 * sizeof(Real)) Statistics {
+  Real row_max, log_sum;
+
+  JSA_DEVICE static Statistics of(const Problem& p, int batch, int token, int head) {
+    if (token < 0) return {0, kLowest<Real>};
+    return {*p.row_max.row<Real>(batch, token, head), *p.log_sum.row<Real>(batch, token, head)};
+  }
+
+  // Of the softmax over other keys, if the results accumulate. They have the whole batch.
+  JSA_DEVICE static Statistics earlier(const Problem& p, int batch, int token, int head) {
+    if (!p.accumulates || token < 0) return {kLowest<Real>, kLowest<Real>};
+    return {*p.row_max.result_row<Real>(batch, token, head),
+            *p.log_sum.result_row<Real>(batch, token, head)};
+  }
+
+  // As `shift_large_rows` takes them: zeros, unless the row's shift is that of a large one.
+  JSA_DEVICE Statistics if_large(Real shift) const { return shift == 0 ? *this : Statistics{}; }
+};
+
 // The end of the softmax, for a thread's two rows.
 template <typename T>
 struct RowTotals {
@@ -67,46 +87,21 @@ struct RowTotals {
       *target.result_row<Real>(batch, token, head) = is_max ? own(row_max) : own(log_sum);
   }
 
-  // For a tile's fragment: joins the softmax over other keys that the results may hold already.
-  template <bool kMayMove = true>
-  JSA_DEVICE void finish(const Problem& p, Origin at, bool stores_statistics = true) {
-    const int token = p.log_sum.address<kMayMove>(at.batch, at.own + fragment_row(lane() % 2));
-    if (kMayMove && p.out.accumulates) {
-      const auto earlier = [&](const Tensor& of) {
-        return token < 0 ? kLowest<Real> : *of.result_row<Real>(at.batch, token, at.head);
-      };
-      join(earlier(p.row_max), earlier(p.log_sum));
-    }
-    if (stores_statistics) store_statistics(p, at.batch, token, at.head);
+  // For a tile's fragment: `join` and `store_statistics`.
+  JSA_DEVICE void finish(const Problem& p, const RowTokens<>& tokens, int batch, int head,
+                         bool stores = true) {
+    const int token = tokens.own(p.out);
+    if (p.accumulates) join(Statistics<Real>::earlier(p, batch, token, head));
+    if (stores) store_statistics(p, batch, token, head);
   }
 
-  template <bool kMayMove = true, int kSize>
-  JSA_DEVICE void store_out(const float (&out)[kSize], char* staging, const Problem& p,
-                            Origin at) const {
-    store_fragment<T, kMayMove>(out, inverse, staging, p.out, at.batch, at.own, at.head, 0,
-                                &earlier_share);
-  }
-
-  // Starts to fetch what those two will read.
-  JSA_DEVICE static void prefetch_earlier(const Problem& p, Origin at) {
-    const int token = p.out.address(at.batch, at.own + lane() / 2);
-    if (!p.out.accumulates || token < 0) return;
-    const int64_t row = (int64_t{at.batch} * p.out.tokens + token) * p.out.heads + at.head;
-    prefetch(static_cast<Real*>(lane() % 2 ? p.row_max.data : p.log_sum.data) + row);
-    JSA_LOOP
-    for (int column = lane() % 2 * 16; column < p.out.width; column += 32)
-      prefetch(static_cast<T*>(p.out.data) + row * p.out.width + column);
-  }
-
- private:
-  JSA_DEVICE static Real own(const Real (&pair)[2]) { return lane() % 2 ? pair[1] : pair[0]; }
-
-  JSA_DEVICE void join(Real earlier_max, Real earlier_log_sum) {
-    const Real top = fmax(own(row_max), earlier_max);
+  // Takes in the softmax over other keys, of row `lane() % 2`.
+  JSA_DEVICE void join(Statistics<Real> other) {
+    const Real top = fmax(own(row_max), other.row_max);
     const auto sum = [&](Real of_max, Real of_log_sum) {
       return power_of_two((of_max - top + of_log_sum) * Real(kLog2E));
     };
-    const Real earlier = sum(earlier_max, earlier_log_sum), fresh = sum(own(row_max), own(log_sum));
+    const Real earlier = sum(other.row_max, other.log_sum), fresh = sum(own(row_max), own(log_sum));
     const Real total = earlier + fresh, reciprocal = total == 0 ? 0 : divide<T>(1, total);
     earlier_share = earlier * reciprocal;
     // Each lane goes on to store its own row's statistics alone.
@@ -117,6 +112,9 @@ struct RowTotals {
       inverse[half] *= __shfl_sync(kAllLanes, fresh * reciprocal, half, /*width=*/4);
     __syncwarp();
   }
+
+ private:
+  JSA_DEVICE static Real own(const Real (&pair)[2]) { return lane() % 2 ? pair[1] : pair[0]; }
 };
 
 // Weights are exp(logit - max). Any number will do for max, so it need not be the row's maximum: a

@@ -33,10 +33,9 @@ class TangentSums {
     if (partial) kept.drop_others(scores);
     const float to_exponent = unit * float{kLog2E};
     if (__builtin_expect(__any_sync(kAllLanes, (shift_[0] == 0) | (shift_[1] == 0)), false)) {
-      const Statistics<float> rows[] = {statistics(p, at, 0), statistics(p, at, 1)};
-      shift_large_rows<T>(scores, unit,
-                          QueryValues<Axis::kQuery, float, kSize>(shift_[0], shift_[1]),
-                          [&](int i, bool) { return rows[half_of(i)]; });
+      const Statistics<float> rows[] = {statistics(p, at, 0).if_large(shift_[0]),
+                                        statistics(p, at, 1).if_large(shift_[1])};
+      shift_large_rows<T>(scores, unit, [&](int i) { return rows[half_of(i)]; });
       center(scale, to_exponent, scores, d_scores);
     }
     JSA_UNROLL

@@ -68,9 +68,10 @@ class StepCopy {
 
 JSA_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-JSA_DEVICE void start_copy_of_float(float& target, const float* source) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(&target)),
-               "l"(source)
+template <typename Number>
+JSA_DEVICE void start_copy_of_one(Number& target, const Number* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(&target)),
+               "l"(source), "n"(sizeof(Number))
                : "memory");
 }
 

@@ -36,6 +36,7 @@ struct BackwardStorage {
   typename Mma::template Tile<Mma::kStepRows> streamed[2][2];  // by stage, then by tensor
   float shift[2][greater(Mma::kRows, Mma::kStepRows)];
   float delta[2][greater(Mma::kRows, Mma::kStepRows)];
+  Statistics<float> large[2][greater(Mma::kRows, Mma::kStepRows)];
 };
 
 template <typename Storage>
@@ -139,14 +140,20 @@ __global__ void __launch_bounds__(Mma::kThreads, Mma::blocks(Pass::kForward))
   }
 }
 
-// `totals` as this engine fills it: for each head, all shifts and then all deltas.
+// `totals` as this engine fills it: for each head, all shifts, all deltas, and then all statistics
+// as `shift_large_rows` takes them.
 JSA_DEVICE float* shifts_of(const RowBackwardParams& p, int batch, int head) {
-  return p.totals.result_row<float>(batch, 0, 0) + int64_t{head} * 2 * p.query.tokens;
+  return p.totals.result_row<float>(batch, 0, 0) + int64_t{head} * 4 * p.query.tokens;
+}
+
+JSA_DEVICE Statistics<float>* large_rows_of(const RowBackwardParams& p, float* shifts) {
+  return reinterpret_cast<Statistics<float>*>(shifts) + p.query.tokens;
 }
 
 // Finds each owned query's shift and delta, for this pass and for the one by key.
 template <typename Mma, typename Shared>
-JSA_DEVICE void prepare_queries(const RowBackwardParams& p, const Owned& owned, Shared& shared) {
+JSA_DEVICE void prepare_queries(const RowBackwardParams& p, const Owned& owned, Shared& shared,
+                                int* any_large) {
   using T = typename Mma::T;
   using Octet = Vector<T, 8>;
   JSA_UNROLL
@@ -173,33 +180,17 @@ JSA_DEVICE void prepare_queries(const RowBackwardParams& p, const Owned& owned, 
     if (threadIdx.x % 4 != 0) continue;
     const float shift = shared.shift[0][row] = Base<T>::shift(row_max, log_sum);
     const float delta = shared.delta[0][row] = log_sum == kLowest<float> ? 0 : dot;
+    const auto large = shared.large[0][row] = Statistics<float>{row_max, log_sum}.if_large(shift);
     if (token >= 0 && keys_run_on_rows(p)) {
       *reinterpret_cast<float4*>(p.totals.result_row<float>(owned.batch, token, head)) = {
           row_max, log_sum, dot, 0};
     } else if (token >= 0) {
-      shifts_of(p, owned.batch, head)[token] = shift;
-      shifts_of(p, owned.batch, head)[p.query.tokens + token] = delta;
+      float* const shifts = shifts_of(p, owned.batch, head);
+      shifts[token] = shift, shifts[p.query.tokens + token] = delta;
+      large_rows_of(p, shifts)[token] = large;
+      if (shift == 0) *any_large = 1;
     }
   }
-}
-
-// Gives the saved statistics of each entry of a fragment. A lane loads those of two queries.
-template <Axis kOwn, int kRows>
-JSA_DEVICE auto statistics(const Problem& p, const Owned& owned, const Step<kRows>& step,
-                           int first_row) {
-  const auto load = [&](int i) {
-    const int row = not_hoisted(first_row) + fragment_row(i), batch = not_hoisted(owned.batch);
-    return kOwn == Axis::kKey
-               ? Statistics<float>::of(p, batch, step.tokens[i % (kRows / 32)], step.head)
-               : Statistics<float>::of(p, batch, owned.token(row), owned.head(row));
-  };
-  return [first = load(0), second = load(1)](int entry, bool) {
-    if (kOwn == Axis::kQuery) return half_of(entry) ? second : first;
-    const Statistics<float> own = entry < 16 ? first : second;
-    const int holder = fragment_column(entry % 16);
-    return Statistics<float>{__shfl_sync(kAllLanes, own.row_max, holder),
-                             __shfl_sync(kAllLanes, own.log_sum, holder)};
-  };
 }
 
 // Two gradients of 256 columns do not fit in registers: each half gets its own block.
@@ -209,7 +200,8 @@ constexpr int kGradientColumns = kOwn == Axis::kKey ? lesser(Mma::kHeadSize, 128
 template <typename Mma, Axis kOwn, bool kMasked>
 __global__ void __launch_bounds__(Mma::kThreads,
                                   Mma::blocks(kOwn == Axis::kKey ? Pass::kByKey : Pass::kByQuery))
-    backward_kernel(const __grid_constant__ RowBackwardParams p, const Schedule<kOwn> schedule) {
+    backward_kernel(const __grid_constant__ RowBackwardParams p, const Schedule<kOwn> schedule,
+                    int* any_large_in_call) {
   using T = typename Mma::T;
   constexpr bool kOwnsKeys = kOwn == Axis::kKey;
   constexpr int kFragments = Mma::kFragments, kStep = Mma::kStepRows;
@@ -227,6 +219,7 @@ __global__ void __launch_bounds__(Mma::kThreads,
   const float scale = scale_of<float>(p, owned.batch);
 
   float gradient[kFragments][kColumns / 2] = {}, d_value[kFragments][kColumns / 2] = {};
+  bool any_large = kOwnsKeys && *any_large_in_call;
   Step<kStep> ahead;
   bool more = walk.next(ahead);
   const auto load_ahead = [&](int stage) {
@@ -237,20 +230,21 @@ __global__ void __launch_bounds__(Mma::kThreads,
     if (!kOwnsKeys || threadIdx.x >= kStep) return;
     const int token =
         greater(threadIdx.x < 32 ? +ahead.tokens[0] : +ahead.tokens[kStep / 32 - 1], 0);
-    const float* const shift = shifts_of(p, owned.batch, ahead.head) + token;
-    start_copy_of_float(shared.shift[stage][threadIdx.x], shift);
-    start_copy_of_float(shared.delta[stage][threadIdx.x], shift + p.query.tokens);
+    float* const shifts = shifts_of(p, owned.batch, ahead.head);
+    start_copy_of_one(shared.shift[stage][threadIdx.x], shifts + token);
+    start_copy_of_one(shared.delta[stage][threadIdx.x], shifts + token + p.query.tokens);
+    if (any_large)
+      start_copy_of_one(shared.large[stage][threadIdx.x], large_rows_of(p, shifts) + token);
   };
   if (more) load_ahead(0);
   commit_copies();
-  if (!kOwnsKeys) prepare_queries<Mma>(p, owned, shared);
+  if (!kOwnsKeys) prepare_queries<Mma>(p, owned, shared, any_large_in_call);
   wait_for_copies<Mma, 0>();
   using Left = typename Mma::template Left</*kOfAll=*/2>;
   Left of_scores(shared.owned[0], first_row), of_d_weights(shared.owned[1], first_row);
-  bool owns_large_row = false;
   JSA_UNROLL
   for (int f = 0; !kOwnsKeys && f < kFragments; ++f)
-    owns_large_row |= any_large_row<kOwn, kStep / 2>(shared.shift[0] + first_row + 16 * f);
+    any_large |= any_large_row<kOwn, kStep / 2>(shared.shift[0] + first_row + 16 * f);
   JSA_LOOP
   for (int stage = 0; more; stage ^= 1) {
     const Step<kStep> step = ahead;
@@ -258,7 +252,7 @@ __global__ void __launch_bounds__(Mma::kThreads,
     JSA_UNROLL
     for (int f = 0; f < kFragments; ++f) kept[f] = walk.kept(step, first_row + 16 * f);
     const auto& streamed = shared.streamed[stage];
-    const auto numbers = [&](const auto& of_stage, int f) -> const float* {
+    const auto numbers = [&](const auto& of_stage, int f) {
       return kOwnsKeys ? of_stage[stage] : of_stage[0] + first_row + 16 * f;
     };
     float weights[kFragments][kStep / 2], d_scores[kFragments][kStep / 2];
@@ -271,19 +265,14 @@ __global__ void __launch_bounds__(Mma::kThreads,
           if ((more = walk.next(ahead))) load_ahead(stage ^ 1);
           commit_copies();
         });
-    const bool any_large =
-        kOwnsKeys ? any_large_row<kOwn, kStep / 2>(shared.shift[stage]) : owns_large_row;
     Mma::template wait<1>(weights);
     JSA_UNROLL
     for (int f = 0; f < kFragments; ++f) {
-      const Values shift(numbers(shared.shift, f));
       if (__builtin_expect(step.is_partial | any_large, false)) {
         kept[f].drop_others(weights[f]);
-        if (any_large)
-          shift_large_rows<T>(weights[f], scale, shift,
-                              statistics<kOwn>(p, owned, step, first_row + 16 * f));
+        if (any_large) shift_large_rows<T, kOwn>(weights[f], scale, numbers(shared.large, f), 0);
       }
-      recompute_weights<T>(weights[f], scale, shift);
+      recompute_weights<T>(weights[f], scale, Values(numbers(shared.shift, f)));
     }
     Mma::template wait<0>(d_scores);
     uint32_t packed_weights[kFragments][kStep / 4], packed_d_scores[kFragments][kStep / 4];
@@ -315,18 +304,20 @@ __global__ void __launch_bounds__(Mma::kThreads,
 template <typename Mma, Pass kPass, bool kMasked>
 cudaError_t launch_variant(const RowParams& forward, const Launch& launch) {
   constexpr Axis kOwn = kPass == Pass::kByKey ? Axis::kKey : Axis::kQuery;
-  const auto start = [&](auto kernel, const auto& p, int bytes, int halves) {
+  const auto start = [&](auto kernel, const auto& p, int bytes, int halves, auto... more) {
     const Schedule<kOwn> schedule(p, Mma::kRows);
     if (schedule.blocks(p) > INT32_MAX) return cudaErrorInvalidConfiguration;
     return start_kernel(kernel, dim3(schedule.blocks(p), halves), Mma::kThreads, bytes, launch, p,
-                        schedule);
+                        schedule, more...);
   };
   if constexpr (kPass == Pass::kForward) {
     return start(kListed<forward_kernel<Mma, kMasked>>, forward, ForwardStorage<Mma>::bytes(), 1);
   } else {
+    if (kPass == Pass::kByQuery)
+      JSA_RETURN_IF_ERROR(cudaMemsetAsync(launch.workspace.counter, 0, sizeof(int), launch.stream));
     return start(kListed<backward_kernel<Mma, kOwn, kMasked>>,
                  static_cast<const RowBackwardParams&>(forward), sizeof(BackwardStorage<Mma>),
-                 Mma::kHeadSize / kGradientColumns<Mma, kOwn>);
+                 Mma::kHeadSize / kGradientColumns<Mma, kOwn>, launch.workspace.counter);
   }
 }
 

@@ -114,16 +114,23 @@ class Walk {
   JSA_DEVICE bool next(Step<kRows>& step) {
     while (fetched_.head >= 0) {
       step = fetched_;
-      bool is_partial = false, any = true;
+      bool any = false, is_partial = false;
       JSA_UNROLL
       for (int i = 0; i < kRows / 32; ++i) {
-        step.tokens[i] = token_in(fetched_.tokens[i], i);
-        is_partial |= step.tokens[i] < 0 || is_cut(step.tokens[i], step.slots[i]);
+        const bool is_masked = kMasked && step.tokens[i] < -1;
+        const unsigned block = is_masked ? -2 - step.tokens[i] : step.tokens[i],
+                       last = lists_.other_tokens - 1;
+        const unsigned token = block << lists_.other_shift | inside(number(i) - kRows);
+        bool is_kept = block <= last >> lists_.other_shift && token <= last;
+        if (kOwn == Axis::kQuery && is_masked && is_kept)
+          is_kept = !is_excluded(key_mask_bits(masking_, not_hoisted(owned_.batch)), token);
+        step.tokens[i] = is_kept ? static_cast<int>(token) : -1;
+        any |= is_kept;
+        is_partial |= !is_kept || is_masked || is_cut(step.tokens[i], step.slots[i]);
       }
-      step.is_partial = __any_sync(kAllLanes, is_partial);
-      if (__builtin_expect(step.is_partial, false)) any = restore_masked_blocks(step);
       fetch();
-      if (any) return true;
+      step.is_partial = __any_sync(kAllLanes, is_partial);
+      if (__any_sync(kAllLanes, any)) return true;
     }
     return false;
   }
@@ -177,31 +184,6 @@ class Walk {
   }
 
   JSA_DEVICE const Table& masked_indices() const { return masking_.side(kOwn).indices; }
-
-  // This lane's i-th token of the step that was fetched last, or -1 if `block` is out of range.
-  JSA_DEVICE int token_in(unsigned block, int i) const {
-    const unsigned last = lists_.other_tokens - 1;
-    const unsigned token = block << lists_.other_shift | inside(number(i) - kRows);
-    return block <= last >> lists_.other_shift && token <= last ? token : -1;
-  }
-
-  // So far those were taken for padding, which spares plain steps a test. Returns whether the step
-  // keeps any token.
-  JSA_DEVICE bool restore_masked_blocks(Step<kRows>& step) const {
-    bool any = false;
-    JSA_UNROLL
-    for (int i = 0; i < kRows / 32; ++i) {
-      int& token = step.tokens[i];
-      if (kMasked && fetched_.tokens[i] < -1) {
-        token = token_in(-2 - fetched_.tokens[i], i);
-        if (kOwn == Axis::kQuery && token >= 0 &&
-            is_excluded(key_mask_bits(masking_, not_hoisted(owned_.batch)), token))
-          token = -1;
-      }
-      any |= token >= 0;
-    }
-    return __any_sync(kAllLanes, any);
-  }
 
   // Starts to load the blocks of the step after the next. `tokens` holds their indices meanwhile.
   JSA_DEVICE void fetch() {

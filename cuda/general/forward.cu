@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kThreads)
   }
 
   auto totals = softmax.totals(p.scores.boost);
-  totals.finish(p, {item.batch, head, own_start}, /*stores_statistics=*/first_column == 0);
+  totals.finish(p, {p.out, item.batch, own_start}, item.batch, head, /*stores=*/first_column == 0);
   P::store(out, totals.inverse, {p.out, item.batch, own_start, head}, first_column,
            totals.earlier_share);
 }

@@ -123,18 +123,18 @@ class Consumer {
     for (flags_ = shared_.steps.wait(step_place_); !(flags_ & kEnd);) {
       const PostedStep& first = shared_.steps[step_place_];
       const int head = first.head / p_.heads_per_d_key;
-      const TileOrigin origin{first.batch, first.own_start + own_row(), head};
-      if (C::kMayMove && p_.d_key.addresses)
-        prefetch(p_.d_key.addresses + origin.batch * p_.d_key.address_stride +
-                 lesser(origin.place, p_.d_key.num_addresses - 1));
+      const int batch = first.batch, place = first.own_start + own_row();
       clear(d_key_);
       clear(d_value_);
+      RowTokens<C::kMayMove> tokens;
       if (flags_ & kNothing) {
+        tokens = {p_.d_key, batch, place};
         next_step();
       } else {
         shared_.key_ring.wait(key_place_);
         step</*kAfterAnother=*/false>();
         while (!(flags_ & (kFirst | kEnd))) step</*kAfterAnother=*/true>();
+        tokens = {p_.d_key, batch, place};
         Piece d_query;
         wait_for_d_scores();
         start_d_query(d_query);
@@ -142,7 +142,7 @@ class Consumer {
         shared_.key_ring.release(key_place_);
         add_to_sums(d_query, kLastPiece, [] {});
       }
-      store(origin);
+      store(tokens, batch, head);
     }
     wait_for_background_reads();
   }
@@ -178,7 +178,7 @@ class Consumer {
       if (flags_ & (kPartial | kLarge)) {
         kept.drop_others(weights);
         if ((flags_ & kLarge) && any_large_row<Axis::kKey, kScores>(shared_.shift[stage]))
-          shift_large_rows<T>(weights, scale_, shift, workspace_, first_row(step));
+          shift_large_rows<T, Axis::kKey>(weights, scale_, workspace_.statistics, first_row(step));
       }
       recompute_weights<T>(weights, scale_, shift);
     } else {
@@ -293,18 +293,19 @@ class Consumer {
     __syncwarp();
   }
 
-  JSA_DEVICE void store(TileOrigin origin) {
-    const float scale = scale_of<float>(p_, origin.batch), boost = p_.scores.boost;
+  JSA_DEVICE void store(const RowTokens<C::kMayMove>& tokens, int batch, int head) {
+    const float scale = scale_of<float>(p_, batch), boost = p_.scores.boost;
     // TMA is still reading the usual place. Where the warp has rows of its own in the
     // scores' gradient, those of the step to come are free.
     char* const staging =
         C::kShareKeys ? shared_.staging[warp_]
                       : shared_.d_scores[d_scores_read_ % 2].bytes + warp_ * kStoreStagingBytes;
     if (C::kShareKeys) wait_for_background_reads();
-    store_fragment<T, C::kMayMove>(d_value_, {boost, boost}, staging, p_.d_value, origin.batch,
-                                   origin.place, origin.head, own_value_column());
-    store_fragment<T, C::kMayMove>(d_key_, {scale, scale}, staging, p_.d_key, origin.batch,
-                                   origin.place, origin.head, own_column());
+    FragmentTarget<T, C::kOwnValueColumns / 2, C::kMayMove>(p_.d_value, tokens, batch, head,
+                                                            own_value_column())
+        .store(d_value_, {boost, boost}, staging);
+    FragmentTarget<T, C::kOwnColumns / 2, C::kMayMove>(p_.d_key, tokens, batch, head, own_column())
+        .store(d_key_, {scale, scale}, staging);
   }
 
   JSA_DEVICE int group() const { return warp_ / 4; }

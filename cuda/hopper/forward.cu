@@ -27,6 +27,9 @@ struct Config {
   // With small heads, the softmax outlasts the products. The values' product then starts in slices
   // between the exponentials.
   static constexpr bool kSlicesValues = kHeadSize <= 64 && !has_options(kVariant);
+  // Small heads leave registers in which what accumulating results hold can arrive ahead of its
+  // use.
+  static constexpr bool kLoadsEarly = kHeadSize <= 64 && kVariant == Variant::kPlain;
   using QueryTile = SharedTile<kTile, kHeadSize>;
   using KeyTile = SharedTile<kStepKeys, kHeadSize>;
   using ValueTile = SharedTile<kStepKeys, value_size(kHeadSize)>;
@@ -67,6 +70,13 @@ JSA_DEVICE void produce_queries(const AttentionParams& p, Operand<C::kMayMove> q
 template <typename C>
 class Consumer {
   using T = typename C::T;
+  using Target = FragmentTarget<T, C::ValueTile::kColumns / 2, C::kMayMove>;
+
+  // The warp's queries.
+  struct OwnRows {
+    int batch, head;
+    RowTokens<C::kMayMove> tokens;
+  };
 
  public:
   JSA_DEVICE Consumer(const AttentionParams& p, Storage<C>& shared, int consumer_warp)
@@ -96,9 +106,8 @@ class Consumer {
     shared_.value_ring.wait(value_place_);
     start_add_a_b<T>(out_, weights_, values());
     finish_values();
-    RowTotals<T> totals = softmax_.totals(boost_);
-    totals.template finish<C::kMayMove>(p_, origin_);
-    totals.template store_out<C::kMayMove>(out_, shared_.staging[warp_], p_, origin_);
+    const RowTotals<T> totals = finish();
+    target(rows_).merge(out_, totals.inverse, shared_.staging[warp_], totals.earlier_share);
   }
 
  private:
@@ -132,15 +141,15 @@ class Consumer {
         C::kStagesBits ? shared_.bits[step_place_.stage()] : step.mask.plan_bits);
     const StepOptions<T, C::kVariant, Axis::kQuery, C::kStepKeys, kOnly> options(p_, step.scores,
                                                                                  at);
-    const Origin finished_origin = origin_;
+    const OwnRows finished_rows = rows_;
     RowTotals<T> finished;
+    typename Target::Rows earlier_out = {};
     if (flags & kFirst) {
-      finished = softmax_.totals(boost_);
-      if (kAfterAnother) finished.template finish<C::kMayMove>(p_, origin_);
+      if (kAfterAnother) finished = finish();
+      if (kAfterAnother && C::kLoadsEarly) target(rows_).load(earlier_out);
       softmax_ = OnlineSoftmax<T>(step.sink);
-      origin_ = at;
+      rows_ = {at.batch, at.head, {p_.out, at.batch, at.own}};
     }
-    if (C::kMayMove && (flags & kLast)) RowTotals<T>::prefetch_earlier(p_, at);
     shared_.steps.pop(step_place_);
     const uint32_t next_flags = shared_.steps.wait(step_place_);
 
@@ -169,6 +178,7 @@ class Consumer {
     }
     options.drop_out(weights);
     settle(weights);
+    if (C::kLoadsEarly && (flags & kLast)) earlier_ = load_earlier();
 
     if (kAfterAnother) finish_values();
     // ptxas would merge a plain copy into registers that the product was still reading, and then
@@ -177,7 +187,9 @@ class Consumer {
     JSA_UNROLL
     for (int i = 0; i < C::kStepKeys / 4; ++i) weights_[i] = weights[i] + zero;
     if (kAfterAnother && (flags & kFirst)) {
-      finished.template store_out<C::kMayMove>(out_, shared_.staging[warp_], p_, finished_origin);
+      target(finished_rows)
+          .merge(out_, finished.inverse, shared_.staging[warp_], finished.earlier_share,
+                 C::kLoadsEarly ? &earlier_out : nullptr);
       clear(out_);
     } else if (kAfterAnother && rescale) {
       scale_rows(out_, correction);
@@ -213,6 +225,22 @@ class Consumer {
     shared_.value_ring.release(value_place_);
   }
 
+  JSA_DEVICE Statistics<float> load_earlier() const {
+    return Statistics<float>::earlier(p_, rows_.batch, rows_.tokens.own(p_.out), rows_.head);
+  }
+
+  // Ends the item's softmax, and stores its statistics.
+  JSA_DEVICE RowTotals<T> finish() const {
+    RowTotals<T> totals = softmax_.totals(boost_);
+    if (C::kMayMove && p_.accumulates) totals.join(C::kLoadsEarly ? earlier_ : load_earlier());
+    totals.store_statistics(p_, rows_.batch, rows_.tokens.own(p_.out), rows_.head);
+    return totals;
+  }
+
+  JSA_DEVICE Target target(const OwnRows& rows) const {
+    return {p_.out, rows.tokens, rows.batch, rows.head};
+  }
+
   JSA_DEVICE int group() const { return warp_ / 4; }
 
   const AttentionParams& p_;
@@ -224,7 +252,8 @@ class Consumer {
   Cursor<C::kQueryStages> query_place_;
   Cursor<C::kStages> key_place_, value_place_;
 
-  Origin origin_{};  // of this warp's queries
+  OwnRows rows_{};
+  Statistics<float> earlier_{};
   OnlineSoftmax<T> softmax_;
   uint32_t weights_[C::kStepKeys / 4];
   float out_[C::ValueTile::kColumns / 2];

@@ -82,10 +82,11 @@ __global__ void __launch_bounds__(kThreads)
 
   JSA_UNROLL
   for (int f = 0; f < C::kFragments; ++f) {
-    const Origin at{item.batch, head, item.own_start + own_row + 16 * f};
+    const RowTokens<> tokens(p.out, item.batch, item.own_start + own_row + 16 * f);
     RowTotals<T> totals = softmax[f].totals(p.scores.boost);
-    totals.finish(p, at);
-    totals.store_out(out[f], staging(shared), p, at);
+    totals.finish(p, tokens, item.batch, head);
+    FragmentTarget<T, C::kHeadSize / 2>(p.out, tokens, item.batch, head)
+        .merge(out[f], totals.inverse, staging(shared), totals.earlier_share);
   }
 }
 

@@ -5,21 +5,19 @@ It sees a `Call`, which holds none of the keywords that drop pairs: those never 
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from .._inputs import Shape
-from .._plans.engines import Fill, Plan
+from .._plans.engines import Fill
 from .._plans.parts import Part
 from .._plans.rows import RowPlan, count_pieces
 from .._plans.shortcuts import WORTHWHILE
 from .._plans.small_blocks import SmallBlocks, pair_cost
 from ..masks._boxes import TILE
-from .operands import Inputs, Options, Structure, batch_shape
-
-Direction = Literal["forward", "backward", "tangent"]
+from .call import Call
 
 # About two work items for each multiprocessor of a large GPU.
 _ENOUGH_WORK_ITEMS = 256
@@ -36,85 +34,6 @@ _FEWEST_ROWS_GATHERED = 8
 _MOST_KEYS_COPIED = 8
 # Workspace::kNumbersPerQuery in cuda/launch.h.
 _NUMBERS_PER_QUERY = 5
-
-
-@dataclass(frozen=True)
-class Call:
-    """What a route depends on. Of the plan, it reads shapes and static fields only."""
-
-    platform: str | None  # None for plain XLA
-    direction: Direction
-    options: Options
-    plan: Plan
-    dtype: np.dtype[Any]
-    examples: int
-    queries: int
-    keys: int
-    heads: int
-    key_heads: int
-    width: int
-    value_width: int
-    has_offset: bool
-    # The names of those among the biases and the slopes that are given, and are differentiated.
-    terms: frozenset[str]
-    moving_terms: frozenset[str]
-
-    @staticmethod
-    def of(
-        platform: str | None,
-        direction: Direction,
-        options: Options,
-        inputs: Inputs,
-        structure: Structure,
-        *more: Any,
-    ) -> "Call":
-        """`more` are a derivative's further operands. For a tangent, the last is the direction."""
-
-        def given(terms: Any) -> frozenset[str]:
-            return frozenset(
-                name for name, x in zip(Inputs._fields[3:6], terms, strict=False) if x is not None
-            )
-
-        (queries, heads, width), (keys, key_heads, value_width) = (
-            x.shape[-3:] for x in (inputs.query, inputs.value)
-        )
-        return Call(
-            None if options.backend == "xla" else platform,
-            direction,
-            options,
-            structure.plan,
-            np.dtype(inputs.query.dtype),
-            math.prod(batch_shape(inputs, structure, more)),
-            queries,
-            keys,
-            heads,
-            key_heads,
-            width,
-            value_width,
-            structure.offsets is not None,
-            given(inputs[3:]),
-            given(more[-1][3:] if direction == "tangent" else options.wanted),
-        )
-
-    @property
-    def group(self) -> int:
-        return self.heads // self.key_heads
-
-    @property
-    def head_size(self) -> int:
-        return max(self.width, self.value_width)
-
-    @property
-    def fits_tensor_cores(self) -> bool:
-        return self.platform == "cuda" and self.dtype.itemsize == 2 and self.head_size <= 256
-
-    @property
-    def changes_scores(self) -> bool:
-        return bool(self.terms or self.options.softcap or self.options.dropout_rate)
-
-    def for_each_device(self, heads: int) -> int:
-        """Of so many heads in all examples."""
-        return -(-self.examples * heads // self.options.devices)
 
 
 class Kernels(NamedTuple):
@@ -147,6 +66,10 @@ class Route:
     @property
     def is_compiled(self) -> bool:
         return self.kernels.by_query != "plain XLA"
+
+    @property
+    def gathers(self) -> bool:
+        return self.way == "gathered blocks"
 
     @property
     def is_by_row(self) -> bool:

@@ -8,8 +8,9 @@ from typing import Any
 import jax
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
+from .._backends.call import Call
 from .._backends.operands import accumulator_dtype
-from .._backends.route import Call, Kernels, Route, route
+from .._backends.route import Kernels, Route, route
 from .._inputs import is_traced
 from .._patterns.pattern import Pattern
 from .._plans.engines import cached_tiles, measure
@@ -194,7 +195,7 @@ def _notes(chosen: Route, is_hopper: bool, kept: int | None, computed: int) -> I
     if call.changes_scores or call.has_offset:
         options = replace(call.options, softcap=0.0, dropout_rate=0.0)
         plain = route(replace(call, options=options, terms=frozenset(), has_offset=False))
-        if plain.way == "gathered blocks" and call.queries > TILE:
+        if plain.gathers and call.queries > TILE:
             yield (
                 "With no query_offset, bias, ALiBi, softcap or dropout, this pattern would run as "
                 "gathered blocks, which is faster."

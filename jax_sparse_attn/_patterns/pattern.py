@@ -200,7 +200,7 @@ class Pattern(ABC):
                     text += f", tile_fill={fill.of_tiles:.3g}"
             size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self))
             text += f", memory={size / 2**20:.3g} MiB"
-        return f"{text})"
+        return text + ", with reordered tiles" * bool(self._contents.shortcuts.parts) + ")"
 
     def to_dense(self, values: ArrayLike | None = None) -> jax.Array:
         """The kept pairs as bool `[..., T, S]`, or `values` `[..., *value layout]` put in place.

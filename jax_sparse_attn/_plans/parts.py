@@ -1,5 +1,6 @@
 """A tile plan over tokens that are reordered, left out or repeated."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +12,7 @@ from .._numpy import Ints
 from ..masks._boxes import TILE
 from .tiles import TilePlan
 
-# TMA loads a run at once. For shorter ones, loading row by row is as quick.
+# TMA loads a run at once, but takes an instruction for each. Shorter ones come row by row.
 RUN_LENGTHS = (32, 16, 8)
 
 
@@ -21,7 +22,7 @@ class Order:
     """The token at each place of one axis. It has the plan's leading axes, but does not vary."""
 
     # int32 [2, places]: where each place is read, and where its result goes. A place with no token
-    # has `~token` of the nearest in its run, which kernels skip, and which keeps a tile's keywords uniform.
+    # has `~token` of the nearest in its run. Kernels skip it, and a tile's keywords stay uniform.
     addresses: Any
     # int32 [n, further copies]: the tokens with several places. The results of the further copies
     # spill past the last token, in this order.
@@ -37,30 +38,21 @@ class Order:
             return None
         runs, filled = _find_runs(tokens, length), np.flatnonzero(tokens >= 0)
         places, run = np.arange(len(tokens)), runs[0] or TILE
-        after = np.searchsorted(filled, places).clip(0, len(filled) - 1)
-        is_in_run = filled[after] // run == places // run
-        neighbours = filled[
-            np.where(
-                is_in_run & (filled[after] >= places),
-                after,
-                (np.searchsorted(filled, places) - 1).clip(0),
-            )
-        ]
+        later = np.searchsorted(filled, places)
+        before, after = (filled.take(x, mode="clip") for x in (later - 1, later))
+        neighbours = np.where(after // run == places // run, after, before)
         addresses = np.tile(np.where(tokens >= 0, tokens, ~tokens[neighbours]), (2, 1))
         by_token = filled[np.argsort(tokens[filled], kind="stable")]
         further = by_token[np.diff(tokens[by_token], prepend=-1) == 0]
         addresses[1, further] = length + np.arange(len(further))
         count = len(np.unique(tokens[further]))
         repeated = tokens[further].reshape(count, -1).astype(np.int32) if count else None
-        return Order(
-            addresses.astype(np.int32), repeated, len(filled) - len(further) == length, runs
-        )
+        is_complete = len(filled) - len(further) == length
+        return Order(addresses.astype(np.int32), repeated, is_complete, runs)
 
     @property
     def spill(self) -> int:
-        return (
-            0 if self.repeated is None else int(self.repeated.shape[-2] * self.repeated.shape[-1])
-        )
+        return 0 if self.repeated is None else math.prod(self.repeated.shape[-2:])
 
 
 def _find_runs(tokens: Ints, length: int) -> Shape:

@@ -5,15 +5,18 @@ error. `drift` gives one step's part of that movement. Its transpose is the row 
 gradient, from the pass with which `_backends/compiled/delta.py` corrects a call on one device.
 """
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from .._backends.compiled import in_parts
+from .._backends.call import Call
+from .._backends.compiled import attention_calls
 from .._backends.merging import cotangent_through_merge, tangent_through_merge
 from .._backends.operands import Inputs, Options, Outputs, Structure, leading_rank, output_types
+from .._backends.route import route
 from .._primitives.attention import forward
 from .._primitives.tree_primitive import Rule, TreePrimitive, any_empty, filled
 
@@ -54,8 +57,12 @@ def _row_sums(
     if platform is None:
         own = forward(options, inputs, structure)
         return Outputs(None, cotangent_through_merge(own, outputs, d_outputs).log_sum)
-    sums = in_parts.row_sums(platform, options, inputs, structure, outputs, d_outputs)
-    return Outputs(None, sums)
+    point = inputs, structure, outputs, d_outputs
+    call = Call.of(platform, "backward", options, *point)
+    chosen = route(
+        replace(call, moving_terms=call.terms)
+    )  # The kernels of those gradients measure.
+    return Outputs(None, attention_calls.row_sums(chosen, *point))
 
 
 def _linear_map(name: str, types: Rule, plain: Rule, kernel: Rule) -> TreePrimitive:

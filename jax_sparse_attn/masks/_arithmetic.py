@@ -59,7 +59,7 @@ class Strided(Mask):
 
     def _layout(self, shape: Shape) -> Layout:
         """By residue."""
-        queries, keys = (np.argsort(np.arange(n) % self.stride, kind="stable") for n in shape)
+        queries, keys = map(self._by_residue, shape)
         return Layout(
             queries,
             keys,
@@ -67,6 +67,13 @@ class Strided(Mask):
             coordinates=lambda tokens: tokens[None] % self.stride,
             may_meet=lambda *ranges: ~judge_equal_labels(*ranges).empty[0],
         )
+
+    def _by_residue(self, length: int) -> Ints:
+        """Where few places go unused, each class starts a tile, or a run that TMA can load."""
+        size = -(-length // self.stride)
+        size += next(-size % unit for unit in (TILE, 32, 16, 8, 1) if -size % unit <= size // 8)
+        tokens = np.arange(min(self.stride, length))[:, None] + self.stride * np.arange(size)
+        return np.where(tokens < length, tokens, -1).ravel()
 
 
 @dataclass(frozen=True, repr=False)

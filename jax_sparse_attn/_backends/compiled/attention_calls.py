@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..call import Call
 from ..merging import by_head, merge_parts, merge_stacked, sink_weights
 from ..operands import (
     Inputs,
@@ -24,7 +25,7 @@ from ..operands import (
     without_excluded_keys,
 )
 from ..plain import xla
-from ..route import Call, Route, route
+from ..route import Route, route
 from .call_operands import pad_rows
 from .in_parts import PartRunner
 

@@ -40,7 +40,7 @@ class BitMatrix:
         return BitMatrix.of(jax.lax.optimization_barrier(flags), (height, width))
 
     def transposed(self) -> "BitMatrix":
-        """Each square of 32 x 32 bits swaps its off-diagonal halves, then their halves, and so on."""
+        """Each square of 32 x 32 bits swaps its off-diagonal quarters, then theirs, and so on."""
         *leading, rows, words = self.words.shape
         x = pad_to(self.words.mT, TILE).mT
         for half in (16, 8, 4, 2, 1):
@@ -65,13 +65,11 @@ class BitMatrix:
     ) -> tuple[jax.Array, jax.Array]:
         """For one matrix: whether each of these blocks keeps any pair, and all of them."""
         high, wide = (max(side // own, 1) for side, own in zip(block, self.block, strict=True))
-        row = rows >> (max(self.block[0] // block[0], 1)).bit_length() - 1
+        # By shifts, since WHOLE is past int32.
+        row = rows >> max(self.block[0] // block[0], 1).bit_length() - 1
         bit = columns * block[1] >> self.block[1].bit_length() - 1
-        high, words, ones = (
-            min(high, len(self.words)),
-            -(-wide // 32),
-            np.uint32(2 ** min(wide, 32) - 1),
-        )
+        high, words = min(high, len(self.words)), -(-wide // 32)
+        ones = np.uint32(2 ** min(wide, 32) - 1)
         padded = pad_to(pad_to(self.words, words).T, high, "edge").T
         blocks = padded.reshape(-1, high, padded.shape[-1] // words, words)
 

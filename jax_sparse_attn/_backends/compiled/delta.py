@@ -7,6 +7,7 @@ gradient, adds up. An extra pass measures the miss, and it goes back in through 
 
 import jax.numpy as jnp
 
+from ..call import Call
 from ..merging import sink_gradients
 from ..operands import (
     Inputs,
@@ -16,7 +17,7 @@ from ..operands import (
     gradient_types,
     sum_to_type,
 )
-from ..route import Call, route
+from ..route import route
 from . import attention_calls
 
 

@@ -66,6 +66,10 @@ class KernelProblem:
             problem = problem._at_offset(tiles)
         return problem._by_place()
 
+    @property
+    def all_matrices(self) -> tuple[BitMatrix, ...]:
+        return self.matrices if self.layout is None else (*self.matrices, self.layout)
+
     def _with_mask_as_bits(self) -> "KernelProblem":
         if (mask := self.structure.masking.mask) is None:
             return self
@@ -76,7 +80,7 @@ class KernelProblem:
         if not self.options.pattern_has_rows:
             return self
         shape = self.inputs.query.shape[-3], self.inputs.key.shape[-3]
-        rows = _count_up(self.inputs.query, self.structure.offsets)
+        rows = count_up(self.inputs.query, self.structure.offsets)
         matrices = () if tiles is None else (plan_rows_at(tiles, rows.mT, shape[1]),)
         layout = self._layout_at(rows, height=1)
         return replace(self, plan=_all_tiles(shape, self.inputs), matrices=matrices, layout=layout)
@@ -117,7 +121,7 @@ class KernelProblem:
 
     def _within_rows(self) -> Structure:
         """For a layout whose last block reaches past the pattern's rows."""
-        rows = _count_up(self.inputs.query, self.structure.offsets)
+        rows = count_up(self.inputs.query, self.structure.offsets)
         stops = jnp.where(rows < self.structure.plan.rows.shape[0], np.iinfo(np.int32).max, 0)
         masking = self.structure.masking.within(jnp.zeros_like(rows), stops.astype(np.int32))
         return self.structure._replace(masking=masking)
@@ -143,7 +147,7 @@ class KernelProblem:
         structure, inputs = self.structure, self.inputs
         masking, positions = structure.masking, structure.query_positions
         if self.options.is_causal:
-            masking = masking.up_to(_count_up(inputs.query))
+            masking = masking.up_to(count_up(inputs.query))
         key_positions = None
         if inputs.slopes is not None:
             positions = _take(query_positions(inputs, structure), queries)
@@ -194,7 +198,7 @@ class KernelProblem:
 
         masking = self.structure.masking
         if self.options.is_causal:
-            masking = masking.up_to(_count_up(self.inputs.query))
+            masking = masking.up_to(count_up(self.inputs.query))
         query = self.inputs.query.reshape(*batch, queries, key_heads, group, width).swapaxes(-2, -3)
         return KernelProblem(
             replace(self.options, is_causal=False),
@@ -209,17 +213,17 @@ class KernelProblem:
                 query_positions=None,
             ),
             _all_tiles((queries * group, keys), self.inputs),
-            tuple(bits(x) for x in (*self.matrices, self.layout) if x is not None),
+            tuple(map(bits, self.all_matrices)),
         )
 
 
 def query_positions(inputs: Inputs, structure: Structure) -> Array:
     """For ALiBi, with an entry for each query."""
     given = structure.query_positions
-    return _count_up(inputs.query, given) if given is None or given.shape[-1] == 1 else given
+    return count_up(inputs.query, given) if given is None or given.shape[-1] == 1 else given
 
 
-def _count_up(dense: Array, first: Array | None = None) -> Array:
+def count_up(dense: Array, first: Array | None = None) -> Array:
     """A table `[..., 1, 1, tokens]`."""
     shape = (1,) * (dense.ndim - 1) + dense.shape[-3:-2]
     tokens = jax.lax.broadcasted_iota(np.int32, shape, len(shape) - 1)

@@ -128,9 +128,8 @@ def masked_indices(conditions: Conditions, plan: RowPlan, lists: RowLists, by_ke
         line = (
             numbers // (len(indices) // lines) if are_equal else last_at_most(offsets[:-1], numbers)
         )
-        return conditions.judge(
-            plan.block, *((indices, line) if by_key else (line, indices)), owns_keys=by_key
-        )
+        rows, columns = (indices, line) if by_key else (line, indices)
+        return conditions.judge(plan.block, rows, columns, owns_keys=by_key)
 
     # A thread block has several of the heads that share a list.
     rank, indices = len(plan.batch_shape), lists.indices

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
+from ..call import Call
 from ..merging import cotangent_through_merge, tangent_through_merge
 from ..operands import (
     Inputs,
@@ -30,7 +31,7 @@ from ..operands import (
     survives,
     without_excluded_keys,
 )
-from ..route import Call, runs_on_tiles
+from ..route import runs_on_tiles
 from .xla_walks import Tiles, Walk, broadcasting_vmap
 
 Array = jax.Array
