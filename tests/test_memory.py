@@ -58,14 +58,14 @@ def shared_top_k():
 
 
 WINDOW = partial(masks.window, 40, 150)
-# In two parts: with runs of tokens, and without.
+# In two parts each: with runs of tokens, and without.
 IN_RUNS = (
     (lambda: masks.window(7, 7) | masks.strided(10)),
     "bfloat16",
     {"T": 1270, "S": 1280, "N": 1, "D": 8},
 )
 SCATTERED = (
-    (lambda: masks.window(7, 7) | masks.global_tokens(np.flatnonzero(coin_flips(2, 1270, 0.09)))),
+    (lambda: masks.causal() & masks.global_tokens(np.flatnonzero(coin_flips(2, 1270, 0.09)))),
     *IN_RUNS[1:],
 )
 BLOCKS_64 = partial(listed_blocks, 64, 64), "bfloat16", {"D": 72}

@@ -89,7 +89,7 @@ ROUTES = {
     ),
     "some keys": route(
         "reordered tiles, wgmma",
-        lambda: masks.global_tokens(np.arange(5, 1500, 9)) & masks.causal(),
+        lambda: masks.global_tokens(np.flatnonzero(coin_flips(5, 1500, 0.08))) & masks.causal(),
         1500,
         1500,
     ),

@@ -9,13 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._plans.limits import MOST_TILES, require_within
+from ..._plans.rows import count_up_to
 from ..._plans.tiles import TileLists
 from ..plain.xla_walks import broadcasting_vmap
 
 Array = jax.Array
 
-# Up to here, one pass over all values is quicker than the launches of a bisection.
+# Up to here, comparing all with all is one launch, where a scatter and a sum are several.
 _FEW_COMPARISONS = 2**22
+# XLA's time to compile a chain of gathers grows exponentially with its length.
+_STEPS_UNROLLED = 6
 
 
 def for_each_matrix(function: Callable[..., Any], rank: int, *trees: Any) -> Any:
@@ -38,38 +41,38 @@ def at(table: Array, *indices: Any) -> Array:
     return table.at[indices].get(mode="clip", wrap_negative_indices=False)
 
 
-def last_at_most(
-    values: Array, targets: Array, first: Any = 0, stop: Any = None, most: int = 0
-) -> Array:
-    """By bisection, among the rising `values[first:stop]`, of which there are at `most` so many.
+def owners(starts: Array, count: int) -> Array:
+    """For each number below `count`, the last of the rising `starts` that is not above it."""
+    if len(starts) * count > _FEW_COMPARISONS:
+        later: Array = count_up_to(jnp.maximum(starts[1:], 0), count)
+        return later
+    return (starts[1:, None] <= jax.lax.iota(np.int32, count)[None]).sum(axis=0, dtype=np.int32)
 
-    It is `first` where none is at most the target. jnp.searchsorted would fail in a shard_map
-    that leaves mesh axes to XLA.
-    """
-    if stop is None and len(values) * targets.size <= _FEW_COMPARISONS:
-        return (values[1:].reshape(-1, *(1,) * targets.ndim) <= targets[None]).sum(
-            axis=0, dtype=np.int32
-        )
-    found: Array = first + jnp.zeros_like(targets)
-    for power in reversed(range(((most or len(values)) - 1).bit_length())):
-        later = found + 2**power
-        inside = later < (len(values) if stop is None else stop)
-        found = jnp.where(inside & (at(values, later) <= targets), later, found)
-    return found
+
+def tiles_before(lists: TileLists) -> Array:
+    """For each line, and one more, how many tiles are listed before it."""
+    numbers = jnp.append(lists.runs[:, 3], lists.runs[-1, 3] + lists.runs[-1, 1])
+    return at(numbers, lists.offsets)
 
 
 def listed_tiles(lists: TileLists, count: int) -> tuple[Array, Array, Array]:
     """The line, the place along it and the slot of each of the first `count` listed tiles."""
     require_within(count, MOST_TILES, "tiles under masking", "use a sparser mask as the pattern")
-    numbers = jax.lax.iota(np.int32, count)
-    run = last_at_most(lists.runs[:, 3], numbers)
+    run = owners(lists.runs[:, 3], count)
     first, slot, before = (at(lists.runs[:, column], run) for column in (0, 2, 3))
-    return last_at_most(lists.offsets[:-1], run), first + numbers - before, slot
+    line = owners(tiles_before(lists)[:-1], count)
+    return line, first + jax.lax.iota(np.int32, count) - before, slot
 
 
 def find_run(lists: TileLists, line: Array, tile: Array, max_runs: int) -> tuple[Array, Array]:
     """The run of `line` that may hold `tile`, and whether it does."""
     begin, end = at(lists.offsets, line), at(lists.offsets, line + 1)
-    run = last_at_most(lists.runs[:, 0], tile + jnp.zeros_like(line), begin, end, max_runs)
+    depth = (max_runs - 1).bit_length()
+
+    def bisect(step: Array, run: Array) -> Array:
+        later = run + (np.int32(max_runs // 2) >> step).astype(np.int32)
+        return jnp.where((later < end) & (at(lists.runs[:, 0], later) <= tile), later, run)
+
+    run = jax.lax.fori_loop(0, depth, bisect, begin + jnp.zeros_like(tile), unroll=_STEPS_UNROLLED)
     first, count = at(lists.runs[:, 0], run), at(lists.runs[:, 1], run)
     return run, (run < end) & (first <= tile) & (tile < first + count)

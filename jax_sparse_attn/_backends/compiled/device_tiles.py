@@ -11,7 +11,7 @@ from ..._plans.cover import FULL
 from ..._plans.tiles import TileLists, TilePlan, numbered
 from ...masks._boxes import TILE
 from .bit_matrices import BitMatrix, tile_words
-from .by_matrix import at, find_run, for_each_matrix, listed_tiles
+from .by_matrix import at, find_run, for_each_matrix, listed_tiles, tiles_before
 
 Array = jax.Array
 
@@ -64,9 +64,8 @@ def cut_to_mask(plan: TilePlan, mask: Array, queries: Any, keys: Any) -> TilePla
     def with_runs(
         lists: TileLists, tile: Array, is_live: Array, slot: Array, bits: Array
     ) -> TileLists:
-        before = jnp.append(lists.runs[:, 3], lists.runs[-1, 3] + lists.runs[-1, 1])
         columns = [tile, is_live.astype(np.int32), slot, jax.lax.iota(np.int32, count)]
-        return TileLists(lists.order, at(before, lists.offsets), jnp.stack(columns, axis=-1), bits)
+        return TileLists(lists.order, tiles_before(lists), jnp.stack(columns, axis=-1), bits)
 
     def one_matrix(
         by_query: TileLists, by_key: TileLists, mask: Array, queries: Any, keys: Any

@@ -21,7 +21,7 @@ def plan_operands(route: Route, problem: KernelProblem) -> Operands:
     key_mask = None if masking.key_mask is None else BitMatrix.of(masking.key_mask, (WHOLE, 1))
     ids = masking.query_ids, masking.key_ids
     conditions = Conditions(problem.all_matrices, key_mask, masking.ranges, positions, *ids)
-    sides = (False, True) if route.call.direction == "backward" else (False,)
+    sides: tuple[bool, ...] = (False, True) if route.call.direction == "backward" else (False,)
     if isinstance(problem.plan, TilePlan):
         lists, tables = _of_tiles(problem, problem.plan, conditions, sides)
     else:

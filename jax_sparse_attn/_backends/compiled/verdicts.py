@@ -15,7 +15,7 @@ from ..._plans.rows import RowLists, RowPlan
 from ..._plans.tiles import WORDS_PER_ROW, TileLists
 from ...masks._boxes import TILE
 from .bit_matrices import BitMatrix
-from .by_matrix import at, for_each_matrix, last_at_most, listed_tiles
+from .by_matrix import at, for_each_matrix, listed_tiles, owners
 from .call_operands import pad_to
 
 Array = jax.Array
@@ -126,7 +126,7 @@ def masked_indices(conditions: Conditions, plan: RowPlan, lists: RowLists, by_ke
     def one_matrix(conditions: Conditions, offsets: Array, indices: Array) -> Verdict:
         numbers = jax.lax.iota(np.int32, len(indices))
         line = (
-            numbers // (len(indices) // lines) if are_equal else last_at_most(offsets[:-1], numbers)
+            numbers // (len(indices) // lines) if are_equal else owners(offsets[:-1], len(indices))
         )
         rows, columns = (indices, line) if by_key else (line, indices)
         return conditions.judge(plan.block, rows, columns, owns_keys=by_key)
