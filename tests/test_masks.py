@@ -23,11 +23,13 @@ def planned_pairs(lists, shape):
     """What one direction of an unbatched plan keeps."""
     kept = np.zeros([-(-n // 128) * 128 for n in shape], int)
     table = np.unpackbits(lists.bits.view(np.uint8), axis=-1, bitorder="little")
-    lengths = []
+    lengths, listed = [], 0
     for line in range(len(lists.order)):
         runs = lists.runs[lists.offsets[line] : lists.offsets[line + 1]]
         lengths.append(runs[:, 1].sum())
-        for first, count, slot in runs:
+        for first, count, slot, number in runs:
+            assert number == listed
+            listed += count
             tile = np.ones((128, 128), int) if slot < 0 else table[slot]
             assert tile.any()
             assert slot < 0 or not tile.all()

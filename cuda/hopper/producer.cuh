@@ -65,7 +65,7 @@ struct Operand {
     const bool is_empty = (first & last) < 0 || low > high || high >= tensor.tokens;
     const int missing = is_empty ? run : greater(run - 1 - (high - low) / tensor.run_stride, 0);
     const int shift = first < 0 ? -missing : missing;
-    const int start = (is_empty ? 0 : low) + (run - greater(shift, 0)) * stride;
+    const int start = is_empty ? 0 : low - greater(shift, 0) * stride;
     load_run(tile, map, {tensor.batch(origin.batch), start, origin.head}, shift, loaded,
              first_row + row);
   }

@@ -14,9 +14,8 @@ namespace jsa::cuda::hopper {
 // Describes `tensor` for loads of a Tile. What lies past its length or width arrives as zeros,
 // which is how short sequences and small heads are padded.
 //
-// With runs, a box is one run. The axis within it overlaps that of the tokens, and is as long as
-// the run: a box that is shifted along it loses just the places with no token. The tokens' axis
-// starts a run early to allow for that shift, but nothing there is read.
+// With runs, a box is one run, along a further axis that overlaps that of the tokens. That axis is
+// as long as a run, so a box that is shifted along it loses just the places with no token.
 template <typename Tile>
 cudaError_t describe_tensor(CUtensorMap& map, const Tensor& tensor) {
   // Looked up at run time, so that the module loads on a machine with no driver.
@@ -28,17 +27,16 @@ cudaError_t describe_tensor(CUtensorMap& map, const Tensor& tensor) {
   if (!encode) return cudaErrorInsufficientDriver;
 
   const cuuint64_t width = tensor.width, heads = tensor.heads, tokens = tensor.tokens;
-  const cuuint64_t token_bytes = 2 * width * heads, early = tensor.run * tensor.run_stride.value();
+  const cuuint64_t token_bytes = 2 * width * heads;
   const cuuint32_t run = tensor.run;
-  const cuuint64_t sizes[] = {width, heads, early + tokens, cuuint64_t(tensor.batch.count), run};
+  const cuuint64_t sizes[] = {width, heads, tokens, cuuint64_t(tensor.batch.count), run};
   const cuuint64_t strides[] = {2 * width, token_bytes, token_bytes * tokens,
                                 token_bytes * tensor.run_stride.value()};
   const cuuint32_t box[] = {Tile::kSlabColumns, 1, run ? 1u : Tile::kRows, 1, run},
                    steps[] = {1, 1, 1, 1, 1};
-  void* const start = static_cast<char*>(tensor.data) - early * token_bytes;
   const CUresult result =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, run ? 5 : 4, start, sizes, strides, box, steps,
-             CU_TENSOR_MAP_INTERLEAVE_NONE,
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, run ? 5 : 4, tensor.data, sizes, strides, box,
+             steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
              Tile::kRowBytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;

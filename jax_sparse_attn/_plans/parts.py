@@ -61,7 +61,11 @@ def _find_runs(tokens: Ints, length: int) -> Shape:
         has_token = runs >= 0
         strides = np.unique(np.diff(runs)[has_token[:, 1:] & has_token[:, :-1]])
         is_unbroken = np.count_nonzero(np.diff(has_token), axis=1).max() <= 1
-        if is_unbroken and len(strides) == 1 and 0 < run * int(strides[0]) < 2**31 - 1 - length:
+        if not is_unbroken or len(strides) != 1 or not 0 < run * strides[0] < 2**31 - 1 - length:
+            continue
+        # A run that ends early is loaded as the end of a whole one, which must start at a token.
+        missing = np.count_nonzero(~has_token, axis=1)
+        if (runs[:, 0] >= missing * strides[0])[has_token[:, 0]].all():
             return run, int(strides[0])
     return 0, 1
 

@@ -16,7 +16,7 @@ from ..plain.xla_walks import broadcasting_vmap
 Array = jax.Array
 
 # Up to here, comparing all with all is one launch, where a scatter and a sum are several.
-_FEW_COMPARISONS = 2**22
+_FEW_COMPARISONS = 2**17
 # XLA's time to compile a chain of gathers grows exponentially with its length.
 _STEPS_UNROLLED = 6
 
