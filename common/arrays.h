@@ -61,6 +61,8 @@ struct Tensor {
   Divisor run_stride = {};
   // For a result: it already holds that of other pairs, with which the kernel joins its own.
   bool accumulates = false;
+  // For a result that XLA sums further: it is float32, as float16 might overflow before the sum.
+  bool is_wide = false;
 
   JSA_INLINE int places() const { return addresses ? num_addresses : tokens; }
 

@@ -109,11 +109,13 @@ class AttentionCall : public CallBuffers {
     g.d_query = placed_result(0, p.query, data_type_);
 
     Tensor key_like = p.key, value_like = p.value;
-    const int heads = key_like.heads = value_like.heads = tensor(result(1), data_type_).heads;
+    const int heads = key_like.heads = value_like.heads = size(result(1), 1);
+    key_like.is_wide = value_like.is_wide = data_type_ == ffi::F16 && heads != p.key.heads;
+    const ffi::DataType type = key_like.is_wide ? ffi::F32 : data_type_;
     require(heads > 0 && heads % p.key.heads == 0 && p.query.heads % heads == 0, "d_key's heads");
     if (!failed()) g.heads_per_d_key = Divisor(p.query.heads / heads);
-    g.d_key = placed_result(1, key_like, data_type_);
-    g.d_value = placed_result(2, value_like, data_type_);
+    g.d_key = placed_result(1, key_like, type);
+    g.d_value = placed_result(2, value_like, type);
 
     const auto sums = [&](std::string_view name) {
       const int index = find(attributes_.results, name);

@@ -154,7 +154,7 @@ class Oracle:
         noise += units.truncation * a.shape[-1] / 32 * abs(value)  # 16 channels a step
         return Estimate(value, noise + (units.wide / 2 + units.operand / size) * norms)
 
-    def product(self, a, b, underflow=1):
+    def product(self, a, b, underflow=1, by_key=False):
         """Over the tokens, with `a` rounded to the inputs' dtype."""
         value, units = a.value @ b, self.units
         unit = units.narrow**2 + units.operand**2 + units.wide**2 * total(a.value != 0) / 2
@@ -164,7 +164,14 @@ class Oracle:
             lost = a.value.clip(-units.underflow * underflow, units.underflow * underflow)
             of_terms, variance = of_terms + lost**2, variance + (lost @ b) ** 2
         variance += of_terms @ (b * b)
-        return Estimate(value, np.sqrt(variance) + units.underflow)
+        # A pair that is listed again adds the very same term, which rounds the same way each time.
+        further = total((self.further.mT if by_key else self.further) * (a.value != 0))
+        lean = (
+            units.wide / 2 * further * np.sqrt(value**2 + a.value**2 @ (b * b)) / SPREAD
+            if further.any()
+            else 0
+        )
+        return Estimate(value, np.sqrt(variance) + lean + units.underflow)
 
     def _read_pattern(self):
         """How often each pair counts, and the largest `sparse_bias` among its entries."""
@@ -181,7 +188,8 @@ class Oracle:
             inside = (rows >= 0) & (rows < height)
             self.counts = self.by_head(inside * np.take_along_axis(counts, rows * inside, axis=-2))
         else:
-            self._read_entries(counts.shape[:-2], first[..., 0])
+            return self._read_entries(counts.shape[:-2], first[..., 0])
+        self.further = np.atleast_2d(np.maximum(self.counts, 1) - 1)
 
     def _read_entries(self, leading, first):
         coords = jax.device_get(self.call.pattern.coords())
@@ -203,7 +211,8 @@ class Oracle:
         largest[np.isneginf(largest)] = 0
         factors = np.exp(biases - largest[self.pair_of])
         self.sparse_bias, self.counts = largest.reshape(self.shape), self.by_pair(factors)
-        self.repeats = self.by_pair(np.ones_like(factors)) > 1
+        self.further = np.maximum(self.by_pair(np.ones_like(factors)), 1) - 1
+        self.repeats = self.further > 0
         self.shares = factors / np.maximum(self.counts.ravel()[self.pair_of], 1)
 
     def entries(self, x):
@@ -372,7 +381,7 @@ class Oracle:
         noise = d_query.noise + abs(by_delta @ self.k) + np.sqrt(by_delta**2 @ self.k**2)
         d_query = Estimate(d_query.value, noise + units.underflow * underflow)
         by_key = Estimate(d_scores.value.mT, (d_scores.noise + by_delta).mT)
-        d_key = self.product(by_key, self.q, underflow)
+        d_key = self.product(by_key, self.q, underflow, by_key=True)
 
         def scaled(x):
             return Estimate(scale * x.value, abs(scale) * x.noise + units.underflow)
@@ -393,7 +402,7 @@ class Oracle:
         def times(x, factor):
             return Estimate(x.value * factor, x.noise * abs(factor))
 
-        d_value = self.product(self.dropped.map(np.matrix_transpose), d_out)
+        d_value = self.product(self.dropped.map(np.matrix_transpose), d_out, by_key=True)
         noise = d_value.noise + total((self.dropped.value * lost).mT)
         results = {
             "query": scaled(d_query).map(self.all_rows).map(swap_heads),

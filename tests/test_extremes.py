@@ -196,3 +196,11 @@ def test_a_chunks_own_pattern_has_a_row_for_each_query(attend, pattern):
 def test_an_offset_past_every_row_raises(pattern, offset):
     with pytest.raises(ValueError, match="past all 4 rows"):
         jax.jit(lambda q: jsa.attention(q, K, V, pattern, query_offset=offset))(Q[:1])
+
+
+@pytest.mark.parametrize("D", [8, 264])
+def test_one_head_of_a_group_may_overflow_float16_where_their_sum_does_not(backend, D):
+    q, k = np.zeros((1, 4, 2, D), np.float16), np.zeros((1, 1, 1, D), np.float16)
+    d_out = np.broadcast_to(np.float16([20000, -15000])[:, None], q.shape)
+    pull_back = jax.vjp(lambda v: backend.attention(q, k, v), k)[1]
+    np.testing.assert_array_equal(pull_back(d_out)[0], np.full_like(k, 20000))

@@ -188,6 +188,38 @@ class FragmentTarget {
   int tokens_[Share::kRows];
 };
 
+// Stores a fragment as it is, in a result that `is_wide`.
+template <int kSize, bool kMayMove>
+JSA_DEVICE void store_wide(const float (&fragment)[kSize], const float (&factor)[2],
+                           const Tensor& target, const RowTokens<kMayMove>& tokens, int batch,
+                           int head, int first_column) {
+  JSA_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    const int token = tokens.of_row(target, fragment_row(half)),
+              first = first_column + fragment_column(0);
+    float2* const row =
+        reinterpret_cast<float2*>(target.result_row<float>(batch, greater(token, 0), head) + first);
+    JSA_UNROLL
+    for (int j = 0; j < kSize / 4; ++j) {
+      if (token < 0 || first + 8 * j >= target.width) continue;
+      const float2 earlier = target.accumulates ? row[4 * j] : float2{};
+      const float* const pair = fragment + 4 * j + 2 * half;
+      row[4 * j] = {pair[0] * factor[half] + earlier.x, pair[1] * factor[half] + earlier.y};
+    }
+  }
+}
+
+// The gradient of keys or values, which alone may be wide.
+template <typename T, int kSize, bool kMayMove>
+JSA_DEVICE void store_by_key(const float (&fragment)[kSize], float factor, char* staging,
+                             const Tensor& target, const RowTokens<kMayMove>& tokens, int batch,
+                             int head, int first_column) {
+  if (std::is_same_v<T, __half> && target.is_wide)
+    return store_wide(fragment, {factor, factor}, target, tokens, batch, head, first_column);
+  FragmentTarget<T, kSize, kMayMove>(target, tokens, batch, head, first_column)
+      .store(fragment, {factor, factor}, staging);
+}
+
 template <typename T, bool kMayMove = true, int kSize>
 JSA_DEVICE void store_fragment(const float (&fragment)[kSize], const float (&factor)[2],
                                char* staging, const Tensor& target, int batch, int first_place,

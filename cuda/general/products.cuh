@@ -68,29 +68,37 @@ class Products {
   // A result that accumulates keeps `earlier_share` of what it held: see RowTotals.
   JSA_DEVICE static void store(const Result& sums, const Real (&scale)[2], const Rows& target,
                                int first_column, Real earlier_share = 1) {
+    if (std::is_same_v<T, __half> && target.tensor.is_wide)
+      return store_as<Real>(sums, scale, target, first_column, earlier_share);
+    store_as<T>(sums, scale, target, first_column, earlier_share);
+  }
+
+ private:
+  template <typename Stored>
+  JSA_DEVICE static void store_as(const Result& sums, const Real (&scale)[2], const Rows& target,
+                                  int first_column, Real earlier_share) {
     JSA_UNROLL
     for (int half = 0; half < 2; ++half) {
       const Real share = __shfl_sync(kAllLanes, earlier_share, half, /*width=*/4);
       const int token =
           target.tensor.address(target.batch, target.first_place + fragment_row(half));
       if (token < 0) continue;
-      T* const row = target.tensor.result_row<T>(target.batch, token, target.head);
+      Stored* const row = target.tensor.result_row<Stored>(target.batch, token, target.head);
       JSA_UNROLL
       for (int i = 2 * half; i < kResultColumns / 2; i += 4) {
         const int column = first_column + fragment_column(i);
         const Real* entries = &sums[i / (kChunk / 2)][i % (kChunk / 2)];
         if (column >= target.tensor.width) continue;
-        auto& pair = *reinterpret_cast<Vector<T, 2>*>(row + column);
+        auto& pair = *reinterpret_cast<Vector<Stored, 2>*>(row + column);
         const auto joined = [&](int e) {
           const Real earlier = target.tensor.accumulates ? share * Real(pair.value[e]) : 0;
-          return T(entries[e] * scale[half] + earlier);
+          return Stored(entries[e] * scale[half] + earlier);
         };
         pair = {{joined(0), joined(1)}};
       }
     }
   }
 
- private:
   // 16 bytes of padding put the rows of a fragment in different banks.
   using SharedRow = Real[kChunk + 16 / sizeof(Real)];
 

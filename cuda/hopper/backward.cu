@@ -301,11 +301,8 @@ class Consumer {
         C::kShareKeys ? shared_.staging[warp_]
                       : shared_.d_scores[d_scores_read_ % 2].bytes + warp_ * kStoreStagingBytes;
     if (C::kShareKeys) wait_for_background_reads();
-    FragmentTarget<T, C::kOwnValueColumns / 2, C::kMayMove>(p_.d_value, tokens, batch, head,
-                                                            own_value_column())
-        .store(d_value_, {boost, boost}, staging);
-    FragmentTarget<T, C::kOwnColumns / 2, C::kMayMove>(p_.d_key, tokens, batch, head, own_column())
-        .store(d_key_, {scale, scale}, staging);
+    store_by_key<T>(d_value_, boost, staging, p_.d_value, tokens, batch, head, own_value_column());
+    store_by_key<T>(d_key_, scale, staging, p_.d_key, tokens, batch, head, own_column());
   }
 
   JSA_DEVICE int group() const { return warp_ / 4; }

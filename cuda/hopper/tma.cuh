@@ -16,6 +16,7 @@ namespace jsa::cuda::hopper {
 //
 // With runs, a box is one run, along a further axis that overlaps that of the tokens. That axis is
 // as long as a run, so a box that is shifted along it loses just the places with no token.
+// The map must start inside the tensor, or even a box that is out of bounds can fault.
 template <typename Tile>
 cudaError_t describe_tensor(CUtensorMap& map, const Tensor& tensor) {
   // Looked up at run time, so that the module loads on a machine with no driver.

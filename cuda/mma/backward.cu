@@ -83,11 +83,15 @@ __global__ void __launch_bounds__(kThreads)
 
   const float scale = scale_of<float>(p, item.batch), boost = p.scores.boost;
   const int head = item.first_head / item.num_heads;
-  store_fragment<T>(gradient[0], {scale, scale}, staging(shared), Side::gradient(p), item.batch,
-                    own_start, head, first_column);
-  if (Side::kOwnsKeys) {
-    store_fragment<T>(d_value[0], {boost, boost}, staging(shared), p.d_value, item.batch, own_start,
-                      head, first_column);
+  if constexpr (Side::kOwnsKeys) {
+    const RowTokens<> tokens(p.d_key, item.batch, own_start);
+    store_by_key<T>(gradient[0], scale, staging(shared), p.d_key, tokens, item.batch, head,
+                    first_column);
+    store_by_key<T>(d_value[0], boost, staging(shared), p.d_value, tokens, item.batch, head,
+                    first_column);
+  } else {
+    store_fragment<T>(gradient[0], {scale, scale}, staging(shared), p.d_query, item.batch,
+                      own_start, head);
   }
 }
 

@@ -5,7 +5,7 @@ It sees a `Call`, which holds none of the keywords that drop pairs: those never 
 
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -66,6 +66,12 @@ class Route:
     @property
     def is_compiled(self) -> bool:
         return self.kernels.by_query != "plain XLA"
+
+    @property
+    def key_gradient_dtype(self) -> np.dtype[Any]:
+        """A split of a group could overflow float16 where the whole group's sum does not."""
+        is_wide = self.call.dtype == np.float16 and self.group_splits > 1
+        return np.dtype(np.float32) if is_wide else self.call.dtype
 
     @property
     def gathers(self) -> bool:

@@ -177,7 +177,7 @@ def _scratch_bytes(chosen: Route) -> int:
     sizes = [
         chosen.scratch * wide * (call.platform == "cuda"),
         (chosen.splits > 1) * chosen.splits * rows * (call.value_width * narrow + 2 * wide),
-        (chosen.group_splits > 1) * chosen.group_splits * keys * narrow,
+        (chosen.group_splits > 1) * chosen.group_splits * keys * chosen.key_gradient_dtype.itemsize,
         (chosen.blocks is not None and call.direction == "backward") * rows * 4 * wide,
     ]
     return sum(sizes)

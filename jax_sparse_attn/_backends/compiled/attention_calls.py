@@ -147,10 +147,10 @@ def _run_backward(
     query, *by_key = gradient_types(replace(options, wanted=(None,) * 4), padded, structure, more)[
         :3
     ]
-    types = [query] + [
-        x.update(shape=(*x.shape[:-2], x.shape[-2] * chosen.group_splits, x.shape[-1]))
-        for x in by_key
-    ]
+    types, splits = [query], chosen.group_splits
+    for x in by_key:
+        shape = (*x.shape[:-2], x.shape[-2] * splits, x.shape[-1])
+        types.append(jax.ShapeDtypeStruct(shape, chosen.key_gradient_dtype))
     if not on_tiles:  # The pass by query leaves four numbers a query for the pass by key.
         types.append(jax.ShapeDtypeStruct((*query.shape[:-1], 4), accumulator_dtype(query.dtype)))
     runner = PartRunner(chosen, axes=(0, 1, 1, 0)[: len(types)])
