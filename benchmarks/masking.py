@@ -1,7 +1,7 @@
 """Times the keywords that drop pairs on each of a GPU's routes, beside the plain call.
 
-Each forward result is checked against plain XLA first. Times are the device's, all planning
-included.
+Some rows of each forward result are checked against NumPy first. Times are the device's, all
+planning included.
 """
 
 import argparse
@@ -59,12 +59,35 @@ KEYWORDS: dict[str, Callable[[int, int], dict[str, Any]]] = {
 }
 
 
+def _kept_by(keywords: dict[str, Any], rows: np.ndarray, length: int) -> Any:
+    """The pairs that one keyword keeps in these rows of the first example."""
+    keys = np.arange(length)
+    match jax.tree.map(lambda x: np.asarray(x[0]), keywords):
+        case {"key_mask": used}:
+            return used
+        case {"segment_ids": ids}:
+            return ids[rows, None] == ids
+        case {"key_range": (start, stop)}:
+            return (start[rows, None] <= keys) & (keys < stop[rows, None])
+        case {"mask": mask}:
+            return mask[0, rows]
+    return True
+
+
+def _dense_rows(q: np.ndarray, k: np.ndarray, v: np.ndarray, kept: np.ndarray) -> np.ndarray:
+    weights = kept * np.exp(q @ k.T * q.shape[-1] ** -0.5)
+    return weights @ v / np.maximum(weights.sum(axis=1, keepdims=True), 1e-30)
+
+
 def calls_of(name: str) -> dict[str, list[Callable[[], Any]]]:
     case, calls = CASES[name](), {}
     arrays, (batch, length, *_) = normal(4, *case.shape), case.shape
+    q, k, v = (np.asarray(x[0, :, 0], np.float32) for x in arrays[:3])
+    rows = np.arange(0, length, 37)
+    pattern = case.first_head()[rows]
 
-    def attend(keywords: dict[str, Any], *x: Any, backend: str | None = None) -> Any:
-        return jsa.attention(*x, case.mask, backend=backend, **keywords)
+    def attend(keywords: dict[str, Any], *x: Any) -> Any:
+        return jsa.attention(*x, case.mask, **keywords)
 
     def both(keywords: dict[str, Any], *x: Any) -> Any:
         return with_gradients(partial(attend, keywords))(*x)
@@ -75,9 +98,8 @@ def calls_of(name: str) -> dict[str, list[Callable[[], Any]]]:
             partial(jax.jit(attend), keywords, *arrays[:3]),
             partial(jax.jit(both), keywords, *arrays),
         ]
-        first = jax.tree.map(lambda x: x[:1], (keywords, *arrays[:3]))
-        expected = jax.jit(partial(attend, backend="xla"))(*first)
-        check(f"{name} with {label}", calls[label][0]()[:1, ::7], expected[:, ::7])
+        expected = _dense_rows(q[rows], k, v, pattern & _kept_by(keywords, rows, length))
+        check(f"{name} with {label}", np.asarray(calls[label][0]()[0, :, 0])[rows], expected)
     return calls
 
 

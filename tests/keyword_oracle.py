@@ -136,6 +136,9 @@ class Oracle:
     def by_head(self, x, axis=-3):
         return x.repeat(self.N // x.shape[axis], axis=axis)
 
+    def sum_groups(self, x):
+        return x.reshape(*self.batch, self.K, -1, *x.shape[-2:]).sum(axis=-3)
+
     def pairs(self, x):
         """From what broadcasts to `[..., N, T, S]`."""
         x = np.atleast_2d(x)
@@ -166,11 +169,12 @@ class Oracle:
         variance += of_terms @ (b * b)
         # A pair that is listed again adds the very same term, which rounds the same way each time.
         further = total((self.further.mT if by_key else self.further) * (a.value != 0))
-        lean = (
-            units.wide / 2 * further * np.sqrt(value**2 + a.value**2 @ (b * b)) / SPREAD
-            if further.any()
-            else 0
-        )
+        lean = 0
+        if further.any():
+            running = value**2 + a.value**2 @ (b * b)
+            if by_key:  # The heads of a group add to one running sum.
+                running = self.by_head(self.sum_groups(running))
+            lean = units.wide / 2 * further * np.sqrt(running) / SPREAD
         return Estimate(value, np.sqrt(variance) + lean + units.underflow)
 
     def _read_pattern(self):
@@ -387,9 +391,7 @@ class Oracle:
             return Estimate(scale * x.value, abs(scale) * x.noise + units.underflow)
 
         def over_groups(x):
-            def add(y):
-                return y.reshape(*self.batch, self.K, -1, *y.shape[-2:]).sum(axis=-3)
-
+            add = self.sum_groups
             return Estimate(add(x.value), np.sqrt(add(x.noise**2))).map(swap_heads)
 
         def summed(x, shape, by_delta):
