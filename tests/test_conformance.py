@@ -72,6 +72,11 @@ def odd_head_sizes(sizes):
     return Case(shape, j <= i + 140, masks.window(1000, 140))
 
 
+@case(("bfloat16",), sizes=[(24, 24), (64, 64), (128, 128), (192, 128), (256, 256)])
+def reproducible(sizes):
+    return Case({"T": 150, "D": sizes[0], "Dv": sizes[1]}, options={"reproducible": True})
+
+
 @case(TENSOR_CORE_AND_GENERAL, lengths=[(1, 300), (300, 5), (128, 128), (129, 511)])
 def all_pairs(lengths):
     return Case({"T": lengths[0], "S": lengths[1], "batch": (), "D": 128})

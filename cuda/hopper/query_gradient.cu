@@ -129,7 +129,9 @@ __global__ void __launch_bounds__(kThreads, 1)
 }  // namespace
 
 cudaError_t query_gradient(const BackwardParams& p, const Launch& launch) {
-  return with_config<Config, Variant::kOptions>(p, launch, [&](auto config) {
+  Launch padded = launch;  // This kernel's values are always as wide as its keys.
+  if (launch.head_size == 192) padded.head_size = 256;
+  return with_config<Config, Variant::kOptions>(p, padded, [&](auto config) {
     using C = decltype(config);
     TensorMaps maps;
     JSA_RETURN_IF_ERROR(describe_tensors<C>(maps, p, &p.d_out));
