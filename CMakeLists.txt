@@ -41,6 +41,10 @@ endfunction()
 
 add_subdirectory(cpu)
 
+# NVRTC compiles the kernels again for each score program.
+install(DIRECTORY common cuda DESTINATION jax_sparse_attn/_include
+        FILES_MATCHING PATTERN "*.h" PATTERN "*.cuh")
+
 # build_backend/cuda_toolchain.py chooses JSA_NVCC and JSA_CUDA_ARCHS.
 if(JSA_NVCC)
   set(CMAKE_CUDA_COMPILER "${JSA_NVCC}")

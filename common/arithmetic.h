@@ -1,7 +1,16 @@
-// Integer arithmetic that compiles for host and device.
+// Arithmetic that compiles for host and device.
 #pragma once
 
+#ifdef __CUDACC_RTC__
+#include "cuda/device/nvrtc_prelude.cuh"
+#else
+#include <math.h>
+
+#include <cfloat>
 #include <cstdint>
+#include <cstring>
+#include <type_traits>
+#endif
 
 #ifdef __CUDACC__
 #define JSA_INLINE __host__ __device__ __forceinline__
@@ -32,6 +41,22 @@ JSA_INLINE constexpr T lesser(T a, T b) {
 template <typename T>
 JSA_INLINE constexpr T greater(T a, T b) {
   return a < b ? b : a;
+}
+
+JSA_INLINE constexpr int gcd(int a, int b) {
+  while (b != 0) {
+    const int rest = a % b;
+    a = b, b = rest;
+  }
+  return a;
+}
+
+template <typename To, typename From>
+JSA_INLINE To bit_cast(From value) {
+  static_assert(sizeof(To) == sizeof(From));
+  To result;
+  memcpy(&result, &value, sizeof(To));
+  return result;
 }
 
 // Divides numbers from 0 to 2^31 - 1 by a multiplication: a GPU has no division instruction.

@@ -118,10 +118,10 @@ struct Table : Matrices {
     return static_cast<T*>(data) + matrix(batch_index, query_head) * rows * columns;
   }
 
-  // For a table of one number for each pair, in which an axis of size 1 broadcasts.
-  JSA_INLINE int64_t index(int query, int key) const {
-    return int64_t{lesser(query, rows - 1)} * columns + lesser(key, columns - 1);
-  }
+  // An index out of range is given the last row or column.
+  JSA_INLINE unsigned row(int index) const { return lesser<unsigned>(index, rows - 1); }
+  JSA_INLINE unsigned column(int index) const { return lesser<unsigned>(index, columns - 1); }
+  JSA_INLINE int64_t index(int i, int j) const { return int64_t{row(i)} * columns + column(j); }
 
   int64_t size() const { return int64_t{batch.count} * heads * rows * columns; }
 };

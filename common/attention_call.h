@@ -3,26 +3,32 @@
 
 #include <type_traits>
 
+#include "common/program_reader.h"
 #include "common/tile_walk.h"
 #include "common/xla_buffers.h"
 
 namespace jsa {
 
 struct AttentionAttributes {
-  double scale, softcap, dropout_rate;
-  bool is_causal, allow_tf32, reproducible;
+  double scale, dropout_rate;
+  bool is_causal, allow_tf32, reproducible, keys_fall;
+  std::string_view program;                                      // see ProgramReader
   int32_t plan_rows, block_queries, block_keys;                  // of the pattern
   int32_t query_run, query_run_stride, key_run, key_run_stride;  // see Tensor
   int32_t num_matrices;
   int64_t shifts;  // a byte by query and a byte by key, for each bit matrix
-  // The optional operands and results, which come last: names, each followed by a space. If the
-  // call accumulates, operands named "earlier" share their memory with its first results.
-  std::string_view operands, results;
+  // The optional operands, which come last: names, each followed by a space. If the call
+  // accumulates, those named "earlier" share their memory with its first results.
+  std::string_view operands;
+  int32_t num_tables,
+      num_sums;  // of the program: the first optional operands, and the last results
   std::string_view forms;
 
   // The route: see jax_sparse_attn/_backends/route.py. On the CPU, `kernels` is an instruction set.
   std::string_view kernels, key_kernels, hopper_kernels, hopper_key_kernels;
   int32_t head_size, hopper_head_size;
+  std::string_view to_compile,
+      hopper_to_compile;                     // the kernels for the program: see cuda/compiled.h
   int32_t splits, query_pieces, key_pieces;  // see params.h and cuda/launch.h
   int32_t heavy_queries, heavy_keys;         // see LineOrder
 };
@@ -47,10 +53,11 @@ class AttentionCall : public CallBuffers {
     if (!read_problem(p)) return error();
     if (!kByRows) read_addresses(p);
     read_masking(p);
+    read_program(p);
     // The gathering kernels know a streamed token in each lane, and so read its row of bits.
     if (!gathers || kBackward) read_matrices(p, Axis::kQuery);
     if (gathers || (kBackward && !kByRows)) read_matrices(p, Axis::kKey);
-    read_scores(p, kByRows);
+    read_scores(p);
     read_lists(p.by_query, kFirstList, p, Axis::kQuery);
     if constexpr (kByRows) {
       if (gathers) read_gathering(p.query_order, p, p.by_query, attributes_.heavy_queries);
@@ -77,6 +84,9 @@ class AttentionCall : public CallBuffers {
     require(operands_read_ == count(attributes_.operands), "an operand that they do not read");
     return error();
   }
+
+  // These last as long as this object, and so does the program.
+  const std::vector<ProgramReader::Sum>& sums() const { return program_.sums(); }
 
  private:
   void read_outputs(Problem& p, size_t first) {
@@ -116,24 +126,15 @@ class AttentionCall : public CallBuffers {
     if (!failed()) g.heads_per_d_key = Divisor(p.query.heads / heads);
     g.d_key = placed_result(1, key_like, type);
     g.d_value = placed_result(2, value_like, type);
-
-    const auto sums = [&](std::string_view name) {
-      const int index = find(attributes_.results, name);
-      return index < 0 ? Table{} : table(result(first_optional_result_ + index), lse_type(), p);
-    };
-    g.d_bias = sums("d_bias");
-    g.d_sparse_bias = sums("d_sparse_bias");
-    g.only_measures = find(attributes_.results, "row_sums") >= 0;
-    g.row_sums = sums(g.only_measures ? "row_sums" : "d_slopes");
-    require(!g.d_sparse_bias ||
-                (p.scores.sparse_bias && g.d_sparse_bias.columns == p.scores.sparse_bias.columns),
-            "the sparse bias's gradient");
+    g.only_measures = p.scores.program && p.scores.program->outputs.only_measures;
   }
 
   // Decodes what both passes share, and the shapes that the outputs must have.
   bool read_problem(Problem& p) {
+    require(attributes_.num_sums >= 0 && attributes_.num_tables <= count(attributes_.operands),
+            "the program's tables");
     p.batch = begin(first_optional_operand_ + count(attributes_.operands),
-                    first_optional_result_ + count(attributes_.results));
+                    first_optional_result_ + attributes_.num_sums);
     if (failed()) return false;
     data_type_ = operand(0).element_type();
     p.dtype = dtype(data_type_);
@@ -270,31 +271,25 @@ class AttentionCall : public CallBuffers {
     }
   }
 
-  void read_scores(Problem& p, bool by_rows) {
+  void read_program(Problem& p) {
+    const auto add = [&](const Buffer& buffer, bool is_sum) {
+      program_.add_table(table(buffer, buffer.element_type(), p), buffer.element_type(), is_sum);
+    };
+    for (int i = 0; i < attributes_.num_tables; ++i, ++operands_read_)
+      add(operand(first_optional_operand_ + i), /*is_sum=*/false);
+    for (int i = 0; i < attributes_.num_sums; ++i)
+      add(result(first_optional_result_ + i), /*is_sum=*/true);
+    if (!failed()) require(program_.read(attributes_.program, p), "the score program");
+  }
+
+  void read_scores(Problem& p) {
     Scores& s = p.scores;
     s.scale = optional("scale", lse_type(), p);
     s.offsets = optional("offsets", ffi::S32, p);
-    s.first_position = optional("first_position", ffi::S32, p);
-    s.query_positions = by_token("query_positions", p, p.query);
-    if (s.query_positions) s.key_positions = p.masking.key_positions;
-    require(!s.query_positions == !s.key_positions, "the positions");
-    s.slopes = optional("slopes", lse_type(), p);
     s.sinks = optional("sinks", lse_type(), p);
-    s.bias = optional("bfloat16_bias", ffi::BF16, p);
-    s.bias_is_bfloat16 = bool{s.bias};
-    if (!s.bias) s.bias = optional("bias", lse_type(), p);
-    s.sparse_bias = optional("sparse_bias", lse_type(), p);
-    s.entries = optional("entries", ffi::S32, p);
-    require(by_rows || !s.sparse_bias == !s.entries, "the sparse bias");
-    s.query_shift = shift(attributes_.block_queries), s.key_shift = shift(attributes_.block_keys);
-    s.softcap = attributes_.softcap;
-
-    s.query_draws = by_token("query_draws", p, p.query);
-    s.key_draws = by_token("key_draws", p, p.key);
-    const double rate = attributes_.dropout_rate;
-    require(!s.query_draws == !s.key_draws && rate >= 0 && rate < 1, "the dropout");
-    s.threshold = failed() ? 0 : static_cast<uint32_t>(rate * 0x1p32);
-    s.boost = 1 / (1 - rate);
+    s.boost = 1 / (1 - attributes_.dropout_rate);
+    s.keys_fall = attributes_.keys_fall;
+    require(s.program || (!s.scale && s.boost == 1), "a scale or dropout with no program");
   }
 
   void read_lists(TileLists& l, size_t first, Problem& p, Axis own) {
@@ -319,6 +314,7 @@ class AttentionCall : public CallBuffers {
   }
 
   AttentionAttributes attributes_;
+  ProgramReader program_;
   size_t first_optional_operand_ = 0, first_optional_result_ = 0;
   int operands_read_ = 0;  // of the optional ones
   bool accumulates_ = false;
@@ -329,17 +325,19 @@ class AttentionCall : public CallBuffers {
 
 XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(
     jsa::AttentionAttributes, JSA_MEMBER(AttentionAttributes, scale),
-    JSA_MEMBER(AttentionAttributes, softcap), JSA_MEMBER(AttentionAttributes, dropout_rate),
-    JSA_MEMBER(AttentionAttributes, is_causal), JSA_MEMBER(AttentionAttributes, allow_tf32),
-    JSA_MEMBER(AttentionAttributes, reproducible), JSA_MEMBER(AttentionAttributes, plan_rows),
-    JSA_MEMBER(AttentionAttributes, block_queries), JSA_MEMBER(AttentionAttributes, block_keys),
-    JSA_MEMBER(AttentionAttributes, query_run), JSA_MEMBER(AttentionAttributes, query_run_stride),
-    JSA_MEMBER(AttentionAttributes, key_run), JSA_MEMBER(AttentionAttributes, key_run_stride),
-    JSA_MEMBER(AttentionAttributes, num_matrices), JSA_MEMBER(AttentionAttributes, shifts),
-    JSA_MEMBER(AttentionAttributes, operands), JSA_MEMBER(AttentionAttributes, results),
+    JSA_MEMBER(AttentionAttributes, dropout_rate), JSA_MEMBER(AttentionAttributes, is_causal),
+    JSA_MEMBER(AttentionAttributes, allow_tf32), JSA_MEMBER(AttentionAttributes, reproducible),
+    JSA_MEMBER(AttentionAttributes, keys_fall), JSA_MEMBER(AttentionAttributes, program),
+    JSA_MEMBER(AttentionAttributes, plan_rows), JSA_MEMBER(AttentionAttributes, block_queries),
+    JSA_MEMBER(AttentionAttributes, block_keys), JSA_MEMBER(AttentionAttributes, query_run),
+    JSA_MEMBER(AttentionAttributes, query_run_stride), JSA_MEMBER(AttentionAttributes, key_run),
+    JSA_MEMBER(AttentionAttributes, key_run_stride), JSA_MEMBER(AttentionAttributes, num_matrices),
+    JSA_MEMBER(AttentionAttributes, shifts), JSA_MEMBER(AttentionAttributes, operands),
+    JSA_MEMBER(AttentionAttributes, num_tables), JSA_MEMBER(AttentionAttributes, num_sums),
     JSA_MEMBER(AttentionAttributes, forms), JSA_MEMBER(AttentionAttributes, kernels),
     JSA_MEMBER(AttentionAttributes, key_kernels), JSA_MEMBER(AttentionAttributes, hopper_kernels),
     JSA_MEMBER(AttentionAttributes, hopper_key_kernels), JSA_MEMBER(AttentionAttributes, head_size),
-    JSA_MEMBER(AttentionAttributes, hopper_head_size), JSA_MEMBER(AttentionAttributes, splits),
+    JSA_MEMBER(AttentionAttributes, hopper_head_size), JSA_MEMBER(AttentionAttributes, to_compile),
+    JSA_MEMBER(AttentionAttributes, hopper_to_compile), JSA_MEMBER(AttentionAttributes, splits),
     JSA_MEMBER(AttentionAttributes, query_pieces), JSA_MEMBER(AttentionAttributes, key_pieces),
     JSA_MEMBER(AttentionAttributes, heavy_queries), JSA_MEMBER(AttentionAttributes, heavy_keys));

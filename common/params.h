@@ -1,8 +1,6 @@
 // What a handler hands to a launcher: plain structs, free of XLA, usable on host and device.
 #pragma once
 
-#include <cfloat>
-
 #include "common/arrays.h"
 
 namespace jsa {
@@ -18,7 +16,8 @@ struct Masking {
     Table indices;  // for gathered blocks: in place of the plan's; see gathered/walk.cuh
   };
 
-  bool is_causal;  // by place
+  bool is_causal;   // by place
+  bool by_program;  // the score program drops pairs, in the tiles and blocks marked as cut
   int num_matrices;
   Table key_mask;       // a bit for each key. What the others hold, even NaN, must reach nothing
   Table ranges;         // two rows: each query's first position, and the one after its last
@@ -28,33 +27,21 @@ struct Masking {
   const uint32_t* quarter_bits;  // the bit masks of the tile codes below kWhole
 
   JSA_INLINE const Side& side(Axis own) const { return own == Axis::kQuery ? by_query : by_key; }
-  JSA_INLINE bool any_arrays() const { return num_matrices || key_mask || ranges || query_ids; }
+  JSA_INLINE bool any_arrays() const {
+    return num_matrices || key_mask || ranges || query_ids || by_program;
+  }
 };
 
-// Keywords that change scores or weights; see scores.h. Floats are float32, or float64 for float64.
+struct ScoreProgram;
+
+// From products to weights. Floats are float32, or float64 for float64.
 struct Scores {
   Table scale;    // in place of Problem::scale
-  Table offsets;  // the first query's row in the plan
-  // For ALiBi: either the first query's position, with both axes counting on by place, or a
-  // position for each place.
-  Table first_position, query_positions, key_positions;
-  Table slopes, sinks, bias, sparse_bias;
-  bool bias_is_bfloat16;
-  double softcap;  // or 0
-
-  // For tiles: each block's entry in the value layout, or -1.
-  Table entries;
-  int query_shift, key_shift;
-
-  // A weight survives dropout if its two draws' product, in 32 bits, is at least the threshold.
-  Table query_draws, key_draws;
-  uint32_t threshold;
-  double boost;  // 1 / (1 - rate)
-
-  JSA_INLINE bool any_biases() const { return bias || sparse_bias; }
-  JSA_INLINE bool any_options() const {
-    return scale || query_draws || softcap != 0 || slopes || any_biases();
-  }
+  Table offsets;  // the first query's row in a plan by rows
+  Table sinks;
+  const ScoreProgram* program;  // in host memory, or null
+  double boost;                 // for the weights that survive dropout: 1 / (1 - rate)
+  bool keys_fall;               // a query's tiles are taken from the last to the first
 };
 
 // A query's softmax is saved as two numbers: a weight is exp((logit - row_max) - log_sum). Their
@@ -84,19 +71,8 @@ struct Problem {
 struct Gradients {
   Tensor d_out, d_lse, d_query, d_key, d_value;
   Divisor heads_per_d_key;  // query heads
-  // Sums, for those that are wanted.
-  Table d_bias, d_sparse_bias;
-  Table row_sums;  // for each query, of its `row_term`s
-  // The call only measures the row sums of the logits' gradient, in the pass by query.
+  // The call only makes its program's sums, in the pass by query. Otherwise the pass by key does.
   bool only_measures;
-
-  JSA_INLINE bool any_of_scores() const { return d_bias || d_sparse_bias || row_sums; }
-
-  // Unless the call only measures, a pair's share of the ALiBi slope's gradient.
-  template <typename Real>
-  JSA_INLINE Real row_term(Real d_logit, Real distance) const {
-    return only_measures ? d_logit : -d_logit * distance;
-  }
 };
 
 struct AttentionParams : Problem {

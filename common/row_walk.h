@@ -1,8 +1,6 @@
 // Reads a plan by rows. Every index is checked, so that none can make a kernel leave its buffers.
 #pragma once
 
-#include <type_traits>
-
 #include "common/params.h"
 
 namespace jsa {

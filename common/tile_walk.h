@@ -24,8 +24,9 @@ JSA_INLINE int line_by_rank(const TileLists& lists, int batch, int query_head, i
   return lesser(greater(line, 0), lists.num_lines - 1);
 }
 
-// The tiles of one line, less those that the masking empties. They come in rising order, but in
-// falling order under ALiBi: a softmax that meets the nearest keys first keeps its maximum.
+// The tiles of one line, less those that the masking empties. They come in rising order, or in
+// falling order for a bias such as ALiBi: a softmax that meets the nearest keys first keeps its
+// maximum.
 template <Axis kOwn>
 class TileWalk {
  public:
@@ -69,7 +70,7 @@ class TileWalk {
   }
 
  private:
-  JSA_INLINE bool falls() const { return kOwn == Axis::kQuery && p_->scores.slopes; }
+  JSA_INLINE bool falls() const { return kOwn == Axis::kQuery && p_->scores.keys_fall; }
 
   JSA_INLINE void start_run(Run run) {
     const bool is_causal = p_->masking.is_causal;

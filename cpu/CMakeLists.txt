@@ -11,11 +11,11 @@ function(add_instruction_set name sources)
   add_library(jsa_cpu_${name} OBJECT ${sources})
   target_compile_definitions(jsa_cpu_${name} PRIVATE JSA_ISA=${name})
   target_compile_options(jsa_cpu_${name} PRIVATE
-    -O3 -ffp-contract=fast -fno-math-errno -fopenmp-simd -Wall -Wextra ${ARGN} ${sanitizers})
+    -O3 -ffp-contract=fast -fno-math-errno -fno-trapping-math -fopenmp-simd -Wall -Wextra ${ARGN} ${sanitizers})
   target_link_libraries(_cpu PRIVATE jsa_cpu_${name})
 endfunction()
 
-set(all_sources kernels.cc packed.cc)
+set(all_sources kernels.cc interpreter.cc packed.cc)
 add_instruction_set(baseline "${all_sources}")
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx512 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl)

@@ -5,8 +5,8 @@
 // each line of tiles is a task, by key and again by query, which takes seven.
 #pragma once
 
-#include "cpu/options.h"
 #include "cpu/packing.h"
+#include "cpu/scores.h"
 
 namespace jsa::cpu::JSA_ISA {
 
@@ -50,13 +50,14 @@ class Backward {
         streamed_values_(arena, p.value.width),
         weights_(arena.take<Real>(kTile * kWidth)),
         d_scores_(arena.take<Real>(kTile * kWidth)),
-        cap_slopes_(p.scores.softcap == 0 ? nullptr : arena.take<Real>(kTile * kWidth)),
+        scores_(p.scores.program ? arena.take<Real>(kTile * kWidth) : nullptr),
         num_rows_(whole_heads ? int64_t{group_} * p.query.places() : kTile),
         row_max_(arena.take<Real>(num_rows_)),
         log_sum_(arena.take<Real>(num_rows_)),
         delta_(arena.take<Real>(num_rows_)),
         key_columns_(whole_heads ? arena.take<Real>(kTile * pitch_) : nullptr),
-        d_query_(whole_heads ? arena.take<Real>(num_rows_ * pitch_) : nullptr) {}
+        d_query_(whole_heads ? arena.take<Real>(num_rows_ * pitch_) : nullptr),
+        interpreter_(p, arena, kPairsAtOnce) {}
 
   void run_head(int64_t task) {
     const int batch = task / p_.key.heads, key_head = task % p_.key.heads;
@@ -149,24 +150,22 @@ class Backward {
       const auto kept = PanelMask<Real>::template of<kOwn>(p_.masking, mask, at);
       kept.for_each_span(streamed_rows, [&](int first, int count) {
         multiply<Into::kOverwrite>(weights_, streamed_.rows(first), own_.panel(row), count, width);
-        const PanelOptions<Real, kOwn> options(p_, {at.batch, at.head, at.own, at.streamed + first},
-                                               count);
-        options.to_logits(weights_, cap_slopes_);
+        const PanelScores<Real, kOwn> panel(
+            p_, interpreter_, {{at.batch, at.head, at.own, at.streamed + first}, count * kWidth},
+            mask.by_pair);
+        panel.to_logits(weights_, scores_);
         kept.drop_others(weights_, first, count);
         multiply<Into::kOverwrite>(d_scores_, streamed_values_.rows(first), own_values_.panel(row),
                                    count, value_width);
         const int64_t first_query = first_total + (kOwn == Axis::kKey ? first : row);
-        options.drop_out(d_scores_, p_.scores.boost);
+        panel.drop_out(d_scores_, p_.scores.boost);
         pull_back_softmax<kOwn>(first_query, count);
-        // One task then has all of a query's pairs, whichever way the work is cut.
-        if (kOwn == Axis::kQuery || d_query_) options.add_gradients(p_, d_scores_);
+        panel.pull_back(scores_, d_scores_, weights_, kOwn == Axis::kKey || p_.only_measures);
         if (p_.only_measures) return;
-        for (int i = 0; cap_slopes_ && i < count * kWidth; i += kLanes<Real>)
-          vector_at(d_scores_ + i) *= vector_at(cap_slopes_ + i);
         multiply<Into::kAdd>(gradient_.panel(row), streamed_.transposed(first), d_scores_, width,
                              count);
         if (kOwn == Axis::kQuery) return;
-        options.drop_out(weights_);
+        panel.drop_out(weights_);
         multiply<Into::kAdd>(d_value_.panel(row), streamed_values_.transposed(first), weights_,
                              value_width, count);
         for (int column = 0; d_query_ && column < width; column += kWidth) {
@@ -235,10 +234,11 @@ class Backward {
   // By key: key and value, then query and d_out. By query: the other way round.
   PanelTile<T> own_, own_values_, gradient_, d_value_;
   RowTile<T> streamed_, streamed_values_;
-  Real *weights_, *d_scores_, *cap_slopes_;
+  Real *weights_, *d_scores_, *scores_;
   const int64_t num_rows_;
   Real *row_max_, *log_sum_, *delta_;
   Real *key_columns_, *d_query_;  // null unless the task is a whole head
+  Interpreter interpreter_;
 };
 
 }  // namespace jsa::cpu::JSA_ISA

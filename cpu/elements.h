@@ -5,13 +5,6 @@
 
 namespace jsa::cpu::JSA_ISA {
 
-template <typename To, typename From>
-JSA_INLINE To bit_cast(From value) {
-  To result;
-  std::memcpy(&result, &value, sizeof(To));
-  return result;
-}
-
 template <typename Real_>
 struct Native {
   using Real = Real_;

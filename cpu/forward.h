@@ -1,15 +1,14 @@
 // The forward pass: a task is one tile of queries of one head.
 #pragma once
 
-#include "cpu/options.h"
 #include "cpu/packing.h"
+#include "cpu/scores.h"
 
 namespace jsa::cpu::JSA_ISA {
 
 template <typename T>
 class Forward {
   using Real = typename T::Real;
-  using Options = PanelOptions<Real, Axis::kQuery>;
   static constexpr int kWidth = kPanel<Real>;
 
  public:
@@ -32,7 +31,8 @@ class Forward {
         value_(arena, p.value.width),
         scores_(arena.take<Real>(kTile * kWidth)),
         maximum_(arena.take<Real>(kTile)),
-        sum_(arena.take<Real>(kTile)) {}
+        sum_(arena.take<Real>(kTile)),
+        interpreter_(p, arena, kPairsAtOnce) {}
 
   void run(int64_t task) {
     const int lines = p_.by_query.num_lines;
@@ -57,11 +57,13 @@ class Forward {
         kept.for_each_span(keys.rows_in(p_.key), [&](int first, int count) {
           multiply<Into::kOverwrite>(scores_, key_.rows(first), query_.panel(row), count,
                                      p_.key.width);
-          const Options options(p_, {batch, head, at.own, at.streamed + first}, count);
-          options.to_logits(scores_);
+          const PanelScores<Real, Axis::kQuery> panel(
+              p_, interpreter_, {{batch, head, at.own, at.streamed + first}, count * kWidth},
+              mask.by_pair);
+          panel.to_logits(scores_);
           kept.drop_others(scores_, first, count);
           absorb(row, count);
-          options.drop_out(scores_);
+          panel.drop_out(scores_);
           multiply<Into::kAdd>(out_.panel(row), value_.transposed(first), scores_, p_.value.width,
                                count);
         });
@@ -114,6 +116,7 @@ class Forward {
   PanelTile<T> query_, out_;
   RowTile<T> key_, value_;
   Real *scores_, *maximum_, *sum_;
+  Interpreter interpreter_;
 };
 
 }  // namespace jsa::cpu::JSA_ISA

@@ -83,17 +83,7 @@ ffi::Error find_kernels(std::string_view name, cpu::Kernels& kernels) {
 }
 
 template <typename Params>
-ffi::Error attend(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                  AttentionAttributes attributes) {
-  Params p{};
-  cpu::Kernels kernels{};
-  JSA_RETURN_IF_FAILED(AttentionCall(operands, results, attributes).decode(p));
-  JSA_RETURN_IF_FAILED(find_kernels(attributes.kernels, kernels));
-  if constexpr (std::is_base_of_v<Gradients, Params>) {
-    for (const Table& sums : {p.d_bias, p.d_sparse_bias, p.row_sums}) {
-      if (sums) std::memset(sums.data, 0, sums.size() * greater(element_bytes(p.dtype), 4));
-    }
-  }
+ffi::Error run_passes(ffi::ThreadPool& pool, const Params& p, const cpu::Kernels& kernels) {
   if constexpr (std::is_same_v<Params, BackwardParams>) {
     if (p.d_key.heads != p.key.heads) {
       return ffi::Error::InvalidArgument("jax_sparse_attn: d_key must have the heads of key");
@@ -108,6 +98,29 @@ ffi::Error attend(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remain
   } else {
     return run(pool, p, kernels.forward(p));
   }
+}
+
+template <typename Real>
+void finish_exact_sums(const ProgramReader::Sum& sum) {
+  ExactSum<Real>* const entries = static_cast<ExactSum<Real>*>(sum.data);
+  for (size_t i = 0; i < sum.bytes / sizeof(*entries); ++i) entries[i].finish();
+}
+
+template <typename Params>
+ffi::Error attend(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                  AttentionAttributes attributes) {
+  Params p{};
+  cpu::Kernels kernels{};
+  AttentionCall call(operands, results, attributes);
+  JSA_RETURN_IF_FAILED(call.decode(p));
+  JSA_RETURN_IF_FAILED(find_kernels(attributes.kernels, kernels));
+  for (const auto& sum : call.sums()) std::memset(sum.data, 0, sum.bytes);
+  JSA_RETURN_IF_FAILED(run_passes(pool, p, kernels));
+  for (const auto& sum : call.sums()) {
+    if (!sum.is_exact) continue;
+    p.dtype == DType::kFloat64 ? finish_exact_sums<double>(sum) : finish_exact_sums<float>(sum);
+  }
+  return ffi::Error::Success();
 }
 
 template <StepKind kKind>

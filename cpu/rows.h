@@ -4,6 +4,7 @@
 
 #include "common/pair_rules.h"
 #include "cpu/gather.h"
+#include "cpu/scores.h"
 
 namespace jsa::cpu::JSA_ISA {
 
@@ -21,13 +22,22 @@ class RowEngine {
 
   // One token under one query head, and its current batch of pairs.
   template <Axis kOwn>
-  struct Line {
-    RowOrigin origin;
-    PairRules<Real, kOwn> rules;
-    typename PairRules<Real, kOwn>::Pair pairs[Rows::kBatch];
+  struct Batch {
+    RowOrigin at;
+    const Rows& rows;
+    int count;
 
-    Line(const Problem& p, RowOrigin at) : origin(at), rules(p, at.batch, at.head, at.token) {}
+    void fill(Interpreter& interpreter, int, int) const {
+      for (int e = 0; e < count; ++e) {
+        interpreter.queries[e] = kOwn == Axis::kQuery ? at.token : rows.token(e);
+        interpreter.keys[e] = kOwn == Axis::kQuery ? rows.token(e) : at.token;
+        interpreter.places[e] = rows.place(e);
+      }
+    }
   };
+
+  template <Axis kOwn>
+  using Scores = PairScores<Real, Batch<kOwn>>;
 
  public:
   static Tasks<RowParams> forward(const RowParams& p) {
@@ -46,7 +56,8 @@ class RowEngine {
         own_values_(arena.take<Real>(p.value.width)),
         sums_(arena.take<Real>(p.key.width)),
         value_sums_(arena.take<Real>(p.value.width)),
-        rows_(arena, greater(p.key.width, p.value.width)) {}
+        rows_(arena, greater(p.key.width, p.value.width)),
+        interpreter_(p, arena, Rows::kBatch) {}
 
  private:
   void attend(const RowParams& p, RowOrigin query) {
@@ -55,22 +66,17 @@ class RowEngine {
     Rows::load(own_, p.query, query);
     std::memset(value_sums_, 0, values.width * sizeof(Real));
     Real maximum = kLowest<Real>, total = 0;
-    Line<Axis::kQuery> line(p, query);
-    for_each_batch(p, p.by_query, line, keys, values, [&] {
+    for_each_batch<Axis::kQuery>(p, p.by_query, query, keys, values, [&](const auto& scores) {
       rows_.dot(weights_, own_, keys);
+      scores.to_logits(weights_);
       const Real before = maximum;
-      for (int e = 0; e < rows_.count(); ++e) {
-        weights_[e] = line.rules.logit(p, line.pairs[e], weights_[e]).value;
-        maximum = greater(maximum, weights_[e]);
-      }
+      for (int e = 0; e < rows_.count(); ++e) maximum = greater(maximum, weights_[e]);
       for (int e = 0; e < rows_.count(); ++e) weights_[e] -= maximum;
       rows_.exponentiate(weights_);
       const Real correction = power_of_two<Real>(splat((before - maximum) * Real(kLog2E)))[0];
       Real sum = 0;
-      for (int e = 0; e < rows_.count(); ++e) {
-        sum += weights_[e];
-        if (!line.pairs[e].survives) weights_[e] = 0;
-      }
+      for (int e = 0; e < rows_.count(); ++e) sum += weights_[e];
+      scores.drop_out(weights_);
       total = total * correction + sum;
       rows_.add_weighted(value_sums_, weights_, values, correction);
     });
@@ -91,12 +97,11 @@ class RowEngine {
                 *p.d_lse.row<Real>(batch, token, head);
 
     std::memset(sums_, 0, keys.width * sizeof(Real));
-    Line<Axis::kQuery> line(p, query);
-    for_each_batch(p, p.by_query, line, keys, values, [&] {
-      pull_back_softmax(p, line, keys, values);
+    for_each_batch<Axis::kQuery>(p, p.by_query, query, keys, values, [&](const auto& scores) {
+      pull_back_softmax(p, query, scores, keys, values);
       if (!p.only_measures) rows_.add_weighted(sums_, d_scores_, keys);
     });
-    if (!p.only_measures) Rows::store(p.d_query, query, sums_, line.rules.scale(p));
+    if (!p.only_measures) Rows::store(p.d_query, query, sums_, scale_of<Real>(p, batch));
   }
 
   void key_gradients(const RowBackwardParams& p, RowOrigin key) {
@@ -107,9 +112,9 @@ class RowEngine {
     const int group = p.query.heads / p.key.heads;
     for (int head = key.head * group; head < (key.head + 1) * group; ++head) {
       const Head queries(p.query, key.batch, head), d_out(p.d_out, key.batch, head);
-      Line<Axis::kKey> line(p, {key.batch, key.token, head});
-      for_each_batch(p, p.by_key, line, queries, d_out, [&] {
-        pull_back_softmax(p, line, queries, d_out);
+      const RowOrigin at{key.batch, key.token, head};
+      for_each_batch<Axis::kKey>(p, p.by_key, at, queries, d_out, [&](const auto& scores) {
+        pull_back_softmax(p, at, scores, queries, d_out);
         rows_.add_weighted(sums_, d_scores_, queries);
         rows_.add_weighted(value_sums_, weights_, d_out);
       });
@@ -120,54 +125,47 @@ class RowEngine {
 
   // The rows of `a` and `b` are asked for ahead of `visit`.
   template <Axis kOwn, typename Visit>
-  void for_each_batch(const Problem& p, const RowLists& lists, Line<kOwn>& line, const Head& a,
+  void for_each_batch(const Problem& p, const RowLists& lists, RowOrigin at, const Head& a,
                       const Head& b, Visit visit) {
-    const auto [batch, token, head] = line.origin;
-    int count = 0;
+    const PairRules<kOwn> rules(p, at.batch, at.head, at.token);
     const auto take = [&](RowWalk<>::Pair& pair) {
-      line.pairs[count] = line.rules.look_up(p, pair.token, pair.place);
-      if ((pair.token = line.pairs[count].token) < 0) return false;
+      if ((pair.token = rules.look_up(p, pair.token)) < 0) return false;
       a.prefetch(pair.token), b.prefetch(pair.token);
-      return ++count, true;
+      return true;
     };
     const int row =
-        kOwn == Axis::kQuery ? pattern_row(lists, query_offset(p, batch), token) : token;
-    rows_.for_each_batch({lists, lists.matrix(batch, head)}, row, take,
-                         [&] { visit(), count = 0; });
+        kOwn == Axis::kQuery ? pattern_row(lists, query_offset(p, at.batch), at.token) : at.token;
+    rows_.for_each_batch({lists, lists.matrix(at.batch, at.head)}, row, take, [&] {
+      visit(Scores<kOwn>(p, interpreter_, {at, rows_, rows_.count()}, /*may_drop=*/true));
+    });
   }
 
   // Leaves the weights, after dropout, and the products' gradient, before the scale.
   template <Axis kOwn>
-  void pull_back_softmax(const RowBackwardParams& p, const Line<kOwn>& line, const Head& of_scores,
-                         const Head& of_d_weights) {
-    const Real* const all_totals =
-        p.totals.result_row<Real>(line.origin.batch, 0, line.origin.head);
+  void pull_back_softmax(const RowBackwardParams& p, RowOrigin at, const Scores<kOwn>& scores,
+                         const Head& of_scores, const Head& of_d_weights) {
+    const Real* const all_totals = p.totals.result_row<Real>(at.batch, 0, at.head);
     const auto totals = [&](int e) {
       return all_totals +
-             (kOwn == Axis::kKey ? rows_.token(e) : line.origin.token) * p.totals.token_stride();
+             (kOwn == Axis::kKey ? rows_.token(e) : at.token) * p.totals.token_stride();
     };
     rows_.dot(weights_, own_, of_scores);
     rows_.dot(d_scores_, own_values_, of_d_weights);
-    Real cap_slopes[Rows::kBatch], row_sum = 0;
-    for (int e = 0; e < rows_.count(); ++e) {
-      const auto logit = line.rules.logit(p, line.pairs[e], weights_[e]);
-      weights_[e] = logit.value - totals(e)[0] - totals(e)[1];
-      cap_slopes[e] = logit.slope;
-    }
+    Real saved[Rows::kBatch];
+    scores.to_logits(weights_, saved);
+    for (int e = 0; e < rows_.count(); ++e) weights_[e] = weights_[e] - totals(e)[0] - totals(e)[1];
     rows_.exponentiate(weights_);
-    for (int e = 0; e < rows_.count(); ++e) {
-      const Real dropout = line.rules.dropout(p, line.pairs[e]);
-      const Real d_logit = weights_[e] * (d_scores_[e] * dropout - totals(e)[2]);
-      if (kOwn == Axis::kQuery) row_sum += line.rules.add_gradients(p, p, line.pairs[e], d_logit);
-      d_scores_[e] = d_logit * cap_slopes[e];
-      weights_[e] *= dropout;
-    }
-    if (kOwn == Axis::kQuery) line.rules.add_row_sum(p, p, row_sum);
+    scores.drop_out(d_scores_, p.scores.boost);
+    for (int e = 0; e < rows_.count(); ++e)
+      d_scores_[e] = weights_[e] * (d_scores_[e] - totals(e)[2]);
+    scores.pull_back(saved, d_scores_, weights_, kOwn == Axis::kKey || p.only_measures);
+    if (kOwn == Axis::kKey) scores.drop_out(weights_, p.scores.boost);
   }
 
   // By query: its query and d_out. By key: its key and value.
   Real *own_, *own_values_, *sums_, *value_sums_;
   Rows rows_;
+  Interpreter interpreter_;
   alignas(kScratchAlignment) Real weights_[Rows::kBatch] = {};
   Real d_scores_[Rows::kBatch];
 };

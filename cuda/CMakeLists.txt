@@ -1,4 +1,4 @@
-add_module(_cuda module.cc handlers.cc)
+add_module(_cuda module.cc handlers.cc compiled.cc)
 target_include_directories(_cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 list(JOIN JSA_CUDA_ARCHS ", " arch_names)
 target_compile_definitions(_cuda PRIVATE JSA_CUDA_ARCHS="${arch_names}")
@@ -24,6 +24,7 @@ list(GET portable_archs 0 oldest)
 list(TRANSFORM portable_archs APPEND "-real")
 list(APPEND portable_archs ${oldest}-virtual)
 add_kernels(jsa_portable "${portable_archs}"
-  prepare_backward.cu mma/forward.cu mma/backward.cu general/forward.cu general/backward.cu
+  prepare_backward.cu exact_sums.cu
+  mma/forward.cu mma/backward.cu general/forward.cu general/backward.cu
   rows/forward.cu rows/backward.cu rows/products.cu rows/softmax.cu rows/transpose.cu
   blocks/products.cu packed/product.cu packed/very_sparse.cu mma/tangent.cu gathered/mma_sync.cu)

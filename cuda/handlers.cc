@@ -6,7 +6,7 @@
 #include "common/handlers.h"
 #include "common/packed_call.h"
 #include "common/step_call.h"
-#include "cuda/launch.h"
+#include "cuda/compiled.h"
 
 namespace jsa {
 namespace {
@@ -47,50 +47,36 @@ ffi::Error describe_device(cuda::Launch& launch) {
 struct Route {
   std::string_view kernels, key_kernels;
   int head_size;
+  std::string_view to_compile;
 
   static Route of(const AttentionAttributes& a, [[maybe_unused]] const cuda::Launch& launch) {
 #ifdef JSA_HAS_HOPPER_KERNELS
-    if (launch.major == 9) return {a.hopper_kernels, a.hopper_key_kernels, a.hopper_head_size};
+    if (launch.major == 9)
+      return {a.hopper_kernels, a.hopper_key_kernels, a.hopper_head_size, a.hopper_to_compile};
 #endif
-    return {a.kernels, a.key_kernels, a.head_size};
+    return {a.kernels, a.key_kernels, a.head_size, a.to_compile};
   }
 };
 
-// What a call may need. Kernels list what they have, and refuse a call that needs more.
-enum Feature : unsigned {
-  kWide = 1,  // a type of over 16 bits, or heads wider than the route's head size
-  kScoreKeywords = 2,
-  kBiases = 4,  // also the gradients of any keyword
-  kOffsets = 8,
-  kEveryFeature = 15,
-};
-
-template <typename Params>
-unsigned features_of(const Params& p, const Route& route) {
-  const Scores& s = p.scores;
-  bool biases = s.any_biases();
-  if constexpr (std::is_base_of_v<Gradients, Params>) biases |= p.any_of_scores();
-  const bool is_wide =
-      element_bytes(p.dtype) > 2 || greater(p.key.width, p.value.width) > route.head_size;
-  return kWide * is_wide | kScoreKeywords * (s.softcap != 0 || s.slopes || s.query_draws) |
-         kBiases * biases | kOffsets * bool{s.offsets};
+// Of a type of over 16 bits, or with heads wider than the route's head size.
+bool is_wide(const Problem& p, const Route& route) {
+  return element_bytes(p.dtype) > 2 || greater(p.key.width, p.value.width) > route.head_size;
 }
 
 struct TileKernels {
   std::string_view name;
-  unsigned features;
+  bool takes_wide;
   cudaError_t (*forward)(const AttentionParams&, const cuda::Launch&);
   cudaError_t (*backward)(const BackwardParams&, const cuda::Launch&);
-  cudaError_t (*tangent)(const TangentParams&, const cuda::Launch&);  // never with kBiases
+  cudaError_t (*tangent)(const TangentParams&, const cuda::Launch&);
 };
 
 constexpr TileKernels kTileKernels[] = {
 #ifdef JSA_HAS_HOPPER_KERNELS
-    {"wgmma", kScoreKeywords | kOffsets, cuda::hopper::forward, cuda::hopper::backward,
-     cuda::hopper::tangent},
+    {"wgmma", false, cuda::hopper::forward, cuda::hopper::backward, cuda::hopper::tangent},
 #endif
-    {"mma", kEveryFeature & ~kWide, cuda::mma::forward, cuda::mma::backward, cuda::mma::tangent},
-    {"general", kEveryFeature, cuda::general::forward, cuda::general::backward, nullptr}};
+    {"mma", false, cuda::mma::forward, cuda::mma::backward, cuda::mma::tangent},
+    {"general", true, cuda::general::forward, cuda::general::backward, nullptr}};
 
 ffi::Error refuse(std::string_view kernels) {
   return ffi::Error::InvalidArgument("jax_sparse_attn: the route names the kernels '" +
@@ -124,14 +110,13 @@ ffi::Error run_on_tiles(const Params& p, cuda::Launch launch, const Route& route
                       arrays + 2 * bytes,
                       reinterpret_cast<bool*>(arrays + 4 * bytes),
                       reinterpret_cast<float*>(sums)};
-  const unsigned needed = features_of(p, route);
   for (const TileKernels& kernels : kTileKernels) {
-    if (kernels.name != route.kernels || needed & ~kernels.features) continue;
+    if (kernels.name != route.kernels || (is_wide(p, route) && !kernels.takes_wide)) continue;
     if constexpr (kBackward) {
       return to_error(kernels.backward(p, launch));
     } else if constexpr (std::is_same_v<Params, AttentionParams>) {
       return to_error(kernels.forward(p, launch));
-    } else if (kernels.tangent && !(needed & kBiases)) {
+    } else if (kernels.tangent) {
       return to_error(kernels.tangent(p, launch));
     }
   }
@@ -141,7 +126,7 @@ ffi::Error run_on_tiles(const Params& p, cuda::Launch launch, const Route& route
 template <typename Params>
 ffi::Error gather(Pass pass, const Params& p, const cuda::Launch& launch, const Route& route) {
   const std::string_view name = pass == Pass::kByKey ? route.key_kernels : route.kernels;
-  if (features_of(p, route)) return refuse(name);
+  if (is_wide(p, route) || p.scores.offsets) return refuse(name);
 #ifdef JSA_HAS_HOPPER_KERNELS
   if (name == "wgmma") return to_error(cuda::hopper::gather(pass, p, launch));
 #endif
@@ -196,13 +181,19 @@ ffi::Error attend(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Remaini
   JSA_RETURN_IF_FAILED(
       call.decode(p, std::is_base_of_v<RowParams, Params> && route.kernels != "rows"));
   JSA_RETURN_IF_FAILED(check_padding(p.query.width, p.value.width));
-  if constexpr (std::is_base_of_v<Gradients, Params>) {
-    for (const Table& sums : {p.d_bias, p.d_sparse_bias, p.row_sums}) {
-      const size_t bytes = sums.size() * greater(element_bytes(p.dtype), 4);
-      if (sums) JSA_RETURN_IF_FAILED(to_error(cudaMemsetAsync(sums.data, 0, bytes, stream)));
-    }
+  if (p.scores.program) {
+    launch.compiled = cuda::find_compiled(attributes.program, route.to_compile);
+    if (!launch.compiled) return refuse(route.to_compile);
   }
-  return kRun(p, launch, route, call, attributes);
+  for (const auto& sum : call.sums())
+    JSA_RETURN_IF_FAILED(to_error(cudaMemsetAsync(sum.data, 0, sum.bytes, stream)));
+  JSA_RETURN_IF_FAILED(kRun(p, launch, route, call, attributes));
+  for (const auto& sum : call.sums()) {
+    if (sum.is_exact)
+      JSA_RETURN_IF_FAILED(
+          to_error(cuda::finish_exact_sums({sum.data, sum.bytes}, p.dtype, launch)));
+  }
+  return ffi::Error::Success();
 }
 
 template <StepKind kKind>
@@ -247,7 +238,7 @@ ffi::Error packed_product(cudaStream_t stream, ffi::RemainingArgs operands,
 // CUDA would load a kernel at its first launch, which can wait for running kernels: beside a
 // collective that waits for this very call, for ever. XLA prepares a program before it starts any.
 template <typename... Params>
-ffi::Error load_kernels(int32_t device, ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary) {
+ffi::Error load_kernels(int32_t device) {
   static std::mutex mutex;
   static std::set<int32_t> done;
   // Not held while loading, which may wait for another device's thread to get past here.
@@ -267,6 +258,23 @@ ffi::Error load_kernels(int32_t device, ffi::RemainingArgs, ffi::RemainingRets, 
   return ffi::Error::Success();
 }
 
+template <typename Attributes, typename... Params>
+ffi::Error prepare(int32_t device, ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary given) {
+  if constexpr (std::is_same_v<Attributes, AttentionAttributes>) {
+    Attributes attributes{};
+    JSA_RETURN_IF_FAILED(read_attributes(given, attributes));
+    if (!attributes.to_compile.empty()) {
+      cuda::Launch launch{};
+      JSA_RETURN_IF_FAILED(to_error(cudaSetDevice(device)));
+      JSA_RETURN_IF_FAILED(describe_device(launch));
+      const std::string problem =
+          cuda::load_compiled(attributes.program, Route::of(attributes, launch).to_compile);
+      if (!problem.empty()) return ffi::Error::Internal("jax_sparse_attn: " + problem);
+    }
+  }
+  return load_kernels<Params...>(device);
+}
+
 template <auto kFunction, typename Attributes>
 ffi::Error execute(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                    ffi::Dictionary given) {
@@ -279,6 +287,7 @@ ffi::Error execute(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Remain
 template <auto kFunction, typename Attributes, typename... Params>
 Handler handler(const char* name) {
   constexpr auto kRun = execute<kFunction, Attributes>;
+  constexpr auto kLoad = prepare<Attributes, Params...>;
   XLA_FFI_DEFINE_HANDLER(kExecute, kRun,
                          ffi::Ffi::Bind()
                              .Ctx<ffi::PlatformStream<cudaStream_t>>()
@@ -287,15 +296,15 @@ Handler handler(const char* name) {
                              .Attrs(),
                          {ffi::Traits::kCmdBufferCompatible});
   XLA_FFI_DEFINE_HANDLER(
-      kPrepare, load_kernels<Params...>,
+      kPrepare, kLoad,
       ffi::Ffi::BindPrepare().Ctx<ffi::DeviceOrdinal>().RemainingArgs().RemainingRets().Attrs(),
       {ffi::Traits::kCmdBufferCompatible});
   return {name, reinterpret_cast<void*>(kExecute), reinterpret_cast<void*>(kPrepare)};
 }
 
-template <typename Params>
+template <typename Params, typename... More>
 Handler tile_handler(const char* name) {
-  return handler<attend<Params, run_on_tiles<Params>>, AttentionAttributes, Params>(name);
+  return handler<attend<Params, run_on_tiles<Params>>, AttentionAttributes, Params, More...>(name);
 }
 
 template <typename Params, typename... More>
@@ -312,10 +321,10 @@ Handler step_handler(const char* name) {
 
 std::vector<Handler> handlers() {
   return {tile_handler<AttentionParams>("tile_forward"),
-          tile_handler<BackwardParams>("tile_backward"),
+          tile_handler<BackwardParams, cuda::ExactSums>("tile_backward"),
           tile_handler<TangentParams>("tile_tangent"),
           row_handler<RowParams>("row_forward"),
-          row_handler<RowBackwardParams, RowParams>("row_backward"),
+          row_handler<RowBackwardParams, RowParams, cuda::ExactSums>("row_backward"),
           step_handler<StepKind::kSddmm>("sddmm"),
           step_handler<StepKind::kSpmm>("spmm"),
           step_handler<StepKind::kSoftmax>("softmax"),

@@ -3,10 +3,10 @@
 
 #include <cuda_runtime_api.h>
 
-#include <numeric>
+#include <array>
 #include <vector>
 
-#include "common/params.h"
+#include "cuda/workspace.h"
 
 namespace jsa {
 struct PackedParams;
@@ -14,26 +14,27 @@ struct PackedParams;
 
 namespace jsa::cuda {
 
-// Scratch memory, in the order that route.py sizes it. The arrays exist in the backward pass only,
-// and are [batch, heads, places of queries rounded up to whole tiles].
-struct Workspace {
-  static constexpr int64_t kCounterBytes = 256;
-  static constexpr int kNumbersPerQuery = 5;
+#define JSA_RETURN_IF_ERROR(call)                                                \
+  do {                                                                           \
+    if (const cudaError_t status = (call); status != cudaSuccess) return status; \
+  } while (false)
 
-  int* counter;      // work items handed out so far; for gathered blocks, whether any row is large
-  void* shift;       // see Base::shift; +inf where there is no query
-  void* delta;       // dot(d_out, out) - d_lse
-  void* statistics;  // row_max and log_sum for large rows, and zeros for the others
-  bool* any_large;   // for each 32 queries
-  float* d_query;    // Hopper's running sums: blocks of 16 queries, in accumulator order
-};
+// Looked up at run time, so that the module loads on a machine with no driver. Null if there is
+// none.
+#define JSA_DRIVER_FUNCTION(name) reinterpret_cast<decltype(&name)>(driver_function(#name))
 
-// What a tile kernel is compiled for; each has all that those before it have. kBare takes sinks
-// alone. kPlain adds masking and addresses, kOptions a traced scale, softcap, ALiBi and dropout,
-// and kEverything the biases and the gradients of biases and slopes.
-enum class Variant { kBare, kPlain, kOptions, kEverything };
+inline void* driver_function(const char* name) {
+  void* function = nullptr;
+  cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault);
+  return function;
+}
 
-JSA_INLINE constexpr bool has_options(Variant variant) { return variant >= Variant::kOptions; }
+// A call's kernels, in the order that _backends/compiled/kernel_names.py lists them. The forward
+// and tangent kernels are by query.
+enum class Slot { kByQuery, kByKey, kRenewal };
+using CompiledKernels = std::array<void*, 3>;
+
+constexpr Slot slot_of(Axis own) { return own == Axis::kQuery ? Slot::kByQuery : Slot::kByKey; }
 
 struct Launch {
   cudaStream_t stream;
@@ -43,7 +44,12 @@ struct Launch {
   int major;              // of the compute capability
   int head_size;          // that the tensor-core kernels pad to
   Workspace workspace;
+  // For a call with a score program, these run in place of the kernels that CMake built.
+  const CompiledKernels* compiled;
 };
+
+cudaError_t start_compiled(Slot slot, dim3 blocks, int threads, int shared_bytes,
+                           const Launch& launch, void** arguments);
 
 // Every kernel that takes these parameters.
 template <typename Params>
@@ -52,32 +58,17 @@ std::vector<const void*>& kernels_of() {
   return kernels;
 }
 
-// Up to here, float32 holds an lse far more exactly than 16 bits hold a weight.
-constexpr float kLargeLogitIn16Bits = 256;
-
-JSA_INLINE int64_t padded_queries(const AttentionParams& p) {
-  return int64_t{p.by_query.num_lines} * kTile;
-}
-
-// Where a query's entry is in the workspace's per-query arrays.
-JSA_INLINE int64_t workspace_row(const AttentionParams& p, int batch, int head, int query) {
-  return (int64_t{batch} * p.query.heads + head) * padded_queries(p) + query;
-}
-
 // Fills shift and delta, and clears `sum_columns` running sums for each query.
 cudaError_t prepare_backward(const BackwardParams& p, const Launch& launch, int sum_columns);
 
+struct ExactSums {
+  void* data;
+  int64_t bytes;
+};
+
+cudaError_t finish_exact_sums(const ExactSums& sums, DType dtype, const Launch& launch);
+
 namespace gathered {
-
-enum class Pass { kForward, kByQuery, kByKey };
-
-// The query heads that share both a list and their keys.
-inline int heads_together(const RowParams& p) {
-  return std::gcd(p.group.value(), p.by_query.group.value());
-}
-
-// One key would fill one row of a product, so the row kernels make the gradients of single keys.
-JSA_INLINE bool keys_run_on_rows(const RowBackwardParams& p) { return p.by_key.own_shift == 0; }
 
 // For `rows` rows to a list. In the backward passes, `p` is a RowBackwardParams.
 cudaError_t on_mma(Pass pass, int rows, const RowParams& p, const Launch& launch);
@@ -89,7 +80,7 @@ cudaError_t gather(gathered::Pass pass, const RowParams& p, const Launch& launch
 cudaError_t tangent(const TangentParams& p, const Launch& launch);
 cudaError_t forward(const AttentionParams& p, const Launch& launch);
 cudaError_t backward(const BackwardParams& p, const Launch& launch);
-// Part of `backward`.
+// Part of `backward`, or all of it for a call that only measures.
 cudaError_t query_gradient(const BackwardParams& p, const Launch& launch);
 }  // namespace hopper
 

@@ -1,6 +1,6 @@
 // The pass before every backward kernel: two numbers for each query.
-#include "cuda/device/dispatch.cuh"
 #include "cuda/device/saved_softmax.cuh"
+#include "cuda/dispatch.cuh"
 
 namespace jsa::cuda {
 namespace {

@@ -134,7 +134,8 @@ def _needs_position(
     if query.shape[-3] != 1 or key.shape[-3] <= 1 or options.get("query_offset") is not None:
         return False
     has_rows = isinstance(pattern, Mask) or (isinstance(pattern, Pattern) and pattern.shape[0] > 1)
-    return has_rows or options.get("is_causal", False) or options.get("alibi_slopes") is not None
+    reads_it = any(options.get(x) is not None for x in ("alibi_slopes", "score_mod", "mask_mod"))
+    return has_rows or options.get("is_causal", False) or reads_it
 
 
 def _cache_index(caller: FrameType, key: jax.Array) -> jax.Array | None:

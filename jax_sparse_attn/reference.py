@@ -1,6 +1,7 @@
 """Dense `jax.numpy` versions of the library's operations, to check results against."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -37,6 +38,8 @@ def attention(
     sparse_bias: ArrayLike | None = None,
     alibi_slopes: ArrayLike | None = None,
     softcap: float | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
     sinks: ArrayLike | None = None,
     dropout_rate: float = 0.0,
     dropout_rng: jax.Array | None = None,
@@ -75,12 +78,18 @@ def attention(
         scores += given.bias.astype(wide)
     if given.slopes is not None:
         scores -= given.slopes * (abs(offset.astype(wide) - (j - t).astype(wide)) + excess)
-    counts: Any = 1
-    if checked.pattern is not None:
-        logits, counts = (_at_rows(x, checked, t, offset) for x in _pattern_terms(checked, sizes))
-        scores = jnp.where(counts > 0, scores + logits, -jnp.inf)
     for condition in _conditions(checked, j - t <= offset, j):
         scores = jnp.where(condition, scores, -jnp.inf)
+    counts: Any = 1
+    first = 0 if low_bits is None else low_bits.astype(np.int32)
+    if checked.score_mod is not None and given.sparse_bias is not None:
+        scores, counts = _modified_by_entry(checked, sizes, scores, offset, first)
+    else:
+        if checked.pattern is not None:
+            terms = _pattern_terms(checked, sizes)
+            logits, counts = (_at_rows(x, checked, t, offset) for x in terms)
+            scores = jnp.where(counts > 0, scores + logits, -jnp.inf)
+        scores = _modified(checked, scores, t + first, j)
 
     sink = -jnp.inf if given.sinks is None else given.sinks
     if given.misread is not None:
@@ -108,6 +117,41 @@ def _capped(scores: jax.Array, cap: float) -> jax.Array:
     return jnp.where(abs(scores) < cap * float(limits.eps), scores, cap * jnp.tanh(scores / cap))
 
 
+def _modified(checked: Arguments, scores: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
+    """With the user's functions, each mapped over all pairs."""
+    if (checked.score_mod is None and checked.mask_mod is None) or not scores.size:
+        return scores
+    *batch, heads, _, _ = scores.shape
+    b = jnp.arange(math.prod(batch), dtype=np.int32).reshape(*batch, 1, 1, 1)
+    h = jnp.arange(heads, dtype=np.int32).reshape(*(1,) * len(batch), heads, 1, 1)
+    pairs = [x.ravel() for x in jnp.broadcast_arrays(scores, b, h, i, j)]
+    kept = pairs[0] != -jnp.inf
+    if checked.mask_mod is not None:
+        kept &= jax.vmap(checked.mask_mod)(*pairs[1:]).astype(bool)
+    logits = pairs[0]
+    if checked.score_mod is not None:
+        kept &= jax.vmap(checked.score_mod)(*pairs) != -jnp.inf
+        # A dropped pair stands in for a kept one, since its own derivative might be NaN.
+        stand_ins = (jnp.where(kept, x, jax.lax.stop_gradient(x[kept.argmax()])) for x in pairs)
+        logits = jax.vmap(checked.score_mod)(*stand_ins).astype(scores.dtype)
+    return jnp.where(kept, logits, -jnp.inf).reshape(scores.shape)
+
+
+def _modified_by_entry(
+    checked: Arguments, sizes: Sizes, scores: jax.Array, offset: jax.Array, first: Any
+) -> tuple[jax.Array, jax.Array]:
+    """Logits and factors as in `_pattern_terms`. Each of a pair's entries has its own score."""
+    rows, j = (x[..., None, :] for x in _entries(checked, sizes))
+    t = rows if checked.pattern_rows is None else rows - offset.clip(-sizes.queries)
+    exists = (rows >= 0) & (t >= 0) & (t < sizes.queries)
+    t, j = jnp.where(exists, t, -1), jnp.where(exists, j, -1)
+    padded = jnp.pad(scores, [(0, 0)] * (scores.ndim - 2) + [(0, 1)] * 2, constant_values=-jnp.inf)
+    own = jnp.vectorize(lambda x, *at: x[at], signature="(t,s),(o,e),(o,e)->(o,e)")(padded, t, j)
+    logits = _modified(checked, own + checked.keywords.sparse_bias, t + first, j)
+    top, counts = _by_pair(scores.shape[-2:], *(x[..., 0, :] for x in (t, j, logits)))
+    return jnp.where(counts == 0, -jnp.inf, top), counts
+
+
 def _conditions(checked: Arguments, is_past: jax.Array, j: jax.Array) -> list[jax.Array]:
     given = checked.keywords
     conditions = [x for x in (given.key_mask, given.mask) if x is not None]
@@ -127,27 +171,36 @@ def _pattern_terms(checked: Arguments, sizes: Sizes) -> tuple[jax.Array, jax.Arr
     """
     pattern, given = checked.pattern, checked.keywords
     wide = jnp.promote_types(checked.query.dtype, np.float32)
-
-    def by_query_head(x: jax.Array, trailing: int) -> jax.Array:
-        x = jax.lax.expand_dims(x, range(len(sizes.batch) + 1 + trailing - x.ndim))
-        heads = x.shape[len(sizes.batch)]
-        return x.repeat(sizes.heads // heads, len(sizes.batch)) if heads > 1 else x
-
     if isinstance(pattern, Mask):
         rows = sizes.queries if given.offsets is None else sizes.keys
         # XLA would spend far longer folding a constant mask than running it.
         kept = jax.lax.optimization_barrier(jnp.asarray(pattern.to_dense((rows, sizes.keys))))
-        counts = by_query_head(kept.astype(wide), 2)
-        logits = jnp.zeros_like(counts)
-    else:
-        assert pattern is not None
-        leading = (1,) * (len(sizes.batch) + 1 - len(pattern.batch_shape)) + pattern.batch_shape
-        entries = (x.reshape(*leading, math.prod(pattern._value_layout)) for x in pattern.coords())
-        rows_of, columns_of = (by_query_head(x, 1) for x in entries)
-        biases = 0.0 if given.sparse_bias is None else given.sparse_bias[..., 0, :]
-        values = jnp.where(rows_of >= 0, biases, -jnp.inf).astype(wide)
-        each = jnp.vectorize(partial(_summed, pattern.shape), signature="(e),(e),(e)->(t,s),(t,s)")
-        logits, counts = each(*jnp.broadcast_arrays(rows_of, columns_of, values))
+        counts = _by_query_head(kept.astype(wide), sizes, 2)
+        return jnp.zeros_like(counts), counts
+    assert pattern is not None
+    rows_of, columns_of = _entries(checked, sizes)
+    biases = 0.0 if given.sparse_bias is None else given.sparse_bias[..., 0, :]
+    values = jnp.where(rows_of >= 0, biases, -jnp.inf).astype(wide)
+    return _by_pair(pattern.shape, rows_of, columns_of, values)
+
+
+def _by_query_head(x: jax.Array, sizes: Sizes, trailing: int) -> jax.Array:
+    x = jax.lax.expand_dims(x, range(len(sizes.batch) + 1 + trailing - x.ndim))
+    heads = x.shape[len(sizes.batch)]
+    return x.repeat(sizes.heads // heads, len(sizes.batch)) if heads > 1 else x
+
+
+def _entries(checked: Arguments, sizes: Sizes) -> list[jax.Array]:
+    """The row and the column of each, `[..., N, entries]`."""
+    pattern = checked.pattern
+    assert isinstance(pattern, Pattern)
+    shape = *pattern.batch_shape, math.prod(pattern._value_layout)
+    return [_by_query_head(x.reshape(shape), sizes, 1) for x in pattern.coords()]
+
+
+def _by_pair(shape: Any, *entries: jax.Array) -> tuple[jax.Array, jax.Array]:
+    each = jnp.vectorize(partial(_summed, shape), signature="(e),(e),(e)->(t,s),(t,s)")
+    logits, counts = each(*jnp.broadcast_arrays(*entries))
     return logits, counts
 
 

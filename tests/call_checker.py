@@ -31,7 +31,7 @@ class Checker:
         with jax.default_device(jax.devices("cpu")[0]):
             other = program.call("other")
         self.constants = {k: x for k, x in other.keywords.items() if k not in other.operands}
-        self.others = {}
+        self.functions, self.others = other.functions, {}
         if transform.maps:
             stacks = [x for x in other.operands if x != "pattern" or program.is_dynamic]
             names = [x for x in stacks if dice.chance(0.4)] or [dice.one_of(*stacks)]
@@ -59,6 +59,10 @@ class Checker:
             "precision": program.precision,
             "backend": program.backend.keyword,
         }
+        of = {name: partial(f, jnp.asarray(given[name])) for name, f in self.functions.items()}
+        given |= of
+        if "score_mod" in of:
+            given["score_mod"] = lambda score, *at: score + of["score_mod"](*at)
         outputs = attention(*arrays, pattern, **given, return_lse=program.returns_lse)
         return tuple(outputs) if program.returns_lse else (outputs,)
 

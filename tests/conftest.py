@@ -1,6 +1,7 @@
 import gc
 import importlib.metadata
 import os
+import sys
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -124,6 +125,14 @@ def kernels(request, monkeypatch):
 def lowering(request, monkeypatch):
     """One set of kernels for each way of lowering, for tests of what lies above the kernels."""
     yield from activate(request.param, monkeypatch)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _without_earlier_programs():
+    """Each compiled program maps memory, and Linux allows a process only 65,530 mappings."""
+    with open("/proc/self/maps" if sys.platform == "linux" else os.devnull) as mappings:
+        if sum(1 for _ in mappings) > 30_000:
+            jax.clear_caches()
 
 
 @pytest.fixture

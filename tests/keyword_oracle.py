@@ -116,7 +116,7 @@ class Oracle:
         # Past all keys, ALiBi's common part moves the sinks instead, and comes off the lse again.
         # The slopes' derivative is then a difference of two terms of this size.
         self.excess = abs(self.offsets - self.offsets.clip(-self.T, self.S)) * (
-            "sinks" in self.given
+            "sinks" in self.given and "score_mod" not in self.given
         )
         self.scale = float(self.given.get("scale", D**-0.5))
         self.q, self.k, self.v = self.queries(call.inputs[0]), *map(self.keys, call.inputs[1:3])
@@ -143,6 +143,12 @@ class Oracle:
         """From what broadcasts to `[..., N, T, S]`."""
         x = np.atleast_2d(x)
         return np.asarray(x if x.shape[-2] == 1 else x[..., self.call.rows, :], np.float64)
+
+    def function(self, name, array):
+        """What a `score_mod` adds to each pair, or a `mask_mod` gives, if it reads this array."""
+        b = np.arange(math.prod(self.batch)).reshape(*self.batch, 1, 1, 1)
+        at = (x.astype(np.int32) for x in (b, np.arange(self.N)[:, None, None], self.i, self.j))
+        return np.broadcast_to(self.call.functions[name](array, *at), self.shape)
 
     def all_rows(self, x):
         whole = np.zeros((*x.shape[:-2], self.T, x.shape[-1]))
@@ -233,6 +239,8 @@ class Oracle:
         )
         if given.get("is_causal"):
             kept &= j <= self.i
+        if "mask_mod" in given:
+            kept &= self.function("mask_mod", given["mask_mod"])
         if "key_mask" in given:
             kept &= given["key_mask"][..., None, None, :] != 0
         if "segment_ids" in given:
@@ -269,6 +277,11 @@ class Oracle:
         if "alibi_slopes" in self.given:
             alibi = np.reshape(self.given["alibi_slopes"], (-1, 1, 1)) * self.distance
             added, size = added - alibi, size + 2 * abs(alibi)
+        if "score_mod" in self.given:
+            term = self.function("score_mod", np.float64(self.given["score_mod"]))
+            kept, term = kept & (term > -np.inf), np.where(term > -np.inf, term, 0)
+            noise = noise + unit * abs(scores + added)
+            added, size = added + term, size + abs(term)
         larger = np.where(abs(bias) > abs(self.sparse_bias), bias, self.sparse_bias)
         size = size + np.minimum(abs(bias), abs(self.sparse_bias))
         logits, noise = scores + added, noise + unit * (size + abs(larger))
@@ -438,6 +451,23 @@ class Oracle:
             results["bias"] = summed(d_logits, shape, self.most * fine)
             if np.atleast_2d(self.given["bias"]).shape[-2] > 1:
                 results["bias"] = results["bias"].map(self.all_rows)
+        if "score_mod" in self.given:
+            size = self.given["score_mod"].size
+            places = self.function(
+                "score_mod", np.arange(size).reshape(self.given["score_mod"].shape)
+            )
+
+            def by_place(x):
+                return np.bincount(places.ravel(), np.broadcast_to(x, self.shape).ravel(), size)
+
+            # The pairs of one row that share a place also share delta's error.
+            rows = np.arange(places.size).reshape(self.shape) // self.S * size + places
+            _, first, group = np.unique(rows, return_index=True, return_inverse=True)
+            by_delta = np.bincount(group.ravel(), (self.most * fine).ravel())
+            value, unit = by_place(d_logits.value), units.wide**2 * (by_place(1) + 2) / 2
+            variance = by_place(d_logits.noise**2) + unit * (by_place(d_logits.value**2) + value**2)
+            variance += np.bincount(places.ravel()[first], by_delta**2, size)
+            results["score_mod"] = Estimate(value, np.sqrt(variance))
         if "sparse_bias" in self.given:
 
             def by_entry(pairs, shares):
@@ -476,6 +506,8 @@ class Oracle:
         terms = [value * slope.value]
         if "bias" in along:
             terms.append(self.pairs(along["bias"]))
+        if "score_mod" in along:
+            terms.append(self.function("score_mod", np.float64(along["score_mod"])))
         if "alibi_slopes" in along:
             terms.append(-along["alibi_slopes"].reshape(-1, 1, 1) * self.distance)
         if "sparse_bias" in along:

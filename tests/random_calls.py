@@ -38,6 +38,7 @@ class Call:
     operands: dict = field(default_factory=dict)  # what is traced
     directions: dict = field(default_factory=dict)  # for what is differentiated
     notes: list = field(default_factory=list)
+    functions: dict = field(default_factory=dict)  # from the array that stands for each keyword
 
 
 class Program:
@@ -401,6 +402,45 @@ def dropout_rate(draw):
     return draw.form.one_of(0.1, 0.6)
 
 
+# For NumPy and JAX alike. These are linear, as the oracle needs: see random_programs.py for others.
+_COLUMNS = {
+    "i - j": lambda i, j: i - j,
+    "(i - j) // 16": lambda i, j: (i - j) // 16,
+    "i": lambda i, j: i,
+    "j": lambda i, j: j,
+    "0": lambda i, j: 0,
+    "3 * i + j * j": lambda i, j: 3 * i + j * j,
+}
+_KEEPS = {
+    "documents": lambda x, b, h, i, j: x[b, i % x.shape[1]] == x[b, j],
+    "a window for each head": lambda x, b, h, i, j: abs(i - j) < 40 + 90 * h + x[b, 0],
+    "a prefix": lambda x, b, h, i, j: (j <= i) | (x[b, j] == 0),
+    "stripes": lambda x, b, h, i, j: (i - j) % (2 + x[b, -1]) == 0,
+}
+
+
+def score_mod(draw):
+    p, name = draw.program, draw.form.one_of(*_COLUMNS)
+    examples, heads = (draw.form.one_of(n, 1) for n in (math.prod(p.batch), p.N))
+    table = draw.data.standard_normal((examples, heads, 37)) * draw.among([1], [0, 20])
+    table[draw.data.random(table.shape) < draw.data.one_of(0, 0, 0.2)] = -np.inf
+
+    def term(x, b, h, i, j):
+        return x[b % examples, h % heads, _COLUMNS[name](i, j) % 37]
+
+    draw.call.functions["score_mod"] = term
+    draw.call.notes.append(f"score_mod adds a table by {name}")
+    return table.astype(p.wide)
+
+
+def mask_mod(draw):
+    p, name = draw.program, draw.form.one_of(*_KEEPS)
+    starts = draw.data.random((math.prod(p.batch), p.S)) < 3 / p.S
+    draw.call.functions["mask_mod"] = _KEEPS[name]
+    draw.call.notes.append(f"mask_mod keeps {name}")
+    return np.cumsum(starts, axis=-1, dtype=np.int32)
+
+
 class Keyword(NamedTuple):
     draw: Callable
     share: float = 0.25
@@ -421,6 +461,8 @@ KEYWORDS = {
     "alibi_slopes": Keyword(alibi_slopes, is_smooth=True),
     "sinks": Keyword(sinks, is_smooth=True),
     "softcap": Keyword(softcap, is_static=True),
+    "score_mod": Keyword(score_mod, is_smooth=True),
+    "mask_mod": Keyword(mask_mod, 0.2),
     "dropout_rate": Keyword(dropout_rate, 0.15, is_static=True),
     "reproducible": Keyword(lambda _: True, is_static=True),
 }

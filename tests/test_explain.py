@@ -34,7 +34,7 @@ def test_a_report_prints_as_a_few_lines():
         ("sm_80", {}, "mma", None),
         ("cpu", {}, "CPU", None),
         (jax.devices("cpu")[0], {}, "CPU", None),
-        ("sm_90", {"bias": jax.ShapeDtypeStruct((1024, 1024), "float32")}, "mma", "A bias"),
+        ("sm_90", {"bias": jax.ShapeDtypeStruct((1024, 1024), "float32")}, "wgmma", "NVRTC"),
         ("sm_90", {"backend": "xla"}, "plain XLA", "Plain XLA"),
     ],
 )

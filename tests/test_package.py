@@ -26,7 +26,7 @@ LAYERS = [
     {"_frontend"},
     {"_primitives", "_patterns"},
     {"_backends"},
-    {"_plans"},
+    {"_plans", "_scores"},
     {"masks"},
     {"_inputs", "_numpy"},
 ]

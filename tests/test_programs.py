@@ -3,13 +3,14 @@
 import re
 from functools import partial
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from oracle import normal
+from oracle import assert_near, normal
 
 import jax_sparse_attn as jsa
 from benchmarks import (
@@ -21,7 +22,7 @@ from benchmarks import (
     sparse_cases,
     sparse_contestants,
 )
-from examples import draw_masks, gpt2, packed_cache, train_block_selection, train_data_parallel
+from examples import draw_masks, gpt2, packed_cache, t5, train_block_selection, train_data_parallel
 from examples import train_graph_attention as graph_example
 from examples import train_language_model as example
 from jax_sparse_attn import masks
@@ -80,6 +81,23 @@ def test_pretrained_gpt2_gives_dense_attentions_logits_and_decodes_them():
     np.testing.assert_array_equal(
         dense.argmax(axis=-1)[len(prompt) - 1 : -1], tokens[len(prompt) :]
     )
+
+
+def test_pretrained_t5_gives_dense_attentions_results_and_stores_nothing_for_each_pair():
+    """Downloads the weights, 240 MB, the first time."""
+    config, weights, encode = t5.load("google-t5/t5-small")
+    tokens = jnp.array(encode(" ".join(topics["objects"].split()))[:200])
+
+    def results(attention, weights):
+        out, pull_back = jax.vjp(lambda x: t5.encoder(config, attention, x, tokens), weights)
+        return out, pull_back(out**3)[0][t5.TABLE]
+
+    with jax.default_matmul_precision("highest"):
+        assert_near(
+            *(jax.jit(partial(results, x))(weights) for x in (t5.sparse, t5.dense)), "float32"
+        )
+    step = jax.jit(partial(t5.step, config)).lower(weights, jax.ShapeDtypeStruct((16384,), "int32"))
+    assert "16384x16384" not in step.as_text()
 
 
 def test_the_packed_cache_example_attends_as_if_over_the_pruned_dense_cache():

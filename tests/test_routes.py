@@ -1,11 +1,13 @@
-"""Every keyword that drops pairs, on every route: the results are right, and the route stays."""
+"""Every keyword, on every route: the results are right, and the route stays."""
 
 import tempfile
 from functools import cache, partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from conftest import BACKENDS, DEFAULT_KERNELS
 from oracle import assert_near, coin_flips, make_inputs, normal, plain_results, results_of
 
 import jax_sparse_attn as jsa
@@ -169,6 +171,22 @@ def is_causal(heads, T, S):
     return {"is_causal": True}
 
 
+def mask_mod(heads, T, S):
+    ids = jnp.asarray(segment_ids(heads, T, S)["segment_ids"][1])
+    return {"mask_mod": lambda b, h, i, j: (ids[b, i % S] == ids[b, j]) | (abs(i - j) < 9 + 70 * h)}
+
+
+def scores(heads, T, S):
+    return {
+        "scale": jnp.float32(0.2),
+        "softcap": 4.0,
+        "bias": np.where(coin_flips(5, (2, 1, T, S), 0.9), normal(0, (T, S)), -np.inf),
+        "alibi_slopes": np.linspace(0.002, 0.01, heads, dtype=np.float32),
+        "dropout_rate": 0.1,
+        "dropout_rng": jax.random.key(0),
+    }
+
+
 def all_of_them(*sizes):
     return (
         key_mask(*sizes)
@@ -179,7 +197,8 @@ def all_of_them(*sizes):
     )
 
 
-KEYWORDS = key_mask, segment_ids, key_range, mask, mask_by_head, mask_by_key, is_causal, all_of_them
+KEYWORDS = key_mask, segment_ids, key_range, mask, mask_by_head, mask_by_key, mask_mod
+KEYWORDS += is_causal, all_of_them, scores
 
 
 def case(name, keyword=None):
@@ -189,12 +208,18 @@ def case(name, keyword=None):
     return inputs, build(), given | more
 
 
+def on_this_machine(backends):
+    """Each backend with the routes that it has."""
+    pairs = [
+        (x, name) for x in backends for name in ROUTES if x.startswith("cuda") or ROUTES[name][1]
+    ]
+    return [(x, name) for x, name in pairs if x != "xla"]
+
+
 @pytest.mark.parametrize("keyword", KEYWORDS)
-@pytest.mark.parametrize("name", ROUTES)
-def test_a_keyword_that_drops_pairs_keeps_the_route(backend, name, keyword):
+@pytest.mark.parametrize(("backend", "name"), on_this_machine(BACKENDS), indirect=["backend"])
+def test_a_keyword_keeps_the_route(backend, name, keyword):
     on_hopper, on_cpu, _, sizes, given = ROUTES[name]
-    if backend.keyword or (backend.platform == "cpu" and not on_cpu):
-        pytest.skip("only a GPU's kernels have this route")
     inputs, pattern, keywords = case(name, keyword)
     device = jax.devices(backend.platform)[0]
     plain, report = (
@@ -217,7 +242,8 @@ def test_a_keyword_that_drops_pairs_keeps_the_route(backend, name, keyword):
 
 @pytest.mark.parametrize("name", ROUTES)
 def test_the_routes_on_a_gpu_that_is_not_there(name):
-    inputs, pattern, keywords = case(name, all_of_them)
+    inputs, pattern, keywords = case(name, lambda *x: all_of_them(*x) | scores(*x) | mask_mod(*x))
+    keywords["score_mod"] = lambda s, b, h, i, j: s * i
     explain = partial(jsa.explain, *inputs[:3], pattern)
     for device in ("sm_80", "sm_90"):
         plain, report = (explain(device=device, **x) for x in (ROUTES[name][-1], keywords))
@@ -227,25 +253,37 @@ def test_the_routes_on_a_gpu_that_is_not_there(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["an offset", "reordered", "reordered, 256", "some keys", "long lines"]
+    ("kernels", "name"), on_this_machine(DEFAULT_KERNELS), indirect=["kernels"]
 )
-def test_forward_mode_and_alibi_by_position(kernels, name):
-    if kernels.platform == "cpu" and not ROUTES[name][1]:
-        pytest.skip("only a GPU's kernels have this route")
-    inputs, pattern, keywords = case(name, key_range)
-    keywords["alibi_slopes"] = np.linspace(0.002, 0.01, inputs[0].shape[-2], dtype=np.float32)
+def test_the_derivatives_of_every_kind_of_table(kernels, name):
+    inputs, pattern, keywords = case(name, key_mask)
+    (T, heads), S = inputs[0].shape[1:3], inputs[1].shape[1]
+    shapes = {"head": heads, "query": (2, T), "key": (heads, S), "distance": T + S, "pair": (5, 7)}
+    tables = {name: normal(n, shape) / 2 for n, (name, shape) in enumerate(shapes.items())}
+    if not isinstance(pattern, masks.Mask):
+        tables["stored"] = normal(
+            9, jax.eval_shape(pattern.coords)[0].shape[len(pattern.batch_shape) :]
+        )
 
-    def run(attention, dtype, reproducible=False):
-        attend = partial(attention, pattern=pattern, reproducible=reproducible, **keywords)
-        arrays = [x.astype(dtype) for x in inputs[:4]]
+    def run(attention, dtype, **more):
+        def attend(arrays, x):
+            def score_mod(s, b, h, i, j):
+                by_pair = x["distance"][(i - j) % (T + S)] + x["pair"][i % 5, j % 7]
+                return s * (1 + x["head"][h] / 2) + x["query"][b, i % T] * x["key"][h, j] + by_pair
+
+            given = keywords | more | {"score_mod": score_mod, "sparse_bias": x.get("stored")}
+            return attention(*arrays, pattern, precision="highest", **given)
 
         @jax.jit
-        def both(*x):
-            return jax.jvp(attend, x[:3], x[:3]), jax.vjp(attend, *x[:3])[1](x[3])
+        def both(d_out, *x):
+            return jax.jvp(attend, x, x), jax.vjp(attend, *x)[1](d_out)
 
-        return both(*arrays)
+        return both(inputs[3].astype(dtype), [x.astype(dtype) for x in inputs[:3]], tables)
 
     with jax.default_device(jax.devices("cpu")[0]):
         expected = run(jsa.reference.attention, np.float32)
+    for x in inputs[1:3]:
+        x[~keywords["key_mask"]] = np.nan
     for reproducible in (False, True)[: 1 + (kernels.platform == "gpu")]:
-        assert_near(run(jsa.attention, inputs[0].dtype, reproducible), expected, "bfloat16")
+        results = run(jsa.attention, inputs[0].dtype, reproducible=reproducible)
+        assert_near(results, expected, str(inputs[0].dtype))

@@ -6,8 +6,8 @@
 // same sum, and the order of the other axes is chosen so that results leave 16 bytes at a time too.
 #include "common/masking.h"
 #include "common/row_walk.h"
-#include "cuda/device/dispatch.cuh"
 #include "cuda/device/mma.cuh"
+#include "cuda/dispatch.cuh"
 
 namespace jsa::cuda::blocks {
 namespace {

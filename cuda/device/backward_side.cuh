@@ -27,8 +27,8 @@ struct BackwardSide {
     return kOwnsKeys ? p.d_key : p.d_query;
   }
 
-  static Schedule schedule(const BackwardParams& p, const Launch& launch, int own_rows) {
-    return Schedule::make<kOwn>(p, launch, gradient(p).heads, own_rows);
+  static Schedule schedule(const BackwardParams& p, int l2_bytes, int own_rows) {
+    return Schedule::make<kOwn>(p, l2_bytes, gradient(p).heads, own_rows);
   }
 
   JSA_DEVICE static Factors owned(const BackwardParams& p, int query_head) {

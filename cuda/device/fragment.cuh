@@ -3,11 +3,10 @@
 // lane / 4, at columns 8j + 2 (lane % 4) and the next; 4j + 2 and 4j + 3 are eight rows down.
 #pragma once
 
+#ifndef __CUDACC_RTC__
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
-
-#include <cmath>
-#include <type_traits>
+#endif
 
 #include "common/params.h"
 

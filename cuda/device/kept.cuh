@@ -2,7 +2,6 @@
 #pragma once
 
 #include "common/masking.h"
-#include "common/scores.h"
 #include "cuda/device/fragment.cuh"
 
 namespace jsa::cuda {
@@ -48,12 +47,16 @@ class KeptEntries {
     });
   }
 
-  JSA_DEVICE void load_survivors(const Scores& s, const int32_t* own_draws,
-                                 const int32_t* streamed_draws, Origin at) {
-    compare(
-        at, [&](int token) { return __ldg(own_draws + token); }, streamed_draws,
-        [&](int a, int b) { return survives(s, a, b); });
+  // Drops the entries for which `keeps(entry)` is false.
+  template <typename Keeps>
+  JSA_DEVICE void narrow(Keeps keeps) {
+    JSA_UNROLL
+    for (int i = 0; i < kColumns / 2; ++i) {
+      if (!keeps(i)) bits_[half_of(i)] &= ~bit_of(i);
+    }
   }
+
+  JSA_DEVICE bool has(int entry) const { return bits_[half_of(entry)] & bit_of(entry); }
 
   JSA_DEVICE bool any_in_warp() const { return __any_sync(kAllLanes, bits_[0] | bits_[1]); }
 
@@ -67,6 +70,10 @@ class KeptEntries {
   }
 
  private:
+  JSA_DEVICE static constexpr uint32_t bit_of(int entry) {
+    return 1u << (entry / 4 % 4 * 8 + entry / 16 * 2 + entry % 2);
+  }
+
   // In the order of the bits, so that one instruction makes several of them predicates.
   template <typename Visit>
   JSA_DEVICE void for_each_other(Visit visit) const {
@@ -102,7 +109,7 @@ class KeptEntries {
     JSA_UNROLL
     for (int j = 0; j < kColumns / 8; ++j) {
       const int2 pair = __ldg(pairs + 4 * j);
-      const uint32_t bit = 1u << (j % 4 * 8 + j / 4 * 2);
+      const uint32_t bit = bit_of(4 * j);
       JSA_UNROLL
       for (int half = 0; half < 2; ++half) {
         if (!keeps(own[half], pair.x)) bits_[half] &= ~bit;

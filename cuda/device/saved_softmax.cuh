@@ -45,25 +45,41 @@ JSA_DEVICE bool any_large_row(const Real* shifts) {
   return __any_sync(kAllLanes, found);
 }
 
+// The workspace's statistics from `first_row` on, or null if the fragment has no large row.
+template <Axis kOwn, int kSize, typename Real>
+JSA_DEVICE const Statistics<Real>* large_rows(const Real* shifts, const Workspace& workspace,
+                                              int64_t first_row) {
+  if (!any_large_row<kOwn, kSize>(shifts)) return nullptr;
+  return static_cast<const Statistics<Real>*>(workspace.statistics) + first_row;
+}
+
+// Counted from the fragment's first.
+template <Axis kOwn>
+JSA_DEVICE int query_of(int entry) {
+  return kOwn == Axis::kQuery ? fragment_row(half_of(entry)) : fragment_column(entry);
+}
+
 // A large row's shift would be rounded too coarsely, so it is 0, and the statistics come off the
-// scores instead. A logit is a score times `unit`. `of_entry` gives each entry's statistics.
+// scores instead. A logit is a score times `unit`.
+template <typename T, typename Real>
+JSA_DEVICE Real shifted_if_large(Real score, Real unit, Statistics<Real> row) {
+  const Real shifted = rounded_product(score, unit) - row.row_max - row.log_sum;
+  return row.row_max != 0 ? shifted * divide<T>(1, unit) : score;
+}
+
+// `of_entry` gives each entry's statistics.
 template <typename T, typename Real, int kSize, typename OfEntry>
 JSA_DEVICE void shift_large_rows(Real (&scores)[kSize], Real unit, OfEntry of_entry) {
-  const Real per_unit = divide<T>(1, unit);
   JSA_UNROLL
-  for (int i = 0; i < kSize; ++i) {
-    const auto [row_max, log_sum] = of_entry(i);
-    const Real shifted = rounded_product(scores[i], unit) - row_max - log_sum;
-    if (row_max != 0) scores[i] = shifted * per_unit;
-  }
+  for (int i = 0; i < kSize; ++i) scores[i] = shifted_if_large<T>(scores[i], unit, of_entry(i));
 }
 
 // The same with an array of them, which starts at the fragment's first query.
 template <typename T, Axis kOwn, typename Real, int kSize>
 JSA_DEVICE void shift_large_rows(Real (&scores)[kSize], Real unit, const void* statistics,
                                  int64_t first = 0) {
-  const auto* const own = static_cast<const Statistics<Real>*>(statistics) + first +
-                          (kOwn == Axis::kQuery ? fragment_row(0) : fragment_column(0));
+  const auto* const own =
+      static_cast<const Statistics<Real>*>(statistics) + first + query_of<kOwn>(0);
   shift_large_rows<T>(scores, unit, [own](int i) {
     return own[kOwn == Axis::kQuery ? 8 * half_of(i) : i / 4 * 8 + i % 2];
   });

@@ -3,7 +3,8 @@
 
 #include "common/masking.h"
 #include "cuda/device/epilogue.cuh"
-#include "cuda/launch.h"
+#include "cuda/device/program.cuh"
+#include "cuda/workspace.h"
 
 namespace jsa::cuda {
 
@@ -162,7 +163,7 @@ class OnlineSoftmax {
         emit(i, a, b);
       }
     };
-    bool moves = is_first;
+    bool moves = is_first || (Program::kChangesScores && is_rising_);
     if (!moves) {
       weigh(true);
       moves = __any_sync(kAllLanes, is_large_ | (fmax(sum[0], sum[1]) > kLargestSum));
@@ -171,6 +172,8 @@ class OnlineSoftmax {
       move_to_maximum(scores, unit, correction);
       shift[0] = shift_of(0), shift[1] = shift_of(1);
       is_large_ = has_large_row();
+      if (Program::kChangesScores)
+        is_rising_ = __any_sync(kAllLanes, fmin(correction[0], correction[1]) < 8 / kLargestSum);
       if (__builtin_expect(__any_sync(kAllLanes, is_large_), false)) {
         JSA_UNROLL
         for (int i = 0; i < kSize; ++i) {
@@ -232,6 +235,9 @@ class OnlineSoftmax {
   Real max_[2];
   Real sum_[2];  // of this thread's quarter of the columns
   bool is_large_;
+  // Under a bias that grows from tile to tile, each try would fail. And in a row that has kept
+  // nothing yet, it would take a very low bias for -inf.
+  bool is_rising_ = true;
 };
 
 }  // namespace jsa::cuda

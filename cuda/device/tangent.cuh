@@ -2,7 +2,7 @@
 //   d_lse = sum(P * dS)    d_out = (P * dS) V + P dV - d_lse * out
 #pragma once
 
-#include "cuda/device/options.cuh"
+#include "cuda/device/scores.cuh"
 
 namespace jsa::cuda {
 
@@ -20,17 +20,19 @@ class TangentSums {
     }
   }
 
-  // From the scores and their tangent, both before the scale, to P and P * dS, less the dropped
-  // out.
-  template <typename Options, int kSize>
-  JSA_DEVICE void weigh(const Problem& p, Origin at, const Options& options,
-                        const KeptEntries<2 * kSize>& kept, bool partial, float scale,
-                        float (&scores)[kSize], float (&d_scores)[kSize],
-                        uint32_t (&weights)[kSize / 2], uint32_t (&d_weights)[kSize / 2]) {
-    options.cap(scores);
-    options.push_through_cap(scores, d_scores);
-    const float unit = options.add_terms(scores);
+  // From the products and their tangent to P and P * dS, less the dropped out.
+  template <typename Scores, int kSize>
+  JSA_DEVICE void weigh(const Problem& p, Origin at, const Scores& step,
+                        const KeptEntries<2 * kSize>& kept, bool partial, float (&scores)[kSize],
+                        float (&d_scores)[kSize], uint32_t (&weights)[kSize / 2],
+                        uint32_t (&d_weights)[kSize / 2]) {
+    if (Program::kChangesScores) step.push_forward(scores, d_scores);
+    const float scale = Program::kChangesScores ? 1 : step.scale(), unit = step.to_logits(scores);
     if (partial) kept.drop_others(scores);
+    // A dropped pair's derivative may be NaN.
+    JSA_UNROLL
+    for (int i = 0; Program::kChangesScores && i < kSize; ++i)
+      d_scores[i] = scores[i] == -INFINITY ? 0 : d_scores[i];
     const float to_exponent = unit * float{kLog2E};
     if (__builtin_expect(__any_sync(kAllLanes, (shift_[0] == 0) | (shift_[1] == 0)), false)) {
       const Statistics<float> rows[] = {statistics(p, at, 0).if_large(shift_[0]),
@@ -47,8 +49,8 @@ class TangentSums {
       d_lse[half] += d_a + d_b;
       weights[i / 2] = pack_pair<T>(a, b), d_weights[i / 2] = pack_pair<T>(d_a, d_b);
     }
-    options.drop_out(weights);
-    options.drop_out(d_weights);
+    step.drop_out(weights);
+    step.drop_out(d_weights);
   }
 
   JSA_DEVICE void store(const TangentParams& p, Origin at, char* staging) {
@@ -69,7 +71,7 @@ class TangentSums {
         JSA_UNROLL
         for (int e = 0; e < 2; ++e) {
           float& entry = d_out[0][column / 2 + 2 * half + e];
-          entry = entry * float(p.scores.boost) - sum * float(pair.value[e]);
+          entry = entry * boost_of<float>(p) - sum * float(pair.value[e]);
         }
       }
     }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/tile_walk.h"
-#include "cuda/launch.h"
+#include "cuda/workspace.h"
 
 namespace jsa::cuda {
 
@@ -24,15 +24,14 @@ struct Schedule {
   Divisor lines_per_section;
 
   template <Axis kOwn>
-  static Schedule make(const AttentionParams& p, const Launch& launch, int heads, int own_rows) {
+  static Schedule make(const AttentionParams& p, int l2_bytes, int heads, int own_rows) {
     const int64_t row_bytes = int64_t{p.key.width + p.value.width} * element_bytes(p.dtype);
     // Keys and values serve a whole group. Queries come with a float32 gradient.
     const int64_t head_bytes = kOwn == Axis::kQuery ? row_bytes * p.key.tokens * p.key.heads / heads
                                                     : (row_bytes + 4 * p.query.width) *
                                                           p.query.tokens * (p.query.heads / heads);
     const int64_t all_heads = int64_t{p.batch} * heads;
-    const int64_t fitting =
-        greater<int64_t>(launch.l2_bytes / 2 / greater<int64_t>(head_bytes, 1), 1);
+    const int64_t fitting = greater<int64_t>(l2_bytes / 2 / greater<int64_t>(head_bytes, 1), 1);
     const int64_t section_size = ceil_div(all_heads, ceil_div(all_heads, fitting));
     const int lines = ceil_div(kOwn == Axis::kQuery ? p.query.places() : p.key.places(), kTile);
     return {static_cast<int>(all_heads * lines * (kTile / own_rows)),

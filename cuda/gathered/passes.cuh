@@ -5,10 +5,8 @@
 // An Mma says how its warps multiply: see mma_sync.cu and hopper/gathered.cu.
 #pragma once
 
-#include "common/scores.h"
-#include "cuda/device/dispatch.cuh"
-#include "cuda/device/saved_softmax.cuh"
 #include "cuda/gathered/copies.cuh"
+#include "cuda/gathered/pairs.cuh"
 
 namespace jsa::cuda::gathered {
 
@@ -61,7 +59,8 @@ JSA_DEVICE void wait_for_copies() {
 
 template <typename Mma, bool kMasked>
 __global__ void __launch_bounds__(Mma::kThreads, Mma::blocks(Pass::kForward))
-    forward_kernel(const __grid_constant__ RowParams p, const Schedule<Axis::kQuery> schedule) {
+    forward_kernel(const __grid_constant__ RowParams p, const Schedule<Axis::kQuery> schedule,
+                   const __grid_constant__ Tables tables) {
   using T = typename Mma::T;
   constexpr int kFragments = Mma::kFragments, kStep = Mma::kStepRows;
   auto& shared = shared_storage<ForwardStorage<Mma>>();
@@ -70,9 +69,9 @@ __global__ void __launch_bounds__(Mma::kThreads, Mma::blocks(Pass::kForward))
   start_copy_of_owned<Mma::kThreads>(shared.query(), p.query, owned);
   const Source keys(p.key, owned.batch), values(p.value, owned.batch);
   const int first_row = 16 * kFragments * warp(), key_head = p.key_head(owned.first_head);
-  const float scale = scale_of<float>(p, owned.batch);
 
   OnlineSoftmax<T> softmax[kFragments];
+  OwnRows rows[kFragments];
   JSA_UNROLL
   for (int f = 0; f < kFragments; ++f) {
     const auto sink = [&](int half) {
@@ -80,6 +79,7 @@ __global__ void __launch_bounds__(Mma::kThreads, Mma::blocks(Pass::kForward))
       return sink_of<float>(p, owned.batch, lesser(head, p.query.heads - 1));
     };
     softmax[f] = OnlineSoftmax<T>(sink(0), sink(1));
+    rows[f] = OwnRows(p, tables, owned, first_row + 16 * f);
   }
   float out[kFragments][Mma::kHeadSize / 2] = {};
   Step<kStep> ahead{};
@@ -117,12 +117,18 @@ __global__ void __launch_bounds__(Mma::kThreads, Mma::blocks(Pass::kForward))
     }
     JSA_UNROLL
     for (int f = 0; f < kFragments; ++f) {
-      if (__builtin_expect(step.is_partial, false)) kept[f].drop_others(scores[f]);
+      const GatheredScores<T, Axis::kQuery, kStep> program({tables, rows[f], step});
+      const float unit = program.to_logits(scores[f]);
+      if (__builtin_expect(step.is_partial, false)) {
+        program.narrow(kept[f]);
+        kept[f].drop_others(scores[f]);
+      }
       float correction[2];
       const auto emit = [&](int i, float a, float b) { weights[f][i / 2] = pack_pair<T>(a, b); };
-      if (softmax[f].absorb(scores[f], scale, count == 0, correction, emit)) {
+      if (softmax[f].absorb(scores[f], unit, count == 0, correction, emit)) {
         scale_rows(out[f], correction);
       }
+      program.drop_out(weights[f]);
     }
     Mma::start_add(out, weights, shared.value[count & 1], 0);
     if (!kLoadsEarly) wait_for_copies<Mma, 1>();
@@ -133,7 +139,7 @@ __global__ void __launch_bounds__(Mma::kThreads, Mma::blocks(Pass::kForward))
 
   JSA_UNROLL
   for (int f = 0; f < kFragments; ++f) {
-    const RowTotals<T> totals = softmax[f].totals(1);
+    const RowTotals<T> totals = softmax[f].totals(boost_of<float>(p));
     store_owned<T>(out[f], totals.inverse, staging(shared), p.out, owned, first_row + 16 * f);
     const int row = first_row + 16 * f + fragment_row(lane() % 2);
     totals.store_statistics(p, owned.batch, owned.token(row), owned.head(row));
@@ -201,7 +207,7 @@ template <typename Mma, Axis kOwn, bool kMasked>
 __global__ void __launch_bounds__(Mma::kThreads,
                                   Mma::blocks(kOwn == Axis::kKey ? Pass::kByKey : Pass::kByQuery))
     backward_kernel(const __grid_constant__ RowBackwardParams p, const Schedule<kOwn> schedule,
-                    int* any_large_in_call) {
+                    int* any_large_in_call, const __grid_constant__ Tables tables) {
   using T = typename Mma::T;
   constexpr bool kOwnsKeys = kOwn == Axis::kKey;
   constexpr int kFragments = Mma::kFragments, kStep = Mma::kStepRows;
@@ -216,7 +222,10 @@ __global__ void __launch_bounds__(Mma::kThreads,
                             {kOwnsKeys ? p.d_out : p.value, owned.batch}};
   const int first_row = 16 * kFragments * warp(), key_head = p.key_head(owned.first_head);
   const int first_column = kColumns < Mma::kHeadSize ? kColumns * blockIdx.y : 0;
-  const float scale = scale_of<float>(p, owned.batch);
+  OwnRows rows[kFragments];
+  JSA_UNROLL
+  for (int f = 0; f < kFragments; ++f) rows[f] = OwnRows(p, tables, owned, first_row + 16 * f);
+  const float scale = rows[0].heads[0].scale, boost = boost_of<float>(p);
 
   float gradient[kFragments][kColumns / 2] = {}, d_value[kFragments][kColumns / 2] = {};
   bool any_large = kOwnsKeys && *any_large_in_call;
@@ -267,7 +276,7 @@ __global__ void __launch_bounds__(Mma::kThreads,
         });
     Mma::template wait<1>(weights);
     JSA_UNROLL
-    for (int f = 0; f < kFragments; ++f) {
+    for (int f = 0; !Program::kIsCompiled && f < kFragments; ++f) {
       if (__builtin_expect(step.is_partial | any_large, false)) {
         kept[f].drop_others(weights[f]);
         if (any_large) shift_large_rows<T, kOwn>(weights[f], scale, numbers(shared.large, f), 0);
@@ -278,17 +287,30 @@ __global__ void __launch_bounds__(Mma::kThreads,
     uint32_t packed_weights[kFragments][kStep / 4], packed_d_scores[kFragments][kStep / 4];
     JSA_UNROLL
     for (int f = 0; f < kFragments; ++f) {
-      pull_back_softmax(d_scores[f], weights[f], Values(numbers(shared.delta, f)));
+      if constexpr (Program::kIsCompiled) {
+        const auto head = HeadScores<float>::of(p, tables, owned.batch, step.head);
+        const GatheredScores<T, kOwn, kStep> program(
+            {tables, kOwnsKeys ? rows[f].with_head(head) : rows[f], step});
+        if (step.is_partial) program.narrow(kept[f]);
+        if (Program::kSums) kept[f].narrow([&](int i) { return rows[f].tokens[half_of(i)] >= 0; });
+        program.pull_back(p, weights[f], d_scores[f], kept[f], step.is_partial,
+                          numbers(shared.shift, f), numbers(shared.delta, f),
+                          any_large ? numbers(shared.large, f) : nullptr, first_column == 0);
+      } else {
+        pull_back_softmax(d_scores[f], weights[f], Values(numbers(shared.delta, f)));
+      }
       pack<T>(packed_d_scores[f], d_scores[f]);
       pack<T>(packed_weights[f], weights[f]);
     }
     if (kOwnsKeys) Mma::start_add(d_value, packed_weights, streamed[1], first_column);
-    Mma::start_add(gradient, packed_d_scores, streamed[0], first_column);
+    if (!Program::kOnlyMeasures)
+      Mma::start_add(gradient, packed_d_scores, streamed[0], first_column);
     Mma::template wait<0>(gradient, packed_d_scores);
     if (kOwnsKeys) Mma::template wait<0>(d_value, packed_weights);
     wait_for_copies<Mma, 0>();
   }
 
+  if (Program::kOnlyMeasures) return;
   const uint32_t* const key_mask =
       kOwnsKeys && kMasked ? key_mask_bits(p.masking, owned.batch) : nullptr;
   JSA_UNROLL
@@ -296,56 +318,9 @@ __global__ void __launch_bounds__(Mma::kThreads,
     store_owned<T>(gradient[f], {scale, scale}, staging(shared), kOwnsKeys ? p.d_key : p.d_query,
                    owned, first_row + 16 * f, first_column, key_mask);
     if (!kOwnsKeys) continue;
-    store_owned<T>(d_value[f], {1, 1}, staging(shared), p.d_value, owned, first_row + 16 * f,
-                   first_column, key_mask);
+    store_owned<T>(d_value[f], {boost, boost}, staging(shared), p.d_value, owned,
+                   first_row + 16 * f, first_column, key_mask);
   }
-}
-
-template <typename Mma, Pass kPass, bool kMasked>
-cudaError_t launch_variant(const RowParams& forward, const Launch& launch) {
-  constexpr Axis kOwn = kPass == Pass::kByKey ? Axis::kKey : Axis::kQuery;
-  const auto start = [&](auto kernel, const auto& p, int bytes, int halves, auto... more) {
-    const Schedule<kOwn> schedule(p, Mma::kRows);
-    if (schedule.blocks(p) > INT32_MAX) return cudaErrorInvalidConfiguration;
-    return start_kernel(kernel, dim3(schedule.blocks(p), halves), Mma::kThreads, bytes, launch, p,
-                        schedule, more...);
-  };
-  if constexpr (kPass == Pass::kForward) {
-    return start(kListed<forward_kernel<Mma, kMasked>>, forward, ForwardStorage<Mma>::bytes(), 1);
-  } else {
-    if (kPass == Pass::kByQuery)
-      JSA_RETURN_IF_ERROR(cudaMemsetAsync(launch.workspace.counter, 0, sizeof(int), launch.stream));
-    return start(kListed<backward_kernel<Mma, kOwn, kMasked>>,
-                 static_cast<const RowBackwardParams&>(forward), sizeof(BackwardStorage<Mma>),
-                 Mma::kHeadSize / kGradientColumns<Mma, kOwn>, launch.workspace.counter);
-  }
-}
-
-// Even unused, the code for masking costs these short loops a twentieth of their time.
-template <typename Mma, Pass kPass>
-cudaError_t launch_pass(const RowParams& p, const Launch& launch) {
-  return p.masking.any_arrays() ? launch_variant<Mma, kPass, true>(p, launch)
-                                : launch_variant<Mma, kPass, false>(p, launch);
-}
-
-// Launches `Mma<T, head size>`. For the backward passes, `p` is a RowBackwardParams.
-template <template <typename, int> class Mma>
-cudaError_t launch_with(Pass pass, const RowParams& p, const Launch& launch) {
-  const auto with_mma = [&](auto mma) {
-    using Chosen = decltype(mma);
-    return pass == Pass::kForward   ? launch_pass<Chosen, Pass::kForward>(p, launch)
-           : pass == Pass::kByQuery ? launch_pass<Chosen, Pass::kByQuery>(p, launch)
-                                    : launch_pass<Chosen, Pass::kByKey>(p, launch);
-  };
-  const auto with_head_size = [&](auto element) {
-    using T = decltype(element);
-    const int size = launch.head_size;
-    return size == 64    ? with_mma(Mma<T, 64>{})
-           : size == 128 ? with_mma(Mma<T, 128>{})
-           : size == 256 ? with_mma(Mma<T, 256>{})
-                         : cudaErrorInvalidValue;
-  };
-  return p.dtype == DType::kFloat16 ? with_head_size(__half{}) : with_head_size(__nv_bfloat16{});
 }
 
 }  // namespace jsa::cuda::gathered

@@ -6,7 +6,8 @@
 #include "common/masking.h"
 #include "common/row_walk.h"
 #include "cuda/device/kept.cuh"
-#include "cuda/launch.h"
+#include "cuda/device/program.cuh"
+#include "cuda/workspace.h"
 
 namespace jsa::cuda::gathered {
 
@@ -98,7 +99,8 @@ struct Step {
 
 // Under masking, each example has its own copy of the plan's indices. A block that the masking
 // empties is -1 there, and block b is -2 - b if the masking may drop some of its pairs. By key,
-// key_mask alone marks no block so: an excluded key spoils only its own row, which is not stored.
+// key_mask alone marks no block so, unless the program has sums: an excluded key spoils only its
+// own row, which is not stored.
 template <Axis kOwn, int kRows, bool kMasked>
 class Walk {
  public:
@@ -140,7 +142,8 @@ class Walk {
     if (__builtin_expect(!step.is_partial, true)) return {};
     first_row = not_hoisted(first_row);
     const bool masks_pairs =
-        kMasked && (masking_.num_matrices || masking_.ranges || masking_.query_ids);
+        kMasked && (masking_.num_matrices || masking_.ranges || masking_.query_ids ||
+                    (kOwn == Axis::kKey && Program::kSums && masking_.key_mask));
     // For this thread's two rows: bit 8j + 2i + e is for its column 32i + 8j + e.
     uint32_t upper = 0, lower = 0;
     JSA_LOOP

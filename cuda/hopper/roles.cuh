@@ -2,7 +2,6 @@
 // operand. Two more warpgroups, the consumers, do the mathematics.
 #pragma once
 
-#include "cuda/device/dispatch.cuh"
 #include "cuda/hopper/pipeline.cuh"
 
 namespace jsa::cuda::hopper {
@@ -12,6 +11,10 @@ constexpr int kConsumerThreads = 32 * kConsumerWarps;
 constexpr int kFirstConsumerWarp = 4;
 constexpr int kThreads = 32 * kFirstConsumerWarp + kConsumerThreads;
 constexpr int kMaxSharedBytes = 227 * 1024;
+
+// kBare has no masking and no addresses. A warp scheduler has only two consumer warps, so on short
+// lines even a branch that is not taken shows in the time.
+enum class Variant { kBare, kPlain };
 
 // For a consumer's lambda: across a function call, ptxas runs the products one by one.
 #define JSA_INLINED __attribute__((always_inline))
@@ -40,25 +43,6 @@ JSA_DEVICE void pass_turn(int group) { arrive_named<kConsumerThreads>(2 - group)
 
 // Heads of 192 have values of 128, and all others have values as wide as their keys.
 constexpr int value_size(int head_size) { return head_size == 192 ? 128 : head_size; }
-
-// As `with_variant`, with that further head size and the bare variant. A warp scheduler has only
-// two consumer warps, so on short lines even a branch that is not taken shows in the time.
-template <template <typename, int, Variant> class Config, typename Body>
-cudaError_t with_shape(const AttentionParams& p, const Launch& launch, Body body) {
-  const auto with_head_size = [&](auto variant) {
-    constexpr Variant kVariant = decltype(variant)::value;
-    if (launch.head_size != 192) return with_config<Config, kVariant>(p, launch, body);
-    if (p.value.width > value_size(192)) return cudaErrorInvalidValue;
-    return p.dtype == DType::kFloat16 ? body(Config<__half, 192, kVariant>{})
-                                      : body(Config<__nv_bfloat16, 192, kVariant>{});
-  };
-  const bool moves = p.query.addresses || p.key.addresses || p.accumulates;
-  if (p.scores.any_options())
-    return with_head_size(std::integral_constant<Variant, Variant::kOptions>{});
-  if (moves || p.masking.any_arrays() || p.masking.is_causal)
-    return with_head_size(std::integral_constant<Variant, Variant::kPlain>{});
-  return with_head_size(std::integral_constant<Variant, Variant::kBare>{});
-}
 
 // The block's shared memory, with its barriers initialised by `Storage::init`.
 template <typename Storage>

@@ -2,7 +2,7 @@
 // a queue. Producers and consumers follow that queue, so they know nothing of plans.
 #pragma once
 
-#include "cuda/device/options.cuh"
+#include "cuda/device/scores.cuh"
 #include "cuda/device/work.cuh"
 #include "cuda/hopper/roles.cuh"
 #include "cuda/hopper/tma.cuh"
@@ -23,7 +23,27 @@ struct PostedStep : Step {
   int batch, own_start;
   uint32_t flags;
   float sink;
-  HeadFactors<__half> scores;  // the same for both 16-bit types; not in the plain variant
+  // With a program, the head's HeadScores. The launcher sizes shared memory without knowing it, so
+  // consumers work out any further tables' matrices themselves.
+  static constexpr int kMostMatrices = 11;
+  float scale;
+  int matrices[kMostMatrices];
+
+  JSA_DEVICE HeadScores<float> scores(const Problem& p, const Tables& tables) const {
+    HeadScores<float> scores = HeadScores<float>::of(p, tables, batch, head);
+    if (Program::kIsCompiled) scores.scale = scale;
+    JSA_UNROLL
+    for (int n = 0; n < lesser(Program::kTables, kMostMatrices); ++n)
+      scores.matrices[n] = matrices[n];
+    return scores;
+  }
+
+  JSA_DEVICE void post(const HeadScores<float>& scores) {
+    scale = scores.scale;
+    JSA_UNROLL
+    for (int n = 0; n < lesser(Program::kTables, kMostMatrices); ++n)
+      matrices[n] = scores.matrices[n];
+  }
 };
 
 static __device__ const Words<kWordsPerRow> kNoPairs[kTile] = {};
@@ -60,8 +80,8 @@ class StepQueue {
   // The scheduler's whole job. Blocks draw their items from a counter that starts at zero. With
   // `staged_bits`, each step's bit mask comes with it, at its place there. All steps get the
   // flags in `always`.
-  template <Variant kVariant, Axis kOwn, int kStepRows>
-  JSA_DEVICE void post_all(const AttentionParams& p, const TileLists& lists,
+  template <Axis kOwn, int kStepRows>
+  JSA_DEVICE void post_all(const AttentionParams& p, const Tables& tables, const TileLists& lists,
                            const Schedule& schedule, const Workspace& workspace,
                            TileBits* staged_bits = nullptr, uint32_t always = 0) {
     Place place;
@@ -85,12 +105,10 @@ class StepQueue {
         slot.own_start = item.own_start;
         if (kOwn == Axis::kQuery && (flags & kFirst))
           slot.sink = sink_of<float>(p, item.batch, step.head);
-        if (has_options(kVariant) && !(flags & kFirst) && previous->head == step.head) {
-          slot.scores = previous->scores;
-        } else if (has_options(kVariant)) {
-          slot.scores = HeadFactors<__half>::of(p, item.batch, step.head);
-          // There are no draws past the last token. Any others will do.
-          if (flags & kNothing) slot.scores.key_draws -= step.start;
+        if constexpr (Program::kIsCompiled) {
+          slot.post(previous && previous->head == step.head
+                        ? previous->scores(p, tables)
+                        : HeadScores<float>::of(p, tables, item.batch, step.head));
         }
         if (step.mask.partial()) flags |= kPartial;
         if (step.mask.masked()) flags |= kMasked;
@@ -126,11 +144,5 @@ class StepQueue {
   Ring<kDepth> ring_;
   PostedStep steps_[kDepth];
 };
-
-// Clearing the counter is a launch of its own, which a short call would notice.
-inline cudaError_t clear_counter_if_used(const Schedule& schedule, const Launch& launch) {
-  if (schedule.num_items <= launch.multiprocessors) return cudaSuccess;
-  return cudaMemsetAsync(launch.workspace.counter, 0, sizeof(int), launch.stream);
-}
 
 }  // namespace jsa::cuda::hopper

@@ -1,226 +1,24 @@
-// Forward mode on Hopper, in five products a step. The warpgroups take turns to start products, so
-// one's exponentials overlap the other's.
-#include "cuda/device/dispatch.cuh"
-#include "cuda/device/mma.cuh"
-#include "cuda/device/tangent.cuh"
-#include "cuda/hopper/producer.cuh"
-#include "cuda/hopper/wgmma.cuh"
+#include "cuda/hopper/tangent.cuh"
+
+#include "cuda/hopper/launch.cuh"
 
 namespace jsa::cuda::hopper {
-namespace {
 
-constexpr int kConsumerRegisters = 232;
-
-template <typename T_, int kHeadSize_, Variant kVariant_>
-struct Config {
-  using T = T_;
-  static constexpr int kHeadSize = kHeadSize_;
-  static constexpr Variant kVariant = kVariant_;
-  // Every tile comes with its tangent, so shared memory holds half as many stages.
-  static constexpr int kStepKeys = kHeadSize <= 64 ? 128 : kHeadSize == 128 ? 64 : 32;
-  static constexpr int kStages = kHeadSize <= 128 ? 2 : 1;
-  // Steps of 64 keys would otherwise be bound by shared memory.
-  static constexpr bool kHoldsQuery = kHeadSize == 128 && kVariant == Variant::kPlain;
-  // So would steps of 32, where one product instead takes both the keys and their tangent.
-  static constexpr bool kStacksKeys = kHeadSize == 256;
-  using QueryTile = SharedTile<kTile, kHeadSize>;
-  using KeyTile = SharedTile<kStepKeys, kHeadSize>;
-  using ValueTile = KeyTile;
-};
-
-// An operand and its tangent.
-template <typename Tile>
-struct Pair {
-  Tile tiles[2];
-
-  JSA_DEVICE const Tile& operator[](int i) const { return tiles[i]; }
-
-  JSA_DEVICE void load(int i, Operand<> operand, TileOrigin origin, Barrier& loaded) {
-    operand.load(tiles[i], origin, loaded);
-  }
-};
-
-// The same as the upper and lower rows of one tile. To a product, it is the operand alone.
-template <typename Tile>
-struct StackedPair : SharedTile<2 * Tile::kRows, Tile::kColumns> {
-  using Both = SharedTile<2 * Tile::kRows, Tile::kColumns>;
-  static constexpr int kRows = Tile::kRows;
-
-  JSA_DEVICE const Both& both() const { return *this; }
-
-  JSA_DEVICE void load(int i, Operand<> operand, TileOrigin origin, Barrier& loaded) {
-    operand.template load<Both, kRows>(*this, origin, loaded, i * kRows);
-  }
-};
-
-template <typename C>
-struct Storage {
-  using KeyTile = typename C::KeyTile;
-
-  Pair<typename C::QueryTile> query[1];
-  std::conditional_t<C::kStacksKeys, StackedPair<KeyTile>, Pair<KeyTile>> key[C::kStages];
-  Pair<KeyTile> value[C::kStages];
-  char staging[kConsumerWarps][kStoreStagingBytes];
-  Ring<1> query_ring;
-  Ring<C::kStages> key_ring, value_ring;
-  StepQueue steps;
-
-  JSA_DEVICE void init() {
-    query_ring.init(kConsumerThreads);
-    key_ring.init(kConsumerWarps);
-    value_ring.init(kConsumerWarps);
-    steps.init(/*producers=*/3);
-  }
-};
-
-template <Axis kAxis, template <typename> class AnyPair, typename Tile, int kStages>
-JSA_DEVICE void produce_pairs(const TangentParams& p, const Operand<> (&operands)[2],
-                              StepQueue& steps, AnyPair<Tile> (&pairs)[kStages],
-                              Ring<kStages>& ring) {
-  Cursor<kStages> place;
-  steps.for_each([&](const PostedStep& step) {
-    if (kAxis == Axis::kQuery && !(step.flags & kFirst)) return;
-    const TileOrigin origin = kAxis == Axis::kQuery
-                                  ? TileOrigin{step.batch, step.own_start, step.head}
-                                  : TileOrigin{step.batch, step.start, p.key_head(step.head)};
-    JSA_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      if (kStages == 1) operands[i].prefetch<Tile>(origin);
-    }
-    Barrier& loaded = ring.acquire(place);
-    JSA_UNROLL
-    for (int i = 0; i < 2; ++i) pairs[place.stage()].load(i, operands[i], origin, loaded);
-    ring.commit(place);
-  });
-}
-
-template <typename C>
-JSA_DEVICE void consume(const TangentParams& p, Storage<C>& shared, int consumer_warp) {
-  using T = typename C::T;
-  const int group = consumer_warp / 4;
-  StepQueue::Place step_place;
-  Cursor<1> query_place;
-  Cursor<C::kStages> key_place, value_place;
-  TangentSums<T, C::kHeadSize> sums;
-  uint32_t held[C::kHeadSize / 16][4];
-  if (group == 1) pass_turn(group);
-  for (uint32_t flags; !((flags = shared.steps.wait(step_place)) & kEnd);
-       shared.steps.pop(step_place)) {
-    const PostedStep& step = shared.steps[step_place];
-    const Origin at{step.batch, step.head, step.own_start + 16 * consumer_warp, step.start};
-    if (flags & kFirst) sums.begin(p, at);
-    KeptEntries<C::kStepKeys> kept;
-    load_kept<Axis::kQuery>(kept, p, step, flags, at, step.mask.plan_bits);
-    const StepOptions<T, C::kVariant, Axis::kQuery, C::kStepKeys> options(p, step.scores, at);
-
-    float scores[C::kStepKeys / 2], d_scores[C::kStepKeys / 2];
-    const auto& query = shared.query[0];
-    const auto& key = shared.key[key_place.stage()];
-    if (flags & kFirst) {
-      shared.query_ring.wait(query_place);
-      if constexpr (C::kHoldsQuery) {
-        JSA_UNROLL
-        for (int i = 0; i < C::kHeadSize / 16; ++i) {
-          load_matrices<false>(
-              held[i], query[0].address(16 * consumer_warp + lane() % 16, 2 * i + lane() / 16));
-        }
-      }
-    }
-    shared.key_ring.wait(key_place);
-    take_turn(group);
-    if constexpr (C::kStacksKeys) {
-      float stacked[C::kStepKeys];
-      start_a_bt<T>(d_scores, query[1], 64 * group, key);
-      start_a_bt<T>(stacked, query[0], 64 * group, key.both());
-      pass_turn(group);
-      wait_for_products<0>();
-      settle(stacked);
-      settle(d_scores);
-      JSA_UNROLL
-      for (int i = 0; i < C::kStepKeys / 2; ++i) {
-        scores[i] = stacked[i];
-        d_scores[i] += stacked[C::kStepKeys / 2 + i];
-      }
-    } else {
-      start_a_bt<T>(d_scores, query[1], 64 * group, key[0]);
-      if constexpr (C::kHoldsQuery) {
-        start_a_bt<T>(scores, held, key[0]);
-        start_a_bt<T, /*kAdds=*/true>(d_scores, held, key[1]);
-      } else {
-        start_a_bt<T>(scores, query[0], 64 * group, key[0]);
-        start_a_bt<T, /*kAdds=*/true>(d_scores, query[0], 64 * group, key[1]);
-      }
-      pass_turn(group);
-      wait_for_products<0>();
-      settle(scores);
-      settle(d_scores);
-    }
-    shared.key_ring.release(key_place);
-    if (flags & kLast) shared.query_ring.release_each(query_place);
-    const float scale = C::kVariant == Variant::kPlain ? float(p.scale) : step.scores.scale;
-    uint32_t weights[C::kStepKeys / 4], d_weights[C::kStepKeys / 4];
-    sums.weigh(p, at, options, kept, flags & kPartial, scale, scores, d_scores, weights, d_weights);
-    settle(sums.d_lse);
-    settle(weights);
-    settle(d_weights);
-    shared.value_ring.wait(value_place);
-    take_turn(group);
-    start_add_a_b<T>(sums.d_out[0], d_weights, shared.value[value_place.stage()][0]);
-    start_add_a_b<T>(sums.d_out[0], weights, shared.value[value_place.stage()][1]);
-    pass_turn(group);
-    wait_for_products<0>();
-    settle(sums.d_out[0]);
-    settle(weights);
-    settle(d_weights);
-    shared.value_ring.release(value_place);
-    if (flags & kLast) sums.store(p, at, shared.staging[consumer_warp]);
-  }
-}
-
-template <typename C>
-__global__ void __launch_bounds__(kThreads, 1)
-    tangent_kernel(const __grid_constant__ TangentParams p, const __grid_constant__ TensorMaps maps,
-                   const __grid_constant__ TensorMaps d_maps,
-                   const __grid_constant__ Schedule schedule,
-                   const __grid_constant__ Workspace workspace) {
-  Storage<C>& shared = shared_storage<Storage<C>>();
-  take_role<kConsumerRegisters>(
-      [&] {
-        shared.steps.template post_all<C::kVariant, Axis::kQuery, C::kStepKeys>(
-            p, p.by_query, schedule, workspace);
-      },
-      [&](int producer) {
-        if (producer == 1) {
-          produce_pairs<Axis::kQuery>(p, {{p.query, maps.query}, {p.d_query, d_maps.query}},
-                                      shared.steps, shared.query, shared.query_ring);
-        } else if (producer == 2) {
-          produce_pairs<Axis::kKey>(p, {{p.key, maps.key}, {p.d_key, d_maps.key}}, shared.steps,
-                                    shared.key, shared.key_ring);
-        } else {
-          produce_pairs<Axis::kKey>(p, {{p.value, maps.value}, {p.d_value, d_maps.value}},
-                                    shared.steps, shared.value, shared.value_ring);
-        }
-      },
-      [&](int consumer_warp) JSA_INLINED { consume(p, shared, consumer_warp); });
-}
-
-}  // namespace
+using namespace tangent_pass;
 
 cudaError_t tangent(const TangentParams& p, const Launch& launch) {
-  return with_variant<Config, Variant::kOptions>(p, launch, [&](auto config) {
+  return with_config<Config>(p, launch, [&](auto config) {
     using C = decltype(config);
     Problem tangents = p;
     tangents.query = p.d_query, tangents.key = p.d_key, tangents.value = p.d_value;
     TensorMaps maps, d_maps;
     JSA_RETURN_IF_ERROR(describe_tensors<C>(maps, p));
     JSA_RETURN_IF_ERROR(describe_tensors<C>(d_maps, tangents));
-    Launch half_the_cache = launch;
-    half_the_cache.l2_bytes /= 2;
-    const auto schedule = Schedule::make<Axis::kQuery>(p, half_the_cache, p.query.heads, kTile);
+    const auto schedule =
+        Schedule::make<Axis::kQuery>(p, launch.l2_bytes / 2, p.query.heads, kTile);
     JSA_RETURN_IF_ERROR(clear_counter_if_used(schedule, launch));
-    return start_kernel(kListed<tangent_kernel<C>>,
-                        lesser(schedule.num_items, launch.multiprocessors), kThreads,
-                        sizeof(Storage<C>), launch, p, maps, d_maps, schedule, launch.workspace);
+    return start_persistent<Storage<C>>(Slot::kByQuery, kListed<tangent_kernel<C>>, schedule,
+                                        launch, p, maps, d_maps);
   });
 }
 

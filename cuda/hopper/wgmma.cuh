@@ -2,8 +2,6 @@
 // They run in the background; `wait_for_products` and `settle` bring their results back.
 #pragma once
 
-#include <numeric>
-
 #include "cuda/hopper/shared_tile.cuh"
 
 namespace jsa::cuda::hopper {
@@ -56,7 +54,7 @@ JSA_DEFINE_INSTRUCTIONS(__half, "f16")
 // clang-format on
 
 template <int kColumns>
-constexpr int kColumnsAtOnce = std::gcd(kColumns, 128);
+constexpr int kColumnsAtOnce = gcd(kColumns, 128);
 
 JSA_DEVICE void begin_product() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 JSA_DEVICE void commit_product() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/packed.h"
-#include "cuda/device/dispatch.cuh"
+#include "cuda/dispatch.cuh"
 
 namespace jsa::cuda::packed {
 

@@ -1,133 +1,16 @@
-// The backward pass of the row engine: by query, then by key, with no atomics.
-#include "cuda/rows/gather.cuh"
+#include "cuda/rows/backward.cuh"
+
+#include "cuda/rows/launch.cuh"
 
 namespace jsa::cuda::rows {
-namespace {
-
-template <typename Team_, Axis kOwn>
-class Backward {
-  static constexpr bool kOwnsKey = kOwn == Axis::kKey;
-
- public:
-  using Params = RowBackwardParams;
-  using Team = Team_;
-  using T = typename Team::T;
-  using Real = typename Team::Real;
-  using Pair = typename Team::Pair;
-  using Rules = PairRules<Real, kOwn, !Team::kIsPlain>;
-  using Item = typename Rules::Pair;
-  using Head = typename Team::Head;
-  static constexpr int kThreads = 128, kRegisters = Team::kRound > 1 ? 128 : 255;
-  static constexpr bool kHasGroups = kOwnsKey;
-
-  static int saved_width(const Params& p) { return p.key.width + (kOwnsKey ? p.value.width : 0); }
-  JSA_DEVICE static int offset(const Params& p, int batch) {
-    return Team::kIsPlain || kOwnsKey ? 0 : query_offset(p, batch);
-  }
-
-  JSA_INLINE static const RowLists& lists(const Params& p) {
-    return kOwnsKey ? p.by_key : p.by_query;
-  }
-
-  static Grid grid(const Params& p) {
-    const Tensor& own = kOwnsKey ? p.key : p.query;
-    return {p.batch, p.query.heads / own.heads, Divisor(own.heads), Divisor(own.tokens)};
-  }
-
-  JSA_DEVICE Backward(const Params& p, Line line) : p_(p), line_(line) {
-    const auto [batch, token, head] = line;
-    of_scores_ = Head(kOwnsKey ? p.key : p.query, batch, head)[token];
-    of_d_weights_ = Head(kOwnsKey ? p.value : p.d_out, batch, head)[token];
-    if (!kOwnsKey) {
-      totals_.value[0] = *p.row_max.row<Real>(batch, token, head);
-      totals_.value[1] = *p.log_sum.row<Real>(batch, token, head);
-      totals_.value[2] = Team::dot(of_d_weights_, Head(p.out, batch, head)[token]) -
-                         *p.d_lse.row<Real>(batch, token, head);
-    }
-  }
-
-  JSA_DEVICE void begin_head(int query_head) {
-    const int head = kOwnsKey ? query_head : p_.key_head(query_head);
-    first_head_ = Head(kOwnsKey ? p_.query : p_.key, line_.batch, head);
-    second_head_ = Head(kOwnsKey ? p_.d_out : p_.value, line_.batch, head);
-    all_totals_ = totals_of(query_head);
-    rules_ = Rules(p_, line_.batch, query_head, line_.token);
-  }
-
-  JSA_DEVICE Item look_up(Pair pair) const { return rules_.look_up(p_, pair.token, pair.place); }
-
-  JSA_DEVICE void gather(const Item& item) {
-    first_head_.gather(first_, item.token);
-    second_head_.gather(second_, item.token);
-    if (kOwnsKey && item.token >= 0) totals_ = all_totals_[int64_t{item.token} * p_.query.heads];
-  }
-
-  JSA_DEVICE void absorb(const Item& item) {
-    const auto logit = rules_.logit(p_, item, Team::dots(of_scores_, first_));
-    const Real d_weight = Team::dots(of_d_weights_, second_), dropout = Rules::dropout(p_, item);
-    const auto [row_max, log_sum, delta, spare] = totals_.value;
-    const Real weight = power_of_two((logit.value - row_max - log_sum) * Real(kLog2E));
-    const Real d_logit = weight * (d_weight * dropout - delta);
-    if (!kOwnsKey && Team::leads_pair()) row_sum_ += rules_.add_gradients(p_, p_, item, d_logit);
-    Team::add(gradient_, item.token < 0 ? 0 : d_logit * logit.slope, first_);
-    if (kOwnsKey) Team::add(d_value_, item.token < 0 ? 0 : weight * dropout, second_);
-  }
-
-  JSA_DEVICE void finish_sums() {
-    if (kOwnsKey || Team::kIsPlain) return;
-    row_sum_ = Team::over_pairs(row_sum_, [](Real a, Real b) { return a + b; });
-    if (Team::member() == 0) rules_.add_row_sum(p_, p_, row_sum_);
-  }
-
-  JSA_DEVICE void save(Real* piece) const {
-    Team::save(piece, gradient_, p_.key.width);
-    if (kOwnsKey) Team::save(piece + p_.key.width, d_value_, p_.value.width);
-  }
-
-  JSA_DEVICE void add_saved(const Real* piece) {
-    Team::add_saved(gradient_, 1, piece, p_.key.width);
-    if (kOwnsKey) Team::add_saved(d_value_, 1, piece + p_.key.width, p_.value.width);
-  }
-
-  JSA_DEVICE void store() const {
-    const auto [batch, token, head] = line_;
-    const Tensor& gradient = kOwnsKey ? p_.d_key : p_.d_query;
-    Team::store(gradient.result_row<T>(batch, token, head), gradient.width, gradient_,
-                rules_.scale(p_));
-    if (kOwnsKey) {
-      Team::store(p_.d_value.result_row<T>(batch, token, head), p_.d_value.width, d_value_, 1);
-    } else if (Team::member() == 0) {
-      totals_of(head)[int64_t{token} * p_.query.heads] = totals_;
-    }
-  }
-
- private:
-  using Totals = Vector<Real, 4>;
-
-  JSA_DEVICE Totals* totals_of(int head) const {
-    return reinterpret_cast<Totals*>(p_.totals.result_row<Real>(line_.batch, 0, head));
-  }
-
-  const Params& p_;
-  const Line line_;
-  typename Team::Row of_scores_, of_d_weights_;
-  Head first_head_, second_head_;
-  const Totals* all_totals_;
-  typename Team::Round first_ = {}, second_ = {};
-  Rules rules_;
-  Totals totals_ = {};
-  Real row_sum_ = 0;
-  typename Team::Sums gradient_ = {}, d_value_ = {};
-};
-
-}  // namespace
 
 cudaError_t backward(Axis own, const RowBackwardParams& p, const Launch& launch,
                      const Scratch& scratch) {
   return with_team(p, [&](auto team) {
     using Team = decltype(team);
-    return own == Axis::kQuery ? run_pass<Backward<Team, Axis::kQuery>>(p, launch, scratch)
-                               : run_pass<Backward<Team, Axis::kKey>>(p, launch, scratch);
+    return own == Axis::kQuery
+               ? run_pass<Backward<Team, Axis::kQuery>>(p, launch, scratch)
+               : run_pass<Backward<Team, Axis::kKey>>(p, launch, scratch, Slot::kByKey);
   });
 }
 

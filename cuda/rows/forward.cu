@@ -1,125 +1,13 @@
-// The forward pass of the row engine.
-#include "cuda/rows/gather.cuh"
+#include "cuda/rows/forward.cuh"
+
+#include "cuda/rows/launch.cuh"
 
 namespace jsa::cuda::rows {
-namespace {
-
-template <typename Team_>
-class Forward {
- public:
-  using Params = RowParams;
-  using Team = Team_;
-  using T = typename Team::T;
-  using Real = typename Team::Real;
-  using Pair = typename Team::Pair;
-  using Rules = PairRules<Real, Axis::kQuery, !Team::kIsPlain>;
-  using Item = typename Rules::Pair;
-  using Head = typename Team::Head;
-  static constexpr int kThreads = 128, kRegisters = Team::kIsPlain     ? 80
-                                                    : Team::kRound > 1 ? 128
-                                                                       : 255;
-  static constexpr bool kHasGroups = false;
-
-  static int saved_width(const Params& p) { return p.value.width + 2; }
-  JSA_DEVICE static int offset(const Params& p, int batch) {
-    return Team::kIsPlain ? 0 : query_offset(p, batch);
-  }
-  JSA_INLINE static const RowLists& lists(const Params& p) { return p.by_query; }
-
-  JSA_DEVICE static bool is_wanted(const Params& p, Line line) {
-    if (p.renews_above == 0) return true;
-    return fabs(*p.row_max.result_row<Real>(line.batch, line.token, line.head)) > p.renews_above;
-  }
-
-  static Grid grid(const Params& p) {
-    return {p.batch, 1, Divisor(p.query.heads), Divisor(p.query.tokens)};
-  }
-
-  JSA_DEVICE Forward(const Params& p, Line line)
-      : p_(p),
-        line_(line),
-        rules_(p, line.batch, line.head, line.token),
-        query_(Head(p.query, line.batch, line.head)[line.token]) {}
-
-  JSA_DEVICE void begin_head(int head) {
-    keys_ = Head(p_.key, line_.batch, p_.key_head(head));
-    values_ = Head(p_.value, line_.batch, p_.key_head(head));
-  }
-
-  JSA_DEVICE Item look_up(Pair pair) const { return rules_.look_up(p_, pair.token, pair.place); }
-
-  JSA_DEVICE void gather(const Item& item) {
-    keys_.gather(key_, item.token);
-    values_.gather(value_, item.token);
-  }
-
-  JSA_DEVICE void absorb(const Item& item) {
-    const Real logit = rules_.logit(p_, item, Team::dots(query_, key_)).value;
-    const Real score = item.token < 0 ? -INFINITY : logit;
-    // Any shift near the maximum will do, so most rounds leave it alone.
-    if (__any_sync(kAllLanes, score - shift_ > kHeadroom)) {
-      const Real top = Team::over_pairs(score, [](Real a, Real b) { return fmax(a, b); });
-      raise_shift(top - shift_ > kHeadroom ? top : shift_);
-    }
-    const Real weight = weight_of(score);
-    total_ += weight;
-    Team::add(out_, item.survives ? weight : 0, value_);
-  }
-
-  JSA_DEVICE void finish_sums() {
-    total_ = Team::over_pairs(total_, [](Real a, Real b) { return a + b; });
-  }
-
-  JSA_DEVICE void save(Real* piece) const {
-    Team::save(piece, out_, p_.value.width);
-    if (Team::member() == 0) piece[p_.value.width] = shift_, piece[p_.value.width + 1] = total_;
-  }
-
-  JSA_DEVICE void add_saved(const Real* piece) {
-    raise_shift(fmax(shift_, piece[p_.value.width]));
-    const Real weight = weight_of(piece[p_.value.width]);
-    total_ += weight * piece[p_.value.width + 1];
-    Team::add_saved(out_, weight, piece, p_.value.width);
-  }
-
-  JSA_DEVICE void store() const {
-    const auto [batch, token, head] = line_;
-    const RowResult<Real> result(p_, batch, token, head, shift_, total_);
-    if (Team::member() == 0) result.store_statistics(p_, batch, token, head);
-    if (p_.renews_above > 0) return;
-    Team::store(p_.out.result_row<T>(batch, token, head), p_.out.width, out_, result.factor);
-  }
-
- private:
-  static constexpr Real kHeadroom = 3;
-
-  JSA_DEVICE Real weight_of(Real score) const {
-    return power_of_two((score - shift_) * Real(kLog2E));
-  }
-
-  JSA_DEVICE void raise_shift(Real shift) {
-    const Real correction = power_of_two((shift_ - shift) * Real(kLog2E));
-    shift_ = shift;
-    total_ *= correction;
-    JSA_UNROLL
-    for (int i = 0; i < Team::kSize; ++i) out_[i] *= correction;
-  }
-
-  const Params& p_;
-  const Line line_;
-  const Rules rules_;
-  const typename Team::Row query_;
-  Head keys_, values_;
-  typename Team::Round key_ = {}, value_ = {};
-  Real shift_ = kLowest<Real>, total_ = 0;  // until finish_sums, of this lane's pairs only
-  typename Team::Sums out_ = {};
-};
-
-}  // namespace
 
 cudaError_t forward(const RowParams& p, const Launch& launch, const Scratch& scratch) {
+  const Slot slot = p.renews_above > 0 ? Slot::kRenewal : Slot::kByQuery;
   return with_team(
-      p, [&](auto team) { return run_pass<Forward<decltype(team)>>(p, launch, scratch); });
+      p, [&](auto team) { return run_pass<Forward<decltype(team)>>(p, launch, scratch, slot); });
 }
 
 }  // namespace jsa::cuda::rows

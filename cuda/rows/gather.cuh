@@ -87,7 +87,8 @@ JSA_DEVICE Line find_piece(const RowLists& lists, const Grid& grid, const Pieces
 template <typename Pass, typename Team = typename Pass::Team>
 __global__ void __launch_bounds__(Pass::kThreads, 65536 / Pass::kThreads / Pass::kRegisters)
     gather_kernel(const __grid_constant__ typename Pass::Params p, const Grid grid,
-                  const Pieces pieces, bool of_pieces, unsigned num_teams) {
+                  const Pieces pieces, bool of_pieces, unsigned num_teams,
+                  const __grid_constant__ Tables tables) {
   using Walk = typename Team::Walk;
   const RowLists& lists = Pass::lists(p);
   const unsigned index = blockIdx.x * (Pass::kThreads / Team::kLanes) + threadIdx.x / Team::kLanes;
@@ -118,7 +119,7 @@ __global__ void __launch_bounds__(Pass::kThreads, 65536 / Pass::kThreads / Pass:
     return saved_piece<typename Team::Real>(grid, pieces, lists.own_shift, {line.batch, row, head},
                                             number);
   };
-  Pass pass(p, line);
+  Pass pass(p, tables, line);
   const int members = Pass::kHasGroups && !of_pieces ? grid.group : 1;
   for (int member = 0; member < members; ++member) {
     const int head = first_head + member;
@@ -142,28 +143,6 @@ __global__ void __launch_bounds__(Pass::kThreads, 65536 / Pass::kThreads / Pass:
       pass.add_saved(saved(head, number));
   }
   if (needed) of_pieces ? pass.save(saved(first_head, piece)) : pass.store();
-}
-
-template <typename Pass>
-cudaError_t run_pass(const typename Pass::Params& p, const Launch& launch, const Scratch& scratch) {
-  const Grid grid = Pass::grid(p);
-  const RowLists& lists = Pass::lists(p);
-  const int64_t pairs = int64_t{lists.num_entries} << lists.other_shift;
-  const Pieces pieces{scratch.data, scratch.pieces, Pass::saved_width(p),
-                      static_cast<int>(ceil_div<int64_t>(pairs, scratch.pieces + 1))};
-  const int64_t piece_teams = int64_t{grid.batch} * grid.heads() * pieces.count << lists.own_shift;
-  if (piece_teams * pieces.width * sizeof(typename Pass::Real) > scratch.bytes) {
-    return cudaErrorInvalidValue;
-  }
-  const auto start = [&](bool of_pieces, int64_t teams) {
-    if (teams > INT32_MAX) return cudaErrorInvalidConfiguration;
-    const unsigned blocks = ceil_div<int64_t>(teams, Pass::kThreads / Pass::Team::kLanes);
-    if (blocks == 0) return cudaSuccess;
-    return start_kernel(kListed<gather_kernel<Pass>>, blocks, Pass::kThreads, 0, launch, p, grid,
-                        pieces, of_pieces, teams);
-  };
-  JSA_RETURN_IF_ERROR(start(true, piece_teams));
-  return start(false, int64_t{grid.batch} * grid.own_heads.value() * grid.tokens.value());
 }
 
 }  // namespace jsa::cuda::rows

@@ -1,5 +1,5 @@
 // sddmm and spmm as passes of the row engine.
-#include "cuda/rows/gather.cuh"
+#include "cuda/rows/launch.cuh"
 
 namespace jsa::cuda::rows {
 namespace {
@@ -25,7 +25,7 @@ class Sddmm {
     return {p.batch, 1, Divisor(1), Divisor(p.lists.padded_tokens())};
   }
 
-  JSA_DEVICE Sddmm(const Params& p, Line line)
+  JSA_DEVICE Sddmm(const Params& p, const Tables&, Line line)
       : p_(p),
         line_(line),
         own_(own_row(0)),
@@ -111,7 +111,7 @@ class Spmm {
     return {p.batch, 1, Divisor(slabs), Divisor(p.lists.own_tokens)};
   }
 
-  JSA_DEVICE Spmm(const Params& p, Line line)
+  JSA_DEVICE Spmm(const Params& p, const Tables&, Line line)
       : p_(p),
         line_(line),
         others_(p.second, line.batch, 0, first_column()),

@@ -1,8 +1,8 @@
 // The softmax of stored values, and its derivative. A few lanes read a row twice: to sum it up, and
 // to write it. Rows far longer than the average are left to the whole thread block.
 #include "common/row_walk.h"
-#include "cuda/device/dispatch.cuh"
 #include "cuda/device/softmax.cuh"
+#include "cuda/dispatch.cuh"
 
 namespace jsa::cuda::rows {
 namespace {

@@ -4,7 +4,6 @@
 #pragma once
 
 #include "common/pair_rules.h"
-#include "cuda/device/dispatch.cuh"
 #include "cuda/device/softmax.cuh"
 
 namespace jsa::cuda::rows {
@@ -60,7 +59,7 @@ struct Team {
       } else if constexpr (std::is_same_v<T, float>) {
         return __uint_as_float(words[i]);
       } else if constexpr (std::is_same_v<T, __half>) {
-        return __half2float(__ushort_as_half(words[i / 2] >> i % 2 * 16));
+        return float(bit_cast<__half>(static_cast<uint16_t>(words[i / 2] >> i % 2 * 16)));
       } else {
         return __uint_as_float(i % 2 ? words[i / 2] & 0xFFFF0000 : words[i / 2] << 16);
       }
@@ -197,29 +196,13 @@ struct Team {
   }
 };
 
-// Calls `body` with the smallest Team that holds an attention call's rows. Blocks, keywords and
-// float64 get fewer sizes, which keeps the build short.
-template <typename Body>
-cudaError_t with_team(const RowParams& p, Body body) {
-  return with_dtype(p.dtype, [&](auto element) {
-    using T = decltype(element);
-    constexpr int kMostVectors = ceil_div<int>(576 * sizeof(T), 16 * 32);
-    const int vectors = greater(p.key.width, p.value.width) * sizeof(T) / 16;
-    if constexpr (sizeof(T) < 8) {
-      const bool has_keywords =
-          p.masking.any_arrays() || p.scores.any_options() || p.scores.offsets;
-      if (p.by_query.block_shift() == 0 && !has_keywords) {
-        if (vectors <= 4) return body(Team<T, 4, 1, 4, false>{});
-        if (vectors <= 8) return body(Team<T, 8, 1, 4, false>{});
-        if (vectors <= 16) return body(Team<T, 16, 1, 4, false>{});
-        if (vectors <= 32) return body(Team<T, 32, 1, 4, false>{});
-      }
-    }
-    if (vectors <= 8) return body(Team<T, 8, 1, 4, true>{});
-    if (vectors <= 32) return body(Team<T, 32, 1, 4, true>{});
-    if (vectors <= 32 * kMostVectors) return body(Team<T, 32, kMostVectors, 1, true>{});
-    return cudaErrorInvalidValue;
-  });
-}
+// Of 16 bytes, in a lane's share of the widest row.
+template <typename T>
+constexpr int kMostVectors = ceil_div<int>(576 * sizeof(T), 16 * 32);
+
+// The team that takes blocks and keywords, for rows of at most so many vectors.
+template <typename T, int kVectors>
+using GeneralTeam = Team<T, kVectors <= 8 ? 8 : 32, kVectors <= 32 ? 1 : kMostVectors<T>,
+                         kVectors <= 32 ? 4 : 1, true>;
 
 }  // namespace jsa::cuda::rows

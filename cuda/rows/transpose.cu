@@ -3,7 +3,7 @@
 #include <cub/device/device_radix_sort.cuh>
 
 #include "common/row_walk.h"
-#include "cuda/device/dispatch.cuh"
+#include "cuda/dispatch.cuh"
 
 namespace jsa::cuda::rows {
 namespace {

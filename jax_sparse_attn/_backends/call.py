@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import jax
 import numpy as np
 
 from .._plans.engines import Plan
@@ -14,7 +15,9 @@ Direction = Literal["forward", "backward", "tangent"]
 
 @dataclass(frozen=True)
 class Call:
-    """It holds no keyword that drops pairs. Of the plan, only shapes and static fields are read."""
+    """Of the keywords, it tells only what may change the route. Of the plan, only shapes
+    and static fields are read.
+    """
 
     platform: str | None  # None for plain XLA
     direction: Direction
@@ -29,9 +32,8 @@ class Call:
     width: int
     value_width: int
     has_offset: bool
-    # The names of those among the biases and the slopes that are given, and are differentiated.
-    terms: frozenset[str]
-    moving_terms: frozenset[str]
+    has_sparse_bias: bool
+    moves_tables: bool  # the backward pass makes the gradient of one
 
     @staticmethod
     def of(
@@ -42,13 +44,7 @@ class Call:
         structure: Structure,
         *more: Any,
     ) -> "Call":
-        """`more` are a derivative's further operands. For a tangent, the last is the direction."""
-
-        def given(terms: Any) -> frozenset[str]:
-            return frozenset(
-                name for name, x in zip(Inputs._fields[3:6], terms, strict=False) if x is not None
-            )
-
+        """`more` are a derivative's further operands."""
         (queries, heads, width), (keys, key_heads, value_width) = (
             x.shape[-3:] for x in (inputs.query, inputs.value)
         )
@@ -66,8 +62,8 @@ class Call:
             width,
             value_width,
             structure.offsets is not None,
-            given(inputs[3:]),
-            given(more[-1][3:] if direction == "tangent" else options.wanted),
+            options.program is not None and options.program.sparse_bias is not None,
+            any(x is not None for x in options.wanted[:-1]),
         )
 
     @property
@@ -83,8 +79,9 @@ class Call:
         return self.platform == "cuda" and self.dtype.itemsize == 2 and self.head_size <= 256
 
     @property
-    def changes_scores(self) -> bool:
-        return bool(self.terms or self.options.softcap or self.options.dropout_rate)
+    def uses_tf32(self) -> bool:
+        """On a GPU's tiles."""
+        return self.dtype == np.float32 and self.options.precision != jax.lax.Precision.HIGHEST
 
     def for_each_device(self, heads: int) -> int:
         """Of so many heads in all examples."""

@@ -5,6 +5,7 @@ have the full batch shape. The plan has one more leading axis, for heads: of siz
 Keywords are tables `[..., heads, rows, columns]`, and None where they were not given.
 """
 
+import itertools
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._scores.program import Program
 from . import extensions
 
 
@@ -21,9 +23,7 @@ class Inputs(NamedTuple):
     query: Any  # [..., T, N, D]
     key: Any  # [..., S, K, D]
     value: Any  # [..., S, K, Dv]
-    bias: Any = None  # [..., N, T, S]
-    sparse_bias: Any = None  # [..., N, 1, stored pairs]
-    slopes: Any = None  # [..., N, 1, 1]
+    tables: tuple[Any, ...] = ()  # those that the score program reads
     sinks: Any = None  # [..., N, 1, 1]
 
 
@@ -76,12 +76,7 @@ class Structure(NamedTuple):
     plan: Any  # a Plan
     masking: Masking
     offsets: Any  # int32 [..., 1, 1, 1]: the first query's row in the plan
-    # int32 [..., 1, 1, T], for ALiBi. With one entry, the other queries follow on from that.
-    query_positions: Any
-    key_positions: Any  # int32 [..., 1, 1, S], for ALiBi and the ranges. Both count from 0 if None
     scale: Any  # [..., 1, 1, 1], positive, in place of the option
-    query_draws: Any  # int32 [..., N, 1, T], for dropout
-    key_draws: Any  # int32 [..., 1, 1, S]
 
 
 @dataclass(frozen=True)
@@ -89,16 +84,16 @@ class Options:
     scale: float = 1.0  # in attention, positive: kernels take a row's maximum before scaling
     is_causal: bool = False  # never with offsets
     pattern_has_rows: bool = True  # False if the plan keeps every pair
-    softcap: float = 0.0
-    dropout_rate: float = 0.0
+    program: Program | None = None
+    dropout_rate: float = 0.0  # the program says which weights survive
     reproducible: bool = False
     # Derivatives magnify the output's error, so then the keys are not split and merged.
     is_differentiated: bool = False
     # For a derivative: the outputs are of a softmax over more keys than the call has.
     is_partial: bool = False
-    # For the backward pass: None for each of both biases, the slopes and the sinks, or whether
-    # its gradient is shared along each of the last leading axes. It is then summed as it is made.
-    wanted: tuple[tuple[bool, ...] | None, ...] = (None,) * 4
+    # For the backward pass: for each table and then the sinks, None, or whether its gradient is
+    # shared along each of the last leading axes. It is then summed as it is made.
+    wanted: tuple[tuple[bool, ...] | None, ...] = ()
     precision: jax.lax.Precision = jax.lax.Precision.HIGHEST
     backend: str | None = None
     devices: int = 1  # set by the lowering: how many XLA may split the call over
@@ -119,10 +114,6 @@ def without_excluded_keys(inputs: Inputs, structure: Structure) -> Inputs:
     kept = structure.masking.key_mask[..., 0, 0, :, None, None]
     key, value = jax.tree.map(lambda x: jnp.where(kept, x, 0), (inputs.key, inputs.value))
     return inputs._replace(key=key, value=value)
-
-
-def survives(query_draws: jax.Array, key_draws: jax.Array, rate: float) -> jax.Array:
-    return (query_draws * key_draws).astype(np.uint32) >= np.uint32(rate * 2**32)
 
 
 def accumulator_dtype(dtype: Any) -> np.dtype[Any]:
@@ -162,7 +153,10 @@ def gradient_types(options: Options, inputs: Inputs, *others: Any) -> Inputs:
         return jax.ShapeDtypeStruct((*sizes, *x.shape[-2:]), x.dtype)
 
     dense = (jax.ShapeDtypeStruct(batch + x.shape[-3:], x.dtype) for x in inputs[:3])
-    return Inputs(*dense, *map(table, inputs[3:], options.wanted))
+    *tables, sinks = itertools.starmap(
+        table, itertools.zip_longest((*inputs.tables, inputs.sinks), options.wanted)
+    )
+    return Inputs._make((*dense, tuple(tables), sinks))
 
 
 def sum_to_type(x: jax.Array, like: Any) -> jax.Array:

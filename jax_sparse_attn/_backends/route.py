@@ -1,13 +1,12 @@
 """Which kernels run a call, and on what plan. `route` decides, and everything else follows it.
 
-It sees a `Call`, which holds none of the keywords that drop pairs: those never change the answer.
+It reads neither the masking nor the score program, so those keywords never change the answer.
 """
 
 import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from .._inputs import Shape
@@ -114,7 +113,7 @@ def route(call: Call) -> Route:
 def runs_on_tiles(call: Call) -> bool:
     """Whether the pattern's own tiles beat its rows."""
     plan = call.plan
-    if call.platform is None and (plan.rows_cut_tiles or "sparse_bias" in call.terms):
+    if call.platform is None and (plan.rows_cut_tiles or call.has_sparse_bias):
         return False
     if plan.fill is None:
         return plan.tiles is not None
@@ -133,9 +132,7 @@ def _suits_tiles(call: Call, fill: Fill) -> bool:
 
 def _has_tangent_kernel(call: Call) -> bool:
     on_tiles = runs_on_tiles(call) or _is_worth_reordering(call)
-    return (
-        call.fits_tensor_cores and on_tiles and not (call.terms - {"slopes"} or call.moving_terms)
-    )
+    return call.fits_tensor_cores and on_tiles
 
 
 def _is_worth_reordering(call: Call) -> bool:
@@ -161,7 +158,6 @@ def _on_tiles(call: Call, way: str, parts: tuple[Part, ...]) -> Route:
     lines = [x.tiles.lines for x in parts] or [(-(-call.queries // TILE), -(-call.keys // TILE))]
     if call.direction == "forward":
         packs = not parts and call.group > 1 and _is_decoding(call) and _key_repeats(call) == 1
-        packs &= not call.terms & {"slopes", "sparse_bias"}
         work_items = call.for_each_device(call.key_heads if packs else call.heads) * lines[0][0]
         return replace(found, packs_heads=packs, splits=_count_splits(call, parts, work_items))
     if call.direction == "tangent" or call.platform != "cuda":
@@ -188,7 +184,7 @@ def _tile_kernels(call: Call) -> tuple[Kernels, Kernels]:
         return Kernels(name, name), Kernels(name, name)
     size = _padded_head_size(call, smallest=32)
     mma = Kernels("mma", "mma", size)
-    if call.options.cuda_kernels == "mma" or call.terms - {"slopes"} or call.moving_terms:
+    if call.options.cuda_kernels == "mma":
         return mma, mma
     is_latent = 128 < call.width <= 192 and call.value_width <= 128 and call.direction != "tangent"
     return mma, Kernels("wgmma", "wgmma", 192 if is_latent else size)
@@ -219,7 +215,10 @@ def _blocks_to_gather(call: Call) -> SmallBlocks | None:
         return None
     on_tiles = runs_on_tiles(call)
     # Decoding on tiles splits the keys, and an offset's queries find their own lines of tiles.
-    if call.changes_scores or call.has_offset or (on_tiles and _is_decoding(call)):
+    if call.has_offset or (on_tiles and _is_decoding(call)):
+        return None
+    # Only the row kernels know the places of single entries.
+    if call.has_sparse_bias and plan.rows is not None and min(plan.rows.block) == 1:
         return None
     blocks, together = plan.shortcuts.blocks, _heads_together(call)
     if blocks is None:
@@ -273,10 +272,8 @@ def _on_lists(
 ) -> Route:
     heads, is_backward = call.examples * call.heads, call.direction == "backward"
     by_query, by_key = count_pieces(blocks.rows, heads, call.options.devices)
-    # Pieces would add to a row's sum in any order.
-    needs_one_order = call.options.reproducible and call.moving_terms
     pieces = (
-        by_query * (portable.by_query == "rows" and not needs_one_order),
+        by_query * (portable.by_query == "rows"),
         by_key * (portable.by_key == "rows" and is_backward),
     )
     rows = max(count * side for count, side in zip(pieces, blocks.rows.block, strict=True))
@@ -298,6 +295,6 @@ def _corrects_delta(found: Route) -> bool:
         return False
     if call.platform != "cuda":
         return call.dtype.itemsize == 2
-    is_highest = call.options.precision == jax.lax.Precision.HIGHEST
-    uses_tf32 = call.dtype == np.float32 and not is_highest and found.blocks is None
-    return bool(call.moving_terms) and (call.dtype.itemsize == 2 or uses_tf32)
+    return call.moves_tables and (
+        call.dtype.itemsize == 2 or (call.uses_tf32 and found.blocks is None)
+    )

@@ -1,6 +1,8 @@
 """Checks the arguments of `attention`, for the kernels and for the dense reference alike."""
 
+import inspect
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -28,6 +30,8 @@ class Arguments(NamedTuple):
     scale: float  # unless it is among the keywords
     is_causal: bool
     softcap: float  # or 0
+    score_mod: Callable[..., Any] | None
+    mask_mod: Callable[..., Any] | None
     dropout_rate: float
     broadcast_dropout: bool
     return_lse: bool
@@ -45,8 +49,9 @@ def check_arguments(
     """
     for name, given_value in given.items():
         if isinstance(given_value, (Mask, Pattern)):
+            kind = "a function" if name.endswith("_mod") else "an array"
             raise TypeError(
-                f"{name} takes an array, not a mask or a pattern: pass that as "
+                f"{name} takes {kind}, not a mask or a pattern: pass that as "
                 "pattern=, the fourth argument, and join masks with &"
             )
     query, key = checked_array("query", query), checked_array("key", key)
@@ -80,8 +85,20 @@ def check_arguments(
         dropout_rate=rate,
         precision=checked_precision(given["precision"]),
         backend=checked_backend(given["backend"]),
+        score_mod=_checked_function("score_mod", "score, b, h, i, j", given["score_mod"]),
+        mask_mod=_checked_function("mask_mod", "b, h, i, j", given["mask_mod"]),
         **{name: checked_flag(name, given[name]) for name in flags},
     )
+
+
+def _checked_function(name: str, parameters: str, function: Any) -> Any:
+    if function is None:
+        return None
+    try:
+        inspect.signature(function).bind(*parameters.split())
+    except TypeError:
+        raise TypeError(f"{name} must be a function of ({parameters}), got {function!r}") from None
+    return function
 
 
 def _own_layout(values: jax.Array, pattern: Pattern) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """The public attention function."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -40,6 +41,8 @@ def attention(
     sparse_bias: ArrayLike | None = None,
     alibi_slopes: ArrayLike | None = None,
     softcap: float | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    mask_mod: Callable[..., Any] | None = None,
     sinks: ArrayLike | None = None,
     dropout_rate: float = 0.0,
     dropout_rng: jax.Array | None = None,
@@ -53,8 +56,9 @@ def attention(
 
     A pair is kept if the pattern and every keyword keep it. A query with no kept key gives output
     0, lse -inf (or its sink) and zero gradients. Array keywords may change without a recompile.
-    Differentiable in query, key, value, scale, both biases, the slopes and the sinks, in forward
-    and reverse mode, to any order. Below, B is the batch axes, i a query's position and j a key's.
+    Differentiable in query, key, value, scale, both biases, the slopes, the sinks and what
+    `score_mod` closes over, in forward and reverse mode, to any order. Below, B is the batch axes,
+    i a query's position and j a key's.
 
     Args:
       query: `[..., T, N, D]`, in bfloat16, float16, float32 or float64.
@@ -65,9 +69,9 @@ def attention(
       scale: a number of any sign, or a traced scalar; by default `1 / sqrt(D)`.
       is_causal: keep `j <= i`.
       query_offset: an int or `[B]`: query t stands at position `offset + t`, for the pattern's
-        rows, `is_causal`, ALiBi and dropout. A mask is then compiled for `(S, S)`, a pattern may
-        have any number of rows, and a position outside them keeps nothing. But a pattern of T
-        rows, with T < S, has a row for each query as given.
+        rows, `is_causal`, ALiBi, dropout and both functions. A mask is then compiled for `(S, S)`,
+        a pattern may have any number of rows, and a position outside them keeps nothing. But a
+        pattern of T rows, with T < S, has a row for each query as given.
       segment_ids: ints `[B, T]`, or a tuple of `[B, T]` and `[B, S]`: keep equal ids.
       key_range: `(start, stop)`, each broadcasting to `[B, T]`: keep `start <= j < stop`.
       key_mask: `[B, S]`, nonzero keeps. What the excluded keys and values hold, NaN included,
@@ -78,6 +82,11 @@ def attention(
       sparse_bias: the same for each stored entry: broadcasts to `[B, N, *value layout]`.
       alibi_slopes: `[N]`: adds `-slope * abs(i - j)`.
       softcap: scores become `softcap * tanh(score / softcap)`, before those three are added.
+      score_mod: a JAX function of the scalars `(score, b, h, i, j)`, applied after all of those.
+        It returns the pair's logit, or -inf to drop it. `b` counts through the batch axes, and `h`
+        is the query head. It may index arrays that it closes over.
+      mask_mod: the same of `(b, h, i, j)`, which returns whether to keep the pair. The tiles that
+        it empties are skipped.
       sinks: `[N]`: one more logit in each softmax's denominator, with no value.
       dropout_rate: the share of weights that is dropped; the rest are divided by `1 - rate`.
       dropout_rng: a JAX key. What is dropped depends only on it and on (example, head, i, j).

@@ -91,7 +91,7 @@ def explain(
         kept,
         computed,
         max(map(_scratch_bytes, (ahead, back))),
-        tuple(_notes(ahead, is_hopper, kept, computed)),
+        tuple(_notes(ahead, kept, computed)),
     )
 
 
@@ -183,23 +183,17 @@ def _scratch_bytes(chosen: Route) -> int:
     return sum(sizes)
 
 
-def _notes(chosen: Route, is_hopper: bool, kept: int | None, computed: int) -> Iterator[str]:
-    call, name = chosen.call, _kernels(chosen, is_hopper).by_query
+def _notes(chosen: Route, kept: int | None, computed: int) -> Iterator[str]:
+    call = chosen.call
     if not chosen.is_compiled:
         yield "Plain XLA is much slower than the CPU and CUDA kernels, which backend=None runs."
         return
     if call.platform == "cuda" and not call.fits_tensor_cores:
         yield "The fastest GPU kernels take bfloat16 or float16, and heads of at most 256."
-    if is_hopper and name == "mma" and call.terms - {"slopes"}:
-        yield "A bias runs on slower kernels than wgmma. If it only masks, pass mask or key_mask."
-    if call.changes_scores or call.has_offset:
-        options = replace(call.options, softcap=0.0, dropout_rate=0.0)
-        plain = route(replace(call, options=options, terms=frozenset(), has_offset=False))
-        if plain.gathers and call.queries > TILE:
-            yield (
-                "With no query_offset, bias, ALiBi, softcap or dropout, this pattern would run as "
-                "gathered blocks, which is faster."
-            )
+    if call.has_offset and call.queries > TILE and route(replace(call, has_offset=False)).gathers:
+        yield "With no query_offset, this pattern would run as gathered blocks, which is faster."
+    if call.platform == "cuda" and call.options.program is not None:
+        yield "NVRTC compiles these kernels at their first call, and they are then cached on disk."
     if kept and call.queries >= TILE and computed > 4 * kept:
         yield (
             f"Only {kept / computed:.1%} of the computed pairs are kept. Order the tokens so "

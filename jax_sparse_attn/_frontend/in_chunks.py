@@ -14,6 +14,7 @@ import numpy as np
 
 from .._backends.operands import (
     Inputs,
+    Masking,
     Options,
     Outputs,
     Structure,
@@ -24,18 +25,16 @@ from .._plans.engines import Plan
 from .._plans.groups import ENTRIES_AT_ONCE, GroupedLists, rows_of_lists
 from .._plans.tiles import reshape_leading
 from .._primitives.attention import attend, checkpoint_policy
+from .._scores.nodes import INT, KEY, QUERY, ZERO, load, op
 
 # Each chunk gives a gradient for all keys. With this many entries to a key, that costs little.
 _ENTRIES_PER_KEY = 16
-# The axis of the queries, in the operands that have one.
+# The axis of the queries, in the operands that have one, beside the program's tables.
 _QUERY_AXES = {
     "query": -3,
-    "bias": -2,
-    "sparse_bias": -2,
     "mask": -2,
     "ranges": -1,
     "query_ids": -1,
-    "query_draws": -1,
     "groups": -2,
     "tokens": -2,
 }
@@ -48,7 +47,9 @@ def attend_in_chunks(
     rank, leading, queries = leading_rank(inputs), grouped.groups.shape[:-1], inputs.query.shape[-3]
     grouped = reshape_leading(grouped, len(leading), (1,) * (rank - len(leading)) + leading)
     tokens = jax.lax.broadcasted_iota(np.int32, (1,) * rank + (queries, 1), rank)
-    groups, sparse_bias = grouped.groups[..., None], inputs.sparse_bias
+    program, tables = options.program, {f"table{n}": x for n, x in enumerate(inputs.tables)}
+    stored = None if program is None else f"table{program.sparse_bias}"
+    groups, sparse_bias = grouped.groups[..., None], tables.get(stored or "")
     if structure.offsets is not None and queries:
         rows = tokens + structure.offsets
         exists = (rows >= 0) & (rows < groups.shape[-2])
@@ -57,7 +58,12 @@ def attend_in_chunks(
         if sparse_bias is not None and sparse_bias.shape[-2] > 1:
             sparse_bias = _take_rows(sparse_bias, rows)
     named = inputs._asdict() | structure._asdict() | structure.masking._asdict()
-    named |= {"groups": groups, "tokens": tokens, "sparse_bias": sparse_bias}
+    named |= tables | {"groups": groups, "tokens": tokens}
+    axes = _QUERY_AXES | {
+        name: -2 for n, name in enumerate(tables) if program and program.token_axes(n)[0]
+    }
+    if stored and sparse_bias is not None:
+        named[stored], axes[stored] = sparse_bias, -2
 
     matrices = groups.shape[:-2]
     if sparse_bias is not None:
@@ -68,49 +74,48 @@ def attend_in_chunks(
     count = max(min(-(-entries // most), queries), 1)
     chunks = {
         name: _split(named[name], axis, count, fill=-1 if name == "groups" else 0)
-        for name, axis in _QUERY_AXES.items()
+        for name, axis in axes.items()
         if named[name] is not None and named[name].shape[axis] == queries
     }
     # The chunks' gradients are summed in the dtype of what they share, so that is made wide.
     shared = {
         name: x.astype(accumulator_dtype(x.dtype))
-        for name in Inputs._fields
+        for name in ("key", "value", "sinks", *tables)
         if (x := named[name]) is not None and name not in chunks
+        if jnp.issubdtype(x.dtype, jnp.floating)
     }
 
     @partial(jax.checkpoint, policy=checkpoint_policy, prevent_cse=False)
     def one_chunk(chunk: dict[str, Any]) -> Outputs:
         narrow = {name: x.astype(named[name].dtype) for name, x in shared.items()}
-        return _attend(options, structure, grouped, named | narrow | chunk)
+        return _attend(options, grouped, named | narrow | chunk)
 
     out, *by_query = jax.lax.map(one_chunk, chunks)
     return Outputs(_join(out, -3, queries), *(_join(x, -2, queries) for x in by_query))
 
 
-def _attend(
-    options: Options, structure: Structure, grouped: GroupedLists, named: dict[str, Any]
-) -> Outputs:
+def _attend(options: Options, grouped: GroupedLists, named: dict[str, Any]) -> Outputs:
     def from_named(like: Any) -> Any:
-        return type(like)(*(named[name] for name in like._fields))
+        return like(*(named[name] for name in like._fields))
 
     keys = replace(grouped, groups=named["groups"][..., 0]).by_query()
     if options.is_causal:
         keys = jnp.where(keys <= named["tokens"], keys, -1)
-    inputs = Inputs(*(named[name] for name in Inputs._fields))
-    if inputs.sparse_bias is not None:
-        leading, layout = inputs.sparse_bias.shape[:-2], keys.shape[-2:]
-        biases = jnp.broadcast_to(inputs.sparse_bias, leading + layout)
-        inputs = inputs._replace(sparse_bias=jax.lax.collapse(biases, -2)[..., None, :])
-    first, positions = named["tokens"][..., :1, :], structure.query_positions
-    if inputs.slopes is not None:
-        positions = first if positions is None else positions + first
-    structure = from_named(structure)._replace(
+    tables = [named[f"table{n}"] for n in range(len(named["tables"]))]
+    if (program := options.program) is not None:
+        if (stored := program.sparse_bias) is not None:
+            biases = jnp.broadcast_to(tables[stored], tables[stored].shape[:-2] + keys.shape[-2:])
+            tables[stored] = jax.lax.collapse(biases, -2)[..., None, :]
+        first = load(len(tables), INT, ZERO, ZERO)
+        program = program.for_some_tokens(op("add", QUERY, first), KEY)
+        tables.append(named["tokens"][..., :1, :])
+    inputs = from_named(Inputs)._replace(tables=tuple(tables))
+    structure = from_named(Structure)._replace(
         plan=Plan(None, rows_of_lists(keys, grouped.num_keys)),
-        masking=from_named(structure.masking),
+        masking=from_named(Masking),
         offsets=None,
-        query_positions=positions,
     )
-    return attend(replace(options, is_causal=False), inputs, structure)
+    return attend(replace(options, is_causal=False, program=program), inputs, structure)
 
 
 def _take_rows(table: jax.Array, rows: jax.Array) -> jax.Array:

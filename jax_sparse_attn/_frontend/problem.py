@@ -26,13 +26,11 @@ from .._primitives.explicit_mesh import split_like
 from ..masks import Mask, causal
 from ..masks._mask import intersect
 from .arguments import Arguments
-from .dropout import draws
 from .keywords import Keywords, Sizes
+from .scores import Scoring
 
-# Kernels multiply the scale by log2(e), divide by it, and divide it by the softcap. These limits
-# keep that in range.
+# Kernels multiply the scale by log2(e), and divide by it. These limits keep that in range.
 _SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-60, 2.0**120
-_SOFTCAP_LIMITS = {"float32": 2.0**60, "float64": 2.0**900}
 
 
 @jax.tree_util.register_dataclass
@@ -43,8 +41,8 @@ class Problem:
     value: jax.Array
     source: Plan | GroupedLists | None  # None for a mask, which jit's caches would keep alive
     keywords: Keywords
+    scoring: Scoring
     options: Options = field(metadata={"static": True})
-    broadcast_dropout: bool = field(metadata={"static": True})
     pattern_rows: int | None = field(metadata={"static": True})  # as in Arguments
     causal_in_plan: bool = field(metadata={"static": True})
 
@@ -64,14 +62,13 @@ class Problem:
             scale=scale,
             is_causal=checked.is_causal and not in_plan,
             pattern_has_rows=has_rows,
-            softcap=_bounded_softcap(checked.softcap, query.dtype),
             dropout_rate=checked.dropout_rate,
             reproducible=checked.reproducible,
             precision=checked.precision,
             backend=checked.backend,
         )
-        static = options, checked.broadcast_dropout, checked.pattern_rows, in_plan
-        return Problem(query, checked.key, checked.value, source, keywords, *static)
+        rest = Scoring.of(checked), options, checked.pattern_rows, in_plan
+        return Problem(query, checked.key, checked.value, source, keywords, *rest)
 
     def plan_of(self, mask: Mask, shape: Shape) -> Plan:
         return cached_plan(intersect(mask, causal()) if self.causal_in_plan else mask, shape)
@@ -85,29 +82,26 @@ class Problem:
         sinks, common = self._sinks_and_common_alibi(Inputs(query, self.key, self.value))
         if sinks is not None and common is not None:
             sinks += common
-        scores = given.bias, given.sparse_bias, given.slopes, sinks
 
         masking = Masking(given.key_mask, given.mask, None, given.query_ids, given.key_ids)
         if given.starts is not None:
             starts = jnp.broadcast_to(given.starts, (*given.starts.shape[:-1], sizes.queries))
             masking = masking.within(starts, given.stops)
-        rows = positions = low_bits = None
+        rows = near = beyond = None
         if given.offsets is not None:
-            low_bits = given.offsets.low_bits
+            near = self._near_offsets()
+            if self.scoring.score_mod is not None:  # It sees the whole score.
+                beyond = self._distance_past_near_offsets()
             if self.pattern_rows is not None:
                 rows = given.offsets.nearest.clip(-sizes.queries, self.pattern_rows)
-            if given.slopes is not None:
-                positions = self._near_offsets()
             if options.is_causal:
                 tokens = jnp.arange(sizes.queries, dtype=np.int32)[(None,) * (query.ndim - 1)]
                 # The last key bounds the sum, which might otherwise overflow.
-                last = tokens + jnp.minimum(self._near_offsets(), sizes.keys - tokens)
+                last = tokens + jnp.minimum(near, sizes.keys - tokens)
                 options, masking = replace(options, is_causal=False), masking.up_to(last)
-        dropout: Any = None, None
-        if options.dropout_rate:
-            dropout = draws(given.dropout_rng, sizes, low_bits, self.broadcast_dropout)
-        structure = Structure(None, masking, rows, positions, None, scale, *dropout)
-        return options, Inputs(query, self.key, self.value, *scores), structure
+        program, tables = self.scoring.program(options, given, sizes, near, beyond)
+        inputs = Inputs(query, self.key, self.value, tables, sinks)
+        return replace(options, program=program), inputs, Structure(None, masking, rows, scale)
 
     def finish(self, outputs: Outputs) -> Outputs:
         """Takes the part of ALiBi that `operands` left out from the lse."""
@@ -130,9 +124,8 @@ class Problem:
         The second is what ALiBi takes from all of a head's scores for the way past `_near_offsets`.
         """
         given, slopes, distance = self.keywords, None, None
-        if given.offsets is not None and given.slopes is not None:
-            cut_off = abs(given.offsets.nearest - self._near_offsets()).astype(given.slopes.dtype)
-            slopes, distance = given.slopes, given.offsets.excess + cut_off
+        if given.offsets and given.slopes is not None and self.scoring.score_mod is None:
+            slopes, distance = given.slopes, self._distance_past_near_offsets()
         tables = split_like(lead, (given.sinks, given.misread, slopes, distance))
         sinks, misread, slopes, distance = tables
         if misread is not None:
@@ -140,6 +133,12 @@ class Problem:
             absent = np.array(-np.inf, accumulator_dtype(self.query.dtype))
             sinks = jnp.where(misread, np.nan, absent if sinks is None else sinks)
         return sinks, None if slopes is None else _rounded(slopes * distance)
+
+    def _distance_past_near_offsets(self) -> Any:
+        offsets = self.keywords.offsets
+        assert offsets is not None
+        cut_off = abs(offsets.nearest - self._near_offsets())
+        return offsets.excess + cut_off.astype(offsets.excess.dtype)
 
     def _near_offsets(self) -> jax.Array:
         """No farther out than puts all queries before, or after, all keys.
@@ -161,12 +160,6 @@ def _rounded(product: jax.Array) -> jax.Array:
     itself by whole units, and those go into an exponent.
     """
     return jnp.maximum(product, lowest(product))
-
-
-def _bounded_softcap(softcap: float, dtype: Any) -> float:
-    """A cap above the limit leaves scores as they are, and all below its inverse flatten them."""
-    limit = _SOFTCAP_LIMITS[str(accumulator_dtype(dtype))]
-    return max(softcap, 1 / limit) if 0 < softcap <= limit else 0.0
 
 
 def _fold_scale(query: jax.Array, scale: float) -> tuple[jax.Array, float]:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
-from .._backends.compiled import attention_calls, delta
+from .._backends.compiled import attention_calls, delta, nvrtc
 from .._backends.operands import (
     Inputs,
     Options,
@@ -28,7 +28,7 @@ from .._backends.operands import (
 )
 from .._backends.plain import xla
 from .shared_gradients import summed_in_turns
-from .tree_primitive import Rule, TreePrimitive, any_empty, filled, is_sought
+from .tree_primitive import Rule, TreePrimitive, any_empty, filled, is_sought, leaves_like
 
 _CHECKPOINT_NAME = "jax_sparse_attn.attention"
 checkpoint_policy = jax.checkpoint_policies.save_only_these_names(_CHECKPOINT_NAME)
@@ -88,20 +88,22 @@ def _linear_map_jvp(
     if jax.tree.leaves(d_linear):
         terms.append(primitive(options, inputs, structure, outputs, d_linear))
 
-    point, direction = [*inputs, *outputs], [*d_inputs, *d_outputs]
+    point, structure_of_point = jax.tree.flatten((inputs, outputs))
+    direction = leaves_like((inputs, outputs), (d_inputs, d_outputs))
     moving = [index for index, dx in enumerate(direction) if dx is not None]
 
     def as_function_of_point(*moved: jax.Array) -> Any:
         replaced = dict(zip(moving, moved, strict=True))
-        x = [replaced.get(index, fixed) for index, fixed in enumerate(point)]
-        trees = Inputs(*x[: len(inputs)]), structure, Outputs(*x[len(inputs) :]), linear
+        leaves = [replaced.get(index, fixed) for index, fixed in enumerate(point)]
+        moved_inputs, moved_outputs = jax.tree.unflatten(structure_of_point, leaves)
+        trees = moved_inputs, structure, moved_outputs, linear
         return primitive.on_shards(formula, options, *trees)
 
     if moving:
         at, along = [point[i] for i in moving], [direction[i] for i in moving]
         terms.append(jax.jvp(as_function_of_point, at, along)[1])
     if not terms:
-        return results, [None] * len(results)
+        return results, jax.tree.map(lambda _: None, results)
     return results, terms[0] if len(terms) == 1 else jax.tree.map(jnp.add, *terms)
 
 
@@ -138,9 +140,18 @@ def _kernel_backward(platform: str, options: Options, *trees: Any) -> Inputs:
     return delta.backward(platform, options, *trees)
 
 
+def unless_nvrtc_is_missing(kernel: Rule, plain: Rule) -> Rule:
+    def rule(platform: str, options: Options, *trees: Any) -> Any:
+        if platform == "cuda" and options.program is not None and nvrtc.is_missing_on_a_gpu():
+            return plain(replace(options, backend="xla"), *trees)
+        return kernel(platform, options, *trees)
+
+    return rule
+
+
 def _define_linear_map(primitive: TreePrimitive, types: Rule, plain: Rule, kernel: Rule) -> None:
     when_empty = partial(_zeros_if_empty, types)
-    primitive.define_backends(plain, kernel, when_empty)
+    primitive.define_backends(plain, unless_nvrtc_is_missing(kernel, plain), when_empty)
     primitive.define_jvp(
         partial(_linear_map_jvp, primitive, lambda *x: when_empty(*x) or plain(*x))
     )
@@ -148,14 +159,15 @@ def _define_linear_map(primitive: TreePrimitive, types: Rule, plain: Rule, kerne
 
 def _tangent_transpose(options: Options, *trees: Any) -> Any:
     *point, d_inputs, d_outputs = trees
-    wanted = tuple(
-        tuple(n == 1 for n in x.shape[:-2]) if is_sought(x) else None for x in d_inputs[3:]
-    )
+    tables = *d_inputs.tables, d_inputs.sinks
+    wanted = tuple(tuple(n == 1 for n in x.shape[:-2]) if is_sought(x) else None for x in tables)
     return backward(replace(options, wanted=wanted), *point, d_outputs)
 
 
 forward.define_jvp(_forward_jvp)
-forward.define_backends(xla.forward, attention_calls.forward, _empty_forward)
+forward.define_backends(
+    xla.forward, unless_nvrtc_is_missing(attention_calls.forward, xla.forward), _empty_forward
+)
 _define_linear_map(tangent, tangent_types, partial(xla.tangent, forward), attention_calls.tangent)
 _define_linear_map(
     backward,

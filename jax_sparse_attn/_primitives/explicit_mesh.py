@@ -142,6 +142,11 @@ def resharded(x: Any, sharding: jax.NamedSharding) -> Any:
     return jax.reshard(x, own.update(spec=sharding.spec) if sharding.mesh.empty else sharding)
 
 
+def replicated(x: Any) -> Any:
+    sharding = _type_of(x).sharding
+    return jax.reshard(x, sharding.update(spec=jax.P())) if any(sharding.spec) else x
+
+
 def vary_together(operands: Any) -> Any:
     """Under shard_map, casts every operand to vary over the same mesh axes.
 

@@ -1,6 +1,6 @@
-"""Bounds the memory of a backward pass that forms a shared bias's gradient for each example.
+"""Bounds the memory of a backward pass that forms a shared table's gradient for each example.
 
-Such a pass takes the examples, or the heads, that share the bias in turns.
+Such a pass takes the examples, or the heads, that share the table in turns.
 """
 
 import math
@@ -26,7 +26,7 @@ def summed_in_turns(rule: Rule, options: Options, *trees: Any, budget: int = 0) 
     # (axis, the part of it that stays whole, the rest). Heads go by group, then within groups.
     cuts = [(axis, 1, size) for axis, size in enumerate(batch)]
     for axis, whole, size in [*cuts, (last, 1, key_heads), (last, key_heads, heads // key_heads)]:
-        shared = [x for x in jax.tree.leaves(types[3:5]) if x.shape[axis] == 1]
+        shared = [x for x in jax.tree.leaves(types.tables) if x.shape[axis] == 1]
         held = sum(math.prod((*batch, heads, *x.shape[-2:])) for x in shared)
         # Each turn leaves every device a share.
         most = size // math.gcd(size, options.devices)

@@ -81,9 +81,10 @@ class TreePrimitive:
         def flat_rule(primals: Any, tangents: Any, *, options: Any, tree: Any) -> Any:
             tangents = tree.unflatten(_zeros_as_none(tangents))
             results, d_results = rule(options, tree.unflatten(primals), tangents)
-            pairs = [pair for pair in zip(results, d_results, strict=True) if pair[0] is not None]
-            return [x for x, _ in pairs], [
-                ad.Zero(jax.typeof(x).to_tangent_aval()) if dx is None else dx for x, dx in pairs
+            leaves = jax.tree.leaves(results)
+            return leaves, [
+                ad.Zero(jax.typeof(x).to_tangent_aval()) if dx is None else dx
+                for x, dx in zip(leaves, leaves_like(results, d_results), strict=True)
             ]
 
         ad.primitive_jvps[self._primitive] = flat_rule
@@ -106,11 +107,12 @@ class TreePrimitive:
             results = rule(
                 options, *trees, self._as_results(_zeros_as_none(cotangents), options, trees)
             )
+            sought, found = (leaves_like(trees[-1], x, counts_none=True) for x in (linear, results))
             return [None] * len(jax.tree.leaves(fixed)) + [
                 resharded(sum_to_type(result, x.aval), x.aval.sharding)
                 if ad.is_undefined_primal(x)
                 else None
-                for x, result in zip(linear, results, strict=True)
+                for x, result in zip(sought, found, strict=True)
                 if x is not None
             ]
 
@@ -137,6 +139,12 @@ class TreePrimitive:
             ]
         results = self._primitive.bind(*leaves, **params)
         return results, [0 if is_mapped else None] * len(results)
+
+
+def leaves_like(model: Any, tree: Any, counts_none: bool = False) -> list[Any]:
+    """What `tree` has, None included, where `model` has leaves."""
+    structure: Any = jax.tree.structure(model, lambda x: counts_none and x is None)
+    return [*structure.flatten_up_to(tree)]
 
 
 def is_sought(operand: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 from dataclasses import replace
 from typing import Any
 
@@ -142,7 +143,7 @@ def _across_devices(mesh: Any, axis: str, problem: Problem, schedule: Schedule) 
     if on_cpu or options.backend == "xla":
         dtype = accumulator_dtype(dtype)
     local = functools.partial(_on_device, options, axis, dtype)
-    inputs = _with_biases_to_split(inputs, schedule)
+    inputs = _with_tables_to_split(options, inputs, schedule)
     return problem.finish(map_over_tokens(local, mesh, axis, inputs, structure, schedule))
 
 
@@ -156,11 +157,10 @@ def _masking(
     if options.is_causal:
         masking = masking.up_to(tokens)
     # A unit that two devices share is padded with zeros on each. So is a query's row maximum
-    # there, which would let a bias overflow its weights unless its range of keys is empty.
+    # there, which would let the program overflow its weights unless its range of keys is empty.
     if masking.key_mask is None and not keys.is_aligned:
         masking = masking._replace(key_mask=jnp.ones((*leading, keys.length), bool))
-    terms = problem.keywords.bias, problem.keywords.sparse_bias, problem.keywords.slopes
-    if masking.ranges is None and not queries.is_aligned and jax.tree.leaves(terms):
+    if masking.ranges is None and not queries.is_aligned and options.program is not None:
         masking = masking.within(jnp.zeros_like(tokens), jnp.full_like(tokens, keys.length))
     # A step's plan ends with a whole unit, even where the pattern ends inside a block.
     if problem.pattern_rows is not None and problem.pattern_rows % queries.unit:
@@ -169,16 +169,21 @@ def _masking(
     return masking
 
 
-def _with_biases_to_split(inputs: Inputs, schedule: Schedule) -> Inputs:
-    bias, sparse_bias = PairTable.of(inputs.bias), None
-    if bias.values is not None and not bias.is_full:  # Its gradient is a sum over the steps.
-        bias = replace(bias, values=bias.values.astype(accumulator_dtype(inputs.query.dtype)))
-    if (entries := schedule.entries) is not None:
-        height, width = schedule.steps[0].plan.rows.block
-        *leading, pairs = inputs.sparse_bias.shape
-        missing = schedule.keys.devices * entries.share * height * width - pairs
-        sparse_bias = jnp.pad(inputs.sparse_bias, [(0, 0)] * len(leading) + [(0, missing)])
-    return inputs._replace(bias=bias, sparse_bias=sparse_bias)
+def _with_tables_to_split(options: Options, inputs: Inputs, schedule: Schedule) -> Inputs:
+    def to_split(number: int, values: jax.Array) -> PairTable:
+        assert options.program is not None
+        if number == options.program.sparse_bias and schedule.entries is not None:
+            height, width = schedule.steps[0].plan.rows.block
+            *leading, pairs = values.shape
+            missing = schedule.keys.devices * schedule.entries.share * height * width - pairs
+            padded = jnp.pad(values, [(0, 0)] * len(leading) + [(0, missing)])
+            return PairTable(padded, False, False, is_stored=True)
+        table = PairTable(values, *options.program.token_axes(number))
+        # The gradient of any other is a sum over the steps.
+        is_narrow = values.dtype == jnp.bfloat16 and not table.is_full
+        return replace(table, values=values.astype(np.float32)) if is_narrow else table
+
+    return inputs._replace(tables=tuple(itertools.starmap(to_split, enumerate(inputs.tables))))
 
 
 def _on_device(
@@ -196,7 +201,9 @@ def _on_device(
     inputs = map_inputs(by_query, by_key, inputs)
     structure = map_structure(by_query, by_key, structure)
     if schedule.entries is not None:
-        inputs = inputs._replace(sparse_bias=schedule.entries.deliver(axis, inputs.sparse_bias))
+        deliver = functools.partial(schedule.entries.deliver, axis)
+        tables = (replace(x, values=deliver(x.values)) if x.is_stored else x for x in inputs.tables)
+        inputs = inputs._replace(tables=tuple(tables))
     widened = inputs._replace(query=inputs.query.astype(dtype))
     outputs = attend_in_steps(options, axis, widened, structure, schedule)
     return map_outputs(by_query, outputs._replace(out=outputs.out.astype(inputs.query.dtype)))

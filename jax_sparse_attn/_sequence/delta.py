@@ -5,7 +5,6 @@ error. `drift` gives one step's part of that movement. Its transpose is the row 
 gradient, from the pass with which `_backends/compiled/delta.py` corrects a call on one device.
 """
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,16 +16,15 @@ from .._backends.compiled import attention_calls
 from .._backends.merging import cotangent_through_merge, tangent_through_merge
 from .._backends.operands import Inputs, Options, Outputs, Structure, leading_rank, output_types
 from .._backends.route import route
-from .._primitives.attention import forward
+from .._primitives.attention import forward, unless_nvrtc_is_missing
 from .._primitives.tree_primitive import Rule, TreePrimitive, any_empty, filled
 
 
 def needs_correction(options: Options, inputs: Inputs, d_inputs: Inputs) -> bool:
-    """Only the gradients of the biases and slopes are finer than a rounded output."""
+    """Only the tables' gradients are finer than a rounded output."""
     dtype, is_exact = inputs.query.dtype, options.precision == jax.lax.Precision.HIGHEST
     uses_tf32 = dtype == "float32" and not is_exact and options.backend is None
-    terms = d_inputs.bias, d_inputs.sparse_bias, d_inputs.slopes
-    return bool(jax.tree.leaves(terms)) and (dtype.itemsize == 2 or uses_tf32)
+    return bool(jax.tree.leaves(d_inputs.tables)) and (dtype.itemsize == 2 or uses_tf32)
 
 
 def _drift_types(options: Options, *trees: Any) -> Outputs:
@@ -58,10 +56,7 @@ def _row_sums(
         own = forward(options, inputs, structure)
         return Outputs(None, cotangent_through_merge(own, outputs, d_outputs).log_sum)
     point = inputs, structure, outputs, d_outputs
-    call = Call.of(platform, "backward", options, *point)
-    chosen = route(
-        replace(call, moving_terms=call.terms)
-    )  # The kernels of those gradients measure.
+    chosen = route(Call.of(platform, "backward", options, *point))
     return Outputs(None, attention_calls.row_sums(chosen, *point))
 
 
@@ -80,7 +75,7 @@ def _linear_map(name: str, types: Rule, plain: Rule, kernel: Rule) -> TreePrimit
             return results, Outputs(None, None)
         return results, primitive(options, *primals[:-1], tangents[-1])
 
-    primitive.define_backends(plain, kernel, when_empty)
+    primitive.define_backends(plain, unless_nvrtc_is_missing(kernel, plain), when_empty)
     primitive.define_jvp(jvp)
     return primitive
 

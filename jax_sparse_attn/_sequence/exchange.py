@@ -9,20 +9,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._backends.operands import Inputs, Masking, Outputs, Structure
+from .._backends.operands import Inputs, Masking, Options, Outputs, Structure
 from .._plans.rows import count_up_to
+from .._scores.nodes import INT, KEY, QUERY, ZERO, Node, load, op
 from .entries import send_on
 from .schedule import Layout, Schedule, Step
 
 # Takes an array and its token axis.
 Move = Callable[[Any, int], Any]
-Operands = TypeVar("Operands", Inputs, Masking, Structure)
+Operands = TypeVar("Operands", Inputs, Masking)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class PairTable:
-    """A dense mask or bias. Its rows go with the queries; a single row goes with the keys.
+    """A dense mask, or a table of the program. Its rows go with the queries, and a single row with
+    the keys. With neither, every device has all of it.
 
     The flags say which axes do not broadcast, which the shape of a shard of one token cannot.
     """
@@ -30,6 +32,7 @@ class PairTable:
     values: Any
     has_rows: bool = field(metadata={"static": True})
     has_columns: bool = field(metadata={"static": True})
+    is_stored: bool = field(default=False, metadata={"static": True})  # see entries.py
 
     @staticmethod
     def of(table: jax.Array | None) -> "PairTable":
@@ -49,7 +52,7 @@ class PairTable:
 
 def map_inputs(by_query: Move, by_key: Move, inputs: Inputs) -> Inputs:
     moved = _moved(inputs, -3, query=by_query, key=by_key, value=by_key)
-    return moved._replace(bias=inputs.bias.moved(by_query, by_key))
+    return moved._replace(tables=tuple(x.moved(by_query, by_key) for x in inputs.tables))
 
 
 def map_outputs(by_query: Callable[..., Any], *outputs: Outputs) -> Outputs:
@@ -61,8 +64,7 @@ def map_structure(by_query: Move, by_key: Move, structure: Structure) -> Structu
     masking = _moved(
         structure.masking, -1, ranges=by_query, query_ids=by_query, key_ids=by_key, key_mask=by_key
     )
-    masking = masking._replace(mask=masking.mask.moved(by_query, by_key))
-    return _moved(structure, -1, query_draws=by_query, key_draws=by_key)._replace(masking=masking)
+    return structure._replace(masking=masking._replace(mask=masking.mask.moved(by_query, by_key)))
 
 
 def _moved(tree: Operands, axis: int, **moves: Move) -> Operands:
@@ -121,7 +123,9 @@ class Exchange:
         ]
         return jnp.concatenate(received or [x], axis)
 
-    def operands(self, inputs: Inputs, structure: Structure) -> tuple[Inputs, Structure]:
+    def operands(
+        self, options: Options, inputs: Inputs, structure: Structure
+    ) -> tuple[Options, Inputs, Structure]:
         mask = self._with_own_columns(structure.masking.mask)
         structure = structure._replace(masking=structure.masking._replace(mask=mask))
         structure = map_structure(self.take_queries, self.take_keys, structure)
@@ -129,20 +133,31 @@ class Exchange:
         structure = structure._replace(
             plan=self.step.plan, masking=masking, offsets=self._offsets(structure.offsets)
         )
-        if inputs.slopes is not None:
-            structure = self._with_positions(structure, inputs.query.ndim)
-        if masking.ranges is not None and structure.key_positions is None:
+        if masking.ranges is not None:
             masking = masking._replace(ranges=self._keys_before(masking.ranges))
-        return self.inputs(inputs, like=inputs), structure._replace(masking=masking)
+        taken = self.inputs(inputs, like=inputs)
+        if options.program is not None:
+            (queries, by_query), (keys, by_key) = (
+                self._whole_sequence(axis, len(inputs.tables) + axis, inputs.query.ndim)
+                for axis in (0, 1)
+            )
+            options = replace(options, program=options.program.for_some_tokens(queries, keys))
+            taken = taken._replace(tables=(*taken.tables[:-2], by_query, by_key))
+        return options, taken, structure._replace(masking=masking)
 
     def inputs(self, given: Inputs, like: Inputs) -> Inputs:
         """The step's inputs, or their tangents. Keys travel as those of `like` do."""
         take_keys = partial(self.take_keys, dtype=like.key.dtype)
         taken = _moved(given, -3, query=self.take_queries, key=take_keys, value=take_keys)
         query, key, value = jax.tree.map(lambda x: x.astype(like.query.dtype), taken[:3])
-        bias = self._with_own_columns(given.bias).moved(self.take_queries, self.take_keys).values
-        sparse_bias = self._take_entries(given.sparse_bias, heads=like.query.shape[-2])
-        return Inputs(query, key, value, bias, sparse_bias, given.slopes)
+        tables = tuple(
+            self._take_entries(x.values, heads=like.query.shape[-2])
+            if x.is_stored
+            else self._with_own_columns(x).moved(self.take_queries, self.take_keys).values
+            for x in given.tables
+        )
+        # The last two are for the positions, which have no tangents.
+        return Inputs(query, key, value, (*tables, None, None))
 
     def _with_own_columns(self, table: PairTable) -> PairTable:
         if table.values is None or not table.is_full:
@@ -170,18 +185,19 @@ class Exchange:
         rows: jax.Array = offsets + (first - first_row) * self.queries.unit
         return rows
 
-    def _with_positions(self, structure: Structure, ndim: int) -> Structure:
-        """For ALiBi, in the shortest form, which kernels read most quickly."""
-        queries, keys = (
-            _positions(layout, units)[(None,) * (ndim - 1)]
-            for layout, units in ((self.queries, self.step.queries), (self.keys, self.step.keys))
-        )
-        queries = queries[..., :1] if self.step.contiguous[0] else queries
-        if structure.query_positions is not None:
-            queries = queries + structure.query_positions
-        if self.step.contiguous[1]:
-            return structure._replace(query_positions=queries - keys[..., :1])
-        return structure._replace(query_positions=queries, key_positions=keys)
+    def _whole_sequence(self, axis: int, number: int, ndim: int) -> tuple[Node, jax.Array]:
+        """Where the step's queries or keys stand in it, and the table of that `number` which tells.
+
+        Tokens that follow each other need only the first, which kernels read most quickly.
+        """
+        layout, units = (self.keys, self.step.keys) if axis else (self.queries, self.step.queries)
+        positions = _positions(layout, units)[(None,) * (ndim - 1)]
+        if self.step.contiguous[axis]:
+            first = load(number, INT, ZERO, ZERO)
+            return op("add", KEY if axis else QUERY, first), positions[..., :1]
+        if axis:
+            return load(number, INT, ZERO, KEY), positions
+        return load(number, INT, QUERY, ZERO), positions.mT
 
     @cached_property
     def _query_places(self) -> jax.Array:

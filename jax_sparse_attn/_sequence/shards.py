@@ -42,8 +42,11 @@ def map_over_tokens(
     steps = tuple(replace(x, plan=None, entries=None) for x in schedule.steps)
     operands, lists = (inputs, structure, plans), replace(schedule, steps=steps)
     input_specs = map_inputs(with_tokens, with_tokens, specs_of(inputs))
-    if inputs.sparse_bias is not None:
-        input_specs = input_specs._replace(sparse_bias=with_tokens(input_specs.sparse_bias, -1))
+    by_share = (
+        replace(x, values=with_tokens(x.values, -1)) if x.is_stored else x
+        for x in input_specs.tables
+    )
+    input_specs = input_specs._replace(tables=tuple(by_share))
     specs = (
         input_specs,
         map_structure(with_tokens, with_tokens, specs_of(structure)),

@@ -30,7 +30,7 @@ def attend_in_steps(
     options: Options, mesh_axis: str, inputs: Inputs, structure: Structure, schedule: Schedule
 ) -> Outputs:
     def merge_step(exchange: Exchange, total: Outputs) -> Outputs:
-        part = forward(options, *exchange.operands(inputs, structure))
+        part = forward(*exchange.operands(options, inputs, structure))
         part = part._replace(out=part.out.astype(total.out.dtype))
         if exchange.step is not schedule.steps[0]:
             part = merge_parts([map_outputs(exchange.take_queries, total), part])
@@ -59,8 +59,8 @@ def _jvp(options: Options, mesh_axis: str, primals: Any, tangents: Any) -> tuple
     ) -> Outputs:
         def add_step(exchange: Exchange, total: Outputs) -> Outputs:
             own_outputs = map_outputs(exchange.take_queries, outputs)
-            point = *exchange.operands(inputs, structure), own_outputs
-            part = linear_map(options, *point, operand(exchange))
+            point = *exchange.operands(options, inputs, structure), own_outputs
+            part = linear_map(*point, operand(exchange))
             part = part._replace(out=part.out.astype(total.out.dtype))
             return map_outputs(partial(exchange.put_queries, add=True), total, part)
 

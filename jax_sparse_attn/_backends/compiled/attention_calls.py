@@ -1,13 +1,12 @@
 """Attention on the compiled kernels: shapes their operands, and finishes their results."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
+from ..._scores import derivatives
 from ..call import Call
 from ..merging import by_head, merge_parts, merge_stacked, sink_weights
 from ..operands import (
@@ -28,6 +27,7 @@ from ..plain import xla
 from ..route import Route, route
 from .call_operands import pad_rows
 from .in_parts import PartRunner
+from .table_gradients import TableGradients
 
 Array = jax.Array
 
@@ -47,7 +47,9 @@ def forward(platform: str, options: Options, inputs: Inputs, structure: Structur
     if chosen.packs_heads:
         rows = chosen.call.queries * group, chosen.call.key_heads
         types = [x.update(shape=(*x.shape[:rank], *rows, *x.shape[rank + 2 :])) for x in types]
-    results, _ = runner.run(padded, structure, (), types, empty=(0, *[lowest(types[1])] * 2))
+    program = options.program and derivatives.without_rules(options.program)
+    empty = 0, *[lowest(types[1])] * 2
+    results, _ = runner.run(program, padded, structure, (), types, empty)
     out, *statistics = runner.fold(0, results, rank, lambda x: merge_stacked(Outputs(*x)))
 
     if chosen.packs_heads:
@@ -71,17 +73,20 @@ def tangent(
     chosen = route(Call.of(platform, "tangent", *point))
     if not chosen.is_compiled:
         return xla.tangent(partial(forward, platform), *point)
-    pairs = zip(inputs[:3], d_inputs, strict=False)
-    moving = Inputs(*(jnp.zeros_like(x) if dx is None else dx for x, dx in pairs))
+    pairs = zip(inputs[:3], d_inputs[:3], strict=True)
+    query, key, value = (jnp.zeros_like(x) if dx is None else dx for x, dx in pairs)
     padded, d_padded = (
         _padded(chosen, without_excluded_keys(x, structure))
-        for x in (inputs._replace(sinks=None), moving)
+        for x in (inputs._replace(sinks=None), Inputs(query, key, value))
     )
     more = pad_rows(outputs.out), *outputs[1:], *d_padded[:3]
-    runner = PartRunner(chosen, axes=(0, 0))
-    results, _ = runner.run(
-        padded, structure, more, tangent_types(options, padded, structure, more)[:2]
-    )
+    # The tables' tangents follow the tables.
+    count = len(inputs.tables)
+    numbers = tuple((n, count + n) for n, x in enumerate(d_inputs.tables) if x is not None)
+    program = options.program and derivatives.with_tangent(options.program, numbers)
+    padded = padded._replace(tables=inputs.tables + d_inputs.tables)
+    runner, types = PartRunner(chosen, axes=(0, 0)), tangent_types(options, padded, structure, more)
+    results, _ = runner.run(program, padded, structure, more, types[:2])
     d_out, d_lse = runner.fold(0, results, inputs.query.ndim - 3, _add_copies)
     d_out = d_out[..., : inputs.value.shape[-1]]
     if d_inputs.sinks is not None:
@@ -102,9 +107,8 @@ def backward(
     """All but the sinks' gradient."""
     wanted = gradient_types(chosen.call.options, inputs, structure, outputs, d_outputs)
     runner = PartRunner(chosen, axes=(0, 1, 1))
-    sums = _sum_types(chosen.call.options, inputs, wanted, runner.spill(0))
-    named = {f"d_{name}": x for name, x in sums.items()}
-    gradients, tables = _run_backward(chosen, named, inputs, structure, outputs, d_outputs)
+    tables = TableGradients.of(chosen.call.options, inputs, wanted)
+    gradients, sums = _run_backward(chosen, tables, inputs, structure, outputs, d_outputs)
     rank = inputs.query.ndim - 3
     gradients = runner.fold(0, gradients[:1], rank, _add_copies) + runner.fold(
         1, gradients[1:3], rank, _add_copies
@@ -113,40 +117,33 @@ def backward(
         sum_head_groups(gradient[..., : like.shape[-1]], like)
         for gradient, like in zip(gradients, inputs[:3], strict=True)
     )
-    others = zip(sums, tables, strict=True)
-    return Inputs(
-        query, key, value, **{name: sum_to_type(x, getattr(wanted, name)) for name, x in others}
-    )
+    return Inputs(query, key, value, jax.tree.map(sum_to_type, sums, wanted.tables))
 
 
 def row_sums(chosen: Route, inputs: Inputs, structure: Structure, *outputs: Outputs) -> Array:
     """Of the logits' gradient as `backward` forms it, `[..., T, N]`."""
-    like, runner = (
-        tangent_types(chosen.call.options, inputs, structure, outputs).log_sum,
-        PartRunner(chosen, axes=(0,)),
-    )
-    *batch, queries, heads = like.shape
-    table = like.update(shape=(*batch, heads, queries + runner.spill(0), 1))
-    _, (sums,) = _run_backward(chosen, {"row_sums": table}, inputs, structure, *outputs)
-    return runner.fold(0, [sums[..., 0].mT], len(batch), _add_copies)[0]
+    options = chosen.call.options
+    like = tangent_types(options, inputs, structure, outputs).log_sum
+    tables = TableGradients.of_row_sums(options, like)
+    _, (sums,) = _run_backward(chosen, tables, inputs, structure, *outputs)
+    transposed: Array = sums[..., 0].mT
+    return transposed
 
 
 def _run_backward(
     chosen: Route,
-    sums: dict[str, jax.ShapeDtypeStruct],
+    tables: TableGradients,
     inputs: Inputs,
     structure: Structure,
     outputs: Outputs,
     d_outputs: Outputs,
-) -> tuple[list[Array], list[Array]]:
-    """The gradients as the kernels leave them, and the optional results in `sums`."""
+) -> tuple[list[Array], tuple[Any, ...]]:
+    """The gradients as the kernels leave them, and those of the tables."""
     options, on_tiles = chosen.call.options, chosen.blocks is None
     padded = _padded(chosen, without_excluded_keys(inputs, structure) if on_tiles else inputs)
     pad = pad_rows if chosen.call.platform == "cuda" else lambda x: x
     more = pad(outputs.out), *outputs[1:], pad(d_outputs.out), d_outputs.log_sum
-    query, *by_key = gradient_types(replace(options, wanted=(None,) * 4), padded, structure, more)[
-        :3
-    ]
+    query, *by_key = gradient_types(options, padded, structure, more)[:3]
     types, splits = [query], chosen.group_splits
     for x in by_key:
         shape = (*x.shape[:-2], x.shape[-2] * splits, x.shape[-1])
@@ -154,7 +151,8 @@ def _run_backward(
     if not on_tiles:  # The pass by query leaves four numbers a query for the pass by key.
         types.append(jax.ShapeDtypeStruct((*query.shape[:-1], 4), accumulator_dtype(query.dtype)))
     runner = PartRunner(chosen, axes=(0, 1, 1, 0)[: len(types)])
-    return runner.run(padded, structure, more, types, sums=sums)
+    gradients, sums = runner.run(tables.program, padded, structure, more, types, sums=tables.types)
+    return gradients, tables.finish(sums)
 
 
 def _padded(chosen: Route, inputs: Inputs) -> Inputs:
@@ -174,24 +172,3 @@ def _heads_from_rows(x: Array, group: int) -> Array:
     *batch, rows, key_heads, width = x.shape
     grouped = x.reshape(*batch, rows // group, group, key_heads, width).swapaxes(-2, -3)
     return grouped.reshape(*batch, rows // group, key_heads * group, width)
-
-
-def _sum_types(
-    options: Options, inputs: Inputs, wanted: Inputs, spill: int
-) -> dict[str, jax.ShapeDtypeStruct]:
-    """Where kernels add up the gradients of the scores' terms, with atomics.
-
-    For reproducible results every pair gets a place of its own, and XLA adds those up.
-    """
-    *batch, queries, heads, _ = wanted.query.shape
-    shapes = {}
-    for name, whole in (
-        ("bias", (queries, inputs.key.shape[-3])),
-        ("sparse_bias", np.shape(inputs.sparse_bias)[-2:]),
-        ("slopes", (queries + spill, 1)),
-    ):
-        if (like := getattr(wanted, name)) is not None:
-            apart = options.reproducible or name == "slopes"
-            shapes[name] = (*batch, heads, *whole) if apart else like.shape
-    dtype = accumulator_dtype(inputs.query.dtype)
-    return {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in shapes.items()}

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from ..._plans.parts import Order, Part
+from ..._scores.program import Program
 from ..operands import Inputs, Structure
 from ..route import Route
 from .kernel_call import call_kernels
@@ -42,15 +43,19 @@ class PartRunner:
 
     def run(
         self,
+        program: Program | None,
         inputs: Inputs,
         structure: Structure,
         more: Sequence[Array],
         types: Sequence[jax.ShapeDtypeStruct],
         empty: Sequence[Any] = (0, 0, 0),
-        sums: dict[str, jax.ShapeDtypeStruct] | None = None,
+        sums: Sequence[jax.ShapeDtypeStruct] = (),
     ) -> tuple[list[Array], list[Array]]:
-        """The results, which still have their spill, and the `sums`. Sinks go to the first call."""
-        rank, sums = inputs.query.ndim - 3, sums or {}
+        """The results, which still have their spill, and the program's `sums`.
+
+        Sinks go to the first call.
+        """
+        rank = inputs.query.ndim - 3
         types = [
             x.update(
                 shape=(*x.shape[:rank], x.shape[rank] + self.spill(axis), *x.shape[rank + 1 :])
@@ -66,7 +71,7 @@ class PartRunner:
             ]
         parts: Sequence[Part | None] = self._route.parts or [None]
         for number, part in enumerate(parts):
-            problem = KernelProblem.of(self._route, part, inputs, structure)
+            problem = KernelProblem.of(self._route, part, program, inputs, structure)
             problem = replace(
                 problem, addresses=self._past_earlier_spill(problem.addresses, number)
             )

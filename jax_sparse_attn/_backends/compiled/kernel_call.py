@@ -14,8 +14,10 @@ from ..route import Route
 from .buffers import ByToken, Grid, Scratch
 from .call_operands import pad_to
 from .custom_call import custom_call
-from .kernel_problem import KernelProblem, count_up, query_positions
+from .kernel_names import kernels_to_compile
+from .kernel_problem import KernelProblem
 from .plan_operands import plan_operands
+from .program_code import encode
 
 # Room for the counter from which thread blocks draw work, keeping what follows aligned.
 _COUNTER_WORDS = 64
@@ -26,7 +28,7 @@ def call_kernels(
     problem: KernelProblem,
     more: Sequence[jax.Array],
     types: Sequence[jax.ShapeDtypeStruct],
-    sums: dict[str, jax.ShapeDtypeStruct],
+    sums: Sequence[jax.ShapeDtypeStruct],
     earlier: Sequence[jax.Array],
 ) -> list[jax.Array]:
     """`more` are a derivative's operands. Returns arrays of `types` and then of `sums`.
@@ -38,7 +40,9 @@ def call_kernels(
     assert call.platform is not None
     call.options.kernels(call.platform)  # Raises if they were not built.
     batch, (lists, tables) = types[0].shape[:rank], plan_operands(route, problem)
-    tables = {name: x for name, x in (_keyword_tables(problem) | tables).items() if x is not None}
+    code, read = encode(problem.program, inputs.tables, pads_vectors=call.platform == "cuda")
+    tables = {f"table{n}": x for n, x in enumerate(read)} | _keyword_tables(problem) | tables
+    tables = {name: x for name, x in tables.items() if x is not None}
     operands = [*map(ByToken, inputs[:3]), *lists, *map(ByToken, more), *tables.values()]
     addresses = dict(zip(("query_addresses", "key_addresses"), problem.addresses, strict=True))
     if route.splits > 1:
@@ -52,7 +56,7 @@ def call_kernels(
             leading = table.shape[:-3] if table.size == 2 * table.shape[-1] else types[0].shape[:-3]
             operands.append(jnp.broadcast_to(table, leading + table.shape[-3:]))
             names.append(name)
-    results: list[Any] = [*map(ByToken, types), *sums.values()]
+    results: list[Any] = [*map(ByToken, types), *sums]
     if call.platform == "cuda":
         results.append(Scratch(route.scratch, accumulator_dtype(call.dtype), _COUNTER_WORDS))
     return custom_call(
@@ -62,15 +66,18 @@ def call_kernels(
         results,
         len(earlier),
         operands="".join(f"{name} " for name in names + ["earlier"] * len(earlier)),
-        results="".join(f"{name} " for name in sums),
-        **_attributes(route, problem),
+        program=code,
+        num_tables=np.int32(len(read)),
+        num_sums=np.int32(len(sums)),
+        **_attributes(route, problem, masks="indices" in tables),
     )
 
 
-def _attributes(route: Route, problem: KernelProblem) -> dict[str, Any]:
+def _attributes(route: Route, problem: KernelProblem, masks: bool) -> dict[str, Any]:
     options, stored, matrices = problem.options, problem.structure.plan.rows, problem.all_matrices
     if isinstance(problem.plan, RowPlan):
         stored = problem.plan
+    program = problem.program
     heavy = route.blocks.heavy if route.blocks else (0, 0)
     sizes = {
         "plan_rows": stored.shape[0] if stored else 0,
@@ -92,11 +99,13 @@ def _attributes(route: Route, problem: KernelProblem) -> dict[str, Any]:
     shifts = bytes(side.bit_length() - 1 for matrix in matrices for side in matrix.block)
     return {name: np.int32(size) for name, size in sizes.items()} | {
         "scale": np.float64(options.scale),
-        "softcap": np.float64(options.softcap),
         "dropout_rate": np.float64(options.dropout_rate),
         "is_causal": options.is_causal,
         "allow_tf32": options.precision != jax.lax.Precision.HIGHEST,
         "reproducible": options.reproducible,
+        "keys_fall": program is not None and "key" in program.logit.depends,
+        "to_compile": kernels_to_compile(route, route.kernels, program, masks),
+        "hopper_to_compile": kernels_to_compile(route, route.hopper_kernels, program, masks),
         "shifts": np.int64(int.from_bytes(shifts, "little")),
         "kernels": route.kernels.by_query,
         "key_kernels": route.kernels.by_key,
@@ -105,37 +114,16 @@ def _attributes(route: Route, problem: KernelProblem) -> dict[str, Any]:
     }
 
 
-def _positions(problem: KernelProblem) -> tuple[Any, Any, Any]:
-    """The first query's, or else each place's on both axes. Ranges need only the keys'."""
-    inputs, structure = problem.inputs, problem.structure
-    queries, keys = structure.query_positions, structure.key_positions
-    if inputs.slopes is None:
-        return None, None, keys
-    if keys is None and (queries is None or queries.shape[-1] == 1):
-        return queries, None, None
-    return None, query_positions(inputs, structure), count_up(inputs.key) if keys is None else keys
-
-
 def _keyword_tables(problem: KernelProblem) -> dict[str, Any]:
-    inputs, structure, masking = problem.inputs, problem.structure, problem.structure.masking
-    first, queries, keys = _positions(problem)
+    structure, masking = problem.structure, problem.structure.masking
     by_place = {
         "ranges": masking.ranges,
         "query_ids": masking.query_ids,
         "key_ids": masking.key_ids,
-        "query_positions": queries,
-        "key_positions": keys,
-        "query_draws": structure.query_draws,
-        "key_draws": structure.key_draws,
+        "key_positions": problem.key_positions,
     }
-    is_narrow = inputs.bias is not None and inputs.bias.dtype == jnp.bfloat16
-    reads_offsets = isinstance(problem.plan, RowPlan) or inputs.sparse_bias is not None
     return {name: pad_to(x, TILE) for name, x in by_place.items() if x is not None} | {
         "scale": structure.scale,
-        "offsets": structure.offsets if reads_offsets else None,
-        "first_position": first,
-        "slopes": inputs.slopes,
-        "sinks": inputs.sinks,
-        "bfloat16_bias" if is_narrow else "bias": inputs.bias,
-        "sparse_bias": inputs.sparse_bias,
+        "offsets": structure.offsets if isinstance(problem.plan, RowPlan) else None,
+        "sinks": problem.inputs.sinks,
     }

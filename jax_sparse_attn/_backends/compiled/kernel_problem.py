@@ -4,6 +4,7 @@ A kernel loads the token at a place from its address, and judges a pair by those
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from ..._plans.engines import cached_tiles
 from ..._plans.parts import RUN_LENGTHS, Order, Part
 from ..._plans.rows import RowPlan
 from ..._plans.tiles import TilePlan
+from ..._scores.program import Program
 from ...masks import full
 from ...masks._boxes import TILE
 from ..operands import Inputs, Options, Structure
@@ -23,6 +25,7 @@ from ..route import Route
 from .bit_matrices import WHOLE, BitMatrix, plan_rows_at, stored_blocks
 from .by_matrix import at, for_each_matrix
 from .device_tiles import count_lines_reached, cut_to_mask, lines_reached
+from .placed_program import PlacedProgram
 
 Array = jax.Array
 
@@ -32,6 +35,7 @@ _NO_RUNS = 0, 1
 @dataclass(frozen=True)
 class KernelProblem:
     options: Options
+    program: Program | None
     inputs: Inputs
     structure: Structure
     plan: TilePlan | RowPlan
@@ -40,17 +44,29 @@ class KernelProblem:
     # Of the queries and the keys: None, or tables `[..., 1, 2, places]` as in Order.
     addresses: tuple[Any, Any] = (None, None)
     runs: tuple[Shape, Shape] = (_NO_RUNS, _NO_RUNS)  # of those, as in Order
+    key_positions: Any = None  # for the ranges, if they are not the keys' places
 
     @staticmethod
     def of(
-        route: Route, part: Part | None, inputs: Inputs, structure: Structure
+        route: Route,
+        part: Part | None,
+        program: Program | None,
+        inputs: Inputs,
+        structure: Structure,
     ) -> "KernelProblem":
         options, plan = route.call.options, structure.plan
+        if route.call.has_sparse_bias and route.way != "rows":
+            assert program is not None
+            program, tables = PlacedProgram(program, inputs.tables).by_block(
+                plan.rows, structure.offsets
+            )
+            inputs = inputs._replace(tables=tables)
+        given = options, program, inputs, structure
         if route.blocks is not None:
-            return KernelProblem(options, inputs, structure, route.blocks.rows)._with_mask_as_bits()
+            return KernelProblem(*given, route.blocks.rows)._with_mask_as_bits()
         shape = route.call.queries, route.call.keys
         tiles = part.tiles if part else plan.tiles
-        problem = KernelProblem(options, inputs, structure, tiles or _all_tiles(shape, inputs))
+        problem = KernelProblem(*given, tiles or _all_tiles(shape, inputs))
         if plan.rows_cut_tiles:
             bits = BitMatrix.of(stored_blocks(plan.rows, numbered=False), plan.rows.block)
             columns = block_grid(plan.rows.shape, plan.rows.block)[1]
@@ -69,6 +85,20 @@ class KernelProblem:
     @property
     def all_matrices(self) -> tuple[BitMatrix, ...]:
         return self.matrices if self.layout is None else (*self.matrices, self.layout)
+
+    @property
+    def places(self) -> Shape:
+        queries, keys = (
+            dense.shape[-3] if table is None else table.shape[-1]
+            for dense, table in zip(self.inputs[:2], self.addresses, strict=True)
+        )
+        return queries, keys
+
+    def _with_program(self, change: Callable[[PlacedProgram], PlacedProgram]) -> "KernelProblem":
+        if self.program is None:
+            return self
+        program, tables = change(PlacedProgram(self.program, self.inputs.tables))
+        return replace(self, program=program, inputs=self.inputs._replace(tables=tables))
 
     def _with_mask_as_bits(self) -> "KernelProblem":
         if (mask := self.structure.masking.mask) is None:
@@ -132,8 +162,10 @@ class KernelProblem:
         mask, plan = self.structure.masking.mask, self.plan
         assert isinstance(plan, TilePlan)
         if queries is not None or keys is not None:
-            options = replace(self.options, is_causal=False)
-            problem = replace(self, options=options, structure=self._moved_structure(queries, keys))
+            problem = self._with_moved_masking(queries, keys)
+            problem = problem._with_program(lambda x: x.with_tokens(queries, keys))
+            if self.structure.offsets is not None:
+                problem = problem._with_program(lambda x: x.only_where(self.addresses[0]))
         if mask is None:
             return problem
         # Heads with plans of their own would read the same parts of the mask many times over.
@@ -143,35 +175,27 @@ class KernelProblem:
         bits = BitMatrix.broadcasting(mask if mask.shape[-1] == 1 else _take(mask, keys))
         return replace(problem, matrices=(bits if queries is None else bits.at_rows(queries),))
 
-    def _moved_structure(self, queries: Array | None, keys: Array | None) -> Structure:
-        structure, inputs = self.structure, self.inputs
-        masking, positions = structure.masking, structure.query_positions
+    def _with_moved_masking(self, queries: Array | None, keys: Array | None) -> "KernelProblem":
+        masking = self.structure.masking
         if self.options.is_causal:
-            masking = masking.up_to(count_up(inputs.query))
-        key_positions = None
-        if inputs.slopes is not None:
-            positions = _take(query_positions(inputs, structure), queries)
-        if inputs.slopes is not None or masking.ranges is not None:
-            key_positions = (
-                keys if structure.key_positions is None else _take(structure.key_positions, keys)
-            )
-        return structure._replace(
-            masking=masking._replace(
-                ranges=_take(masking.ranges, queries),
-                query_ids=_take(masking.query_ids, queries),
-                key_ids=_take(masking.key_ids, keys),
-                key_mask=_take(masking.key_mask, keys),
-            ),
-            query_positions=positions,
-            key_positions=key_positions,
-            query_draws=_take(structure.query_draws, queries),
-            key_draws=_take(structure.key_draws, keys),
+            masking = masking.up_to(count_up(self.inputs.query))
+        moved = masking._replace(
+            ranges=_take(masking.ranges, queries),
+            query_ids=_take(masking.query_ids, queries),
+            key_ids=_take(masking.key_ids, keys),
+            key_mask=_take(masking.key_mask, keys),
+        )
+        return replace(
+            self,
+            options=replace(self.options, is_causal=False),
+            structure=self.structure._replace(masking=moved),
+            key_positions=None if masking.ranges is None else keys,
         )
 
     def _with_heads_as_rows(self) -> "KernelProblem":
         """GQA packing: a group's heads as further queries, which share the loads of their keys.
 
-        For a problem by row, with no slopes, sinks or sparse bias.
+        For a problem by row, with no sinks.
         """
         *batch, queries, heads, width = self.inputs.query.shape
         keys, key_heads = self.inputs.key.shape[-3:-1]
@@ -200,27 +224,18 @@ class KernelProblem:
         if self.options.is_causal:
             masking = masking.up_to(count_up(self.inputs.query))
         query = self.inputs.query.reshape(*batch, queries, key_heads, group, width).swapaxes(-2, -3)
+        masking = masking._replace(
+            ranges=tokens(masking.ranges), query_ids=tokens(masking.query_ids)
+        )
+        packed = self._with_program(lambda x: x.with_heads_as_rows(heads, group))
         return KernelProblem(
             replace(self.options, is_causal=False),
-            self.inputs._replace(
-                query=query.reshape(*batch, -1, key_heads, width), bias=rows(self.inputs.bias)
-            ),
-            self.structure._replace(
-                masking=masking._replace(
-                    ranges=tokens(masking.ranges), query_ids=tokens(masking.query_ids)
-                ),
-                query_draws=tokens(self.structure.query_draws),
-                query_positions=None,
-            ),
+            packed.program,
+            packed.inputs._replace(query=query.reshape(*batch, -1, key_heads, width)),
+            self.structure._replace(masking=masking),
             _all_tiles((queries * group, keys), self.inputs),
             tuple(map(bits, self.all_matrices)),
         )
-
-
-def query_positions(inputs: Inputs, structure: Structure) -> Array:
-    """For ALiBi, with an entry for each query."""
-    given = structure.query_positions
-    return count_up(inputs.query, given) if given is None or given.shape[-1] == 1 else given
 
 
 def count_up(dense: Array, first: Array | None = None) -> Array:

@@ -7,25 +7,28 @@ import jax
 from ..._plans.rows import RowLists, RowPlan
 from ..._plans.tiles import TilePlan
 from ..route import Route
-from .bit_matrices import WHOLE, BitMatrix, stored_blocks
+from .bit_matrices import WHOLE, BitMatrix
 from .call_operands import broadcast_together, row_operands
 from .kernel_problem import KernelProblem
-from .verdicts import Conditions, has_quarters, masked_indices, quarter_bits, tile_codes
+from .verdicts import Conditions, MaskMod, has_quarters, masked_indices, quarter_bits, tile_codes
 
 # Lists, and named tables, which may be None.
 Operands = tuple[list[jax.Array], dict[str, Any]]
 
 
 def plan_operands(route: Route, problem: KernelProblem) -> Operands:
-    masking, positions = problem.structure.masking, problem.structure.key_positions
+    masking, positions = problem.structure.masking, problem.key_positions
     key_mask = None if masking.key_mask is None else BitMatrix.of(masking.key_mask, (WHOLE, 1))
     ids = masking.query_ids, masking.key_ids
-    conditions = Conditions(problem.all_matrices, key_mask, masking.ranges, positions, *ids)
+    mask_mod = MaskMod.of(problem.program, problem.inputs.tables, problem.places)
+    conditions = Conditions(
+        problem.all_matrices, key_mask, masking.ranges, positions, *ids, mask_mod
+    )
     sides: tuple[bool, ...] = (False, True) if route.call.direction == "backward" else (False,)
     if isinstance(problem.plan, TilePlan):
         lists, tables = _of_tiles(problem, problem.plan, conditions, sides)
     else:
-        lists, tables = _of_rows(route, problem.plan, conditions, sides)
+        lists, tables = _of_rows(route, problem, conditions, sides)
         # A lane of the gathering kernels has one streamed token, and reads its row of bits.
         sides = tuple(not x for x in sides) if route.gathers else (False,)
     for by_key in sides:
@@ -46,8 +49,6 @@ def _of_tiles(
     if problem.layout is not None and has_quarters(problem.layout):
         conditions, quartered = conditions._replace(matrices=problem.matrices), problem.layout
         tables["quarters"] = quarter_bits()[(None,) * rank]
-    if problem.inputs.sparse_bias is not None:
-        tables["entries"] = stored_blocks(problem.structure.plan.rows, numbered=True)
     for by_key in sides:
         side = plan.by_key if by_key else plan.by_query
         lists += [*broadcast_together(side[:3], rank), jax.lax.collapse(side.bits, -2)]
@@ -58,8 +59,10 @@ def _of_tiles(
 
 
 def _of_rows(
-    route: Route, plan: RowPlan, conditions: Conditions, sides: tuple[bool, ...]
+    route: Route, problem: KernelProblem, conditions: Conditions, sides: tuple[bool, ...]
 ) -> Operands:
+    plan, has_sums = problem.plan, problem.program is not None and bool(problem.program.sums)
+    assert isinstance(plan, RowPlan)
     assert route.blocks is not None
     assert route.call.platform is not None
     lists, tables = [], {}
@@ -69,6 +72,6 @@ def _of_rows(
         if route.gathers and not (by_key and route.kernels.by_key == "rows"):
             tables[_name("lines", by_key)] = route.blocks.orders[by_key]
             if conditions.drop_pairs:
-                indices = masked_indices(conditions, plan, RowLists(*arrays[:2]), by_key)
+                indices = masked_indices(conditions, plan, RowLists(*arrays[:2]), by_key, has_sums)
                 tables[_name("indices", by_key)] = indices
     return lists, tables

@@ -4,15 +4,20 @@ Kernels then skip those that it empties, and look at single pairs only where it 
 """
 
 import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._inputs import Shape
+from ..._inputs import Shape, block_grid
 from ..._plans.rows import RowLists, RowPlan
 from ..._plans.tiles import WORDS_PER_ROW, TileLists
+from ..._scores.bounds import bounds_over_blocks
+from ..._scores.nodes import Node, ordered
+from ..._scores.program import Program
 from ...masks._boxes import TILE
 from .bit_matrices import BitMatrix
 from .by_matrix import at, for_each_matrix, listed_tiles, owners
@@ -27,6 +32,27 @@ _DEAD, _WHOLE, _MASKED_BY_PAIR = np.uint8(0), np.uint8(15), np.uint8(16)
 _HALF = TILE // 2
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class MaskMod:
+    tables: tuple[Any, ...]  # None for those that it does not read
+    keeps: Node = field(metadata={"static": True})
+    places: Shape = field(metadata={"static": True})
+
+    @staticmethod
+    def of(program: Program | None, tables: Sequence[Any], places: Shape) -> "MaskMod | None":
+        if program is None or program.keeps is None:
+            return None
+        read = {x.data for x in ordered([program.keeps]) if x.name == "load"}
+        own = tuple(x if number in read else None for number, x in enumerate(tables))
+        return MaskMod(own, program.keeps, places)
+
+    def verdicts(self, block: Shape, rows: Array, columns: Array) -> Verdict:
+        lines = block_grid(self.places, block)
+        every, some = bounds_over_blocks(self.keeps, self.tables, lines, block, rows, columns)
+        return some, every
+
+
 class Conditions(NamedTuple):
     """The masking, as tables by place."""
 
@@ -36,11 +62,12 @@ class Conditions(NamedTuple):
     key_positions: Any
     query_ids: Any
     key_ids: Any
+    mask_mod: MaskMod | None
 
     @property
     def drop_pairs(self) -> bool:
         return (
-            bool(self.matrices or self.key_mask)
+            bool(self.matrices or self.key_mask or self.mask_mod)
             or self.ranges is not None
             or self.query_ids is not None
         )
@@ -55,6 +82,8 @@ class Conditions(NamedTuple):
             verdicts.append(self._judge_ranges(block, rows, columns))
         if self.query_ids is not None:
             verdicts.append(self._judge_segments(block, rows, columns))
+        if self.mask_mod is not None:
+            verdicts.append(self.mask_mod.verdicts(block, rows, columns))
         always = jnp.ones_like(rows, bool)
         some, every = (
             functools.reduce(jnp.logical_and, (x[i] for x in verdicts), always) for i in (0, 1)
@@ -114,7 +143,9 @@ def tile_codes(
     return codes
 
 
-def masked_indices(conditions: Conditions, plan: RowPlan, lists: RowLists, by_key: bool) -> Array:
+def masked_indices(
+    conditions: Conditions, plan: RowPlan, lists: RowLists, by_key: bool, has_sums: bool
+) -> Array:
     """int32 `[..., the plan's heads, 1, entries]`, as `cuda/gathered/walk.cuh` describes them."""
     lines = lists.offsets.shape[-1] - 1
     are_equal = (
@@ -129,7 +160,7 @@ def masked_indices(conditions: Conditions, plan: RowPlan, lists: RowLists, by_ke
             numbers // (len(indices) // lines) if are_equal else owners(offsets[:-1], len(indices))
         )
         rows, columns = (indices, line) if by_key else (line, indices)
-        return conditions.judge(plan.block, rows, columns, owns_keys=by_key)
+        return conditions.judge(plan.block, rows, columns, owns_keys=by_key and not has_sums)
 
     # A thread block has several of the heads that share a list.
     rank, indices = len(plan.batch_shape), lists.indices

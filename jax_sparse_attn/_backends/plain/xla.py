@@ -8,13 +8,16 @@ logits otherwise, and a saved output is too coarse to take a mean from.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 
+from ..._scores.evaluate import apply, evaluate, read_from
+from ..._scores.nodes import KEY, PLACE, QUERY, Node, node, ordered
+from ..._scores.program import Program
 from ..call import Call
 from ..merging import cotangent_through_merge, tangent_through_merge
 from ..operands import (
@@ -28,7 +31,6 @@ from ..operands import (
     lowest,
     sum_head_groups,
     sum_to_type,
-    survives,
     without_excluded_keys,
 )
 from ..route import runs_on_tiles
@@ -90,77 +92,102 @@ class Step:
     """The logits of one step's tiles, and their derivatives."""
 
     def __init__(self, head: Head, tiles: Tiles) -> None:
-        self._inputs, self._options, structure = head.inputs, head.options, head.structure
-        self._query_positions = _positions(structure.query_positions, tiles.queries)
-        self._key_positions = _positions(structure.key_positions, tiles.keys)
-        self.tiles = tiles = tiles.cut(self._kept(tiles, structure))
-        self.scale = head.options.scale if structure.scale is None else structure.scale[0, 0]
-        products = tiles.scores(head.inputs.query, head.inputs.key)
-        scores, self.product_slope = products * self.scale, self.scale
-        if cap := head.options.softcap:
-            # Finite, since it may meet a product of 0.
-            to_cap = jnp.minimum(jnp.asarray(self.scale, products.dtype) / cap, -lowest(products))
-            capped = jnp.tanh(products * to_cap)
-            scores, self.product_slope = cap * capped, self.scale * (1 - capped**2)
-        self.logits = jnp.where(
-            tiles.kept, sum(self.terms(head.inputs, _rounded), _rounded(scores)), -jnp.inf
-        )
+        (query, key, *_), options, structure = head.inputs, head.options, head.structure
+        self._program = program = options.program or Program.identity(query.dtype)
+        self._read, self._score = read_from(head.inputs.tables), node("score", query.dtype)
+        self._values = {QUERY: tiles.queries, KEY: tiles.keys, PLACE: tiles.pair_places}
+        self.tiles = tiles = tiles.cut(self._conditions(head, tiles))
+        self.scale = options.scale if structure.scale is None else structure.scale[0, 0]
+        scores = tiles.scores(query, key) * self.scale
+        # Rounded for the reason in `_apply_unfused`.
+        self._values[self._score] = jnp.maximum(scores, lowest(scores))
+        self._is_alive = tiles.kept & (self._value_of(program.logit) != -jnp.inf)
+        self._loads = [x for x in ordered([program.logit]) if x.name == "load"]
+        self.logits = self._logits_at([])
         self.dropout: Any = 1
-        if structure.query_draws is not None:
-            draws = tiles.by_query(structure.query_draws[0]), tiles.by_key(structure.key_draws[0])
-            rate = head.options.dropout_rate
-            self.dropout = survives(*draws, rate).astype(scores.dtype) / (1 - rate)
-
-    def _kept(self, tiles: Tiles, structure: Structure) -> list[Array]:
-        masking, conditions = structure.masking, []
-        if self._options.is_causal:
-            conditions.append(tiles.keys <= tiles.queries)
-        conditions += [tiles.by_pair(x) for x in (masking.key_mask, masking.mask) if x is not None]
-        if masking.ranges is not None:
-            starts, stops = map(tiles.by_query, masking.ranges)
-            conditions += [starts <= self._key_positions, self._key_positions < stops]
-        if masking.query_ids is not None:
-            conditions.append(
-                tiles.by_query(masking.query_ids[0]) == tiles.by_key(masking.key_ids[0])
-            )
-        return conditions
-
-    def distances(self) -> Array:
-        differences = self._query_positions - self._key_positions
-        return jnp.where(self.tiles.kept, abs(differences), 0).astype(self._inputs.query.dtype)
-
-    def terms(
-        self, of: Inputs, finish_product: Callable[[Array], Array] = jnp.asarray
-    ) -> list[Array]:
-        """What is added to the scores. It is linear in `of`."""
-        terms = []
-        if of.bias is not None:
-            terms.append(jnp.where(self.tiles.kept, self.tiles.by_pair(of.bias), 0))
-        if of.sparse_bias is not None:
-            terms.append(self.tiles.at_places(self.as_blocks(of.sparse_bias)))
-        if of.slopes is not None:
-            terms.append(finish_product(-of.slopes[0, 0] * self.distances()))
-        return terms
-
-    def as_blocks(self, values: Array) -> Array:
-        return values.reshape(-1, *self.tiles.kept.shape[1:])
+        if program.survives is not None:
+            survives = self._value_of(program.survives)
+            self.dropout = survives.astype(scores.dtype) / (1 - options.dropout_rate)
 
     def weights(self, shift: Array) -> Array:
         return jnp.exp(self.logits - self.tiles.at_rows(shift))
 
+    def push_forward(self, d_scores: Array, d_tables: Sequence[Any]) -> Array:
+        """The logits' tangent."""
+        loads = [x for x in self._loads if d_tables and d_tables[x.data] is not None]
+        direction = [
+            jnp.broadcast_to(read_from(d_tables)(x, *map(self._values.get, x.args)), d_scores.shape)
+            for x in loads
+        ]
+        function, point = self._as_function_of(loads)
+        d_logits: Array = jax.jvp(function, point, [d_scores, *direction])[1]
+        return d_logits
 
-def _positions(table: Array | None, tokens: Array) -> Array:
-    if table is None:
-        return tokens
-    return table[0, 0] + tokens if table.size == 1 else table[0].at[tokens].get(mode="clip")
+    def pull_back(self, d_logits: Array, sums: Sequence[Any]) -> tuple[Array, tuple[Any, ...]]:
+        """The scores' gradient, and the tables' added to those `sums` that are not None."""
+        loads, sums = [x for x in self._loads if sums[x.data] is not None], [*sums]
+        function, point = self._as_function_of(loads)
+        d_scores, *d_loads = jax.vjp(function, *point)[1](d_logits)
+        for x, terms in zip(loads, d_loads, strict=True):
+            index = tuple(jnp.broadcast_to(self._values[i], terms.shape) for i in x.args)
+            sums[x.data] = (
+                sums[x.data].at[index].add(terms, mode="clip", wrap_negative_indices=False)
+            )
+        return d_scores, tuple(sums)
+
+    def _conditions(self, head: Head, tiles: Tiles) -> list[Array]:
+        masking, conditions = head.structure.masking, []
+        if head.options.is_causal:
+            conditions.append(tiles.keys <= tiles.queries)
+        conditions += [tiles.by_pair(x) for x in (masking.key_mask, masking.mask) if x is not None]
+        if masking.ranges is not None:
+            starts, stops = map(tiles.by_query, masking.ranges)
+            conditions += [starts <= tiles.keys, tiles.keys < stops]
+        if masking.query_ids is not None:
+            conditions.append(
+                tiles.by_query(masking.query_ids[0]) == tiles.by_key(masking.key_ids[0])
+            )
+        if self._program.keeps is not None:
+            conditions.append(self._value_of(self._program.keeps))
+        return conditions
+
+    def _value_of(self, x: Node) -> Array:
+        self._values = evaluate([x], self._values, self._read, _apply_unfused)
+        return jnp.asarray(self._values[x])
+
+    def _as_function_of(self, loads: list[Node]) -> tuple[Callable[..., Array], list[Array]]:
+        """The logits, as one of each pair's score and `loads`; and what those are."""
+        nodes = self._score, *loads
+        point = [jnp.broadcast_to(self._values[x], self.tiles.kept.shape) for x in nodes]
+        return lambda *moved: self._logits_at(zip(nodes, moved, strict=True)), point
+
+    def _logits_at(self, moved: Iterable[tuple[Node, Array]]) -> Array:
+        """A dropped pair's derivative may be NaN, so it is cut off on both sides."""
+        logit, known = self._program.logit, {x: self._values[x] for x in (QUERY, KEY, PLACE)}
+        inputs = {x: self._values[x] for x in (self._score, *self._loads)} | dict(moved)
+        for x, value in inputs.items():
+            known[x] = jnp.where(self._is_alive, value, jax.lax.stop_gradient(value))
+        logits = evaluate([logit], known, self._read, _apply_unfused)[logit]
+        return jnp.where(self._is_alive, _rounded(logit, logits), -jnp.inf)
 
 
-def _rounded(product: Array) -> Array:
+def _apply_unfused(x: Node, *args: Any) -> Array:
     """Keeps a product from being fused with a sum in one scan and not in the next.
 
     Large logits must come out the same in each, or their maximum does not cancel.
     """
-    return jnp.maximum(product, lowest(product))
+    if x.name == "add":
+        args = tuple(map(_rounded, x.args, args))
+    elif x.name == "sub":
+        args = _rounded(x.args[0], args[0]), _rounded(x.args[1], args[1], sign=-1)
+    return apply(x, *args)
+
+
+def _rounded(x: Node, value: Any, sign: int = 1) -> Any:
+    """It changes no number but the infinity that no logit may have."""
+    if x.name != "mul" or x.dtype.kind != "f":
+        return value
+    return (jnp.minimum if sign > 0 else jnp.maximum)(value, -sign * lowest(x))
 
 
 def forward(options: Options, inputs: Inputs, structure: Structure) -> Outputs:
@@ -200,16 +227,8 @@ def backward(
     batch = batch_shape(inputs, structure, outputs, d_outputs)
     gradients = _for_each_head(_backward, options, batch, structure, inputs, d_outputs)
     wanted = gradient_types(options, inputs, structure, outputs, d_outputs)
-    return Inputs(
-        *(
-            sum_head_groups(x.swapaxes(-2, -3), like)
-            for x, like in zip(gradients, inputs[:3], strict=False)
-        ),
-        *(
-            None if x is None else sum_to_type(x, like)
-            for x, like in zip(gradients[3:], wanted[3:], strict=True)
-        ),
-    )
+    dense = map(sum_head_groups, (x.swapaxes(-2, -3) for x in gradients[:3]), inputs[:3])
+    return Inputs._make((*dense, *jax.tree.map(sum_to_type, gradients[3:], wanted[3:])))
 
 
 def _forward(head: Head) -> Outputs:
@@ -231,12 +250,12 @@ def _tangent(head: Head, d_inputs: Inputs) -> Outputs:
     query, key, value = head.inputs[:3]
 
     def d_logits(step: Step) -> Array:
-        terms = step.terms(d_inputs) + [
-            step.tiles.pair_products(a, b) * step.product_slope
+        terms = [
+            step.tiles.pair_products(a, b) * step.scale
             for a, b in ((d_inputs.query, key), (query, d_inputs.key))
             if a is not None and b is not None
         ]
-        return sum(terms, jnp.zeros_like(step.logits))
+        return step.push_forward(sum(terms, jnp.zeros_like(step.logits)), d_inputs.tables)
 
     softmax, _, d_lse = head.softmax_and_mean(d_logits, d_inputs.sinks)
 
@@ -263,28 +282,21 @@ def _backward(head: Head, d_outputs: Outputs) -> Inputs:
         centred = d_weights(step) - tiles.at_rows(mean) + tiles.at_rows(d_outputs.log_sum)
         # The lse of a query that keeps nothing may get a cotangent of NaN.
         d_logits = weights * jnp.where(jnp.isneginf(step.logits), 0, centred)
-        d_products = d_logits * step.product_slope
-        bias, sparse_bias, slopes = sums[3:6]
-        if bias is not None:
-            bias = tiles.add_by_pair(bias, d_logits)
-        if sparse_bias is not None:
-            sparse_bias = tiles.put(step.as_blocks(sparse_bias), d_logits).reshape(1, -1)
-        if slopes is not None:
-            slopes = slopes - (d_logits * step.distances()).sum()
+        d_scores, tables = step.pull_back(d_logits, sums.tables)
+        d_products = d_scores * step.scale
         return Inputs(
             tiles.add_to_rows(sums.query, d_products, key),
             tiles.add_to_columns(sums.key, d_products, query),
             tiles.add_to_columns(sums.value, weights * step.dropout, d_out),
-            bias,
-            sparse_bias,
-            slopes,
+            tables,
         )
 
-    wanted = zip(head.inputs[3:6], head.options.wanted, strict=False)
-    like = Inputs(query, key, value, *(None if shape is None else x for x, shape in wanted))
+    *wanted, wants_sinks = head.options.wanted
+    pairs = zip(head.inputs.tables, wanted, strict=True)
+    like = Inputs(query, key, value, tuple(None if shared is None else x for x, shared in pairs))
     zeros: Inputs = jax.tree.map(jnp.zeros_like, like)
     gradients = head.fold(accumulate, zeros)
-    if head.options.wanted[3] is None:
+    if wants_sinks is None:
         return gradients
     return gradients._replace(sinks=(sink_weights * (d_outputs.log_sum - mean)).sum(keepdims=True))
 
@@ -306,13 +318,17 @@ def _for_each_head(
     heads, key_heads = inputs.query.shape[-2], inputs.key.shape[-2]
     wide = accumulator_dtype(inputs.query.dtype)
 
+    def widened(x: Array) -> Array:
+        is_narrow = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4
+        return x.astype(wide) if is_narrow else x
+
     def as_tables(group: Inputs | Outputs) -> Any:
         if isinstance(group, Outputs):
             tables: Any = Outputs(group.out.swapaxes(-2, -3), group.log_sum.mT[..., None])
         else:
             dense = without_excluded_keys(group, structure)[:3]
             tables = Inputs._make(jax.tree.map(lambda x: x.swapaxes(-2, -3), dense) + group[3:])
-        return jax.tree.map(lambda x: x.astype(wide), tables)
+        return jax.tree.map(widened, tables)
 
     def group_heads(x: Array) -> Array:
         count = x.shape[len(batch)]

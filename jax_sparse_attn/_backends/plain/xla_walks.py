@@ -61,14 +61,17 @@ class Tiles:
         """Clipping is also what broadcasts an axis of size 1."""
         return table.at[self.queries, self.keys].get(mode="clip")
 
-    def add_by_pair(self, table: Array, pairs: Array) -> Array:
-        return table.at[self.queries, self.keys].add(pairs, mode="clip")
-
     def at_places(self, values: Array) -> Array:
         return jnp.where(self.kept, values.at[self.places].get(mode="clip"), 0)
 
     def put(self, values: Array, pairs: Array) -> Array:
         return values.at[self.places].set(jnp.where(self.kept, pairs, 0), mode="drop")
+
+    @property
+    def pair_places(self) -> Array:
+        _, height, width = self.kept.shape
+        within = np.arange(height * width, dtype=np.int32).reshape(1, height, width)
+        return self.places[:, None, None] * (height * width) + within
 
     def _product(self, spec: str, a: Array, b: Array) -> Array:
         return jnp.einsum(spec, a, b, precision=self.options.precision)

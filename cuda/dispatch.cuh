@@ -1,12 +1,8 @@
 // From run-time dtypes and head sizes to template arguments, and from there to a launch.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
-#include <type_traits>
-
-#include "cuda/device/fragment.cuh"
+#include "common/program.h"
+#include "cuda/device/program.cuh"
 #include "cuda/launch.h"
 
 namespace jsa::cuda {
@@ -19,32 +15,25 @@ cudaError_t with_dtype(DType dtype, Body body) {
   return dtype == DType::kFloat32 ? body(float{}) : body(double{});
 }
 
-// Calls `body(Config<T, head size, kVariant>{})`, for a call that the tensor-core kernels can take.
-template <template <typename, int, Variant> class Config, Variant kVariant, typename Body>
+// Calls `body(Config<T, head size>{})`, for a call that the tensor-core kernels can take.
+template <template <typename, int> class Config, typename Body>
 cudaError_t with_config(const AttentionParams& p, const Launch& launch, Body body) {
   const auto with_head_size = [&](auto element) {
     using T = decltype(element);
     switch (launch.head_size) {
       case 32:
-        return body(Config<T, 32, kVariant>{});
+        return body(Config<T, 32>{});
       case 64:
-        return body(Config<T, 64, kVariant>{});
+        return body(Config<T, 64>{});
       case 128:
-        return body(Config<T, 128, kVariant>{});
+        return body(Config<T, 128>{});
       case 256:
-        return body(Config<T, 256, kVariant>{});
+        return body(Config<T, 256>{});
       default:
         return cudaErrorInvalidValue;
     }
   };
   return p.dtype == DType::kFloat16 ? with_head_size(__half{}) : with_head_size(__nv_bfloat16{});
-}
-
-// The same with the plain variant where that will do, and else with kOther.
-template <template <typename, int, Variant> class Config, Variant kOther, typename Body>
-cudaError_t with_variant(const AttentionParams& p, const Launch& launch, Body body) {
-  return p.scores.any_options() ? with_config<Config, kOther>(p, launch, body)
-                                : with_config<Config, Variant::kPlain>(p, launch, body);
 }
 
 // Made by `kListed`.
@@ -74,9 +63,19 @@ cudaError_t start_kernel(Kernel<Parameters...> kernel, dim3 blocks, int threads,
   return cudaGetLastError();
 }
 
-#define JSA_RETURN_IF_ERROR(call)                                                \
-  do {                                                                           \
-    if (const cudaError_t status = (call); status != cudaSuccess) return status; \
-  } while (false)
+// For an attention kernel, whose last parameter is the program's Tables. With a program, it starts
+// the same template as NVRTC compiled it, which has as many tables as the program does.
+template <typename Params, typename... More, typename... Arguments>
+cudaError_t start_attention(Slot slot, Kernel<Params, More...> kernel, dim3 blocks, int threads,
+                            int shared_bytes, const Launch& launch, const Params& p,
+                            const Arguments&... arguments) {
+  static_assert(std::is_same_v<void(More...), void(Arguments..., Tables)>);
+  if (!launch.compiled)
+    return start_kernel(kernel, blocks, threads, shared_bytes, launch, p, arguments..., Tables{});
+  const Tables none{};
+  const ScoreProgram& program = *p.scores.program;
+  const void* addresses[] = {&p, &arguments..., program.num_tables ? program.tables : none.table};
+  return start_compiled(slot, blocks, threads, shared_bytes, launch, const_cast<void**>(addresses));
+}
 
 }  // namespace jsa::cuda

@@ -1,0 +1,56 @@
+// A score program as a call carries it: see jax_sparse_attn/_backends/compiled/program_code.py.
+#pragma once
+
+#include "common/operations.h"
+#include "common/params.h"
+
+namespace jsa {
+
+// The operations that are not arithmetic. by_query and by_key are loads from a table with one entry
+// for each place, padded to whole tiles.
+// clang-format off
+#define JSA_SPECIAL_OPERATIONS(X)                                                       \
+  X(literal, , ) X(score, , ) X(direction, , ) X(query, , ) X(key, , ) X(place, , )     \
+  X(load, , ) X(by_query, , ) X(by_key, , ) X(sum, , ) X(exact_sum, , )                 \
+  X(convert, , ) X(bitcast, , ) X(select, , )
+// clang-format on
+
+#define JSA_ENUMERATOR(name, takes, result) k_##name,
+enum class Code : int64_t { JSA_SPECIAL_OPERATIONS(JSA_ENUMERATOR) JSA_OPERATIONS(JSA_ENUMERATOR) };
+#undef JSA_ENUMERATOR
+
+// The last two are only stored: they load as kFloat32 and kInt32.
+enum class Type : int64_t {
+  kFloat32,
+  kFloat64,
+  kInt32,
+  kUint32,
+  kInt64,
+  kUint64,
+  kBFloat16,
+  kBool
+};
+
+struct Operation {
+  Code code;
+  Type type;        // of its result; for a load, of its table
+  int64_t args[3];  // earlier operations, or -1
+  int64_t data;     // a literal's bits, or a table's number
+};
+
+// When an operation is needed. One that is the same for all of a head's pairs has kOfHead alone.
+enum Stage : uint8_t { kLogit = 1, kKeeps = 2, kSurvives = 4, kDerivative = 8, kOfHead = 16 };
+
+struct ScoreProgram {
+  struct Outputs {
+    int64_t logit, keeps, survives, derivative;  // operations, or -1
+    int64_t only_measures;
+  } outputs;
+  const Operation* operations;
+  const uint8_t* stages;
+  int num_operations;
+  const Table* tables;  // those that are loaded, then those that are added to
+  int num_tables;
+};
+
+}  // namespace jsa

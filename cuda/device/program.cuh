@@ -1,0 +1,175 @@
+// The score program, as kernels see it. CMake builds them all with the one below, which changes
+// nothing. NVRTC builds them again with one that _backends/compiled/cuda_source.py writes.
+#pragma once
+
+#include "common/operations.h"
+#include "common/scores.h"
+#include "common/sums.h"
+#include "cuda/device/fragment.cuh"
+
+namespace jsa::cuda {
+
+// What the place of a sum's term depends on. Terms that share a place are added in registers.
+enum class Along { kQuery, kKey, kDiagonal, kPair };
+
+// It has an error of 2^-11, as 16-bit weights do.
+JSA_DEVICE float approximate_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Its functions take a Pair, the product of its query and key, and the scale.
+struct NoProgram {
+  static constexpr bool kIsCompiled = false, kOnlyMeasures = false;
+  static constexpr bool kChangesScores = false, kKeeps = false, kSurvives = false;
+  static constexpr bool kReadsQuery = false, kReadsKey = false;
+  static constexpr int kTables = 0, kSums = 0;  // the sums' tables are among the tables
+
+  // A logit is `in_units` times `unit`, which the softmax folds into its exponent's factor.
+  template <typename Real>
+  JSA_DEVICE static Real unit(Real scale) {
+    return scale;
+  }
+
+  template <typename Pair, typename Real>
+  JSA_DEVICE static Real in_units(const Pair&, Real product, Real) {
+    return product;
+  }
+
+  template <typename Pair>
+  JSA_DEVICE static bool keeps(const Pair&) {
+    return true;
+  }
+
+  template <typename Pair>
+  JSA_DEVICE static bool survives(const Pair&) {
+    return true;
+  }
+
+  // From the score's tangent to the logit's, or from the logit's gradient to the score's and to a
+  // term for each sum.
+  template <typename Pair, typename Real>
+  JSA_DEVICE static Real derivative(const Pair&, Real, Real, Real direction, Real*) {
+    return direction;
+  }
+
+  JSA_DEVICE static constexpr Along along(int) { return Along::kPair; }
+
+  // Adds to one of the sums, at this pair's place. Only one along kPair needs the product and
+  // scale.
+  template <typename Pair, typename Real>
+  JSA_DEVICE static void add(int, const Pair&, Real, Real = 0, Real = 0) {}
+};
+
+#ifdef __CUDACC_RTC__
+#include "generated_program.cuh"
+#else
+using Program = NoProgram;
+#endif
+
+// Such a program leaves the mathematics of the plain kernels as it is.
+constexpr bool kOnlyDrops = !(Program::kChangesScores || Program::kSurvives || Program::kSums);
+
+// The pass of the backward kernels that makes the sums.
+constexpr Axis kSummedBy = Program::kOnlyMeasures ? Axis::kQuery : Axis::kKey;
+
+// Every attention kernel's last argument.
+struct Tables {
+  Table table[greater(Program::kTables, 1)];
+};
+
+// One example and query head.
+template <typename Real>
+struct HeadScores {
+  Real scale;
+  int matrices[greater(Program::kTables, 1)];  // of each table
+
+  JSA_DEVICE static HeadScores of(const Problem& p, const Tables& tables, int batch, int head) {
+    HeadScores scores;
+    scores.scale = Program::kIsCompiled ? scale_of<Real>(p, batch) : Real(p.scale);
+    JSA_UNROLL
+    for (int n = 0; n < Program::kTables; ++n)
+      scores.matrices[n] = tables.table[n].matrix(batch, head);
+    return scores;
+  }
+};
+
+template <typename Real>
+JSA_DEVICE Real boost_of(const Problem& p) {
+  return Program::kSurvives ? Real(p.scores.boost) : Real(1);
+}
+
+// What a program knows of one pair. Its places are within the call's whole tiles.
+struct Pair {
+  const Tables& tables;
+  const int* matrices;
+  int query, key, place;
+  // On a tile's streamed axis, how far it is from the thread's first place, which is even. The
+  // compiler knows these, and makes them part of the load instructions.
+  int query_step = -1, key_step = -1;
+
+  template <typename Stored>
+  JSA_DEVICE auto load(int table, int row, int column) const {
+    if constexpr (std::is_same_v<Stored, __nv_bfloat16>) {
+      return __uint_as_float(uint32_t{__ldg(find<uint16_t>(table, row, column))} << 16);
+    } else {
+      using Bits = std::conditional_t<sizeof(Stored) == 1, uint8_t, Stored>;
+      return +__ldg(find<Bits>(table, row, column));
+    }
+  }
+
+  template <typename T>
+  JSA_DEVICE T by_query(int table) const {
+    return entry<T>(table, query, query_step);
+  }
+
+  template <typename T>
+  JSA_DEVICE T by_key(int table) const {
+    return entry<T>(table, key, key_step);
+  }
+
+  template <typename Real>
+  JSA_DEVICE void sum(int table, int row, int column, Real term) const {
+    add_atomically(*find<Real>(table, row, column), term);
+  }
+
+  template <typename Real>
+  JSA_DEVICE void exact_sum(int table, int row, int column, Real term) const {
+    find<ExactSum<Real>>(table, row, column)->add(term);
+  }
+
+  template <typename T>
+  JSA_DEVICE T* find(int table, int row, int column) const {
+    const Table& t = tables.table[table];
+    T* const address = opaque(start<T>(table) + uint64_t{t.row(row)} * unsigned(t.columns));
+    __builtin_assume(__isGlobal(address));
+    return address + t.column(column);
+  }
+
+  // The compiler makes one load of two neighbours' equal ones.
+  template <typename T>
+  JSA_DEVICE T entry(int table, int index, int step) const {
+    if (step < 0) return __ldg(start<T>(table) + unsigned(index));
+    const T* const first = opaque(start<T>(table) + unsigned(index - step));
+    if constexpr (sizeof(T) == 4) {
+      const int2 two = __ldg(reinterpret_cast<const int2*>(first) + step / 2);
+      return bit_cast<T>(step % 2 ? two.y : two.x);
+    }
+    return __ldg(first + step);
+  }
+
+  template <typename T>
+  JSA_DEVICE T* start(int table) const {
+    const Table& t = tables.table[table];
+    return opaque(static_cast<T*>(t.data) + matrices[table] * (int64_t{t.rows} * t.columns));
+  }
+
+  // Or the compiler takes the address apart, and adds up its 64-bit terms anew for every load.
+  template <typename T>
+  JSA_DEVICE static T* opaque(T* address) {
+    asm("" : "+l"(address));
+    return address;
+  }
+};
+
+}  // namespace jsa::cuda

@@ -1,0 +1,166 @@
+// The score program on one step's fragment, between its first product and its softmax.
+#pragma once
+
+#include "cuda/device/fragment_sums.cuh"
+#include "cuda/device/kept.cuh"
+#include "cuda/device/saved_softmax.cuh"
+
+namespace jsa::cuda {
+
+// The pairs of a fragment of a tile.
+template <typename Real, Axis kOwn, int kColumns>
+class TilePairs {
+ public:
+  static constexpr bool kInOrder = true;
+
+  JSA_DEVICE TilePairs(const Problem& p, const Tables& tables, const HeadScores<Real>& head,
+                       Origin at)
+      : tables_(tables), head_(head) {
+    if constexpr (Program::kIsCompiled) {
+      // The step that stands in for no tiles starts past the last.
+      const int places = (kOwn == Axis::kQuery ? p.key : p.query).places();
+      first_streamed_ = lesser(at.streamed, (places - 1 | kTile - 1) + 1 - kColumns);
+      first_own_ = at.own;
+      own_ = at.own + fragment_row(0), streamed_ = first_streamed_ + fragment_column(0);
+    }
+  }
+
+  JSA_DEVICE Real scale() const { return head_.scale; }
+
+  JSA_DEVICE Pair at(int entry) const {
+    const int step = entry / 4 * 8 + entry % 2;
+    return pair(own_ + 8 * half_of(entry), streamed_ + step, step);
+  }
+
+  JSA_DEVICE Pair in_first_row(int column) const {
+    return pair(first_own_, first_streamed_ + column, -1);
+  }
+
+ private:
+  JSA_DEVICE Pair pair(int own, int streamed, int step) const {
+    if (kOwn == Axis::kQuery) return {tables_, head_.matrices, own, streamed, 0, -1, step};
+    return {tables_, head_.matrices, streamed, own, 0, step, -1};
+  }
+
+  const Tables& tables_;
+  const HeadScores<Real> head_;
+  int first_own_, first_streamed_, own_, streamed_;
+};
+
+// T is the inputs' type. `Pairs` gives the Pair `at` an entry or `in_first_row` at a column, and
+// says whether the tokens of both axes are `kInOrder`.
+template <typename T, Axis kOwn, int kColumns,
+          typename Pairs = TilePairs<RealOf<T>, kOwn, kColumns>>
+class StepScores {
+  using Real = RealOf<T>;
+  using Fragment = Real[kColumns / 2];
+  using Values = QueryValues<kOwn, Real, kColumns / 2>;
+  using Kept = KeptEntries<kColumns>;
+
+ public:
+  // Make it while the product runs: it finds out what dropout drops.
+  JSA_DEVICE explicit StepScores(const Pairs& pairs) : pairs_(pairs) {
+    if (Program::kSurvives)
+      survivors_.narrow([&](int i) { return Program::survives(pairs_.at(i)); });
+  }
+
+  JSA_DEVICE Real scale() const { return pairs_.scale(); }
+
+  // For a tile or block that the masking cuts.
+  JSA_DEVICE void narrow(Kept& kept) const {
+    if (Program::kKeeps) kept.narrow([&](int i) { return Program::keeps(pairs_.at(i)); });
+  }
+
+  // Returns what the entries must yet be multiplied by.
+  JSA_DEVICE Real to_logits(Fragment& products) const {
+    JSA_UNROLL
+    for (int i = 0; Program::kChangesScores && i < kColumns / 2; ++i)
+      products[i] = Program::in_units(pairs_.at(i), products[i], scale());
+    return Program::unit(scale());
+  }
+
+  // Ahead of `to_logits`, from the products' tangent to the logits'.
+  JSA_DEVICE void push_forward(const Fragment& products, Fragment& tangent) const {
+    JSA_UNROLL
+    for (int i = 0; i < kColumns / 2; ++i) {
+      tangent[i] = Program::derivative(pairs_.at(i), products[i], scale(), tangent[i] * scale(),
+                                       static_cast<Real*>(nullptr));
+    }
+  }
+
+  JSA_DEVICE void drop_out(Fragment& weights) const {
+    if (Program::kSurvives) survivors_.drop_others(weights, 0);
+  }
+
+  JSA_DEVICE void drop_out(uint32_t (&packed)[kColumns / 4]) const {
+    if (Program::kSurvives) survivors_.clear_others(packed);
+  }
+
+  // Turns products into weights, less those dropped out, and the gradient of those into that of
+  // the scores. `shift`, `delta` and `large` start at the fragment's first query; the last is null
+  // if it has no large row. Only one of the warps that form the same fragment `adds` to the sums.
+  JSA_DEVICE void pull_back(const Problem& p, Fragment& products, Fragment& gradient,
+                            const Kept& kept, bool partial, const Real* shift, const Real* delta,
+                            const Statistics<Real>* large, bool adds) const {
+    drop_out(gradient);
+    const Values deltas(delta);
+    JSA_UNROLL
+    for (int i = 0; i < kColumns / 2; ++i)
+      gradient[i] = fma(gradient[i], boost_of<Real>(p), -deltas[i]);
+
+    if constexpr (Program::kChangesScores || Program::kSums) {
+      FragmentSums<Real, kOwn, kColumns, Pairs> sums(pairs_, adds);
+      if (__builtin_expect(large != nullptr, false)) {
+        weigh</*kHasLarge=*/true>(products, gradient, kept, Values(shift), large, sums);
+      } else {
+        weigh</*kHasLarge=*/false>(products, gradient, kept, Values(shift), large, sums);
+      }
+      if (kOwn == kSummedBy) sums.finish();
+    } else {
+      if (partial) kept.drop_others(products);
+      if (__builtin_expect(large != nullptr, false))
+        shift_large_rows<T, kOwn>(products, scale(), large);
+      recompute_weights<T>(products, scale(), Values(shift));
+      JSA_UNROLL
+      for (int i = 0; i < kColumns / 2; ++i) gradient[i] *= products[i];
+    }
+    if (kOwn == Axis::kKey) drop_out(products);
+  }
+
+  // The same for a tile. Its first query has `first_row` in the workspace.
+  JSA_DEVICE void pull_back(const Problem& p, Fragment& products, Fragment& gradient,
+                            const Kept& kept, bool partial, const Workspace& workspace,
+                            int64_t first_row, bool adds) const {
+    const Real* const shift = static_cast<Real*>(workspace.shift) + first_row;
+    pull_back(p, products, gradient, kept, partial, shift,
+              static_cast<Real*>(workspace.delta) + first_row,
+              large_rows<kOwn, kColumns / 2>(shift, workspace, first_row), adds);
+  }
+
+ private:
+  // An entry at a time, so that what the logit and its derivative share holds no registers.
+  template <bool kHasLarge, typename Sums>
+  JSA_DEVICE void weigh(Fragment& products, Fragment& gradient, const Kept& kept,
+                        const Values& shift, const Statistics<Real>* large, Sums& sums) const {
+    const Real unit = Program::unit(scale());
+    JSA_UNROLL
+    for (int i = 0; i < kColumns / 2; ++i) {
+      const Pair pair = pairs_.at(i);
+      Real logit = Program::in_units(pair, products[i], scale());
+      logit = kept.has(i) ? logit : -INFINITY;
+      if (kHasLarge) logit = shifted_if_large<T>(logit, unit, large[query_of<kOwn>(i)]);
+      const Real weight = Base<T>::power(fma(logit, unit * Base<T>::kPerLogit, -shift[i]));
+      // Gathered keys that key_mask excludes are not cleared, and may hold NaN.
+      const Real d_logit = !Pairs::kInOrder && weight == 0 ? 0 : weight * gradient[i];
+      Real terms[greater(Program::kSums, 1)];
+      gradient[i] = Program::derivative(pair, products[i], scale(), d_logit, terms);
+      if (kOwn == kSummedBy) sums.take(i, products[i], terms);
+      products[i] = weight;
+    }
+  }
+
+  const Pairs pairs_;
+  Kept survivors_;
+};
+
+}  // namespace jsa::cuda

@@ -1,0 +1,387 @@
+// The backward pass on Hopper, in five products a step. A block owns a tile of keys, keeps their
+// gradients in registers, and streams queries. Scores are formed with keys as rows, so that the
+// weights and their gradient feed the next products from registers. Each step's share of the
+// queries' gradient is added to float32 sums by TMA, and a last kernel rounds those.
+//
+// That share needs the scores' gradient of both warpgroups. It is computed one step late, so that
+// neither waits for the other, and one's exponentials overlap the other's products.
+#pragma once
+
+#include "cuda/device/scores.cuh"
+#include "cuda/hopper/producer.cuh"
+#include "cuda/hopper/wgmma.cuh"
+
+namespace jsa::cuda::hopper::backward_pass {
+
+// With any fewer, ptxas runs the products one by one. The scheduler spills, but it has time to
+// spare.
+constexpr int kConsumerRegisters = 240;
+
+template <typename T_, int kHeadSize_, Variant kVariant_>
+struct Config {
+  using T = T_;
+  static constexpr int kHeadSize = kHeadSize_;
+  static constexpr Variant kVariant = kVariant_;
+  static constexpr bool kMayMove = kVariant != Variant::kBare, kMayMask = kMayMove;
+  // The warpgroups take 64 keys each. Where the gradients of those would not fit in registers,
+  // they take half the columns of the same 64 keys.
+  static constexpr bool kShareKeys = kHeadSize > 128;
+  static constexpr int kOwnKeys = kShareKeys ? 64 : 128;
+  static constexpr int kOwnColumns = kShareKeys ? kHeadSize / 2 : kHeadSize;
+  static constexpr int kOwnValueColumns = kShareKeys ? value_size(kHeadSize) / 2 : kHeadSize;
+  // They split the queries' gradient by rows if a step has 128 of them, else by columns.
+  static constexpr int kStepQueries = kHeadSize <= 64 ? 128 : 64;
+  static constexpr int kQueryColumns = kStepQueries == 128 ? kHeadSize : kHeadSize / 2;
+  // The rest is what shared memory has room for.
+  static constexpr int kKeyStages = kHeadSize <= 64 ? 2 : 1;
+  static constexpr int kStages = value_size(kHeadSize) == 128 ? 3 : 2;
+  static constexpr int kStagedColumns = kShareKeys ? 32 : lesser(kHeadSize, 64);
+  using KeyTile = SharedTile<kOwnKeys, kHeadSize>;
+  using QueryTile = SharedTile<kStepQueries, kHeadSize>;
+  using ValueTile = SharedTile<kOwnKeys, value_size(kHeadSize)>;
+  using OutTile = SharedTile<kStepQueries, value_size(kHeadSize)>;
+};
+
+template <typename C>
+struct Storage {
+  typename C::KeyTile key[C::kKeyStages];
+  typename C::ValueTile value[C::kKeyStages];
+  typename C::QueryTile query[C::kStages];
+  typename C::OutTile d_out[C::kStages];
+  // Two, since one warpgroup may write a step's while the other still reads the last one's.
+  SharedTile<C::kOwnKeys, C::kStepQueries> d_scores[2];
+  char staging[kConsumerWarps][16 * C::kStagedColumns * sizeof(float)];
+  alignas(16) float shift[C::kStages][C::kStepQueries], delta[C::kStages][C::kStepQueries];
+  Ring<C::kKeyStages> key_ring;
+  Ring<C::kStages> query_ring;
+  Barrier d_scores_written;
+  StepQueue steps;
+  static_assert(sizeof(staging[0]) >= kStoreStagingBytes);
+
+  JSA_DEVICE void init() {
+    key_ring.init(kConsumerWarps);
+    query_ring.init(kConsumerThreads, /*producers=*/2);
+    d_scores_written.init(kConsumerWarps);
+    steps.init(/*producers=*/3);
+  }
+};
+
+// The running sums of 16 queries, from a multiple of 8 columns on: a float4 for each lane.
+template <typename C>
+JSA_DEVICE float* query_sums(const Workspace& workspace, int64_t first_row, int column) {
+  return workspace.d_query + first_row * C::kHeadSize + 16 * column;
+}
+
+template <typename C>
+JSA_DEVICE void produce_keys(const BackwardParams& p, Operand<C::kMayMove> key,
+                             Operand<C::kMayMove> value, Storage<C>& shared) {
+  Cursor<C::kKeyStages> place;
+  shared.steps.for_each([&](const PostedStep& step) {
+    if ((step.flags & (kFirst | kNothing)) != kFirst) return;
+    const TileOrigin origin{step.batch, step.own_start, p.key_head(step.head)};
+    if (C::kKeyStages == 1) {
+      key.template prefetch<typename C::KeyTile>(origin);
+      value.template prefetch<typename C::ValueTile>(origin);
+    }
+    Barrier& loaded = shared.key_ring.acquire(place);
+    key.load(shared.key[place.stage()], origin, loaded);
+    value.load(shared.value[place.stage()], origin, loaded);
+    shared.key_ring.commit(place);
+  });
+}
+
+// Two producers share each stage of queries. Each brings one tile, and one number for each query.
+template <typename C, typename Tile>
+JSA_DEVICE void produce_by_query(const BackwardParams& p, Operand<C::kMayMove> operand,
+                                 const void* numbers, Tile (&tiles)[C::kStages],
+                                 float (&staged)[C::kStages][C::kStepQueries], Storage<C>& shared) {
+  Cursor<C::kStages> place;
+  shared.steps.for_each([&](const PostedStep& step) {
+    if (step.flags & kNothing) return;
+    const int64_t row = workspace_row(p, step.batch, step.head, step.start);
+    Barrier& loaded = shared.query_ring.acquire(place);
+    if (elect_one())
+      load_array(staged[place.stage()], static_cast<const float*>(numbers) + row, loaded);
+    operand.load(tiles[place.stage()], {step.batch, step.start, step.head}, loaded);
+    shared.query_ring.commit(place);
+  });
+}
+
+template <typename C>
+class Consumer {
+  using T = typename C::T;
+  static constexpr int kScores = C::kStepQueries / 2;
+  // A product's columns of the queries' gradient: no more fit in registers.
+  static constexpr int kPieceColumns = gcd(C::kQueryColumns, 64);
+
+ public:
+  JSA_DEVICE Consumer(const BackwardParams& p, const Tables& tables, const Workspace& workspace,
+                      Storage<C>& shared, int consumer_warp)
+      : p_(p),
+        tables_(tables),
+        workspace_(workspace),
+        shared_(shared),
+        warp_(consumer_warp),
+        scale_(p.scale) {}
+
+  JSA_DEVICE void run() {
+    for (flags_ = shared_.steps.wait(step_place_); !(flags_ & kEnd);) {
+      const PostedStep& first = shared_.steps[step_place_];
+      const int head = first.head / p_.heads_per_d_key;
+      const int batch = first.batch, place = first.own_start + own_row();
+      clear(d_key_);
+      clear(d_value_);
+      RowTokens<C::kMayMove> tokens;
+      if (flags_ & kNothing) {
+        tokens = {p_.d_key, batch, place};
+        next_step();
+      } else {
+        shared_.key_ring.wait(key_place_);
+        step</*kAfterAnother=*/false>();
+        while (!(flags_ & (kFirst | kEnd))) step</*kAfterAnother=*/true>();
+        tokens = {p_.d_key, batch, place};
+        Piece d_query;
+        wait_for_d_scores();
+        start_d_query(d_query);
+        wait_for_products<0>();
+        shared_.key_ring.release(key_place_);
+        add_to_sums(d_query, kLastPiece, [] {});
+      }
+      store(tokens, batch, head);
+    }
+    wait_for_background_reads();
+  }
+
+ private:
+  using Values = QueryValues<Axis::kKey, float, kScores>;
+  using Piece = float[kPieceColumns / 2];
+  static constexpr int kLastPiece = C::kQueryColumns - kPieceColumns;
+
+  template <bool kAfterAnother>
+  JSA_DEVICE void step() {
+    const int stage = query_place_.stage(), first_key = own_row() / 64 * 64;
+    const PostedStep& step = shared_.steps[step_place_];
+    const Origin at{step.batch, step.head, step.own_start + own_row(), step.start};
+    KeptEntries<C::kStepQueries> kept;
+    // Ahead of the products, while their registers are still free.
+    if (C::kMayMask) load_kept<Axis::kKey>(kept, p_, step, flags_ & kMasked, at, nullptr);
+    const StepScores<T, Axis::kKey, C::kStepQueries> program(
+        {p_, tables_, step.scores(p_, tables_), at});
+    if (flags_ & kMasked) program.narrow(kept);
+
+    float weights[kScores], d_scores[kScores];
+    shared_.query_ring.wait(query_place_);
+    const Values shift(shared_.shift[stage]);
+    start_a_bt<T>(weights, shared_.key[key_place_.stage()], first_key, shared_.query[stage]);
+    start_a_bt<T>(d_scores, shared_.value[key_place_.stage()], first_key, shared_.d_out[stage]);
+    if ((flags_ & (kPartial | kMasked)) == kPartial) {
+      const uint32_t* const bits = step.mask.plan_bits;
+      __builtin_assume(__isGlobal(bits));
+      kept.load_plan_bits(bits, own_row() + step.own_start, step.start);
+    }
+    wait_for_products<1>();
+    settle(weights);
+    if constexpr (kOnlyDrops) {
+      const float scale = Program::kIsCompiled ? program.scale() : scale_;
+      if (flags_ & (kPartial | kLarge)) {
+        kept.drop_others(weights);
+        if ((flags_ & kLarge) && any_large_row<Axis::kKey, kScores>(shared_.shift[stage]))
+          shift_large_rows<T, Axis::kKey>(weights, scale, workspace_.statistics, first_row(step));
+      }
+      recompute_weights<T>(weights, scale, shift);
+    }
+    if (kAfterAnother) wait_for_d_scores();
+    wait_for_products<0>();
+    settle(d_scores);
+    if constexpr (kOnlyDrops) {
+      pull_back_softmax(d_scores, weights, Values(shared_.delta[stage]));
+    } else {
+      const auto* const large =
+          flags_ & kLarge
+              ? large_rows<Axis::kKey, kScores>(shared_.shift[stage], workspace_, first_row(step))
+              : nullptr;
+      program.pull_back(p_, weights, d_scores, kept, flags_ & kPartial, shared_.shift[stage],
+                        shared_.delta[stage], large, /*adds=*/!C::kShareKeys || group() == 0);
+    }
+    uint32_t packed_weights[kScores / 2], packed_d_scores[kScores / 2];
+    pack<T>(packed_d_scores, d_scores);
+    pack<T>(packed_weights, weights);
+    // Before the products, or ptxas puts off the arithmetic above and runs out of registers.
+    write_d_scores(packed_d_scores);
+    __syncwarp();
+
+    Piece d_query;
+    if (kAfterAnother) start_d_query(d_query);
+    start_add_a_b<T>(d_value_, packed_weights, shared_.d_out[stage], own_value_column());
+    start_add_a_b<T>(d_key_, packed_d_scores, shared_.query[stage], own_column());
+    const int64_t row = first_row(step) + first_query() + warp_ % 4 * 16;
+
+    // It also says that this warp has read the last step's, whose place the next step's will take.
+    const auto announce_d_scores = [&] { shared_.d_scores_written.arrive(); };
+    if (kAfterAnother) {
+      wait_for_products<2>();
+      add_to_sums(d_query, kLastPiece, announce_d_scores);
+    } else {
+      after_fence(announce_d_scores);
+    }
+    sums_ = query_sums<C>(workspace_, row, first_column());
+    next_step();
+
+    wait_for_products<0>();
+    settle(d_key_);
+    settle(d_value_);
+    settle(packed_weights);
+    settle(packed_d_scores);
+    shared_.query_ring.release_each(query_place_);
+  }
+
+  // Read from the queue each time, so that no registers hold it through the products.
+  JSA_DEVICE int64_t first_row(const PostedStep& step) const {
+    return workspace_row(p_, step.batch, step.head, step.start);
+  }
+
+  JSA_DEVICE void next_step() {
+    shared_.steps.pop(step_place_);
+    flags_ = shared_.steps.wait(step_place_);
+  }
+
+  JSA_DEVICE void write_d_scores(const uint32_t (&packed)[kScores / 2]) {
+    if (C::kShareKeys && group() == 1) return;
+    const auto& tile = shared_.d_scores[d_scores_read_ % 2];
+    JSA_UNROLL
+    for (int column = 0; column < C::kStepQueries; column += 16) {
+      store_matrices(packed + column / 4, [&](int row, int piece) {
+        return tile.address(own_row() + row, column / 8 + piece);
+      });
+    }
+  }
+
+  // Of the step before, from every warp.
+  JSA_DEVICE void wait_for_d_scores() { shared_.d_scores_written.wait(d_scores_read_++ % 2); }
+
+  // Of the step before. Leaves the last piece running.
+  JSA_DEVICE void start_d_query(Piece& d_query) {
+    JSA_UNROLL
+    for (int piece = 0; piece <= kLastPiece; piece += kPieceColumns) {
+      start_at_b<T>(d_query, shared_.d_scores[(d_scores_read_ - 1) % 2], first_query(),
+                    shared_.key[key_place_.stage()], first_column() + piece);
+      if (piece == kLastPiece) return;
+      wait_for_products<0>();
+      add_to_sums(d_query, piece, [] {});
+    }
+  }
+
+  // The fence is slow, so `also` shares the last one.
+  template <typename Also>
+  JSA_DEVICE void add_to_sums(Piece& d_query, int piece, Also also) {
+    settle(d_query);
+    float4* const staging = reinterpret_cast<float4*>(shared_.staging[warp_]);
+    JSA_UNROLL
+    for (int column = 0; column < kPieceColumns; column += C::kStagedColumns) {
+      wait_for_background_reads();
+      JSA_UNROLL
+      for (int j = 0; j < C::kStagedColumns / 8; ++j) {
+        const float* entries = d_query + column / 2 + 4 * j;
+        staging[32 * j + lane()] = {entries[0], entries[1], entries[2], entries[3]};
+      }
+      after_fence([&] {
+        if (column + C::kStagedColumns == kPieceColumns) also();
+        if (p_.reproducible) return;  // query_gradient.cu does it again, in a fixed order.
+        add_in_background(sums_ + 16 * (piece + column), staging, sizeof(shared_.staging[0]));
+      });
+    }
+  }
+
+  // Runs `action` in one lane, once tensor cores and TMA can see what the warp wrote.
+  template <typename Action>
+  JSA_DEVICE static void after_fence(Action action) {
+    fence_async_proxy();
+    __syncwarp();
+    if (elect_one()) action();
+    // Or ptxas takes the lanes to have parted for good, and keeps no descriptor in uniform
+    // registers.
+    __syncwarp();
+  }
+
+  JSA_DEVICE void store(const RowTokens<C::kMayMove>& tokens, int batch, int head) {
+    const float scale = scale_of<float>(p_, batch), boost = boost_of<float>(p_);
+    // TMA is still reading the usual place. Where the warp has rows of its own in the
+    // scores' gradient, those of the step to come are free.
+    char* const staging =
+        C::kShareKeys ? shared_.staging[warp_]
+                      : shared_.d_scores[d_scores_read_ % 2].bytes + warp_ * kStoreStagingBytes;
+    if (C::kShareKeys) wait_for_background_reads();
+    store_by_key<T>(d_value_, boost, staging, p_.d_value, tokens, batch, head, own_value_column());
+    store_by_key<T>(d_key_, scale, staging, p_.d_key, tokens, batch, head, own_column());
+  }
+
+  JSA_DEVICE int group() const { return warp_ / 4; }
+  JSA_DEVICE int own_row() const { return 16 * warp_ % C::kOwnKeys; }
+  JSA_DEVICE int own_column() const { return C::kShareKeys ? C::kOwnColumns * group() : 0; }
+  JSA_DEVICE int own_value_column() const {
+    return C::kShareKeys ? C::kOwnValueColumns * group() : 0;
+  }
+
+  // This warpgroup's part of the queries' gradient.
+  JSA_DEVICE int first_query() const { return C::kStepQueries == 128 ? 64 * group() : 0; }
+  JSA_DEVICE int first_column() const {
+    return C::kStepQueries == 128 ? 0 : C::kQueryColumns * group();
+  }
+
+  const BackwardParams& p_;
+  const Tables& tables_;
+  const Workspace& workspace_;
+  Storage<C>& shared_;
+  const int warp_;
+  const float scale_;
+
+  StepQueue::Place step_place_;
+  Cursor<C::kKeyStages> key_place_;
+  Cursor<C::kStages> query_place_;
+  uint32_t flags_;
+  uint32_t d_scores_read_ = 0;
+  float* sums_;  // for the queries of the step before
+
+  float d_key_[C::kOwnColumns / 2], d_value_[C::kOwnValueColumns / 2];
+};
+
+// By the whole block, once. Without any, no step need look for them.
+JSA_DEVICE bool any_large_row_in_call(const BackwardParams& p, const Workspace& workspace) {
+  const uint32_t* const by_tile = reinterpret_cast<const uint32_t*>(workspace.any_large);
+  const int tiles = workspace_row(p, p.batch, 0, 0) / kTile;
+  uint32_t found = 0;
+  _Pragma("unroll 8")
+  for (int tile = threadIdx.x; tile < tiles; tile += kThreads) found |= __ldg(by_tile + tile);
+  return __syncthreads_or(found);
+}
+
+template <typename C>
+__global__ void __launch_bounds__(kThreads, 1)
+    backward_kernel(const __grid_constant__ BackwardParams p,
+                    const __grid_constant__ TensorMaps maps,
+                    const __grid_constant__ Schedule schedule,
+                    const __grid_constant__ Workspace workspace,
+                    const __grid_constant__ Tables tables) {
+  Storage<C>& shared = shared_storage<Storage<C>>();
+  const uint32_t always = any_large_row_in_call(p, workspace) ? kLarge : 0;
+  take_role<kConsumerRegisters>(
+      [&] {
+        shared.steps.template post_all<Axis::kKey, C::kStepQueries>(p, tables, p.by_key, schedule,
+                                                                    workspace, nullptr, always);
+      },
+      [&](int producer) {
+        if (producer == 1) {
+          produce_keys(p, {p.key, maps.key}, {p.value, maps.value}, shared);
+        } else if (producer == 2) {
+          produce_by_query(p, {p.query, maps.query}, workspace.shift, shared.query, shared.shift,
+                           shared);
+        } else {
+          produce_by_query(p, {p.d_out, maps.d_out}, workspace.delta, shared.d_out, shared.delta,
+                           shared);
+        }
+      },
+      [&](int consumer_warp)
+          JSA_INLINED { Consumer<C>(p, tables, workspace, shared, consumer_warp).run(); });
+}
+
+}  // namespace jsa::cuda::hopper::backward_pass

@@ -1,0 +1,279 @@
+// The forward pass on Hopper. Each consumer warpgroup owns 64 of a tile's 128 queries.
+//
+// The softmax hides behind the products twice over. A warpgroup starts a step's scores together
+// with the previous step's values, and works on the scores while the values run. And the two
+// warpgroups play ping-pong with the tensor cores. Steps flow on from one work item to the next, so
+// writing a result out hides in the same way, and short lists cost no more per tile than long.
+#pragma once
+
+#include "cuda/device/scores.cuh"
+#include "cuda/hopper/producer.cuh"
+#include "cuda/hopper/wgmma.cuh"
+
+namespace jsa::cuda::hopper::forward_pass {
+
+constexpr int kConsumerRegisters = 232;
+
+template <typename T_, int kHeadSize_, Variant kVariant_>
+struct Config {
+  using T = T_;
+  static constexpr int kHeadSize = kHeadSize_;
+  static constexpr Variant kVariant = kVariant_;
+  static constexpr bool kMayMove = kVariant != Variant::kBare, kMayMask = kMayMove;
+  static constexpr int kStepKeys = kHeadSize <= 192 ? 128 : 64;
+  static constexpr int kQueryStages = kHeadSize <= 128 ? 2 : 1;
+  static constexpr int kStages = kHeadSize <= 64 ? 4 : 2;
+  static constexpr bool kStagesBits = kHeadSize != 192;  // whose tiles leave no room
+  // With small heads, the softmax outlasts the products. The values' product then starts in slices
+  // between the exponentials.
+  static constexpr bool kSlicesValues = kHeadSize <= 64 && kOnlyDrops;
+  // Small heads leave registers in which what accumulating results hold can arrive ahead of its
+  // use.
+  static constexpr bool kLoadsEarly = kHeadSize <= 64 && kVariant == Variant::kPlain && kOnlyDrops;
+  using QueryTile = SharedTile<kTile, kHeadSize>;
+  using KeyTile = SharedTile<kStepKeys, kHeadSize>;
+  using ValueTile = SharedTile<kStepKeys, value_size(kHeadSize)>;
+};
+
+template <typename C>
+struct Storage {
+  typename C::QueryTile query[C::kQueryStages];
+  typename C::KeyTile key[C::kStages];
+  typename C::ValueTile value[C::kStages];
+  char staging[kConsumerWarps][kStoreStagingBytes];
+  StepQueue::TileBits bits[C::kStagesBits ? StepQueue::kDepth : 1];
+  Ring<C::kQueryStages> query_ring;
+  Ring<C::kStages> key_ring, value_ring;
+  StepQueue steps;
+
+  JSA_DEVICE void init() {
+    query_ring.init(kConsumerWarps);
+    key_ring.init(kConsumerWarps);
+    value_ring.init(kConsumerWarps);
+    steps.init(/*producers=*/3);
+  }
+};
+
+template <typename C>
+JSA_DEVICE void produce_queries(const AttentionParams& p, Operand<C::kMayMove> query,
+                                Storage<C>& shared) {
+  Cursor<C::kQueryStages> place;
+  shared.steps.for_each([&](const PostedStep& step) {
+    if (!(step.flags & kFirst)) return;
+    const TileOrigin origin{step.batch, step.own_start, step.head};
+    if (C::kQueryStages == 1) query.template prefetch<typename C::QueryTile>(origin);
+    query.load(shared.query[place.stage()], origin, shared.query_ring.acquire(place));
+    shared.query_ring.commit(place);
+  });
+}
+
+template <typename C>
+class Consumer {
+  using T = typename C::T;
+  using Target = FragmentTarget<T, C::ValueTile::kColumns / 2, C::kMayMove>;
+
+  // The warp's queries.
+  struct OwnRows {
+    int batch, head;
+    RowTokens<C::kMayMove> tokens;
+  };
+
+ public:
+  JSA_DEVICE Consumer(const AttentionParams& p, const Tables& tables, Storage<C>& shared,
+                      int consumer_warp)
+      : p_(p), tables_(tables), shared_(shared), warp_(consumer_warp), scale_(p.scale) {}
+
+  JSA_DEVICE void run() {
+    if (group() == 1) pass_turn(group());
+    clear(out_);
+    // Every block has at least one step.
+    uint32_t flags = step<Kind::kOpening>(shared_.steps.wait(step_place_));
+    while (!(flags & kEnd)) {
+      while (flags == 0) flags = step<Kind::kPlain>(0);
+      while (kOnlyDrops && flags == kPartial) flags = step<Kind::kPlain>(kPartial);
+      if (flags && !(flags & kEnd)) flags = step<Kind::kAny>(flags);
+    }
+    shared_.value_ring.wait(value_place_);
+    start_add_a_b<T>(out_, weights_, values());
+    finish_values();
+    const RowTotals<T> totals = finish();
+    target(rows_).merge(out_, totals.inverse, shared_.staging[warp_], totals.earlier_share);
+  }
+
+ private:
+  // A warp scheduler has only two of these warps, so every test and branch shows in the step's
+  // time: steps with no flags, or only a bit mask, get copies of the code that have
+  // none. The block's opening step has no values before it.
+  enum class Kind { kOpening, kPlain, kAny };
+
+  // Returns the next step's flags.
+  template <Kind kKind>
+  JSA_DEVICE uint32_t step(uint32_t flags) {
+    constexpr bool kAfterAnother = kKind != Kind::kOpening;
+    constexpr bool kInSlices = kKind == Kind::kPlain && C::kSlicesValues;
+    if (!C::kMayMask) flags &= ~kMasked;
+    if (flags & kFirst) shared_.query_ring.wait(query_place_);
+    shared_.key_ring.wait(key_place_);
+
+    float scores[C::kStepKeys / 2];
+    take_turn(group());
+    start_a_bt<T>(scores, shared_.query[query_place_.stage()], 64 * group(),
+                  shared_.key[key_place_.stage()]);
+    if (kAfterAnother) shared_.value_ring.wait(value_place_);
+    if (kAfterAnother && !kInSlices) start_add_a_b<T>(out_, weights_, values());
+    if (!kInSlices) pass_turn(group());
+
+    const PostedStep& step = shared_.steps[step_place_];
+    const Origin at{step.batch, step.head, step.own_start + 16 * warp_, step.start};
+    KeptEntries<C::kStepKeys> kept;
+    load_kept<Axis::kQuery>(
+        kept, p_, step, flags, at,
+        C::kStagesBits ? shared_.bits[step_place_.stage()] : step.mask.plan_bits);
+    const StepScores<T, Axis::kQuery, C::kStepKeys> program(
+        {p_, tables_, step.scores(p_, tables_), at});
+    if (flags & kMasked) program.narrow(kept);
+    const OwnRows finished_rows = rows_;
+    RowTotals<T> finished;
+    typename Target::Rows earlier_out = {};
+    if (flags & kFirst) {
+      if (kAfterAnother) finished = finish();
+      if (kAfterAnother && C::kLoadsEarly) target(rows_).load(earlier_out);
+      softmax_ = OnlineSoftmax<T>(step.sink);
+      rows_ = {at.batch, at.head, {p_.out, at.batch, at.own}};
+    }
+    shared_.steps.pop(step_place_);
+    const uint32_t next_flags = shared_.steps.wait(step_place_);
+
+    wait_for_products<kAfterAnother && !kInSlices ? 1 : 0>();
+    settle(scores);
+    shared_.key_ring.release(key_place_);
+    if (flags & kLast) shared_.query_ring.release(query_place_);
+    const float unit = Program::kIsCompiled ? program.to_logits(scores) : scale_;
+    if (flags & kPartial) kept.drop_others(scores);
+    float correction[2];
+    uint32_t weights[C::kStepKeys / 4];
+    const auto emit = [&](int i, float a, float b) { weights[i / 2] = pack_pair<T>(a, b); };
+    bool rescale;
+    if constexpr (kInSlices) {
+      using Values = typename C::ValueTile;
+      const SlicedProduct<T, Values::kColumns / 2, Values> product(out_, weights_, values());
+      rescale = softmax_.absorb(scores, unit, false, correction, emit, [&](int i) {
+        // Late enough that the two warpgroups' exponentials do not meet. Found by measuring.
+        if (i == 40) pass_turn(group());
+        if (i % 8 == 0) product.start_slice(2 * i);
+      });
+    } else {
+      rescale = softmax_.absorb(scores, unit, flags & kFirst, correction, emit);
+    }
+    program.drop_out(weights);
+    settle(weights);
+    if (C::kLoadsEarly && (flags & kLast)) earlier_ = load_earlier();
+
+    if (kAfterAnother) finish_values();
+    // ptxas would merge a plain copy into registers that the product was still reading, and then
+    // run all products one by one. It cannot know that this is zero.
+    const uint32_t zero = next_flags / (2 * kEnd);
+    JSA_UNROLL
+    for (int i = 0; i < C::kStepKeys / 4; ++i) weights_[i] = weights[i] + zero;
+    if (kAfterAnother && (flags & kFirst)) {
+      target(finished_rows)
+          .merge(out_, finished.inverse, shared_.staging[warp_], finished.earlier_share,
+                 C::kLoadsEarly ? &earlier_out : nullptr);
+      clear(out_);
+    } else if (kAfterAnother && rescale) {
+      scale_rows(out_, correction);
+    }
+    if ((flags & kMasked) && p_.masking.key_mask) clear_excluded_values(at);
+    return next_flags;
+  }
+
+  // A weight of zero does not stop a NaN inside a product. Each warpgroup clears all such rows.
+  JSA_DEVICE void clear_excluded_values(Origin at) {
+    using Tile = typename C::ValueTile;
+    shared_.value_ring.wait(value_place_);
+    const int row = warp_ % 4 * 32 + lane();
+    if (row < Tile::kRows && is_excluded(key_mask_bits(p_.masking, at.batch), at.streamed + row)) {
+      JSA_LOOP
+      for (int column = 0; column < Tile::kColumns; column += 8) {
+        *reinterpret_cast<uint4*>(shared_.value[value_place_.stage()].bytes +
+                                  Tile::offset(row, column)) = {};
+      }
+    }
+    fence_async_proxy();
+    sync_named<kConsumerThreads / 2>(3 + group());
+  }
+
+  JSA_DEVICE const typename C::ValueTile& values() const {
+    return shared_.value[value_place_.stage()];
+  }
+
+  JSA_DEVICE void finish_values() {
+    wait_for_products<0>();
+    settle(out_);
+    settle(weights_);
+    shared_.value_ring.release(value_place_);
+  }
+
+  JSA_DEVICE Statistics<float> load_earlier() const {
+    return Statistics<float>::earlier(p_, rows_.batch, rows_.tokens.own(p_.out), rows_.head);
+  }
+
+  // Ends the item's softmax, and stores its statistics.
+  JSA_DEVICE RowTotals<T> finish() const {
+    RowTotals<T> totals = softmax_.totals(boost_of<float>(p_));
+    if (C::kMayMove && p_.accumulates) totals.join(C::kLoadsEarly ? earlier_ : load_earlier());
+    totals.store_statistics(p_, rows_.batch, rows_.tokens.own(p_.out), rows_.head);
+    return totals;
+  }
+
+  JSA_DEVICE Target target(const OwnRows& rows) const {
+    return {p_.out, rows.tokens, rows.batch, rows.head};
+  }
+
+  JSA_DEVICE int group() const { return warp_ / 4; }
+
+  const AttentionParams& p_;
+  const Tables& tables_;
+  Storage<C>& shared_;
+  const int warp_;
+  const float scale_;
+
+  StepQueue::Place step_place_;
+  Cursor<C::kQueryStages> query_place_;
+  Cursor<C::kStages> key_place_, value_place_;
+
+  OwnRows rows_{};
+  Statistics<float> earlier_{};
+  OnlineSoftmax<T> softmax_;
+  uint32_t weights_[C::kStepKeys / 4];
+  float out_[C::ValueTile::kColumns / 2];
+};
+
+template <typename C>
+__global__ void __launch_bounds__(kThreads, 1)
+    forward_kernel(const __grid_constant__ AttentionParams p,
+                   const __grid_constant__ TensorMaps maps,
+                   const __grid_constant__ Schedule schedule,
+                   const __grid_constant__ Workspace workspace,
+                   const __grid_constant__ Tables tables) {
+  Storage<C>& shared = shared_storage<Storage<C>>();
+  take_role<kConsumerRegisters>(
+      [&] {
+        shared.steps.template post_all<Axis::kQuery, C::kStepKeys>(
+            p, tables, p.by_query, schedule, workspace, C::kStagesBits ? shared.bits : nullptr);
+      },
+      [&](int producer) {
+        if (producer == 1) {
+          produce_queries(p, {p.query, maps.query}, shared);
+        } else if (producer == 2) {
+          produce_by_key<C::kMayMove>(p, {p.key, maps.key}, shared.steps, shared.key,
+                                      shared.key_ring);
+        } else {
+          produce_by_key<C::kMayMove>(p, {p.value, maps.value}, shared.steps, shared.value,
+                                      shared.value_ring);
+        }
+      },
+      [&](int consumer_warp) JSA_INLINED { Consumer<C>(p, tables, shared, consumer_warp).run(); });
+}
+
+}  // namespace jsa::cuda::hopper::forward_pass

@@ -1,0 +1,82 @@
+// What the launchers of the Hopper tile kernels share.
+#pragma once
+
+#include "cuda/dispatch.cuh"
+#include "cuda/hopper/scheduler.cuh"
+
+namespace jsa::cuda::hopper {
+
+// Describes `tensor` for loads of a Tile. What lies past its length or width arrives as zeros,
+// which is how short sequences and small heads are padded.
+//
+// With runs, a box is one run, along a further axis that overlaps that of the tokens. That axis is
+// as long as a run, so a box that is shifted along it loses just the places with no token.
+// The map must start inside the tensor, or even a box that is out of bounds can fault.
+template <typename Tile>
+cudaError_t describe_tensor(CUtensorMap& map, const Tensor& tensor) {
+  static const auto encode = JSA_DRIVER_FUNCTION(cuTensorMapEncodeTiled);
+  if (!encode) return cudaErrorInsufficientDriver;
+
+  const cuuint64_t width = tensor.width, heads = tensor.heads, tokens = tensor.tokens;
+  const cuuint64_t token_bytes = 2 * width * heads;
+  const cuuint32_t run = tensor.run;
+  const cuuint64_t sizes[] = {width, heads, tokens, cuuint64_t(tensor.batch.count), run};
+  const cuuint64_t strides[] = {2 * width, token_bytes, token_bytes * tokens,
+                                token_bytes * tensor.run_stride.value()};
+  const cuuint32_t box[] = {Tile::kSlabColumns, 1, run ? 1u : Tile::kRows, 1, run},
+                   steps[] = {1, 1, 1, 1, 1};
+  const CUresult result =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, run ? 5 : 4, tensor.data, sizes, strides, box,
+             steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+             Tile::kRowBytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+template <typename Config>
+cudaError_t describe_tensors(TensorMaps& maps, const Problem& p, const Tensor* d_out = nullptr) {
+  JSA_RETURN_IF_ERROR(describe_tensor<typename Config::QueryTile>(maps.query, p.query));
+  JSA_RETURN_IF_ERROR(describe_tensor<typename Config::KeyTile>(maps.key, p.key));
+  JSA_RETURN_IF_ERROR(describe_tensor<typename Config::ValueTile>(maps.value, p.value));
+  using OutTile = SharedTile<Config::QueryTile::kRows, Config::ValueTile::kColumns>;
+  return d_out ? describe_tensor<OutTile>(maps.d_out, *d_out) : cudaSuccess;
+}
+
+// Clearing the counter is a launch of its own, which a short call would notice.
+inline cudaError_t clear_counter_if_used(const Schedule& schedule, const Launch& launch) {
+  if (schedule.num_items <= launch.multiprocessors) return cudaSuccess;
+  return cudaMemsetAsync(launch.workspace.counter, 0, sizeof(int), launch.stream);
+}
+
+template <template <typename, int, Variant> class Config, Variant kVariant>
+struct InVariant {
+  template <typename T, int kHeadSize>
+  using Of = Config<T, kHeadSize, kVariant>;
+};
+
+// As `with_config`, with the further head size of 192, and the least variant that will do.
+template <template <typename, int, Variant> class Config, typename Body>
+cudaError_t with_shape(const AttentionParams& p, const Launch& launch, Body body) {
+  const auto with_head_size = [&](auto variant) {
+    constexpr Variant kVariant = decltype(variant)::value;
+    if (launch.head_size != 192)
+      return with_config<InVariant<Config, kVariant>::template Of>(p, launch, body);
+    if (p.value.width > value_size(192)) return cudaErrorInvalidValue;
+    return p.dtype == DType::kFloat16 ? body(Config<__half, 192, kVariant>{})
+                                      : body(Config<__nv_bfloat16, 192, kVariant>{});
+  };
+  const bool moves = p.query.addresses || p.key.addresses || p.accumulates;
+  if (moves || p.masking.any_arrays() || p.masking.is_causal || p.scores.program)
+    return with_head_size(std::integral_constant<Variant, Variant::kPlain>{});
+  return with_head_size(std::integral_constant<Variant, Variant::kBare>{});
+}
+
+// A persistent kernel, with a thread block for each multiprocessor.
+template <typename Storage, typename Kernel, typename Params, typename... Maps>
+cudaError_t start_persistent(Slot slot, Kernel kernel, const Schedule& schedule,
+                             const Launch& launch, const Params& p, const Maps&... maps) {
+  return start_attention(slot, kernel, lesser(schedule.num_items, launch.multiprocessors), kThreads,
+                         sizeof(Storage), launch, p, maps..., schedule, launch.workspace);
+}
+
+}  // namespace jsa::cuda::hopper

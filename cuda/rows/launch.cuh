@@ -1,0 +1,61 @@
+// What the launchers of the row engine share.
+#pragma once
+
+#include "cuda/dispatch.cuh"
+#include "cuda/rows/gather.cuh"
+
+namespace jsa::cuda::rows {
+
+// Calls `body` with the smallest Team that holds an attention call's rows. Blocks, keywords and
+// float64 get fewer sizes, which keeps the build short.
+template <typename Body>
+cudaError_t with_team(const RowParams& p, Body body) {
+  return with_dtype(p.dtype, [&](auto element) {
+    using T = decltype(element);
+    const int vectors = greater(p.key.width, p.value.width) * sizeof(T) / 16;
+    if constexpr (sizeof(T) < 8) {
+      const bool has_keywords = p.masking.any_arrays() || p.scores.program || p.scores.offsets;
+      if (p.by_query.block_shift() == 0 && !has_keywords) {
+        if (vectors <= 4) return body(Team<T, 4, 1, 4, false>{});
+        if (vectors <= 8) return body(Team<T, 8, 1, 4, false>{});
+        if (vectors <= 16) return body(Team<T, 16, 1, 4, false>{});
+        if (vectors <= 32) return body(Team<T, 32, 1, 4, false>{});
+      }
+    }
+    if (vectors <= 8) return body(GeneralTeam<T, 8>{});
+    if (vectors <= 32) return body(GeneralTeam<T, 32>{});
+    if (vectors <= 32 * kMostVectors<T>) return body(GeneralTeam<T, 64>{});
+    return cudaErrorInvalidValue;
+  });
+}
+
+template <typename Pass>
+cudaError_t run_pass(const typename Pass::Params& p, const Launch& launch, const Scratch& scratch,
+                     Slot slot = Slot::kByQuery) {
+  const Grid grid = Pass::grid(p);
+  const RowLists& lists = Pass::lists(p);
+  const int64_t pairs = int64_t{lists.num_entries} << lists.other_shift;
+  const Pieces pieces{scratch.data, scratch.pieces, Pass::saved_width(p),
+                      static_cast<int>(ceil_div<int64_t>(pairs, scratch.pieces + 1))};
+  const int64_t piece_teams = int64_t{grid.batch} * grid.heads() * pieces.count << lists.own_shift;
+  if (piece_teams * pieces.width * sizeof(typename Pass::Real) > scratch.bytes) {
+    return cudaErrorInvalidValue;
+  }
+  const auto start = [&](bool of_pieces, int64_t teams) {
+    if (teams > INT32_MAX) return cudaErrorInvalidConfiguration;
+    const unsigned blocks = ceil_div<int64_t>(teams, Pass::kThreads / Pass::Team::kLanes);
+    if (blocks == 0) return cudaSuccess;
+    const auto& kernel = kListed<gather_kernel<Pass>>;
+    if constexpr (std::is_same_v<typename Pass::Params, StepParams>) {
+      return start_kernel(kernel, blocks, Pass::kThreads, 0, launch, p, grid, pieces, of_pieces,
+                          teams, Tables{});
+    } else {
+      return start_attention(slot, kernel, blocks, Pass::kThreads, 0, launch, p, grid, pieces,
+                             of_pieces, static_cast<unsigned>(teams));
+    }
+  };
+  JSA_RETURN_IF_ERROR(start(true, piece_teams));
+  return start(false, int64_t{grid.batch} * grid.own_heads.value() * grid.tokens.value());
+}
+
+}  // namespace jsa::cuda::rows

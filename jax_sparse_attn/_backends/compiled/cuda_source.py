@@ -1,0 +1,170 @@
+"""Writes a score program as the C++ struct that `cuda/device/program.cuh` describes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..._scores.nodes import Node, node, ordered
+from .program_code import SUMS, Code
+
+_TYPES = {"float32": "float", "float64": "double", "bfloat16": "__nv_bfloat16", "bool": "bool"}
+_TYPES |= {name: f"{name}_t" for name in ("int32", "uint32", "int64", "uint64")}
+_LEAVES = {"query": "at.query", "key": "at.key", "place": "at.place", "direction": "direction"}
+_OF_A_PRODUCT = "const Pair& at, Real product, Real scale"
+# The softmax multiplies a unit by log2(e), and divides by it.
+_LARGEST_UNIT = 2.0**60
+
+
+def program_source(code: Code, is_narrow: bool) -> str:
+    """`is_narrow` says that the inputs have 16 bits."""
+    nodes = _nodes_of(code)
+    logit, keeps, survives, derivative = (nodes[n] if n >= 0 else None for n in code[:4])
+    assert logit is not None
+    sums = [x for x in nodes if x.name in SUMS]
+    reads = frozenset().union(*(x.depends for x in nodes))
+    writer = _Writer(is_narrow)
+    in_units, unit = _in_units(logit)
+    constants = {
+        "bool kIsCompiled": True,
+        "bool kOnlyMeasures": code.only_measures,
+        "bool kChangesScores": logit.name != "score" or _is_changed(derivative),
+        "bool kKeeps": keeps is not None,
+        "bool kSurvives": survives is not None,
+        "bool kReadsQuery": "query" in reads,
+        "bool kReadsKey": "key" in reads,
+        "int kTables": 1 + max((x.data for x in code.operations if x.reads_table), default=-1),
+        "int kSums": len(sums),
+    }
+    members = [f"static constexpr {name} = {int(value)};" for name, value in constants.items()]
+
+    def define(signature: str, *statements: str) -> None:
+        template = ", ".join(f"typename {x}" for x in ("Pair", "Real") if x in signature)
+        body = "".join(f"  {line}\n" for line in statements)
+        members.append(f"template <{template}>\nJSA_DEVICE static {signature} {{\n{body}}}")
+
+    if logit.name != "score":
+        define("Real unit(Real scale)", f"return {unit};")
+        define(f"Real in_units({_OF_A_PRODUCT})", *writer.body(in_units))
+    for name, output in (("keeps", keeps), ("survives", survives)):
+        if output is not None:
+            define(f"bool {name}(const Pair& at)", *writer.body(output))
+    if derivative is not None:
+        define(
+            f"Real derivative({_OF_A_PRODUCT}, Real direction, Real* terms)",
+            *writer.body(derivative, sums),
+        )
+    if sums:
+        kinds = "".join(f"n == {n} ? Along::{_along(x)} : " for n, x in enumerate(sums))
+        members.append(
+            f"JSA_DEVICE static constexpr Along along(int n) {{ return {kinds}Along(); }}"
+        )
+        define(
+            "void add(int n, const Pair& at, Real total, Real product = 0, Real scale = 0)",
+            *(f"if (n == {n}) {{ {' '.join(writer.addition(x))} }}" for n, x in enumerate(sums)),
+        )
+    return "struct Program : NoProgram {\n" + "\n".join(members) + "\n};\n"
+
+
+class _Writer:
+    """Fuses a product with a sum wherever they meet, so that all kernels round a logit alike."""
+
+    def __init__(self, is_narrow: bool) -> None:
+        self._is_narrow, self._names = is_narrow, dict[Node, str]()
+
+    def body(self, result: Node, sums: Sequence[Node] = ()) -> list[str]:
+        lines = self._definitions([result, *(x.args[2] for x in sums)])
+        lines += [f"terms[{n}] = {self._names[x.args[2]]};" for n, x in enumerate(sums)]
+        return [*lines, f"return {self._names[result]};"]
+
+    def addition(self, x: Node) -> list[str]:
+        lines = self._definitions(x.args[:2])
+        row, column = (self._names[arg] for arg in x.args[:2])
+        return [*lines, f"at.{x.name}({x.data}, {row}, {column}, total);"]
+
+    def _definitions(self, outputs: Sequence[Node]) -> list[str]:
+        lines = []
+        for x in ordered(outputs):
+            name = self._names.setdefault(x, f"v{len(self._names)}")
+            lines.append(f"const {_TYPES[str(x.dtype)]} {name} = {self._expression(x)};")
+        return lines
+
+    def _expression(self, x: Node) -> str:
+        kind, args = _TYPES[str(x.dtype)], [self._names[arg] for arg in x.args]
+        if x.dtype.kind == "f" and x.name in ("add", "sub") and (fused := self._fused(x)):
+            return fused
+        if x.name == "score" or _is_scaled_score(x):
+            return "op::product({}, {})".format(*self._factors(x) or ())
+        match x.name:
+            case "literal":
+                return _literal(x)
+            case "load":
+                return f"at.template load<{_TYPES[x.data[1]]}>({x.data[0]}, {', '.join(args)})"
+            case "by_query" | "by_key":
+                return f"at.template {x.name}<{kind}>({x.data[0]})"
+            case "convert":
+                return f"op::convert<{kind}>({args[0]})"
+            case "bitcast":
+                return f"bit_cast<{kind}>({args[0]})"
+            case "select":
+                return "{} ? {} : {}".format(*args)
+            case "tanh" if self._is_narrow and kind == "float":
+                return f"approximate_tanh({args[0]})"
+        return _LEAVES.get(x.name) or f"op::apply_{x.name}({', '.join(args)})"
+
+    def _fused(self, x: Node) -> str | None:
+        signs = ("", "-" * (x.name == "sub"))
+        for side in (1, 0):
+            if factors := self._factors(x.args[side]):
+                other = signs[1 - side] + self._names[x.args[1 - side]]
+                return f"fma({signs[side]}{factors[0]}, {factors[1]}, {other})"
+        return None
+
+    def _factors(self, x: Node) -> tuple[str, str] | None:
+        if x.name == "score":
+            return "product", "scale"
+        if _is_scaled_score(x):
+            # Finite, since it may meet a product of 0.
+            factor = f"op::product(scale, {_literal(x.args[1])})"
+            return "product", f"fmax(fmin({factor}, -kLowest<Real>), kLowest<Real>)"
+        return (self._names[x.args[0]], self._names[x.args[1]]) if x.name == "mul" else None
+
+
+def _nodes_of(code: Code) -> list[Node]:
+    nodes: list[Node] = []
+    for x in code.operations:
+        dtype = np.dtype({"bfloat16": "float32", "bool": "int32"}.get(x.type, x.type))
+        data: object = x.data if x.name in SUMS else (x.data, x.type) if x.reads_table else None
+        if x.name == "literal":
+            data = np.int64(x.data).astype(f"i{dtype.itemsize}").tobytes()
+        nodes.append(node(x.name, dtype, tuple(nodes[n] for n in x.args), data))
+    return nodes
+
+
+def _is_changed(derivative: Node | None) -> bool:
+    """As by `stop_gradient`, which leaves the logit as it is."""
+    return derivative is not None and derivative.name != "direction"
+
+
+def _is_scaled_score(x: Node) -> bool:
+    return x.name == "mul" and x.args[0].name == "score" and x.args[1].name == "literal"
+
+
+def _in_units(logit: Node) -> tuple[Node, str]:
+    """A last factor, such as a softcap, costs nothing as the softmax's unit."""
+    for rest, factor in (logit.args, logit.args[::-1]) if logit.name == "mul" else ():
+        if factor.value is not None and 1 / _LARGEST_UNIT <= factor.value <= _LARGEST_UNIT:
+            return rest, _literal(factor)
+    return logit, "1"
+
+
+def _literal(x: Node) -> str:
+    bits = f"uint{8 * x.dtype.itemsize}_t{{{int.from_bytes(x.data, 'little'):#x}}}"
+    return f"bit_cast<{_TYPES[str(x.dtype)]}>({bits})"
+
+
+def _along(x: Node) -> str:
+    row, column, _ = x.args
+    depends = (row.depends | column.depends) - {"load"}
+    if depends <= {"key"} or depends == {"query"}:
+        return "kQuery" if "query" in depends else "kKey"
+    return "kDiagonal" if row.drift == column.drift == 0 else "kPair"

@@ -1,0 +1,80 @@
+"""Compiles a call's CUDA kernels for its score program. `cuda/compiled.cc` asks for them."""
+
+import functools
+import threading
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from ..extensions import cpu_module
+from . import disk_cache, kernel_names, nvrtc
+from .cuda_source import program_source
+from .program_code import decode
+
+_OPTIONS = ("--std=c++17", "--device-as-default-execution-space")
+# The exact ones call subroutines, and across a call ptxas runs Hopper's products one by one.
+_OPTIONS_IN_16_BITS = ("--prec-div=false", "--prec-sqrt=false")
+
+
+class Job(NamedTuple):
+    """All that a kernel's binary depends on, beside the installed headers and NVRTC."""
+
+    header: str
+    kernel: str
+    program: str
+    target: str
+    options: tuple[str, ...]
+
+    @staticmethod
+    def of(program: bytes, name: str, capability: int) -> "Job | None":
+        if (parsed := kernel_names.parse(name)) is None:
+            return None
+        header, kernel, dtype = parsed
+        is_narrow = dtype.endswith("16")
+        source = program_source(decode(program), is_narrow)
+        options = _OPTIONS + _OPTIONS_IN_16_BITS * is_narrow
+        return Job(header, kernel, source, nvrtc.target_for(capability), options)
+
+    def compile(self) -> nvrtc.Compiled:
+        source = f'#include "{self.header}"\nusing namespace jsa;\nusing namespace jsa::cuda;\n'
+        headers = _headers() | {"generated_program.cuh": self.program}
+        return nvrtc.compile_kernel(source, self.kernel, headers, self.target, self.options)
+
+
+# Each device's thread asks for the same kernels at once.
+_locks: defaultdict[Job, threading.Lock] = defaultdict(threading.Lock)
+
+
+def images(program: bytes, kernels: str, capability: int) -> list[tuple[bytes, bytes]]:
+    """A binary and its kernel's name for each of `kernels`. Both are empty for an unused slot."""
+    if nvrtc.version() is None:
+        raise RuntimeError(nvrtc.advice())
+    jobs = [Job.of(program, name, capability) for name in kernels.split()]
+    with ThreadPoolExecutor() as pool:
+        return [*pool.map(_image, jobs)]
+
+
+def _image(job: Job | None) -> tuple[bytes, bytes]:
+    if job is None:
+        return b"", b""
+    with _locks[job]:
+        name, _, image = _entry(job).partition(b"\0")
+    return image, name
+
+
+@functools.cache
+def _entry(job: Job) -> bytes:
+    def make() -> bytes:
+        compiled = job.compile()
+        return compiled.name + b"\0" + compiled.image
+
+    return disk_cache.cached(repr((job, nvrtc.version(), _headers())), make)
+
+
+@functools.cache
+def _headers() -> dict[str, str]:
+    """Those that were installed with the modules, whose launchers they must agree with."""
+    root = Path(cpu_module().__file__ or "").with_name("_include")
+    paths = sorted(x for x in root.rglob("*") if x.is_file())
+    return {x.relative_to(root).as_posix(): x.read_text() for x in paths}

@@ -1,0 +1,97 @@
+"""Which CUDA kernels a call with a score program needs, and what C++ calls them.
+
+A call carries each as "kind,dtype,size,flag". Like the program, that holds no source code.
+"""
+
+from ..._scores.program import Program
+from ..route import Kernels, Route
+
+_UNUSED = "-"
+_TYPES = {"bfloat16": "__nv_bfloat16", "float16": "__half", "float32": "float", "float64": "double"}
+
+_HOPPER = "hopper::{0}::{1}_kernel<hopper::{0}::Config<{{T}}, {{size}}{2}>>"
+_MMA = "mma::{0}_pass::{0}_kernel<mma::{0}_pass::Config<{{T}}, {{size}}>{1}>"
+_PRODUCTS = "general::Products<{T}, {flag}>"
+_TEAM = "rows::GeneralTeam<{T}, {size}>"
+_AXES = {"by_query": "Axis::kQuery", "by_key": "Axis::kKey"}
+_GATHERING = {
+    "wgmma": ("hopper/gathered", "hopper::Mma<{T}, {size}>"),
+    "mma16": ("gathered/mma_sync", "gathered::Of16Rows<{T}, {size}>"),
+    "mma32": ("gathered/mma_sync", "gathered::Of32Rows<{T}, {size}>"),
+}
+
+
+def _templates() -> dict[str, tuple[str, str]]:
+    """Each kind's header under `cuda`, and its kernel in `jsa::cuda`."""
+    plain = ", hopper::Variant::kPlain"
+    found = {
+        "wgmma_forward": ("hopper/forward", _HOPPER.format("forward_pass", "forward", plain)),
+        "wgmma_tangent": ("hopper/tangent", _HOPPER.format("tangent_pass", "tangent", "")),
+        "wgmma_by_query": (
+            "hopper/query_gradient",
+            _HOPPER.format("query_pass", "query_gradient", ""),
+        ),
+        "wgmma_by_key": ("hopper/backward", _HOPPER.format("backward_pass", "backward", plain)),
+        "mma_forward": ("mma/forward", _MMA.format("forward", "")),
+        "mma_tangent": ("mma/tangent", _MMA.format("tangent", "")),
+        "general_forward": ("general/forward", f"general::forward_kernel<{_PRODUCTS}>"),
+        "rows_forward": ("rows/forward", f"rows::gather_kernel<rows::Forward<{_TEAM}>>"),
+    }
+    for name, (header, mma) in _GATHERING.items():
+        found[f"gathered_{name}_forward"] = header, f"gathered::forward_kernel<{mma}, {{flag}}>"
+    for side, axis in _AXES.items():
+        found[f"mma_{side}"] = "mma/backward", _MMA.format("backward", f", {axis}")
+        found[f"general_{side}"] = (
+            "general/backward",
+            f"general::backward_kernel<{_PRODUCTS}, {axis}>",
+        )
+        found[f"rows_{side}"] = (
+            "rows/backward",
+            f"rows::gather_kernel<rows::Backward<{_TEAM}, {axis}>>",
+        )
+        for name, (header, mma) in _GATHERING.items():
+            kernel = f"gathered::backward_kernel<{mma}, {axis}, {{flag}}>"
+            found[f"gathered_{name}_{side}"] = header, kernel
+    return found
+
+
+KINDS = _templates()
+
+
+def kernels_to_compile(route: Route, kernels: Kernels, program: Program | None, masks: bool) -> str:
+    """One for each `Slot` of cuda/launch.h. `masks` says whether gathered blocks are marked."""
+    call = route.call
+    if program is None or call.platform != "cuda":
+        return ""
+
+    def named(family: str, step: str) -> str:
+        size, flag = kernels.head_size, False
+        if family == "rows":
+            size = max(1 << (-(-call.head_size * call.dtype.itemsize // 16) - 1).bit_length(), 8)
+        elif family == "general":
+            flag = call.dtype.itemsize == 2 or call.uses_tf32
+        elif route.gathers:
+            family, flag = f"gathered_{family}", masks
+        elif step == "by_query" and size == 192:
+            size = 256
+        return f"{family}_{step},{call.dtype},{size},{flag:d}"
+
+    if call.direction != "backward":
+        return named(kernels.by_query, call.direction)
+    by_query, by_key = named(kernels.by_query, "by_query"), named(kernels.by_key, "by_key")
+    if program.only_measures:
+        return by_query
+    if route.gathers and kernels.by_key == "rows":
+        return f"{by_query} {by_key} {named('rows', 'forward')}"
+    sums_queries = kernels.by_key == "wgmma" and not (route.gathers or call.options.reproducible)
+    return f"{_UNUSED if sums_queries else by_query} {by_key}"
+
+
+def parse(name: str) -> tuple[str, str, str] | None:
+    """Its header, its C++ expression and its dtype, or None for a slot that is not used."""
+    if name == _UNUSED:
+        return None
+    kind, dtype, size, flag = name.split(",")
+    header, kernel = KINDS[kind]
+    values = {"T": _TYPES[dtype], "size": int(size), "flag": str(bool(int(flag))).lower()}
+    return f"cuda/{header}.cuh", kernel.format(**values), dtype

@@ -1,0 +1,104 @@
+"""A kernel's program as the numbers that a custom call carries. `common/program.h` reads them.
+
+They name operations and tables, and never hold source code, so a stored program cannot carry any.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..._scores.nodes import BOOL, INT, KEY, QUERY, ZERO, Node, ordered
+from ..._scores.program import Program
+from ...masks._boxes import TILE
+from ..extensions import cpu_module
+from .call_operands import pad_to
+
+# As in `Type`.
+TYPES = ("float32", "float64", "int32", "uint32", "int64", "uint64", "bfloat16", "bool")
+SUMS = ("sum", "exact_sum")
+# A kernel's arguments hold them.
+_MOST_TABLES = 192
+
+
+class Operation(NamedTuple):
+    name: str
+    type: str  # of its result, in which a bool is an int32; for a load, of its table
+    args: tuple[int, ...]
+    data: int  # a literal's bits, or a table's number. The sums' tables follow the others
+
+    @property
+    def reads_table(self) -> bool:
+        return self.name in ("load", "by_query", "by_key", *SUMS)
+
+
+class Code(NamedTuple):
+    """Outputs are the numbers of operations, or -1."""
+
+    logit: int
+    keeps: int
+    survives: int
+    derivative: int
+    only_measures: int
+    operations: tuple[Operation, ...]
+
+
+def encode(
+    program: Program | None, tables: Sequence[Any], pads_vectors: bool
+) -> tuple[bytes, list[jax.Array]]:
+    """Also returns the tables that it reads.
+
+    With `pads_vectors`, those by query or by key fill whole tiles, so that no index needs a clamp.
+    """
+    if program is None:
+        return b"", []
+    nodes = ordered(program.outputs)
+    numbers: dict[Node | None, int] = {x: n for n, x in enumerate(nodes)}
+    kinds = {x: _kind_of_load(x) if pads_vectors else "load" for x in nodes if x.name == "load"}
+    read = [*dict.fromkeys((x.data, kind) for x, kind in kinds.items())]
+    operands = [_as_operand(tables[number], kind) for number, kind in read]
+    if (count := len(read) + len(program.sums)) > _MOST_TABLES:
+        raise ValueError(
+            f"score_mod and mask_mod read and differentiate {count} arrays of a head, token or "
+            f"distance, and the most is {_MOST_TABLES}: combine some outside the functions"
+        )
+
+    words = [*(numbers.get(x, -1) for x in program.outputs[:4]), program.only_measures]
+    for x in nodes:
+        name, dtype, data = kinds.get(x, x.name), INT if x.dtype == BOOL else x.dtype, 0
+        if x in kinds:
+            dtype = operands[data := read.index((x.data, name))].dtype
+        elif name in SUMS:
+            data = len(read) + x.data
+        elif name == "literal":
+            data = int(x.value.astype(dtype).view(f"i{dtype.itemsize}"))
+        args = [*(numbers[arg] for arg in x.args), -1, -1, -1][:3]
+        words += [_names().index(name), TYPES.index(str(dtype)), *args, data]
+    return np.array(words, np.int64).tobytes(), operands
+
+
+def decode(words: bytes) -> Code:
+    numbers = np.frombuffer(words, np.int64)
+    operations = tuple(
+        Operation(_names()[code], TYPES[dtype], tuple(x for x in args if x >= 0), data)
+        for code, dtype, *args, data in numbers[5:].reshape(-1, 6).tolist()
+    )
+    return Code._make((*numbers[:5].tolist(), operations))
+
+
+def _names() -> list[str]:
+    names: str = cpu_module().operations
+    return names.split()
+
+
+def _kind_of_load(x: Node) -> str:
+    return {(QUERY, ZERO): "by_query", (ZERO, KEY): "by_key"}.get((x.args[0], x.args[1]), "load")
+
+
+def _as_operand(table: jax.Array, kind: str) -> jax.Array:
+    if kind == "load":
+        return table
+    wider = {BOOL: INT, jnp.dtype(jnp.bfloat16): np.dtype(np.float32)}.get(table.dtype, table.dtype)
+    return pad_to((table.mT if kind == "by_query" else table).astype(wider), TILE)

@@ -1,0 +1,104 @@
+"""A kernel's program, with the derivative that JAX makes of the logit."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+
+from .evaluate import evaluate
+from .nodes import QUERY, ZERO, Node, convert, load, node, op, ordered
+from .program import Program, rewrite
+from .tracing import flatten
+
+# Pairs of a table's number and another: of its tangent's table, or of its gradient's result.
+Moving = tuple[tuple[int, int], ...]
+
+
+def without_rules(program: Program) -> Program:
+    """The same values, from the nodes that kernels have."""
+
+    def rule(x: Node, args: list[Node]) -> Any:
+        if x.name == "custom_jvp":
+            return rewrite([x.data.value], lambda y, _: _argument(y, args))[0]
+        return args[0] if x.name == "stop_gradient" else None
+
+    return program.rewritten(rule)
+
+
+@functools.lru_cache(maxsize=64)
+def with_tangent(program: Program, moving: Moving) -> Program:
+    loads, tables = _moving_loads(program, moving), dict(moving)
+    tangents = [_direction(program), *(load(tables[x.data], x.dtype, *x.args) for x in loads)]
+
+    def push_forward(logit: Any, point: list[Any], direction: list[Any]) -> Any:
+        return jax.jvp(logit, point, direction)[1]
+
+    (derivative,) = _derived(push_forward, program, loads, tangents)
+    return without_rules(replace(program, derivative=derivative))
+
+
+@functools.lru_cache(maxsize=64)
+def with_gradients(program: Program, moving: Moving) -> Program:
+    loads, results = _moving_loads(program, moving), dict(moving)
+
+    def pull_back(logit: Any, point: list[Any], direction: list[Any]) -> Any:
+        return jax.vjp(logit, *point)[1](*direction)
+
+    direction = _direction(program)
+    derivative, *terms = (
+        _cleared_where_zero(x, direction) for x in _derived(pull_back, program, loads, [direction])
+    )
+    sums = tuple(
+        node("sum", derivative.dtype, (*x.args, convert(term, derivative.dtype)), results[x.data])
+        for x, term in zip(loads, terms, strict=True)
+        if term.value != 0
+    )
+    return without_rules(replace(program, derivative=derivative, sums=sums))
+
+
+def with_row_sums(program: Program) -> Program:
+    """Adds up the logits' gradient for each query, and no more."""
+    direction = _direction(program)
+    total = node("sum", direction.dtype, (QUERY, ZERO, direction), 0)
+    return without_rules(replace(program, derivative=direction, sums=(total,), only_measures=True))
+
+
+def _cleared_where_zero(x: Node, direction: Node) -> Node:
+    """A dropped pair's gradient is 0, and may meet a derivative of NaN."""
+    if x.depends <= {"direction"}:
+        return x
+    return op("select", op("eq", direction, 0), 0, x)
+
+
+def _argument(x: Node, args: list[Node]) -> Node | None:
+    return args[x.data] if x.name == "argument" else None
+
+
+def _direction(program: Program) -> Node:
+    return node("direction", program.logit.dtype)
+
+
+def _moving_loads(program: Program, moving: Moving) -> list[Node]:
+    return [x for x in ordered([program.logit]) if x.name == "load" and x.data in dict(moving)]
+
+
+def _derived(
+    transform: Callable[..., Any], program: Program, loads: list[Node], direction: list[Node]
+) -> list[Node]:
+    """`transform(logit, point, direction)`, where the point is the score and the `loads`."""
+    point = [node("score", program.logit.dtype), *loads]
+    others = [x for x in ordered([program.logit]) if x.name == "load" or x.depends == {x.name}]
+    inputs = [*dict.fromkeys((*point, *others))]
+
+    def function(*scalars: Any) -> Any:
+        known = dict(zip(inputs, scalars, strict=False))
+
+        def logit(*moved: Any) -> Any:
+            values = evaluate([program.logit], known | dict(zip(point, moved, strict=True)))
+            return values[program.logit]
+
+        return transform(logit, [*scalars[: len(point)]], [*scalars[len(inputs) :]])
+
+    return flatten(function, inputs + direction)

@@ -1,0 +1,74 @@
+"""What a call does to each pair, beside the plan and the masking."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .nodes import KEY, PLACE, QUERY, Node, node, ordered
+
+
+@dataclass(frozen=True)
+class Program:
+    """A `load` names a table by its place in `Inputs.tables`."""
+
+    logit: Node  # from the leaf "score", the scaled product. A logit of -inf drops the pair
+    keeps: Node | None = None  # from mask_mod
+    survives: Node | None = None  # whether dropout leaves the pair's weight
+    # Only in a kernel's program, and linear in the leaf "direction". Forward mode takes the score's
+    # tangent to the logit's. Reverse mode takes the logit's gradient to the score's, and to `sums`.
+    derivative: Node | None = None
+    # Each adds its third operand to a row and column of the result that it names.
+    sums: tuple[Node, ...] = ()
+    only_measures: bool = False  # the backward pass makes the sums, and no other gradient
+
+    @staticmethod
+    def identity(dtype: Any) -> "Program":
+        return Program(node("score", dtype))
+
+    @property
+    def outputs(self) -> tuple[Node | None, ...]:
+        return self.logit, self.keeps, self.survives, self.derivative, *self.sums
+
+    @property
+    def loads(self) -> list[Node]:
+        return [x for x in ordered(self.outputs) if x.name == "load"]
+
+    @property
+    def sparse_bias(self) -> int | None:
+        """The table that has the pattern's value layout."""
+        return next((x.data for x in self.loads if x.args[1] is PLACE), None)
+
+    def token_axes(self, table: int) -> tuple[bool, bool]:
+        """Whether the table has a row for each query, and a column for each key."""
+        indices = [x.args for x in self.loads if x.data == table]
+        return any(row is QUERY for row, _ in indices), any(column is KEY for _, column in indices)
+
+    def rewritten(self, rule: Callable[[Node, list[Node]], Node | None]) -> "Program":
+        logit, keeps, survives, derivative, *sums = rewrite(self.outputs, rule)
+        return Program(logit, keeps, survives, derivative, tuple(sums), self.only_measures)
+
+    def substituted(self, leaves: Mapping[Node, Node]) -> "Program":
+        return self.rewritten(lambda x, _: leaves.get(x))
+
+    def for_some_tokens(self, queries: Node, keys: Node) -> "Program":
+        """For a call on these queries and keys, which takes their rows and columns of tables."""
+        leaves = {QUERY: queries, KEY: keys}
+
+        def rule(x: Node, args: list[Node]) -> Node | None:
+            if x.name != "load":
+                return leaves.get(x)
+            pairs = zip(x.args, leaves, args, strict=True)
+            return x.with_args(old if old is leaf else new for old, leaf, new in pairs)
+
+        return self.rewritten(rule)
+
+
+def rewrite(
+    outputs: Iterable[Node | None], rule: Callable[[Node, list[Node]], Node | None]
+) -> list[Any]:
+    """`rule` sees each node and its rewritten operands, and gives its replacement or None."""
+    outputs, new = [*outputs], dict[Node | None, Any]({None: None})
+    for x in ordered(outputs):
+        args = [new[arg] for arg in x.args]
+        new[x] = rule(x, args) or x.with_args(args)
+    return [new[x] for x in outputs]

@@ -1,0 +1,81 @@
+"""Has NVRTC compile every kind of kernel, and every operation. It is too slow for `make test`."""
+
+from functools import cache
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import random_programs
+from nvrtc_calls import requests_of
+from test_routes import ROUTES, case
+
+import jax_sparse_attn as jsa
+from jax_sparse_attn import _cpu
+from jax_sparse_attn._backends.compiled import kernel_names, program_code
+from jax_sparse_attn._backends.compiled.kernel_images import Job
+
+
+def requests_on(name, keywords_of, arrays, dtype=None, with_tangent=True):
+    inputs, pattern, given = case(name)
+
+    def attend(x):
+        return jsa.attention(*x[0], pattern, **given, **keywords_of(x[1]))
+
+    def derivatives(x):
+        out, pull_back = jax.vjp(attend, x)
+        return pull_back(out), jax.jvp(attend, (x,), (x,)) if with_tangent else None
+
+    return requests_of(derivatives, ([x.astype(dtype or x.dtype) for x in inputs[:3]], arrays))
+
+
+@cache
+def with_every_part():
+    """For each kind of kernel, a request with a mask, dropout, and a sum of each kind."""
+
+    def keywords(x):
+        return {
+            "score_mod": lambda s, b, h, i, j: s * x[i] + x[i - j] * x[i * j % 9] + x[j],
+            "mask_mod": lambda b, h, i, j: i + j != 5,
+            "dropout_rate": 0.1,
+            "dropout_rng": jax.random.key(0),
+        }
+
+    routes = "tiles", "wide tiles", "blocks of 64", "blocks of 32", "blocks of 16", "rows"
+    requests = [x for name in routes for x in requests_on(name, keywords, np.ones(9, np.float32))]
+    return {x[1].partition(",")[0]: x for x in requests}
+
+
+@cache
+def of_random_program(seed):
+    dtype, sizes = "float64" if seed % 4 == 3 else "float32", ROUTES["rows"][3]
+    floats, others = random_programs.arrays_for(seed, 2, 2, sizes["T"], sizes["S"], dtype)
+
+    def keywords(x):
+        more = {"reproducible": seed % 2 == 1, "sparse_bias": jnp.zeros(())}
+        return random_programs.functions(seed, x | others) | more
+
+    with jax.enable_x64(dtype == "float64"):
+        requests = requests_on("rows", keywords, floats, dtype, with_tangent=False)
+    return next(x for x in requests if x[1].startswith("rows_by_key"))
+
+
+@pytest.mark.parametrize("kind", kernel_names.KINDS)
+def test_every_kind_of_kernel(kind):
+    compiled = Job.of(*with_every_part()[kind]).compile()
+    assert compiled.name in compiled.image
+    # That would be ptxas saying that it runs the products one by one.
+    assert "C751" not in compiled.log
+
+
+def test_every_operation():
+    requests = [*map(of_random_program, range(random_programs.COUNT))]
+    used = {x.name for program, *_ in requests for x in program_code.decode(program).operations}
+    assert used == set(_cpu.operations.split())
+    for request in requests:
+        assert Job.of(*request).compile().log == ""
+
+
+def test_a_gpu_that_is_newer_than_nvrtc_gets_ptx():
+    program, name, _ = with_every_part()["rows_forward"]
+    assert b".target sm_80" in Job.of(program, name, 9990).compile().image
