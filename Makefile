@@ -57,12 +57,13 @@ format: $(VENV)/linters
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE)
 
-BENCHMARKS ?= block sparse keywords masking shapes packed
+BENCHMARKS ?= block sparse keywords masking scores shapes packed
 benchmark-gpu: $(INSTALLED)
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name $(ARGS) || exit; done
 
 benchmark-cpu: $(INSTALLED)
 	$(BIN)/python -m benchmarks.cpu
+	$(BIN)/python -m benchmarks.scores cpu
 	JAX_PLATFORMS=cpu $(BIN)/python -m benchmarks.packed
 
 $(BIN)/python:

@@ -126,6 +126,7 @@ class AttentionCall : public CallBuffers {
     if (!failed()) g.heads_per_d_key = Divisor(p.query.heads / heads);
     g.d_key = placed_result(1, key_like, type);
     g.d_value = placed_result(2, value_like, type);
+    require(!p.scores.program || p.scores.program->outputs.derivative >= 0, "the derivative");
     g.only_measures = p.scores.program && p.scores.program->outputs.only_measures;
   }
 

@@ -6,8 +6,8 @@
 
 namespace jsa {
 
-// The operations that are not arithmetic. by_query and by_key are loads from a table with one entry
-// for each place, padded to whole tiles.
+// The operations that are not arithmetic, with the leaves first. by_query and by_key are loads from
+// a table with one entry for each place, padded to whole tiles.
 // clang-format off
 #define JSA_SPECIAL_OPERATIONS(X)                                                       \
   X(literal, , ) X(score, , ) X(direction, , ) X(query, , ) X(key, , ) X(place, , )     \

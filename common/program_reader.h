@@ -36,7 +36,7 @@ class ProgramReader {
     const int count = operations_.size();
     const auto [logit, keeps, survives, derivative, only_measures] = program_.outputs;
     for (const int64_t output : {logit, keeps, survives, derivative}) {
-      if (output < -1 || output >= count) return false;
+      if (output < -1 || output >= count || logit < 0) return false;
     }
     for (int n = 0; n < count; ++n) {
       for (const int64_t arg : operations_[n].args) {

@@ -36,6 +36,14 @@ int count_sums(const ScoreProgram* program) {
   return count;
 }
 
+// In bytes.
+int widest_type(const ScoreProgram* program) {
+  int bytes = 4;
+  for (int n = 0; program && n < program->num_operations; ++n)
+    with_type(program->operations[n].type, [&](auto x) { bytes = greater<int>(bytes, sizeof(x)); });
+  return bytes;
+}
+
 template <typename Stored>
 JSA_INLINE auto widen(Stored entry) {
   if constexpr (std::is_same_v<Stored, BFloat16>) {
@@ -113,20 +121,23 @@ JSA_INLINE void for_each(Type type, void* result, const void* a, const void* b, 
 }  // namespace
 
 Interpreter::Interpreter(const Problem& p, Arena& arena, int capacity)
-    : queries(arena.take<int32_t>(p.scores.program ? capacity : 0)),
-      keys(arena.take<int32_t>(p.scores.program ? capacity : 0)),
-      places(arena.take<int32_t>(p.scores.program ? capacity : 0)),
-      program_(p.scores.program),
+    : program_(p.scores.program),
       capacity_(capacity),
       real_bytes_(greater(element_bytes(p.dtype), 4)),
-      registers_(arena.take<char>(program_ ? (program_->num_operations + 1) * capacity * 8 : 0)),
-      windows_(arena.take<Window>(count_sums(program_))) {
-  for (int i = 0; windows_ && i < count_sums(program_); ++i)
+      pitch_(capacity * greater(real_bytes_, widest_type(program_))),
+      num_sums_(count_sums(program_)),
+      registers_(arena.take<char>(program_ ? (program_->num_operations + 1) * int64_t{pitch_} : 0)),
+      windows_(arena.take<Window>(num_sums_)) {
+  for (int& operation : leaves_) operation = -1;
+  for (int n = 0; program_ && n < program_->num_operations; ++n) {
+    const auto code = static_cast<uint64_t>(program_->operations[n].code);
+    if (code < static_cast<int>(Code::k_load)) leaves_[code] = n;
+  }
+  for (int i = 0; windows_ && i < num_sums_; ++i)
     windows_[i].first = windows_[i].low = windows_[i].high = 0;
 }
 
-void Interpreter::run(int stages, int batch, int head, int count, const void* scores,
-                      const void* direction, bool adds_sums) {
+void Interpreter::run(int stages, int batch, int head, int count, bool adds_sums) {
   if (batch != batch_ || head != head_) {
     flush();
     batch_ = batch, head_ = head;
@@ -136,7 +147,7 @@ void Interpreter::run(int stages, int batch, int head, int count, const void* sc
   for (int n = 0; n < program_->num_operations; ++n) {
     const int own = program_->stages[n];
     if (!is_sum(program_->operations[n])) {
-      if (own & stages) execute(n, own == kOfHead ? capacity_ : count, scores, direction);
+      if (own & stages) execute(n, own == kOfHead ? capacity_ : count);
     } else if (adds_sums) {
       real_bytes_ == 4 ? add_terms<float>(n, *window++, count)
                        : add_terms<double>(n, *window++, count);
@@ -144,14 +155,11 @@ void Interpreter::run(int stages, int batch, int head, int count, const void* sc
   }
 }
 
-void Interpreter::execute(int operation, int count, const void* scores, const void* direction) {
+void Interpreter::execute(int operation, int count) {
   const Operation& x = program_->operations[operation];
   void *const result = values<char>(operation), *const a = values<char>(x.args[0]),
               *const b = values<char>(x.args[x.args[1] >= 0]);
   const Type type = x.args[0] < 0 ? x.type : program_->operations[x.args[0]].type;
-  const auto copy = [&](const void* source, int bytes) {
-    if (source) memcpy(result, source, count * bytes);
-  };
   const auto fill = [&](auto entry_of) {
     with_type(x.type, [&](auto zero) {
       auto* __restrict const target = static_cast<decltype(zero)*>(result);
@@ -179,18 +187,8 @@ void Interpreter::execute(int operation, int count, const void* scores, const vo
       return fill([bits = x.data](auto zero, int) {
         return bit_cast<decltype(zero)>(op::Signed<decltype(zero)>(bits));
       });
-    case Code::k_score:
-      return copy(scores, real_bytes_);
-    case Code::k_direction:
-      return copy(direction, real_bytes_);
-    case Code::k_query:
-      return copy(queries, 4);
-    case Code::k_key:
-      return copy(keys, 4);
-    case Code::k_place:
-      return copy(places, 4);
     case Code::k_bitcast:
-      return with_type(type, [&](auto zero) { copy(a, sizeof(zero)); });
+      return with_type(type, [&](auto zero) { memcpy(result, a, count * sizeof(zero)); });
     case Code::k_load:
     case Code::k_by_query:
     case Code::k_by_key:

@@ -15,17 +15,26 @@ class Interpreter {
   explicit operator bool() const { return program_; }
   const ScoreProgram::Outputs& outputs() const { return program_->outputs; }
 
-  // Runs what those Stages need. `scores` and `direction` are Real, or null if they are not needed.
-  void run(int stages, int batch, int head, int count, const void* scores = nullptr,
-           const void* direction = nullptr, bool adds_sums = false);
+  // Whether an output is that leaf itself.
+  bool is_leaf(int64_t output, Code leaf) const {
+    return program_->operations[output].code == leaf;
+  }
+  bool has_sums() const { return num_sums_ > 0; }
+
+  // Where the caller puts a leaf's values before it runs those Stages, or null if they need none.
+  template <typename T>
+  T* leaf(Code code, int stages) const {
+    const int operation = leaves_[static_cast<int>(code)];
+    return operation >= 0 && (program_->stages[operation] & stages) ? values<T>(operation)
+                                                                    : nullptr;
+  }
+
+  void run(int stages, int batch, int head, int count, bool adds_sums = false);
 
   template <typename T>
   T* values(int64_t operation) const {
-    return reinterpret_cast<T*>(registers_ + (operation + 1) * capacity_ * 8);
+    return reinterpret_cast<T*>(registers_ + (operation + 1) * pitch_);
   }
-
-  // The pairs, which the caller fills in before it runs them.
-  int32_t *const queries, *const keys, *const places;
 
  private:
   // A sum's terms gather here while their places lie close together, as they do by token and by
@@ -37,7 +46,7 @@ class Interpreter {
     double totals[kSize];
   };
 
-  void execute(int operation, int count, const void* scores, const void* direction);
+  void execute(int operation, int count);
   template <typename Real>
   void add_terms(int operation, Window& window, int count);
   void make_room(const Operation& sum, Window& window, int64_t low, int64_t high);
@@ -45,7 +54,8 @@ class Interpreter {
   void flush();
 
   const ScoreProgram* const program_;
-  const int capacity_, real_bytes_;
+  const int capacity_, real_bytes_, pitch_, num_sums_;
+  int leaves_[static_cast<int>(Code::k_load)];
   char* const registers_;
   Window* const windows_;
   int batch_ = -1, head_ = -1;

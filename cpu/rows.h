@@ -27,12 +27,15 @@ class RowEngine {
     const Rows& rows;
     int count;
 
-    void fill(Interpreter& interpreter, int, int) const {
-      for (int e = 0; e < count; ++e) {
-        interpreter.queries[e] = kOwn == Axis::kQuery ? at.token : rows.token(e);
-        interpreter.keys[e] = kOwn == Axis::kQuery ? rows.token(e) : at.token;
-        interpreter.places[e] = rows.place(e);
-      }
+    void fill(const Interpreter& interpreter, int stages, int, int) const {
+      const auto fill_with = [&](Code leaf, auto value) {
+        int32_t* const values = interpreter.leaf<int32_t>(leaf, stages);
+        for (int e = 0; values && e < count; ++e) values[e] = value(e);
+      };
+      constexpr bool kOwnsQuery = kOwn == Axis::kQuery;
+      fill_with(kOwnsQuery ? Code::k_query : Code::k_key, [&](int) { return at.token; });
+      fill_with(kOwnsQuery ? Code::k_key : Code::k_query, [&](int e) { return rows.token(e); });
+      fill_with(Code::k_place, [&](int e) { return rows.place(e); });
     }
   };
 

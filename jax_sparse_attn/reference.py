@@ -102,7 +102,7 @@ def attention(
     weights = exponentials / total
     if rate := checked.dropout_rate:
         by_query, by_key = draws(given.dropout_rng, sizes, low_bits, checked.broadcast_dropout)
-        survives = (by_query.mT * by_key).astype(np.uint32) >= np.uint32(rate * 2**32)
+        survives = by_query.mT * by_key >= np.uint32(rate * 2**32)
         weights = jnp.where(survives, weights / (1 - rate), 0)
 
     out = product("...nts,...snd->...tnd", weights.astype(q.dtype), v).astype(q.dtype)

@@ -356,7 +356,7 @@ class Oracle:
             return 1.0
         sizes, shared = Sizes(self.batch, self.N, self.T, self.S), self.given["broadcast_dropout"]
         words = _draws(self.given["dropout_rng"], sizes, self.offsets.astype(np.int32), shared)
-        by_query, by_key = (np.asarray(x).view(np.uint32) for x in words)
+        by_query, by_key = map(np.asarray, words)
         return (by_query[..., self.call.rows].mT * by_key >= int(rate * 2**32)) / (1 - rate)
 
     def outputs(self):

@@ -49,7 +49,7 @@ JUMPING = [
     lambda x, y: jnp.maximum(x, y) * jnp.minimum(x, y) + jnp.clip(x, -0.5, 0.25),
     lambda x, y: lax.clamp(-0.25 + 0 * x, x, 0.5 + 0 * x) + jax.nn.elu(x) + jax.nn.leaky_relu(y),
     lambda x, y: jnp.where((x < y) ^ (x >= 0.5), x, 2 * y) + (x == y) - (x != -y),
-    lambda x, y: jnp.fmod(x, 0.375) + x % 0.75 + jnp.copysign(x, y),
+    lambda x, y: jnp.fmod(x, 0.375) + x % 0.75 + jnp.copysign(y, x),
     lambda x, y: lax.stop_gradient(x * 5.6875).astype(jnp.bfloat16) * y * jnp.isfinite(y),
     lambda x, y: lax.stop_gradient(x * 2049 / 1024).astype(jnp.float16) * y,
     lambda x, y: (100 * x).astype(np.int8) / 64 + (9 * y).astype(np.uint32) / 8,

@@ -107,10 +107,20 @@ def test_a_kernel_is_compiled_once_for_all_lengths_and_processes():
         assert image.startswith(b"\x7fELF")
         assert b"gather_kernel" in name
         assert name in image
-        kernel_images._entry.cache_clear()
+        kernel_images._started.cache_clear()
         assert kernel_images.images(*on_rows(400)) == [(image, name)]
         assert spy.call_count == 1
         assert kernel_images.images(*on_rows(300, softcap=8.0)) != [(image, name)]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is installed only on Linux")
+def test_beside_a_gpu_lowering_starts_the_compilation(monkeypatch):
+    monkeypatch.setattr(nvrtc, "local_gpus", lambda: [mock.Mock(compute_capability="9.0")])
+    monkeypatch.setattr(kernel_images, "cuda_module", lambda: mock.Mock(architectures="80, 90a"))
+    request = on_rows(300, softcap=7.0)
+    started = kernel_images._started.cache_info().currsize
+    assert kernel_images.images(*request)[0][0].startswith(b"\x7fELF")
+    assert kernel_images._started.cache_info().currsize == started
 
 
 @pytest.mark.parametrize("name", ["rows_forward,float32,8>(); //,0", "../x,float32,8,0"])
@@ -126,7 +136,7 @@ def test_without_nvrtc_a_gpu_runs_plain_xla_and_says_so_once(monkeypatch):
         return traced.lower(lowering_platforms=("cuda",)).as_text()
 
     monkeypatch.setattr(nvrtc, "version", lambda: None)
-    monkeypatch.setattr(nvrtc, "jax", mock.Mock())
+    monkeypatch.setattr(nvrtc, "local_gpus", lambda: ["a GPU"])
     nvrtc.is_missing_on_a_gpu.cache_clear()
     try:
         with warnings.catch_warnings(record=True) as seen:

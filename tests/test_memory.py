@@ -48,6 +48,24 @@ def masking(T=T, S=S):
     }
 
 
+def functions(exact=False):
+    return {"mask_mod": lambda b, h, i, j: (i + j) % 5 > 0, "reproducible": exact}
+
+
+def with_tables(attention):
+    """With a `score_mod` that reads a table of each kind. It is the key's, so it has a gradient."""
+
+    def attend(query, key, value, **keywords):
+        x = key[0, :, 0, 0].astype(np.float32) / 4
+
+        def score_mod(s, b, h, i, j):
+            return s * (1 + x[i]) + x[j] + x[(i - j) % S] + x[i * j % 7]
+
+        return attention(query, key, value, score_mod=score_mod, **keywords)
+
+    return attend
+
+
 def large(heads=2):
     """Such a sink makes its head's rows read their statistics apart."""
     return {"sinks": np.float32([0] * (heads - 1) + [300])}
@@ -81,6 +99,7 @@ CALLS = {
         {"D": 24},
         lambda: masking() | {"query_offset": 70},
     ),
+    "tiles, wgmma: functions": (WINDOW, "bfloat16", {"D": 24}, functions),
     # These two make every ring of buffers go round.
     "tiles, wgmma: long lists": (masks.causal, "bfloat16", {"T": 1300, "S": 1300, "D": 8}, dict),
     "tiles, wgmma: many lists": (WINDOW, "bfloat16", {"N": 150, "D": 8}, dict),
@@ -93,10 +112,12 @@ CALLS = {
     "reordered tiles, wgmma: no runs": (*SCATTERED, lambda: {"alibi_slopes": np.float32([0.01])}),
     "gathered blocks, wgmma": (*BLOCKS_64, dict),
     "gathered blocks, wgmma: masking": (*BLOCKS_64, masking),
+    "gathered blocks, wgmma: functions": (*BLOCKS_64, partial(functions, exact=True)),
     "gathered blocks, wgmma: large scores": (*BLOCKS_64, large),
     "gathered blocks, mma32": (partial(listed_blocks, 32, 32, 2), "bfloat16", {"D": 40}, dict),
     "gathered blocks, mma16": (partial(listed_blocks, 16, 16), "float16", {"D": 8}, dict),
     "gathered blocks, mma16 and rows": (*TOP_K, masking),
+    "gathered blocks, mma16 and rows: functions": (*TOP_K, functions),
     "gathered blocks, mma16 and rows: large scores": (*TOP_K, partial(large, 9)),
     "rows, rows: a hub": (
         lambda: CSRPattern.from_coo(np.zeros(1500, int), lists(1500, count=S), (T, S)),
@@ -143,6 +164,7 @@ def test_every_kernel_of_attention(compiled, name):
     )
 
     def run(attention):
+        attention = with_tables(attention) if name.endswith("functions") else attention
         attend = lambda *x, **y: attention(*x, **y, precision="highest", **keywords)  # noqa: E731
         return partial(derivatives, attend, with_tangent)
 

@@ -18,13 +18,19 @@ T, S = 140, 170
 PATTERNS = [None, masks.window(90, 60), lambda: CSRPattern.from_dense(coin_flips(0, (T, S), 0.03))]
 
 
-def derivatives(attend, moving, cotangent):
+def derivatives(attend, moving, cotangent, with_tangent=True):
     """The result, its gradients, and its tangent along the inputs themselves."""
     out, pull_back = jax.vjp(attend, moving)
-    return out, pull_back(cotangent), jax.jvp(attend, (moving,), (moving,))[1]
+    tangent = jax.jvp(attend, (moving,), (moving,))[1] if with_tangent else None
+    return out, pull_back(cotangent), tangent
 
 
-def with_random_program(attention, seed, dtype):
+def has_own_tangent(backend):
+    """The CPU's is plain XLA's, which is slow to compile."""
+    return backend.platform == "gpu" or backend.keyword == "xla"
+
+
+def with_random_program(attention, seed, dtype, with_tangent):
     *inputs, d_out, d_lse = make_inputs(dtype, T, S, batch=(2,), N=2, K=1 + seed % 2, D=16)
     floats, others = random_programs.arrays_for(seed, 2, 2, T, S, np.promote_types(dtype, "f4"))
     pattern = PATTERNS[seed % 3]
@@ -36,37 +42,40 @@ def with_random_program(attention, seed, dtype):
 
     with jax.enable_x64(dtype == "float64"):
         return jax.device_get(
-            jax.jit(partial(derivatives, attend))((inputs, floats), (d_out, d_lse))
+            jax.jit(partial(derivatives, attend, with_tangent=with_tangent))(
+                (inputs, floats), (d_out, d_lse)
+            )
         )
 
 
 @cache
-def expected_of(seed, dtype):
+def expected_of(*arguments):
     with jax.default_device(jax.devices("cpu")[0]):
-        return with_random_program(jsa.reference.attention, seed, dtype)
+        return with_random_program(jsa.reference.attention, *arguments)
 
 
 @pytest.mark.parametrize("seed", range(random_programs.COUNT))
 def test_random_programs(backend, seed):
     dtype = "float64" if seed % 4 == 3 else "float32"
-    results, expected = (
-        with_random_program(backend.attention, seed, dtype),
-        expected_of(seed, dtype),
+    arguments = seed, dtype, has_own_tangent(backend)
+    assert_near(
+        with_random_program(backend.attention, *arguments), expected_of(*arguments), "float32"
     )
-    assert_near(results, expected, "float32")
 
 
-def agree(attention, keywords_of, arrays, pattern=None, dtype="float32", **sizes):
-    """Holds `attention` with `keywords_of(*arrays)` against the reference."""
+def agree(backend, keywords_of, arrays, pattern=None, dtype="float32", **sizes):
+    """Holds attention with `keywords_of(*arrays)` against the reference."""
     *inputs, d_out, _ = make_inputs(dtype, **{"T": T, "S": S, "batch": (2,), "D": 16} | sizes)
 
     def run(attention, moving, d_out):
         def attend(x):
             return attention(*x[0], pattern, precision="highest", **keywords_of(*x[1]))
 
-        return jax.jit(partial(derivatives, attend))(moving, d_out)
+        return jax.jit(partial(derivatives, attend, with_tangent=has_own_tangent(backend)))(
+            moving, d_out
+        )
 
-    results = run(attention, (inputs, arrays), d_out)
+    results = run(backend.attention, (inputs, arrays), d_out)
     with jax.default_device(jax.devices("cpu")[0]):
         wide = jax.tree.map(lambda x: x.astype(np.float32), ((inputs, arrays), d_out))
         assert_near(results, run(jsa.reference.attention, *wide), dtype)
@@ -108,7 +117,7 @@ def test_the_functions_come_after_every_keyword(lowering):
         }
 
     arrays = normal(0, (2, 2, 7)), normal(1, (T, S)), np.float32([0.01, 0.02]), normal(2, 2)
-    agree(lowering.attention, keywords, arrays)
+    agree(lowering, keywords, arrays)
 
 
 def test_indices_that_are_negative_or_out_of_range_act_as_in_jax(lowering):
@@ -149,7 +158,7 @@ def test_what_dropped_pairs_give_reaches_nothing(lowering, pattern):
 
     by_key = np.where(used, abs(normal(0, S)) + 1, np.arange(S) % 2 * -1).astype(np.float32)
     gate = np.where(np.arange(S) % 7 == 3, 0, 0.5).astype(np.float32)
-    results = agree(lowering.attention, keywords, (by_key, gate, np.float32([1, 2])), pattern)
+    results = agree(lowering, keywords, (by_key, gate, np.float32([1, 2])), pattern)
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(results))
 
 
@@ -162,7 +171,7 @@ def test_narrow_inputs_and_tables(kernels, dtype):
         return {"score_mod": score_mod}
 
     agree(
-        kernels.attention,
+        kernels,
         keywords,
         (normal(0, (2, 400), dtype), normal(1, (5, 6), jnp.bfloat16)),
         dtype=dtype,
@@ -235,7 +244,7 @@ def test_b_h_i_and_j_are_the_users_however_devices_split_the_call(kind, split):
         def attend(x):
             return attention(*x[0], masks.causal(), **by_example(x[1], ids))
 
-        return derivatives(attend, moving, d_out)
+        return derivatives(attend, moving, d_out, kind == jax.sharding.AxisType.Explicit)
 
     expected = jax.jit(partial(run, jsa.reference.attention))((inputs, weights), d_out, ids)
     inputs, d_out = jax.device_put((inputs, d_out), jax.NamedSharding(mesh, spec))
@@ -275,7 +284,7 @@ def test_lists_that_queries_share_take_functions_in_every_chunk(kernels, monkeyp
     rng = np.random.default_rng(0)
     pattern = jsa.TopKPattern(rng.integers(S, size=(3, 90)), S, groups=rng.integers(3, size=T))
     ids = jnp.asarray(coin_flips(0, (2, S)), np.int32)
-    agree(kernels.attention, partial(by_example, ids=ids), (normal(0, (2, 2, S)),), pattern)
+    agree(kernels, partial(by_example, ids=ids), (normal(0, (2, 2, S)),), pattern)
 
 
 @pytest.mark.parametrize("pattern", [masks.causal(), masks.strided(60)], ids=["tiles", "rows"])
@@ -288,7 +297,7 @@ def test_reproducible_covers_what_a_function_closes_over(kernels, pattern):
 
     arrays = normal(0, 40), normal(1, (3, 7)), normal(2, 300)
     sizes = {"T": 300, "S": 300, "batch": (3,), "N": 5}
-    first = agree(kernels.attention, keywords, arrays, pattern, **sizes)[1]
+    first = agree(kernels, keywords, arrays, pattern, **sizes)[1]
     *inputs, d_out, _ = make_inputs("float32", D=16, **sizes)
 
     @jax.jit

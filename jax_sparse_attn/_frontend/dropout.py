@@ -16,7 +16,7 @@ from .keywords import Sizes
 
 
 def draws(rng: Any, sizes: Sizes, offsets: Any, shared: bool) -> tuple[jax.Array, jax.Array]:
-    """int32 tables `[*batch, N, 1, T]` and `[..., 1, 1, S]`; `shared` by all examples and heads."""
+    """uint32 `[*batch, N, 1, T]` and `[..., 1, 1, S]`; `shared` by all examples and heads."""
     rank = len(sizes.batch) + 3
     seeds = jax.random.bits(rng, (6,), np.uint32).reshape(6, *(1,) * rank)
 
@@ -31,8 +31,7 @@ def draws(rng: Any, sizes: Sizes, offsets: Any, shared: bool) -> tuple[jax.Array
     positions = count(sizes.queries)
     if offsets is not None:
         positions = positions + offsets.astype(np.uint32)
-    by_query, by_key = _hash(positions, first, second) | 1, _hash(count(sizes.keys), *seeds[4:])
-    return by_query.astype(np.int32), by_key.astype(np.int32)
+    return _hash(positions, first, second) | 1, _hash(count(sizes.keys), *seeds[4:])
 
 
 def _hash(x: jax.Array, first_seed: jax.Array, second_seed: jax.Array) -> jax.Array:

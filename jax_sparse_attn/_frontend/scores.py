@@ -88,7 +88,7 @@ class Scoring:
         if options.dropout_rate:
             by_query, by_key = draws(given.dropout_rng, sizes, low_bits, self.broadcast_dropout)
             product = op("mul", tables.load(by_query.mT), tables.load(by_key))
-            survives = op("le", int(options.dropout_rate * 2**32), convert(product, np.uint32))
+            survives = op("le", int(options.dropout_rate * 2**32), product)
 
         program = Program(logit, keeps, survives)
         if program == Program(self.score) and given.scale is None:

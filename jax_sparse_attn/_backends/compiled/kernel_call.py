@@ -14,6 +14,7 @@ from ..route import Route
 from .buffers import ByToken, Grid, Scratch
 from .call_operands import pad_to
 from .custom_call import custom_call
+from .kernel_images import start_early
 from .kernel_names import kernels_to_compile
 from .kernel_problem import KernelProblem
 from .plan_operands import plan_operands
@@ -59,6 +60,11 @@ def call_kernels(
     results: list[Any] = [*map(ByToken, types), *sums]
     if call.platform == "cuda":
         results.append(Scratch(route.scratch, accumulator_dtype(call.dtype), _COUNTER_WORDS))
+    portable, hopper = (
+        kernels_to_compile(route, kernels, problem.program, masks="indices" in tables)
+        for kernels in (route.kernels, route.hopper_kernels)
+    )
+    start_early(code, portable, hopper)
     return custom_call(
         f"{'tile' if route.blocks is None else 'row'}_{call.direction}",
         Grid(call.options.devices, batch, inputs.key.shape[-2], whole_axes=int(route.splits > 1)),
@@ -69,11 +75,13 @@ def call_kernels(
         program=code,
         num_tables=np.int32(len(read)),
         num_sums=np.int32(len(sums)),
-        **_attributes(route, problem, masks="indices" in tables),
+        to_compile=portable,
+        hopper_to_compile=hopper,
+        **_attributes(route, problem),
     )
 
 
-def _attributes(route: Route, problem: KernelProblem, masks: bool) -> dict[str, Any]:
+def _attributes(route: Route, problem: KernelProblem) -> dict[str, Any]:
     options, stored, matrices = problem.options, problem.structure.plan.rows, problem.all_matrices
     if isinstance(problem.plan, RowPlan):
         stored = problem.plan
@@ -104,8 +112,6 @@ def _attributes(route: Route, problem: KernelProblem, masks: bool) -> dict[str, 
         "allow_tf32": options.precision != jax.lax.Precision.HIGHEST,
         "reproducible": options.reproducible,
         "keys_fall": program is not None and "key" in program.logit.depends,
-        "to_compile": kernels_to_compile(route, route.kernels, program, masks),
-        "hopper_to_compile": kernels_to_compile(route, route.hopper_kernels, program, masks),
         "shifts": np.int64(int.from_bytes(shifts, "little")),
         "kernels": route.kernels.by_query,
         "key_kernels": route.kernels.by_key,

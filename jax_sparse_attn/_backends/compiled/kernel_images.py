@@ -2,12 +2,11 @@
 
 import functools
 import threading
-from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from ..extensions import cpu_module
+from ..extensions import cpu_module, cuda_module
 from . import disk_cache, kernel_names, nvrtc
 from .cuda_source import program_source
 from .program_code import decode
@@ -42,28 +41,40 @@ class Job(NamedTuple):
         return nvrtc.compile_kernel(source, self.kernel, headers, self.target, self.options)
 
 
-# Each device's thread asks for the same kernels at once.
-_locks: defaultdict[Job, threading.Lock] = defaultdict(threading.Lock)
+_pool = ThreadPoolExecutor(thread_name_prefix="nvrtc")
+# Lowering and each device's thread ask for the same kernels.
+_lock = threading.Lock()
 
 
 def images(program: bytes, kernels: str, capability: int) -> list[tuple[bytes, bytes]]:
     """A binary and its kernel's name for each of `kernels`. Both are empty for an unused slot."""
     if nvrtc.version() is None:
         raise RuntimeError(nvrtc.advice())
+    entries = (b"" if x is None else x.result() for x in _start(program, kernels, capability))
+    return [(image, name) for name, _, image in (x.partition(b"\0") for x in entries)]
+
+
+def start_early(program: bytes, kernels: str, hopper_kernels: str) -> None:
+    """While a call is lowered, so that all of a step's kernels compile at once, beside XLA."""
+    module = cuda_module()
+    if not (kernels and module and nvrtc.local_gpus() and nvrtc.version()):
+        return
+    capability = int(nvrtc.local_gpus()[0].compute_capability.replace(".", ""))
+    is_hopper = capability == 90 and "90a" in module.architectures
+    _start(program, hopper_kernels if is_hopper else kernels, capability)
+
+
+def _start(program: bytes, kernels: str, capability: int) -> list[Future[bytes] | None]:
     jobs = [Job.of(program, name, capability) for name in kernels.split()]
-    with ThreadPoolExecutor() as pool:
-        return [*pool.map(_image, jobs)]
-
-
-def _image(job: Job | None) -> tuple[bytes, bytes]:
-    if job is None:
-        return b"", b""
-    with _locks[job]:
-        name, _, image = _entry(job).partition(b"\0")
-    return image, name
+    with _lock:
+        return [None if job is None else _started(job) for job in jobs]
 
 
 @functools.cache
+def _started(job: Job) -> Future[bytes]:
+    return _pool.submit(_entry, job)
+
+
 def _entry(job: Job) -> bytes:
     def make() -> bytes:
         compiled = job.compile()

@@ -27,12 +27,17 @@ def version() -> tuple[int, int] | None:
     return (found[0], found[1]) if tuple(found) >= _OLDEST else None
 
 
+def local_gpus() -> list[Any]:
+    try:
+        return jax.local_devices(backend="cuda")
+    except RuntimeError:
+        return []
+
+
 @functools.cache
 def is_missing_on_a_gpu() -> bool:
     """With no GPU here, a call is being exported or inspected, and NVRTC is not needed yet."""
-    try:
-        jax.devices("cuda")
-    except RuntimeError:
+    if not local_gpus():
         return False
     if version() is None:
         warnings.warn(
@@ -43,7 +48,7 @@ def is_missing_on_a_gpu() -> bool:
 
 def advice() -> str:
     return (
-        f"on a GPU, biases, softcap, dropout, a traced scale, score_mod and mask_mod need NVRTC "
+        "on a GPU, biases, softcap, dropout, a traced scale, score_mod and mask_mod need NVRTC "
         f"{_OLDEST[0]}.{_OLDEST[1]} or newer: run `pip install --upgrade nvidia-cuda-nvrtc` for "
         "CUDA 13, or `pip install --upgrade nvidia-cuda-nvrtc-cu12` for CUDA 12"
     )
