@@ -13,6 +13,8 @@ DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>
 export JSA_CUDA ?= $(if $(DRIVER),ON,OFF)
 # CUDA 13 needs driver 580.
 CUDA_JAX := $(if $(DRIVER),'jax[cuda$(shell [ $(DRIVER) -ge 580 ] && echo 13 || echo 12)]')
+# The tests compile with NVRTC even where there is no GPU. With one, JAX brings the driver's own.
+NVRTC := $(if $(DRIVER),,"nvidia-cuda-nvrtc==13.0.*; sys_platform == 'linux'")
 
 NATIVE := $(shell find common cpu cuda -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 BUILD_FILES := pyproject.toml CMakeLists.txt $(wildcard */CMakeLists.txt build_backend/*.py)
@@ -73,7 +75,7 @@ $(BIN)/python:
 $(INSTALLED): $(NATIVE) $(BUILD_FILES) | $(BIN)/python
 	rm -f $(VENV)/installed-*
 	$(BIN)/python build_backend/dependencies.py >$(VENV)/requirements.txt
-	$(BIN)/python -m pip install --quiet --requirement $(VENV)/requirements.txt \
+	$(BIN)/python -m pip install --quiet --requirement $(VENV)/requirements.txt $(NVRTC) \
 	  $(if $(filter OFF,$(JSA_CUDA)),,$(CUDA_JAX)) & \
 	$(BIN)/python -m pip install --quiet --no-deps --editable . --config-settings build-dir=$(BUILD); \
 	built=$$?; wait $$! && exit $$built

@@ -1,7 +1,6 @@
 """Compiling kernels at run time, and keeping them on disk. None of this needs a GPU."""
 
 import os
-import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,6 +16,7 @@ import jax_sparse_attn as jsa
 from jax_sparse_attn._backends.compiled import disk_cache, kernel_images, nvrtc
 
 DATA = bytes(range(256)) * 4000
+needs_nvrtc = pytest.mark.skipif(nvrtc.version() is None, reason="NVRTC is not installed")
 
 
 @pytest.fixture(autouse=True)
@@ -100,7 +100,7 @@ def on_rows(length, softcap=9.0):
     return requests_of(attend, *(jax.ShapeDtypeStruct(x, np.float32) for x in shapes))[0]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is installed only on Linux")
+@needs_nvrtc
 def test_a_kernel_is_compiled_once_for_all_lengths_and_processes():
     with mock.patch.object(nvrtc, "compile_kernel", wraps=nvrtc.compile_kernel) as spy:
         ((image, name),) = kernel_images.images(*on_rows(300))
@@ -113,7 +113,7 @@ def test_a_kernel_is_compiled_once_for_all_lengths_and_processes():
         assert kernel_images.images(*on_rows(300, softcap=8.0)) != [(image, name)]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is installed only on Linux")
+@needs_nvrtc
 def test_beside_a_gpu_lowering_starts_the_compilation(monkeypatch):
     monkeypatch.setattr(nvrtc, "local_gpus", lambda: [mock.Mock(compute_capability="9.0")])
     monkeypatch.setattr(kernel_images, "cuda_module", lambda: mock.Mock(architectures="80, 90a"))
@@ -129,15 +129,18 @@ def test_a_stored_call_cannot_bring_its_own_source(name):
         kernel_images.Job.of(on_rows(300)[0], name, 90)
 
 
-def test_without_nvrtc_a_gpu_runs_plain_xla_and_says_so_once(monkeypatch):
+@pytest.mark.parametrize("version", [None, (13, 0)], ids=["none", "newer than the driver"])
+def test_without_a_usable_nvrtc_a_gpu_runs_plain_xla_and_says_so_once(monkeypatch, version):
     def lowered(**keywords):
         gradient = jax.grad(lambda q: jsa.attention(q, q, q, **keywords).sum())
         traced = jax.jit(gradient).trace(jax.ShapeDtypeStruct((200, 2, 16), np.float32))
         return traced.lower(lowering_platforms=("cuda",)).as_text()
 
-    monkeypatch.setattr(nvrtc, "version", lambda: None)
+    monkeypatch.setattr(nvrtc, "version", lambda: version)
+    monkeypatch.setattr(nvrtc, "_driver_version", lambda: 12)
     monkeypatch.setattr(nvrtc, "local_gpus", lambda: ["a GPU"])
     nvrtc.is_missing_on_a_gpu.cache_clear()
+    jax.clear_caches()
     try:
         with warnings.catch_warnings(record=True) as seen:
             warnings.simplefilter("always")

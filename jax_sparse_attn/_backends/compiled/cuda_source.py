@@ -151,7 +151,10 @@ def _is_scaled_score(x: Node) -> bool:
 
 def _in_units(logit: Node) -> tuple[Node, str]:
     """A last factor, such as a softcap, costs nothing as the softmax's unit."""
-    for rest, factor in (logit.args, logit.args[::-1]) if logit.name == "mul" else ():
+    # A factor of the score itself joins the scale, as it does wherever else the node appears.
+    if logit.name != "mul" or _is_scaled_score(logit):
+        return logit, "1"
+    for rest, factor in (logit.args, logit.args[::-1]):
         if factor.value is not None and 1 / _LARGEST_UNIT <= factor.value <= _LARGEST_UNIT:
             return rest, _literal(factor)
     return logit, "1"

@@ -39,11 +39,13 @@ def is_missing_on_a_gpu() -> bool:
     """With no GPU here, a call is being exported or inspected, and NVRTC is not needed yet."""
     if not local_gpus():
         return False
-    if version() is None:
+    # A driver cannot load what a later major version compiles.
+    is_missing = (found := version()) is None or found[0] > _driver_version()
+    if is_missing:
         warnings.warn(
             f"{advice()}. Until then they run in plain XLA, far more slowly", stacklevel=1
         )
-    return version() is None
+    return is_missing
 
 
 def advice() -> str:
@@ -89,6 +91,12 @@ def _library() -> ctypes.CDLL:
     from cuda.pathfinder import load_nvidia_dynamic_lib  # Only Linux has it.
 
     return ctypes.CDLL(load_nvidia_dynamic_lib("nvrtc").abs_path)
+
+
+def _driver_version() -> int:
+    number = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(number))
+    return number.value // 1000
 
 
 def _call(function: str, *arguments: Any) -> None:
