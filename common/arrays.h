@@ -44,11 +44,12 @@ struct Broadcast {
   }
 };
 
-// Row-major [batch, tokens, heads, width].
+// Row-major [batch, tokens, heads, pitch], of which the first `width` columns are used.
 struct Tensor {
   void* data;
   Broadcast batch;
   int tokens, heads, width;
+  int pitch = width;
 
   // A tile plan counts in places. Where those are not the tokens in their own order, this table
   // has the token at each place.
@@ -80,13 +81,19 @@ struct Tensor {
     return static_cast<unsigned>(token) < static_cast<unsigned>(tokens) ? token : -1;
   }
 
-  JSA_INLINE int64_t token_stride() const { return int64_t{heads} * width; }
+  JSA_INLINE int64_t token_stride() const { return int64_t{heads} * pitch; }
+
+  JSA_INLINE Tensor with_width(int columns) const {
+    Tensor other = *this;
+    other.width = other.pitch = columns;
+    return other;
+  }
 
   // Results have the whole batch.
   template <typename T>
   JSA_INLINE T* result_row(int batch_index, int token, int head) const {
     const int64_t token_index = int64_t{batch_index} * tokens + token;
-    return static_cast<T*>(data) + (token_index * heads + head) * width;
+    return static_cast<T*>(data) + (token_index * heads + head) * pitch;
   }
 
   template <typename T>
@@ -154,6 +161,9 @@ struct RowLists : Matrices {
   Axis own;
 
   JSA_INLINE int block_shift() const { return own_shift + other_shift; }
+  JSA_INLINE bool are_single_pairs() const { return block_shift() == 0 && !slots; }
+  // Whether a block's rows are made of runs of eight pairs.
+  JSA_INLINE bool have_runs() const { return (own == Axis::kQuery ? other_shift : own_shift) >= 3; }
   JSA_INLINE int words_per_block() const { return ceil_div(1 << block_shift(), 32); }
   JSA_INLINE int padded_tokens() const { return num_lines << own_shift; }
 };

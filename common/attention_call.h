@@ -16,6 +16,7 @@ struct AttentionAttributes {
   int32_t plan_rows, block_queries, block_keys;                  // of the pattern
   int32_t query_run, query_run_stride, key_run, key_run_stride;  // see Tensor
   int32_t num_matrices;
+  int32_t value_width;  // of the columns that are read
   int64_t shifts;  // a byte by query and a byte by key, for each bit matrix
   // The optional operands, which come last: names, each followed by a space. If the call
   // accumulates, those named "earlier" share their memory with its first results.
@@ -72,9 +73,7 @@ class AttentionCall : public CallBuffers {
                 "the shapes by key");
         if (gathers && p.by_key.own_shift)
           read_gathering(p.key_order, p, p.by_key, attributes_.heavy_keys);
-        p.totals = p.log_sum;
-        p.totals.width = 4;
-        p.totals = full_result(3, p.totals, lse_type());
+        p.totals = full_result(3, p.log_sum.with_width(4), lse_type());
       }
     } else {
       p.out = placed_result(0, p.out, data_type_);
@@ -118,7 +117,7 @@ class AttentionCall : public CallBuffers {
     g.d_lse = shaped_like(operand(first + 4), p.log_sum, lse_type());
     g.d_query = placed_result(0, p.query, data_type_);
 
-    Tensor key_like = p.key, value_like = p.value;
+    Tensor key_like = p.key, value_like = p.value.with_width(p.value.width);
     const int heads = key_like.heads = value_like.heads = size(result(1), 1);
     key_like.is_wide = value_like.is_wide = data_type_ == ffi::F16 && heads != p.key.heads;
     const ffi::DataType type = key_like.is_wide ? ffi::F32 : data_type_;
@@ -148,10 +147,10 @@ class AttentionCall : public CallBuffers {
             "the shapes of query, key and value");
     if (failed()) return false;
     p.group = Divisor(p.query.heads / p.key.heads);
-    p.out = p.log_sum = p.query;
-    p.out.width = p.value.width;
-    p.log_sum.width = 1;
-    p.row_max = p.log_sum;
+    p.value.width = attributes_.value_width;
+    require(p.value.width > 0 && p.value.width <= p.value.pitch, "the values' width");
+    p.out = p.query.with_width(p.value.width);
+    p.row_max = p.log_sum = p.query.with_width(1);
 
     p.scale = attributes_.scale;
     p.allow_tf32 = attributes_.allow_tf32;
@@ -212,21 +211,13 @@ class AttentionCall : public CallBuffers {
     return -1;
   }
 
-  Table table(const Buffer& buffer, ffi::DataType type, const Problem& p) {
-    Table t{};
-    read_leading_axes(t, buffer, p.query.heads);
-    t.data = buffer.untyped_data(), t.rows = size(buffer, 1), t.columns = size(buffer, 2);
-    require(buffer.element_type() == type && t.size() > 0, "an optional operand's dtype or size");
-    return t;
-  }
-
   // Empty if the call has none. It must have at least so many rows and columns.
   Table optional(std::string_view name, ffi::DataType type, const Problem& p, int rows = 1,
                  int columns = 1) {
     const int index = find(attributes_.operands, name);
     if (index < 0) return {};
     ++operands_read_;
-    const Table t = table(operand(first_optional_operand_ + index), type, p);
+    const Table t = table(operand(first_optional_operand_ + index), type, p.query.heads);
     require(t.rows >= rows && t.columns >= columns, "an optional operand's shape");
     return t;
   }
@@ -274,7 +265,7 @@ class AttentionCall : public CallBuffers {
 
   void read_program(Problem& p) {
     const auto add = [&](const Buffer& buffer, bool is_sum) {
-      program_.add_table(table(buffer, buffer.element_type(), p), buffer.element_type(), is_sum);
+      program_.add_table(table(buffer, buffer.element_type(), p.query.heads), buffer.element_type(), is_sum);
     };
     for (int i = 0; i < attributes_.num_tables; ++i, ++operands_read_)
       add(operand(first_optional_operand_ + i), /*is_sum=*/false);
@@ -301,7 +292,7 @@ class AttentionCall : public CallBuffers {
     l.order = words<int32_t>(operand(first), matrices, l.num_lines);
     l.offsets = words<int32_t>(operand(first + 1), matrices, l.num_lines + 1);
     l.runs = words<Run>(runs, matrices, l.num_runs);
-    l.bits = table(operand(first + 3), ffi::U32, p);
+    l.bits = table(operand(first + 3), ffi::U32, p.query.heads);
     require(l.bits.columns == kTile * kWordsPerRow, "the plan's bit masks");
     const Table& codes = side(p, own).codes = optional(sided("codes", own), ffi::U8, p);
     require(codes.columns % 32 == 0 && bool{codes} == p.masking.any_arrays(), "the tile codes");
@@ -333,7 +324,7 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(
     JSA_MEMBER(AttentionAttributes, block_keys), JSA_MEMBER(AttentionAttributes, query_run),
     JSA_MEMBER(AttentionAttributes, query_run_stride), JSA_MEMBER(AttentionAttributes, key_run),
     JSA_MEMBER(AttentionAttributes, key_run_stride), JSA_MEMBER(AttentionAttributes, num_matrices),
-    JSA_MEMBER(AttentionAttributes, shifts), JSA_MEMBER(AttentionAttributes, operands),
+    JSA_MEMBER(AttentionAttributes, value_width), JSA_MEMBER(AttentionAttributes, shifts), JSA_MEMBER(AttentionAttributes, operands),
     JSA_MEMBER(AttentionAttributes, num_tables), JSA_MEMBER(AttentionAttributes, num_sums),
     JSA_MEMBER(AttentionAttributes, forms), JSA_MEMBER(AttentionAttributes, kernels),
     JSA_MEMBER(AttentionAttributes, key_kernels), JSA_MEMBER(AttentionAttributes, hopper_kernels),

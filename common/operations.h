@@ -112,7 +112,7 @@ enum class Takes { kFloats, kIntegers, kAny };
   JSA_AS_IN_C(X, erfc) JSA_AS_IN_C(X, sin) JSA_AS_IN_C(X, cos) JSA_AS_IN_C(X, tan)             \
   JSA_AS_IN_C(X, asin) JSA_AS_IN_C(X, acos) JSA_AS_IN_C(X, atan) JSA_AS_IN_C(X, sinh)          \
   JSA_AS_IN_C(X, cosh) JSA_AS_IN_C(X, tanh) JSA_AS_IN_C(X, asinh) JSA_AS_IN_C(X, acosh)        \
-  JSA_AS_IN_C(X, atanh)
+  JSA_AS_IN_C(X, atanh) JSA_AS_IN_C(X, log2)
 #define JSA_AS_IN_C(X, name) X(name, kFloats, name(a))
 // clang-format on
 

@@ -44,7 +44,7 @@ enum Stage : uint8_t { kLogit = 1, kKeeps = 2, kSurvives = 4, kDerivative = 8, k
 struct ScoreProgram {
   struct Outputs {
     int64_t logit, keeps, survives, derivative;  // operations, or -1
-    int64_t only_measures;
+    int64_t only_measures, takes_maximum;
   } outputs;
   const Operation* operations;
   const uint8_t* stages;

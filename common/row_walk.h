@@ -54,7 +54,7 @@ class RowWalk {
   }
 
   JSA_INLINE Pair pair(int token, int number) const {
-    if (own_shift() + other_shift() == 0) {
+    if (!kBlocks || lists_.are_single_pairs()) {
       return {checked(indices_[number], lists_.other_tokens), place_of(number)};
     }
     Pair found = in_block(token, number);

@@ -83,7 +83,7 @@ class CallBuffers {
   bool failed() const { return !problem_.empty(); }
 
   int shift(int side) {
-    const bool valid = side > 0 && side <= 512 && !(side & (side - 1));
+    const bool valid = side > 0 && side <= 8192 && !(side & (side - 1));
     return require(valid, "the block size") ? __builtin_ctz(side) : 0;
   }
 
@@ -134,7 +134,7 @@ class CallBuffers {
   // It takes the addresses of `like` too.
   Tensor shaped_like(const Buffer& buffer, Tensor like, ffi::DataType type) {
     const Tensor t = tensor(buffer, type);
-    require(t.tokens == like.tokens && t.heads == like.heads && t.width == like.width,
+    require(t.tokens == like.tokens && t.heads == like.heads && t.pitch == like.pitch,
             "the shape of an output or gradient");
     like.data = t.data, like.batch = t.batch;
     return like;
@@ -155,12 +155,24 @@ class CallBuffers {
     return int64_t{l.batch.count} * l.heads;
   }
 
+  // Its heads divide `heads`.
+  Table table(const Buffer& buffer, ffi::DataType type, int heads) {
+    Table t{};
+    read_leading_axes(t, buffer, heads);
+    t.data = buffer.untyped_data(), t.rows = size(buffer, 1), t.columns = size(buffer, 2);
+    require(buffer.element_type() == type && t.size() > 0, "a table's dtype or size");
+    return t;
+  }
+
   RowLists row_lists(size_t first, Axis own, const Geometry& geometry, int heads) {
     RowLists l{};
     l.own = own;
     l.own_tokens = length(geometry.queries), l.own_shift = shift(geometry.block_queries);
     l.other_tokens = length(geometry.keys), l.other_shift = shift(geometry.block_keys);
-    require(l.block_shift() == 0 || geometry.block_keys >= 8, "the block size");
+    require(l.own_shift == 0 || l.other_shift >= 3, "the block size");
+    require(l.own_tokens < INT_MAX - geometry.block_queries &&
+                l.other_tokens < INT_MAX - geometry.block_keys,
+            "a length that does not fit when it is rounded up to whole blocks");
     if (own == Axis::kKey) {
       std::swap(l.own_tokens, l.other_tokens);
       std::swap(l.own_shift, l.other_shift);

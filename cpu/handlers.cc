@@ -9,6 +9,7 @@
 #include "common/attention_call.h"
 #include "common/handlers.h"
 #include "common/packed_call.h"
+#include "common/selection_call.h"
 #include "common/step_call.h"
 #include "cpu/instruction_sets.h"
 #include "cpu/transpose.h"
@@ -140,6 +141,16 @@ ffi::Error transpose(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Rem
   return run(pool, p, cpu::transposition(p));
 }
 
+ffi::Error select_keys(ffi::ThreadPool pool, ffi::RemainingArgs operands,
+                       ffi::RemainingRets results, SelectionAttributes attributes) {
+  SelectionParams p{};
+  cpu::Kernels kernels{};
+  SelectionCall call(operands, results, attributes.forms);
+  JSA_RETURN_IF_FAILED(call.decode(p, attributes.activation));
+  JSA_RETURN_IF_FAILED(find_kernels(attributes.kernels, kernels));
+  return run(pool, p, kernels.select_keys(p));
+}
+
 ffi::Error packed_product(ffi::ThreadPool pool, ffi::RemainingArgs operands,
                           ffi::RemainingRets results, PackedAttributes attributes) {
   PackedParams p{};
@@ -178,6 +189,7 @@ std::vector<Handler> handlers() {
           {"softmax", handler<step<StepKind::kSoftmax>, StepAttributes>()},
           {"softmax_tangent", handler<step<StepKind::kSoftmaxTangent>, StepAttributes>()},
           {"transpose", handler<transpose, TransposeAttributes>()},
+          {"select_keys", handler<select_keys, SelectionAttributes>()},
           {"packed_product", handler<packed_product, PackedAttributes>()}};
 }
 

@@ -244,17 +244,24 @@ void Interpreter::add_terms(int operation, Window& window, int count) {
       }
       continue;
     }
+    // Neighbours that share an entry, as those of one block do, are added first.
     int64_t offsets[Run::kLength], low = INT64_MAX, high = 0;
-    for (int i = 0; i < length; ++i) {
-      offsets[i] = table.index(rows[first + i], columns[first + i]);
-      low = lesser(low, offsets[i]), high = greater(high, offsets[i] + 1);
+    Real totals[Run::kLength];
+    int distinct = 0;
+    for (int i = first, end = first + length; i < end; ++distinct) {
+      const int32_t row = rows[i], column = columns[i];
+      Real total = terms[i];
+      while (++i < end && rows[i] == row && columns[i] == column) total += terms[i];
+      const int64_t offset = offsets[distinct] = table.index(row, column);
+      totals[distinct] = total, low = lesser(low, offset), high = greater(high, offset + 1);
     }
     if (high - low > 4 * length) {
-      for (int i = 0; i < length; ++i) add_to_table(sum, table, batch_, head_, offsets[i], own[i]);
+      for (int n = 0; n < distinct; ++n)
+        add_to_table(sum, table, batch_, head_, offsets[n], totals[n]);
       continue;
     }
     make_room(sum, window, low, high);
-    for (int i = 0; i < length; ++i) window.totals[offsets[i] - window.first] += own[i];
+    for (int n = 0; n < distinct; ++n) window.totals[offsets[n] - window.first] += totals[n];
   }
 }
 

@@ -3,6 +3,7 @@
 #include "cpu/elements.h"
 #include "cpu/forward.h"
 #include "cpu/rows.h"
+#include "cpu/selection.h"
 #include "cpu/steps.h"
 
 namespace jsa::cpu::JSA_ISA {
@@ -29,6 +30,10 @@ Kernels kernels() {
           [](const StepParams& p, StepKind kind) {
             return with_dtype(
                 p.dtype, [&](auto element) { return Steps<decltype(element)>::tasks(p, kind); });
+          },
+          [](const SelectionParams& p) {
+            return with_dtype(p.dtype,
+                              [&](auto element) { return Selection<decltype(element)>::tasks(p); });
           },
           packed_product};
 }

@@ -6,6 +6,7 @@
 
 #include "common/packed.h"
 #include "common/params.h"
+#include "common/selection.h"
 
 namespace jsa::cpu {
 
@@ -25,6 +26,7 @@ struct Kernels {
   Tasks<RowParams> (*row_forward)(const RowParams& p);
   Tasks<RowBackwardParams> (*row_backward)(const RowBackwardParams& p, Axis own);
   Tasks<StepParams> (*step)(const StepParams& p, StepKind kind);
+  Tasks<SelectionParams> (*select_keys)(const SelectionParams& p);
   Tasks<PackedParams> (*packed_product)(const PackedParams& p);
 };
 

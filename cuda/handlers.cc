@@ -83,8 +83,9 @@ ffi::Error refuse(std::string_view kernels) {
                                      std::string(kernels) + "', which cannot take this call");
 }
 
-ffi::Error check_padding(int first_width, int second_width) {
-  if (first_width % 8 == 0 && second_width % 8 == 0) return ffi::Error::Success();
+ffi::Error check_padding(std::initializer_list<int> widths) {
+  const auto is_padded = [](int width) { return width % 8 == 0; };
+  if (std::all_of(widths.begin(), widths.end(), is_padded)) return ffi::Error::Success();
   return ffi::Error::InvalidArgument("jax_sparse_attn: rows must be padded to 8 elements");
 }
 
@@ -180,7 +181,7 @@ ffi::Error attend(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Remaini
   AttentionCall call(operands, results, attributes);
   JSA_RETURN_IF_FAILED(
       call.decode(p, std::is_base_of_v<RowParams, Params> && route.kernels != "rows"));
-  JSA_RETURN_IF_FAILED(check_padding(p.query.width, p.value.width));
+  JSA_RETURN_IF_FAILED(check_padding({p.query.width, p.value.width, p.value.pitch}));
   if (p.scores.program) {
     launch.compiled = cuda::find_compiled(attributes.program, route.to_compile);
     if (!launch.compiled) return refuse(route.to_compile);
@@ -207,9 +208,9 @@ ffi::Error step(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Remaining
   if (kKind == StepKind::kSoftmax) return to_error(cuda::rows::softmax(p, launch));
   if (kKind == StepKind::kSoftmaxTangent) return to_error(cuda::rows::softmax_tangent(p, launch));
 
-  JSA_RETURN_IF_FAILED(check_padding(p.second.width, 0));
+  JSA_RETURN_IF_FAILED(check_padding({p.second.width}));
   constexpr bool kSddmm = kKind == StepKind::kSddmm;
-  if (element_bytes(p.dtype) == 2 && p.lists.block_shift() > 0) {
+  if (element_bytes(p.dtype) == 2 && p.lists.have_runs()) {
     return to_error((kSddmm ? cuda::blocks::sddmm : cuda::blocks::spmm)(p, launch));
   }
   const auto on_rows = kSddmm ? cuda::rows::sddmm : cuda::rows::spmm;
@@ -230,7 +231,7 @@ ffi::Error packed_product(cudaStream_t stream, ffi::RemainingArgs operands,
   PackedParams p{};
   cuda::Launch launch{stream};
   JSA_RETURN_IF_FAILED(PackedCall(operands, results, attributes.forms).decode(p));
-  JSA_RETURN_IF_FAILED(check_padding(p.columns, 0));
+  JSA_RETURN_IF_FAILED(check_padding({p.columns}));
   JSA_RETURN_IF_FAILED(describe_device(launch));
   return to_error(cuda::packed::product(p, launch));
 }

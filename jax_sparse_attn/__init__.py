@@ -6,7 +6,9 @@ from ._files.archive import load, save
 from ._frontend.attention import attention
 from ._frontend.explain import explain
 from ._frontend.merge import merge
+from ._frontend.select_keys import select_keys
 from ._frontend.steps import sddmm, softmax, spmm
+from ._frontend.weights import attention_weights
 from ._packed.matmul import packed_matmul
 from ._packed.matrix import PackedMatrix, pack
 from ._packed.prune import prune
@@ -24,6 +26,7 @@ __all__ = [
     "PackedMatrix",
     "TopKPattern",
     "attention",
+    "attention_weights",
     "checkpoint_policy",
     "compat",
     "explain",
@@ -38,6 +41,7 @@ __all__ = [
     "reference",
     "save",
     "sddmm",
+    "select_keys",
     "sequence_parallel_attention",
     "softmax",
     "spmm",

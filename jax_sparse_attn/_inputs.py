@@ -12,7 +12,7 @@ Shape = tuple[int, int]
 
 # Positions are int32 in plans and kernels, with room to round up to a whole block.
 MAX_LENGTH = 2**31 - 1024
-BLOCK_SIDES = (8, 16, 32, 64, 128, 256, 512)
+_POWERS_OF_TWO = tuple(2**n for n in range(14))
 
 
 def is_traced(*values: Any) -> bool:
@@ -130,12 +130,16 @@ def matrix_shape(value: Any) -> Shape:
 def block_shape(value: Any) -> Shape:
     sides = [value, value] if np.ndim(value) == 0 else list(value)
     sides = [integer("block_size", side) for side in sides]
-    if len(sides) != 2 or sides[0] not in (1, *BLOCK_SIDES) or sides[1] not in BLOCK_SIDES:
+    if len(sides) != 2 or not is_block_size(*sides):
         raise ValueError(
-            "block_size must be an int or (bq, bk), each a power of two from 8 to 512 "
-            f"(bq may also be 1), got {value!r}"
+            "block_size must be an int or (bq, bk), each a power of two from 8 to 8192, or (1, bk) "
+            f"with bk a power of two up to 8192, got {value!r}"
         )
     return sides[0], sides[1]
+
+
+def is_block_size(height: int, width: int) -> bool:
+    return {height, width} <= {*_POWERS_OF_TWO} and (height == 1 or min(height, width) >= 8)
 
 
 def block_grid(shape: Shape, block_size: Shape) -> Shape:

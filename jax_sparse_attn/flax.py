@@ -16,6 +16,7 @@ import numpy as np
 from ._frontend.attention import attention
 from ._inputs import concrete_array, is_traced
 from ._patterns.pattern import Pattern
+from ._patterns.union import PatternUnion, sides_of
 from .masks import Mask
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 __all__ = ["PackedLinear", "attention_fn"]
 
-_SET_BY_THE_MODULE = ("dropout_rate", "dropout_rng", "broadcast_dropout", "return_lse")
+_SET_BY_THE_MODULE = ("dropout_rate", "dropout_rng", "broadcast_dropout", "return_lse", "return_max", "value_size")
 
 
 def __getattr__(name: str) -> Any:
@@ -34,7 +35,7 @@ def __getattr__(name: str) -> Any:
     return PackedLinear
 
 
-def attention_fn(pattern: Mask | Pattern | None = None, **options: Any) -> Callable[..., jax.Array]:
+def attention_fn(pattern: Mask | Pattern | PatternUnion | None = None, **options: Any) -> Callable[..., jax.Array]:
     """An `attention_fn` for `linen.MultiHeadDotProductAttention` and `nnx.MultiHeadAttention`.
 
     The module's mask, dropout, dtype, precision and grouped heads are honoured. A decoding module's
@@ -128,12 +129,13 @@ def _join_masks(first: Any, second: Any) -> Any:
 
 
 def _needs_position(
-    query: jax.Array, key: jax.Array, pattern: Mask | Pattern | None, options: dict[str, Any]
+    query: jax.Array, key: jax.Array, pattern: Mask | Pattern | PatternUnion | None, options: dict[str, Any]
 ) -> bool:
     """Whether there is one query, whose result depends on a position that nobody gave."""
     if query.shape[-3] != 1 or key.shape[-3] <= 1 or options.get("query_offset") is not None:
         return False
-    has_rows = isinstance(pattern, Mask) or (isinstance(pattern, Pattern) and pattern.shape[0] > 1)
+    sides = [x for x in sides_of(pattern) if x is not None]
+    has_rows = any(isinstance(x, Mask) or x.shape[0] > 1 for x in sides)
     reads_it = any(options.get(x) is not None for x in ("alibi_slopes", "score_mod", "mask_mod"))
     return has_rows or options.get("is_causal", False) or reads_it
 

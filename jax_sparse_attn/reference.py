@@ -16,6 +16,7 @@ from ._frontend.dropout import draws
 from ._frontend.keywords import Sizes
 from ._inputs import Shape
 from ._patterns.pattern import Pattern
+from ._patterns.union import PatternUnion, sides_of
 from .masks import Mask
 
 __all__ = ["attention"]
@@ -24,9 +25,10 @@ __all__ = ["attention"]
 def attention(
     query: ArrayLike,
     key: ArrayLike,
-    value: ArrayLike,
-    pattern: Mask | Pattern | None = None,
+    value: ArrayLike | None,
+    pattern: Mask | Pattern | PatternUnion | None = None,
     *,
+    value_size: int | None = None,
     scale: ArrayLike | None = None,
     is_causal: bool = False,
     query_offset: ArrayLike | None = None,
@@ -45,6 +47,7 @@ def attention(
     dropout_rng: jax.Array | None = None,
     broadcast_dropout: bool = False,
     return_lse: bool = False,
+    return_max: bool = False,
     precision: PrecisionLike = None,
     reproducible: bool = False,
     backend: str | None = None,
@@ -56,7 +59,8 @@ def attention(
     have no effect.
     """
     checked = check_arguments(**locals())
-    q, k, v, given = checked.query, checked.key, checked.value, checked.keywords
+    q, k, given = checked.query, checked.key, checked.keywords
+    v = k[..., : checked.value_size] if checked.value is None else checked.value
     sizes, wide = Sizes.of(q, k), jnp.promote_types(q.dtype, np.float32)
     if given.key_mask is not None:
         k, v = (jnp.where(given.key_mask[..., 0, 0, :, None, None], x, 0) for x in (k, v))
@@ -86,8 +90,13 @@ def attention(
         scores, counts = _modified_by_entry(checked, sizes, scores, offset, first)
     else:
         if checked.pattern is not None:
-            terms = _pattern_terms(checked, sizes)
-            logits, counts = (_at_rows(x, checked, t, offset) for x in terms)
+            sides = [
+                [_at_rows(x, checked, t, offset) for x in _pattern_terms(checked, side, sizes)]
+                for side in sides_of(checked.pattern)
+            ]
+            logits, counts = sides[0]
+            if len(sides) > 1:
+                logits, counts = 0, jnp.minimum(sum(x for _, x in sides), 1)
             scores = jnp.where(counts > 0, scores + logits, -jnp.inf)
         scores = _modified(checked, scores, t + first, j)
 
@@ -107,7 +116,9 @@ def attention(
 
     out = product("...nts,...snd->...tnd", weights.astype(q.dtype), v).astype(q.dtype)
     lse = jnp.where(is_empty, -jnp.inf, shift + jnp.log(total))
-    return (out, lse[..., 0].mT) if checked.return_lse else out
+    largest = jax.lax.stop_gradient(scores).max(axis=(-2, -1), initial=-jnp.inf)
+    more = [lse[..., 0].mT] * checked.return_lse + [largest] * checked.return_max
+    return (out, *more) if more else out
 
 
 def _capped(scores: jax.Array, cap: float) -> jax.Array:
@@ -141,8 +152,8 @@ def _modified_by_entry(
     checked: Arguments, sizes: Sizes, scores: jax.Array, offset: jax.Array, first: Any
 ) -> tuple[jax.Array, jax.Array]:
     """Logits and factors as in `_pattern_terms`. Each of a pair's entries has its own score."""
-    rows, j = (x[..., None, :] for x in _entries(checked, sizes))
-    t = rows if checked.pattern_rows is None else rows - offset.clip(-sizes.queries)
+    rows, j = (x[..., None, :] for x in _entries(checked.pattern, sizes))
+    t = rows if checked.pattern_rows[0] is None else rows - offset.clip(-sizes.queries)
     exists = (rows >= 0) & (t >= 0) & (t < sizes.queries)
     t, j = jnp.where(exists, t, -1), jnp.where(exists, j, -1)
     padded = jnp.pad(scores, [(0, 0)] * (scores.ndim - 2) + [(0, 1)] * 2, constant_values=-jnp.inf)
@@ -164,12 +175,12 @@ def _conditions(checked: Arguments, is_past: jax.Array, j: jax.Array) -> list[ja
     return conditions
 
 
-def _pattern_terms(checked: Arguments, sizes: Sizes) -> tuple[jax.Array, jax.Array]:
+def _pattern_terms(checked: Arguments, pattern: Any, sizes: Sizes) -> tuple[jax.Array, jax.Array]:
     """For each pair, a logit and a factor that make its entries' summed `exp(sparse_bias)`.
 
     As part of the logit, the factor of a repeated pair would be lost beside a large score.
     """
-    pattern, given = checked.pattern, checked.keywords
+    given = checked.keywords
     wide = jnp.promote_types(checked.query.dtype, np.float32)
     if isinstance(pattern, Mask):
         rows = sizes.queries if given.offsets is None else sizes.keys
@@ -177,8 +188,7 @@ def _pattern_terms(checked: Arguments, sizes: Sizes) -> tuple[jax.Array, jax.Arr
         kept = jax.lax.optimization_barrier(jnp.asarray(pattern.to_dense((rows, sizes.keys))))
         counts = _by_query_head(kept.astype(wide), sizes, 2)
         return jnp.zeros_like(counts), counts
-    assert pattern is not None
-    rows_of, columns_of = _entries(checked, sizes)
+    rows_of, columns_of = _entries(pattern, sizes)
     biases = 0.0 if given.sparse_bias is None else given.sparse_bias[..., 0, :]
     values = jnp.where(rows_of >= 0, biases, -jnp.inf).astype(wide)
     return _by_pair(pattern.shape, rows_of, columns_of, values)
@@ -190,10 +200,8 @@ def _by_query_head(x: jax.Array, sizes: Sizes, trailing: int) -> jax.Array:
     return x.repeat(sizes.heads // heads, len(sizes.batch)) if heads > 1 else x
 
 
-def _entries(checked: Arguments, sizes: Sizes) -> list[jax.Array]:
+def _entries(pattern: Any, sizes: Sizes) -> list[jax.Array]:
     """The row and the column of each, `[..., N, entries]`."""
-    pattern = checked.pattern
-    assert isinstance(pattern, Pattern)
     shape = *pattern.batch_shape, math.prod(pattern._value_layout)
     return [_by_query_head(x.reshape(shape), sizes, 1) for x in pattern.coords()]
 

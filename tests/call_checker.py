@@ -45,11 +45,12 @@ class Checker:
             )
         if transform.devices == "tokens":
             attention = partial(jsa.sequence_parallel_attention, mesh=self.mesh, axis="y")
+        self.statistics = jax.jit(partial(self._statistics, attention))
         self.compiled = jax.jit(partial(transform.run, partial(self._attend, attention)))
         dense = partial(self._attend, jsa.reference.attention)
         self.reference = jax.jit(partial(PLAIN[transform.order], dense))
 
-    def _attend(self, attention, moving, fixed):
+    def _arguments(self, moving, fixed):
         program, given = self.program, moving | fixed
         arrays = [given.pop(name) for name in ("query", "key", "value")]
         pattern = given.pop("pattern", program.pattern)
@@ -63,8 +64,20 @@ class Checker:
         given |= of
         if "score_mod" in of:
             given["score_mod"] = lambda score, *at: score + of["score_mod"](*at)
-        outputs = attention(*arrays, pattern, **given, return_lse=program.returns_lse)
-        return tuple(outputs) if program.returns_lse else (outputs,)
+        if program.is_latent:
+            arrays[2], given["value_size"] = None, program.Dv
+        return (*arrays, pattern), given
+
+    def _attend(self, attention, moving, fixed):
+        (arguments, given), program = self._arguments(moving, fixed), self.program
+        flags = {"return_lse": program.returns_lse, "return_max": program.returns_max}
+        return tuple(jax.tree.leaves(attention(*arguments, **given, **flags))[: 1 + flags["return_lse"]])
+
+    def _statistics(self, attention, x):
+        (q, k, v, pattern), given = self._arguments(x.moving, x.fixed)
+        _, lse, largest = attention(q, k, v, pattern, **given, return_lse=True, return_max=True)
+        lse = lse if self.program.returns_lse else None
+        return {"max": largest, "weights": jsa.attention_weights(q, k, pattern, lse=lse, pool=1, **given)}
 
     def _operands(self, call):
         moving = {name: call.operands[name] for name in self.program.moving}
@@ -108,11 +121,26 @@ class Checker:
         if order == "second":
             noise = oracle.second_order_noise()
         else:
-            exact = oracle.outputs() | ({} if order == "outputs" else getattr(oracle, order)())
+            late_sinks = program.returns_max and program.transform.devices == "tokens"
+            gradients = partial(oracle.gradients, program.kind_name == "union" or late_sinks)
+            derive = {"outputs": dict, "gradients": gradients, "tangents": oracle.tangents}[order]
+            exact = oracle.outputs() | derive()
             truths["NumPy"] = {name: x.value for name, x in exact.items()}
             noise = {name: x.noise for name, x in exact.items()}
 
+        if program.is_latent and "key" in results:
+            del results["value"]
+            padding = [(0, 0)] * (results["key"].ndim - 1) + [(0, program.D - program.Dv)]
+            for x in (noise, *([truths["NumPy"]] if "NumPy" in truths else [])):
+                x["key"] = x["key"] + np.pad(x["value"], padding)
+
         errors = []
+        if program.transform_name == "forward" and is_whole:
+            with jax.enable_x64(program.x64):
+                statistics = jax.device_get(self.statistics(self._operands(call)))
+            for name, truth in oracle.statistics().items():
+                if text := disagreement(statistics[name], *truth):
+                    errors.append(f"{name}, against NumPy: {text}")
         for name, result in results.items():
             is_output = name.endswith(("out", "lse"))
             like = call.inputs[3 + name.endswith("lse")] if is_output else call.operands[name]

@@ -115,6 +115,8 @@ class Transform(NamedTuple):
     def suits(self, program):
         if program.kind.lengths and (self.is_second_order or self.devices == "heads"):
             return False
+        if program.kind_name == "union" and self.devices == "tokens":
+            return False
         return not (self.devices and program.on_gpu)
 
 

@@ -121,7 +121,8 @@ class Oracle:
         self.scale = float(self.given.get("scale", D**-0.5))
         self.q, self.k, self.v = self.queries(call.inputs[0]), *map(self.keys, call.inputs[1:3])
         self._read_pattern()
-        self._softmax(*self._logits())
+        self.logits, added = self._logits()
+        self._softmax(self.logits, added)
         self.dropout = self._dropout()
         self.dropped = self.weights.map(lambda x: x * self.dropout)
         self.out = self.product(self.dropped, self.v)
@@ -362,15 +363,30 @@ class Oracle:
     def outputs(self):
         return {"out": self.out.map(swap_heads), "lse": self.lse.map(lambda x: x[..., 0].mT)}
 
-    def gradients(self, is_second_order=False):
-        """The gradients of biases and slopes are held to a delta that is not rounded."""
+    def statistics(self):
+        """What `return_max` and `attention_weights` give, if all rows are checked."""
+        logits = np.broadcast_to(self.logits, self.shape)
+        top, most = (x.max(axis=(-2, -1)) for x in (logits, logits + SPREAD * self.logit_noise))
+        rise = np.where(np.isfinite(top), most, 0) - np.where(np.isfinite(top), top, 0)
+        weights, noise = self.weights
+        return {
+            "max": Estimate(top, rise / SPREAD + self.units.wide * np.nan_to_num(abs(top), posinf=0)),
+            "weights": Estimate(weights, noise + self.common_noise * weights),
+        }
+
+    def gradients(self, is_merged=False):
+        """The gradients of biases and slopes are held to a delta that is not rounded.
+
+        Not so if the call `is_merged` from softmaxes whose outputs are rounded, as a union is. Their
+        cotangents are then rounded results too, as that of a second derivative is.
+        """
         p, units, scale = self.weights, self.units, self.scale
         d_out, d_lse = (
             self.queries(x) for x in (self.call.inputs[3], self.call.inputs[4][..., None])
         )
         d_weights = self.dot(d_out, self.v).map(lambda x: x * self.dropout)
         lost = 0
-        if is_second_order:  # The output's cotangent is then itself a rounded result.
+        if is_merged:
             lost = units.underflow
             rounding = np.sqrt((units.narrow * abs(d_out) + lost) ** 2 @ (self.v**2).mT)
             d_weights = Estimate(d_weights.value, d_weights.noise + rounding * self.dropout)
@@ -381,7 +397,7 @@ class Oracle:
         fine += (units.wide * d_lse) ** 2
         rough = fine + squares(self.out.noise * d_out) + units.narrow**2 * squares(terms)
         rough += (units.narrow * total(terms)) ** 2
-        fine, rough = np.sqrt(rough if is_second_order else fine), np.sqrt(rough)
+        fine, rough = np.sqrt(rough if is_merged else fine), np.sqrt(rough)
 
         centred = d_weights.value - delta
         d_logits = Estimate(p.value * centred, p.noise * abs(centred) + self.most * d_weights.noise)
@@ -547,5 +563,5 @@ class Oracle:
         of its four linear factors, and twice the logits' tangent for its weight.
         """
         growth = 4 + 2 * abs(self.logit_tangents().value * (self.most > 0)).max()
-        gradients = self.gradients(is_second_order=True)
+        gradients = self.gradients(is_merged=True)
         return {name: growth * x.noise for name, x in gradients.items()}

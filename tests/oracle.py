@@ -127,6 +127,15 @@ def expand_layout(layout, block_size, shape):
     return layout.repeat(bq, axis=-2).repeat(bk, axis=-1)[..., : shape[0], : shape[1]]
 
 
+def pooled(weights, pool):
+    """The sums over blocks of the last two axes."""
+    for side in np.broadcast_to(pool, 2):
+        weights, side = weights.mT, min(int(side), weights.shape[-2])
+        padding = [(0, 0)] * (weights.ndim - 1) + [(0, -weights.shape[-1] % side)]
+        weights = jnp.pad(weights, padding).reshape(*weights.shape[:-1], -1, side).sum(-1)
+    return weights
+
+
 def count_listed(lists, num_keys):
     """How often each list `[..., T, n]` names each key."""
     return (lists[..., None] == np.arange(num_keys)).sum(axis=-2)

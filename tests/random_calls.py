@@ -63,6 +63,10 @@ class Program:
         self.precision = "highest" if names is not None or dice.chance(0.67) else None
         self.returns_lse = names is not None or dice.chance(0.8)
         self._draw_shape(dice, sizes)
+        self.returns_max, self.is_latent = (
+            names is None and Dice(seed, x).chance(0.15) for x in ("return_max", "value_size")
+        )
+        self.Dv = min(self.Dv, self.D) if self.is_latent else self.Dv
         self.names = self._draw_names() if names is None else list(names)
         self._draw_pattern(dice, most_entries=math.inf if names else MOST_ENTRIES)
 
@@ -78,6 +82,8 @@ class Program:
         self.moving = ["query", "key", "value", *(x for x in traced if KEYWORDS[x].is_smooth)]
         if names is None and dice.chance(0.3):
             self.moving = [x for x in self.moving if dice.chance(0.6)] or ["query"]
+        if self.is_latent and ("key" in self.moving) != ("value" in self.moving):
+            self.moving = [*dict.fromkeys((*self.moving, "key", "value"))]
 
     def _draw_shape(self, dice, sizes):
         decodes = dice.chance(0.15)
@@ -131,11 +137,10 @@ class Program:
 
     def _draw_names(self):
         dice = Dice(self.seed, "names")
-        allowed = self.kind.keywords if self.kind.keywords and dice.chance(0.85) else KEYWORDS
         rate = dice.one_of(0, 0.4, 0.4, 1, 1, 2)
         return [
             name
-            for name in allowed
+            for name in KEYWORDS
             if Dice(self.seed, name, "has").chance(rate * KEYWORDS[name].share)
         ]
 
@@ -176,7 +181,8 @@ class Program:
         sizes = " ".join(f"{name}={getattr(self, name)}" for name in names)
         return (
             f"{self.transform_name} in {', '.join(self.moving)}; {self.dtype} {sizes} "
-            f"x64={self.x64} precision={self.precision} return_lse={self.returns_lse}\n"
+            f"x64={self.x64} precision={self.precision} return_lse={self.returns_lse} "
+            f"return_max={self.returns_max} value_size={self.Dv if self.is_latent else None}\n"
             f"pattern: {self.drawn.text}, {self.pattern_way}, {self.drawn.counts.shape}"
         )
 
@@ -205,6 +211,8 @@ class Program:
             call.operands["pattern"] = drawn.arrays if self.pattern_way == "traced" else pattern
         if self.transform.has_directions:
             call.directions = {name: self._direction(name, call, dice) for name in self.moving}
+            if self.is_latent and "key" in self.moving:
+                call.directions["value"] = call.directions["key"][..., : self.Dv]
         return call
 
     def _draw_inputs(self, call, dice, is_tame):
@@ -233,6 +241,8 @@ class Program:
         call.inputs = [
             x.astype(jnp.dtype(self.dtype)) for x in (q * size, k * size, v + mean, d_out)
         ]
+        if self.is_latent:
+            call.inputs[2] = call.inputs[1][..., : self.Dv]
         call.inputs.append(d_lse * self.returns_lse)
         call.notes.append(f"{form} scores, q and k times {size:g}, values with mean {mean}")
 

@@ -89,7 +89,8 @@ def block_size(dice, shape):
     sides = [2**n for n in range(3, 10)]
     fitting = [[x for x in sides if x < length or dice.chance(0.1)] or [8] for length in shape]
     height, width = (dice.one_of(*x) for x in fitting)
-    return dice.one_of((width, width), (height, width), (height, width), (1, width))
+    sizes = (width, width), (height, width), (height, width), (1, width)
+    return (1, dice.one_of(1, 2, 4, 1024)) if dice.chance(0.1) else dice.one_of(*sizes)
 
 
 def grid_of(shape, size):
@@ -236,6 +237,19 @@ def grouped_top_k(form, data, leading, shape, dynamic):
     )
 
 
+def union(form, data, leading, shape, dynamic):
+    kinds = block_layout, block_lists, csr, coo, top_k, grouped_top_k
+    draws = form.one_of(*kinds), form.one_of(mask, mask, mask, from_mask, *kinds)
+    first, second = (draw(form, data, leading, shape, dynamic) for draw in draws)
+    count = len(first.arrays)
+    return Drawn(
+        f"({first.text}) | ({second.text})",
+        lambda *x: first.build(*x[:count]) | second.build(*x[count:]),
+        (first.counts > 0) | (second.counts > 0),
+        first.arrays + second.arrays,
+    )
+
+
 def reordered(form, data, leading, shape, dynamic):
     stride, width = form.one_of(17, 29), form.one_of(130, 136)
     grid, edge = (max(shape) // width, width), form.one_of("clip", "shift", "wrap")
@@ -270,7 +284,6 @@ class Kind(NamedTuple):
     has_layout: bool = True
     can_be_dynamic: bool = True
     lengths: tuple | None = None  # the range in which the planner takes this kind's shortcut
-    keywords: tuple | None = None  # those that the shortcut takes
     platforms: tuple = ("cpu", "gpu")
 
     def suits(self, backend):
@@ -278,8 +291,6 @@ class Kind(NamedTuple):
         return backend.platform in self.platforms and not (self.lengths and backend.keyword)
 
 
-_IN_PARTS = "scale", "segment_ids", "key_mask", "softcap", "sinks", "dropout_rate", "reproducible"
-_GATHERED = "scale", "is_causal", "sinks", "reproducible"
 KINDS = {
     "none": Kind(no_pattern, 16, False, False),
     "mask": Kind(mask, 18, False, False),
@@ -290,7 +301,8 @@ KINDS = {
     "coo": Kind(coo, 6),
     "top-k": Kind(top_k, 9),
     "grouped top-k": Kind(grouped_top_k, 5),
-    "reordered": Kind(reordered, 3, False, False, (3000, 3600), _IN_PARTS),
-    "small blocks": Kind(small_blocks, 4, True, False, (900, 1300), _GATHERED),
-    "long lines": Kind(long_lines, 2, False, False, (5500, 5900), _IN_PARTS, ("gpu",)),
+    "union": Kind(union, 8, False),
+    "reordered": Kind(reordered, 3, False, False, (3000, 3600)),
+    "small blocks": Kind(small_blocks, 4, True, False, (900, 1300)),
+    "long lines": Kind(long_lines, 2, False, False, (5500, 5900), ("gpu",)),
 }

@@ -31,7 +31,7 @@ SMOOTH = [
         )
     ),
     *(lambda x, y, f=f: f(x + 2.5) for f in (jnp.log, jnp.sqrt, jnp.cbrt, lax.rsqrt, jnp.arccosh)),
-    lambda x, y: x * y - x / (y + 2),
+    lambda x, y: jnp.log2(x + 2) * y - x / (y + 2),
     lambda x, y: (x + 2) ** y + (y + 2) ** -2 + x**3,
     lambda x, y: jnp.arctan2(x, y + 2) + jnp.hypot(x + 2, y),
     lambda x, y: jnp.logaddexp(x, y),

@@ -4,11 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from oracle import coin_flips, expand_layout, normal, positions
+from oracle import assert_near, exact_results, make_inputs, results_of, coin_flips, expand_layout, normal, positions
 
+import jax_sparse_attn as jsa
 from jax_sparse_attn import BlockPattern, CSRPattern, masks
 
-SIZES = [(8, 8), (1, 32), (64, 16), (128, 128), (512, 256)]
+SIZES = [(8, 8), (1, 32), (64, 16), (128, 128), (512, 256), (1, 1), (1, 4), (1024, 2048)]
 
 
 def expected_coords(blocks, size, kept):
@@ -184,3 +185,18 @@ def test_repr_gives_the_sizes():
         "BlockPattern(shape=(256, 256), block_size=(64, 64), batch_shape=(), blocks=10, "
         "density=0.502, tile_fill=0.669, memory=0.00471 MiB)"
     )
+
+
+@pytest.mark.parametrize("size", [(1, 1), (1, 2), (1, 8192), (1024, 4096)])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_narrowest_and_the_largest_blocks_attend_and_are_saved(lowering, size, dynamic, tmp_path):
+    shape = (1100, 4200) if size[0] > 1 else (40, 8200 if size[1] > 2 else 333)
+    layout = coin_flips(1, tuple(-(-n // side) for n, side in zip(shape, size, strict=True)), 0.6)
+    mask, inputs = masks.strided(3), make_inputs("float32", *shape, N=1, D=4)
+    pattern = BlockPattern.from_layout(layout, size, mask=mask, shape=shape, dynamic=dynamic)
+    jsa.save(tmp_path / "pattern.npz", pattern)
+    results = results_of(
+        lowering.attention, inputs, jsa.load(tmp_path / "pattern.npz"), precision="highest"
+    )
+    kept = expand_layout(layout, size, shape) & mask.to_dense(shape)
+    assert_near(results, exact_results(inputs, kept), "float32")

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax.flatten_util import ravel_pytree
 from oracle import assert_near, normal
 
 import jax_sparse_attn as jsa
@@ -22,7 +23,7 @@ from benchmarks import (
     sparse_cases,
     sparse_contestants,
 )
-from examples import draw_masks, gpt2, packed_cache, t5, train_block_selection, train_data_parallel
+from examples import draw_masks, gpt2, packed_cache, selected_layers, t5, train_data_parallel, train_retrieval
 from examples import train_graph_attention as graph_example
 from examples import train_language_model as example
 from jax_sparse_attn import masks
@@ -60,10 +61,66 @@ def test_the_graph_example_learns_from_neighbours():
     assert np.mean(losses[-10:]) < 0.5
 
 
-def test_the_block_selection_example_learns():
-    accuracies = [accuracy for _, accuracy in train_block_selection.train(160)]
+def test_chosen_blocks_learn_to_retrieve_what_a_window_cannot():
+    chosen, window = (
+        np.mean([accuracy for _, accuracy in train_retrieval.train(layer, 180)][-10:])
+        for layer in train_retrieval.LAYERS.values()
+    )
     # With its blocks chosen at random, no model could do better than 0.18.
-    assert np.mean(accuracies[-10:]) > 0.5
+    assert window < 0.18 < 0.5 < chosen
+
+
+def dense_select_keys(q, k, count, *, head_weights=None, activation=None, scale=None, **keywords):
+    i, j = np.ogrid[: q.shape[1], : k.shape[1]]
+    kept = j <= i if "is_causal" in keywords else j < keywords["key_range"][1].T
+    grouped = q.reshape(*q.shape[:2], k.shape[2], -1, q.shape[3])
+    scores = jnp.einsum("btkgd,bskd->bkgts", grouped, k) * (scale or q.shape[-1] ** -0.5)
+    if activation:
+        scores = jax.nn.relu(scores) if activation == "relu" else jax.nn.softmax(scores, where=kept)
+    if head_weights is not None:
+        scores *= head_weights.mT[:, None, :, :, None]
+    best, chosen = jax.lax.top_k(jnp.where(kept, scores.sum(2), -jnp.inf), count)
+    return jnp.where(best > -jnp.inf, chosen, -1)
+
+
+def dense_weights(q, k, pattern, lse, sum_heads):
+    scores = jnp.einsum("btnd,bskd->bnts", q, k) * q.shape[-1] ** -0.5
+    return pattern.take(jax.nn.softmax(scores, where=pattern.to_dense()).sum(1, keepdims=True))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        selected_layers.MoBA(heads=2, head_size=8, block=8, blocks=3),
+        selected_layers.NSA(heads=4, key_heads=2, head_size=8, block=8, blocks=4, window=5),
+        selected_layers.DSA(2, latent_size=12, value_size=8, index_heads=16, index_size=4, keys=9),
+    ],
+    ids=lambda layer: type(layer).__name__,
+)
+def test_a_layer_with_selected_keys_is_its_dense_version_and_causal(layer, monkeypatch):
+    def results(params, x):
+        def loss(params, x):
+            out, *more = jax.tree.leaves(layer.apply(params, x))
+            return jnp.sin(out).sum() + 100 * sum(more), (out, more)
+
+        return jax.grad(loss, (0, 1), has_aux=True)(params, x)
+
+    x = normal(0, (2, 61, 16))
+    with jax.default_matmul_precision("highest"), jax.numpy_rank_promotion("allow"):
+        shapes = jax.eval_shape(layer.init, jax.random.key(0), x)
+        leaves, tree = jax.tree.flatten(shapes)
+        params = tree.unflatten(normal(n, like.shape) / 4 for n, like in enumerate(leaves))
+        compiled = jax.jit(results)
+        sparse, other = (compiled(params, y) for y in (x, x * (np.arange(61) < 43)[:, None]))
+        monkeypatch.setattr(jsa, "attention", jsa.reference.attention)
+        monkeypatch.setattr(jsa, "select_keys", dense_select_keys)
+        monkeypatch.setattr(jsa, "attention_weights", dense_weights)
+        monkeypatch.setattr(jsa, "sddmm", lambda a, b, pattern: pattern.take(a @ b.mT))
+        dense = jax.jit(lambda *x: results(*x))(params, x)
+    # Some gradients, such as that of the keys' bias, are 0 but for rounding.
+    assert_near(*(ravel_pytree(x[0])[0] for x in (sparse, dense)), "float32")
+    assert_near(sparse[1], dense[1], "float32")
+    assert_near(sparse[1][0][:, :43], other[1][0][:, :43], "float32")
 
 
 def test_pretrained_gpt2_gives_dense_attentions_logits_and_decodes_them():

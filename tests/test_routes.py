@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from conftest import BACKENDS, DEFAULT_KERNELS
-from oracle import assert_near, coin_flips, make_inputs, normal, plain_results, results_of
+from oracle import assert_near, coin_flips, make_inputs, normal, plain_results, pooled, results_of
 
 import jax_sparse_attn as jsa
 from jax_sparse_attn import BlockPattern, CSRPattern, TopKPattern, masks
@@ -127,6 +127,14 @@ ROUTES = {
         100,
         1000,
         N=40,
+        K=1,
+    ),
+    "each query's pairs of keys": route(
+        "gathered blocks, mma16",
+        partial(listed_blocks, (1, 2), (100, 999), 30),
+        100,
+        999,
+        N=16,
         K=1,
     ),
     "shared top-k": route("gathered blocks, mma16", top_k, 70, 900, N=12, K=1),
@@ -288,3 +296,52 @@ def test_the_derivatives_of_every_kind_of_table(kernels, name):
     for reproducible in (False, True)[: 1 + (kernels.platform == "gpu")]:
         results = run(jsa.attention, inputs[0].dtype, reproducible=reproducible)
         assert_near(results, expected, str(inputs[0].dtype))
+
+
+@pytest.mark.parametrize(
+    ("kernels", "name"), on_this_machine(DEFAULT_KERNELS), indirect=["kernels"]
+)
+def test_a_latent_value_and_the_largest_logit(kernels, name):
+    (q, k, _, d_out, _), pattern, keywords = case(name, key_mask)
+    size = k.shape[-1] * 5 // 8 - 1
+    # The sinks are above every logit.
+    keywords |= {"value_size": size, "sinks": np.full(q.shape[-2], 7.0), "return_max": True}
+
+    def run(attention, dtype):
+        def attend(q, k):
+            return attention(q, k, None, pattern, precision="highest", **keywords)
+
+        @jax.jit
+        def both(d_out, *x):
+            out, pull_back, largest = jax.vjp(attend, *x, has_aux=True)
+            tangents = jax.jvp(attend, x, x) if kernels.platform == "gpu" else attend(*x)
+            return largest, (out, pull_back(d_out), tangents)
+
+        return both(*(x.astype(dtype) for x in (d_out[..., :size], q, k)))
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        largest, expected = run(jsa.reference.attention, np.float32)
+    results = run(jsa.attention, q.dtype)
+    assert_near(results[0], largest, "float32")
+    assert_near(results[1], expected, str(q.dtype))
+
+
+@pytest.mark.parametrize(
+    ("kernels", "name"), on_this_machine(DEFAULT_KERNELS), indirect=["kernels"]
+)
+def test_the_weights(kernels, name):
+    (q, k, *_), pattern, keywords = case(name, key_mask)
+    keywords["precision"], pools = "highest", [(24, 40), (q.shape[1], 1)]
+
+    def lse(bias):
+        wide = [x.astype(np.float32) for x in (q, k, k)]
+        return jsa.reference.attention(*wide, pattern, bias=bias, return_lse=True, **keywords)[1]
+
+    @jax.jit
+    def expected():
+        zeros = jnp.zeros((2, q.shape[2], q.shape[1], k.shape[1]))
+        return [pooled(jax.grad(lambda x: lse(x).sum())(zeros), pool) for pool in pools]
+
+    results = [jsa.attention_weights(q, k, pattern, pool=pool, **keywords) for pool in pools]
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert_near(results, expected(), "float32")

@@ -169,6 +169,22 @@ def test_keywords_on_swapped_tokens():
     assert_as_on_one_device(pattern, inputs(512), line_of(2), **keywords(pattern, 2, 512))
 
 
+def test_a_latent_value_travels_as_its_key_and_the_largest_logit_is_of_all_devices():
+    mesh, (q, k, _) = line_of(4), inputs()
+    options = {"value_size": 5, "sinks": np.float32([9, -9]), "return_max": True}
+
+    def run(attention, q, k):
+        def loss(q, k):
+            out, largest = attention(q, k, None, masks.window(200), **options)
+            return jnp.sin(out).sum(), (out, largest)
+
+        return jax.grad(loss, (0, 1), has_aux=True)(q, k)
+
+    placed = jax.device_put((q, k), jax.NamedSharding(mesh, TOKENS))
+    results = jax.jit(partial(run, split_attention(mesh)))(*placed)
+    assert_close(results, jax.jit(partial(run, jsa.reference.attention))(q, k))
+
+
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_heads_split_over_another_axis(kind):
     mesh = jax.make_mesh((2, 2), ("heads", "tokens"), (kind,) * 2, devices=jax.devices("cpu")[:4])

@@ -192,7 +192,7 @@ def gathered_case(name, dtype="bfloat16"):
 def test_small_blocks_and_shared_lists_are_gathered(name):
     inputs, _, pattern = gathered_case(name)
     assert gathers(inputs, pattern)
-    assert not gathers(inputs, pattern, softcap=5.0)
+    assert gathers(inputs, pattern, softcap=5.0)
 
 
 def test_whole_tiles_and_unshared_lists_are_not_gathered():

@@ -42,6 +42,8 @@ PATTERNS = {
     "blocks of 8": lambda: blocks(8),
     "masked blocks of 16": lambda: blocks(16, mask=masks.causal() | masks.strided(3)),
     "masked blocks of 1 by 8": lambda: blocks((1, 8), mask=masks.strided(2)),
+    "masked blocks of 1 by 2": lambda: blocks((1, 2), mask=masks.strided(3)),
+    "masked blocks of 1 by 1": lambda: blocks((1, 1), mask=masks.causal()),
     "masked blocks of 256 by 32": lambda: blocks((256, 32), (300, 70), masks.window(200)),
     "long lines of blocks": lambda: blocks((8, 16), (20, 4100)),
     "listed blocks": lambda: BlockPattern.from_indices(lists(3, 4, 2), (32, 64), SHAPE),

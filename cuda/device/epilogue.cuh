@@ -10,7 +10,7 @@ constexpr int kStoreStagingBytes = 16 * 128;
 // A row of a 16-bit tensor. A negative token gives an address that must not be used.
 template <typename T>
 JSA_DEVICE T* at_token(T* start, const Tensor& tensor, int token) {
-  uint32_t stride = 2 * tensor.heads * tensor.width;
+  uint32_t stride = 2 * tensor.heads * tensor.pitch;
   asm("" : "+r"(stride));  // or the compiler makes three instructions of the one below
   using Byte = std::conditional_t<std::is_const_v<T>, const char, char>;
   return reinterpret_cast<T*>(reinterpret_cast<Byte*>(start) +

@@ -46,7 +46,9 @@ class FragmentSums {
     const Along along = Program::along(n);
     if (along == Along::kPair) return Kind::kByPair;
     if (along == Along::kDiagonal) return Pairs::kInOrder ? Kind::kByDiagonal : Kind::kByPair;
-    return (along == Along::kQuery) == (kOwn == Axis::kQuery) ? Kind::kByRow : Kind::kByColumn;
+    if ((along == Along::kQuery) == (kOwn == Axis::kQuery)) return Kind::kByRow;
+    // The rows of gathered queries may be of different heads.
+    return kOwn == Axis::kQuery && !Pairs::kInOrder ? Kind::kByPair : Kind::kByColumn;
   }
 
   JSA_DEVICE void add(int n, const Pair& pair, Real total, Real product = 0) const {

@@ -20,7 +20,7 @@ JSA_DEVICE float approximate_tanh(float x) {
 
 // Its functions take a Pair, the product of its query and key, and the scale.
 struct NoProgram {
-  static constexpr bool kIsCompiled = false, kOnlyMeasures = false;
+  static constexpr bool kIsCompiled = false, kOnlyMeasures = false, kTakesMaximum = false;
   static constexpr bool kChangesScores = false, kKeeps = false, kSurvives = false;
   static constexpr bool kReadsQuery = false, kReadsKey = false;
   static constexpr int kTables = 0, kSums = 0;  // the sums' tables are among the tables
@@ -68,7 +68,7 @@ using Program = NoProgram;
 #endif
 
 // Such a program leaves the mathematics of the plain kernels as it is.
-constexpr bool kOnlyDrops = !(Program::kChangesScores || Program::kSurvives || Program::kSums);
+constexpr bool kOnlyDrops = !(Program::kChangesScores || Program::kSurvives || Program::kSums || Program::kTakesMaximum);
 
 // The pass of the backward kernels that makes the sums.
 constexpr Axis kSummedBy = Program::kOnlyMeasures ? Axis::kQuery : Axis::kKey;

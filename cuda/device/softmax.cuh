@@ -163,7 +163,7 @@ class OnlineSoftmax {
         emit(i, a, b);
       }
     };
-    bool moves = is_first || (Program::kChangesScores && is_rising_);
+    bool moves = is_first || Program::kTakesMaximum || (Program::kChangesScores && is_rising_);
     if (!moves) {
       weigh(true);
       moves = __any_sync(kAllLanes, is_large_ | (fmax(sum[0], sum[1]) > kLargestSum));

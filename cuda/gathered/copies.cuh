@@ -17,7 +17,7 @@ class Source {
   template <int kThreads, typename Tile>
   JSA_DEVICE void start_copy(Tile& tile, int down, int token, int head) const {
     const int piece = threadIdx.x % 8;
-    const uint16_t* const source = at_token(start_ + head * tensor_.width, tensor_, token);
+    const uint16_t* const source = at_token(start_ + head * tensor_.pitch, tensor_, token);
     const uint32_t target = tile.address(threadIdx.x % kThreads / 8 + down % 8, piece);
     JSA_UNROLL
     for (int column = 0; column < Tile::kColumns; column += 64) {
@@ -85,7 +85,7 @@ JSA_DEVICE void store_owned(const float (&fragment)[kSize], const float (&factor
     JSA_UNROLL
     for (int i = 0; i < Staged<kSize>::kRows; ++i) {
       const int row = first_row + Staged<kSize>::row(i), token = owned.token(row);
-      T* const place = at_token(start + (owned.head(row) * target.width + column), target, token);
+      T* const place = at_token(start + (owned.head(row) * target.pitch + column), target, token);
       if (token >= 0 && first_column + column < target.width)
         *reinterpret_cast<uint4*>(place) = is_excluded(key_mask, token) ? uint4{} : rows[i];
     }

@@ -18,10 +18,10 @@ cudaError_t describe_tensor(CUtensorMap& map, const Tensor& tensor) {
   if (!encode) return cudaErrorInsufficientDriver;
 
   const cuuint64_t width = tensor.width, heads = tensor.heads, tokens = tensor.tokens;
-  const cuuint64_t token_bytes = 2 * width * heads;
+  const cuuint64_t head_bytes = 2 * tensor.pitch, token_bytes = head_bytes * heads;
   const cuuint32_t run = tensor.run;
   const cuuint64_t sizes[] = {width, heads, tokens, cuuint64_t(tensor.batch.count), run};
-  const cuuint64_t strides[] = {2 * width, token_bytes, token_bytes * tokens,
+  const cuuint64_t strides[] = {head_bytes, token_bytes, token_bytes * tokens,
                                 token_bytes * tensor.run_stride.value()};
   const cuuint32_t box[] = {Tile::kSlabColumns, 1, run ? 1u : Tile::kRows, 1, run},
                    steps[] = {1, 1, 1, 1, 1};

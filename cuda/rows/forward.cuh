@@ -93,7 +93,7 @@ class Forward {
   }
 
  private:
-  static constexpr Real kHeadroom = 3;
+  static constexpr Real kHeadroom = Program::kTakesMaximum ? 0 : 3;
 
   JSA_DEVICE Real weight_of(Real score) const {
     return power_of_two((score - shift_) * Real(kLog2E));

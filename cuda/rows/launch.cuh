@@ -15,7 +15,7 @@ cudaError_t with_team(const RowParams& p, Body body) {
     const int vectors = greater(p.key.width, p.value.width) * sizeof(T) / 16;
     if constexpr (sizeof(T) < 8) {
       const bool has_keywords = p.masking.any_arrays() || p.scores.program || p.scores.offsets;
-      if (p.by_query.block_shift() == 0 && !has_keywords) {
+      if (p.by_query.are_single_pairs() && !has_keywords) {
         if (vectors <= 4) return body(Team<T, 4, 1, 4, false>{});
         if (vectors <= 8) return body(Team<T, 8, 1, 4, false>{});
         if (vectors <= 16) return body(Team<T, 16, 1, 4, false>{});

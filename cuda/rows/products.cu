@@ -169,7 +169,7 @@ cudaError_t sddmm(const StepParams& p, const Launch& launch, const Scratch& scra
     using T = decltype(element);
     const int vectors = p.second.width * sizeof(T) / 16;
     if constexpr (kHasPlainTeams<T>) {
-      if (p.lists.block_shift() == 0) {
+      if (p.lists.are_single_pairs()) {
         if (vectors <= 4) return run_pass<Sddmm<Team<T, 4, 1, 4, false>, 128>>(p, launch, scratch);
         if (vectors <= 8) return run_pass<Sddmm<Team<T, 8, 1, 8, false>, 128>>(p, launch, scratch);
         if (vectors <= 16) return run_pass<Sddmm<Team<T, 8, 2, 4, false>, 512>>(p, launch, scratch);
@@ -188,7 +188,7 @@ cudaError_t spmm(const StepParams& p, const Launch& launch, const Scratch& scrat
     using T = decltype(element);
     const int vectors = p.second.width * sizeof(T) / 16;
     if constexpr (kHasPlainTeams<T>) {
-      if (p.lists.block_shift() == 0) {
+      if (p.lists.are_single_pairs()) {
         if (vectors <= 4) return run_pass<Spmm<Team<T, 4, 1, 4, false>, 256>>(p, launch, scratch);
         if (vectors <= 8) return run_pass<Spmm<Team<T, 8, 1, 8, false>, 256>>(p, launch, scratch);
         return run_pass<Spmm<Team<T, 8, 2, 8, false>, 1024>>(p, launch, scratch);

@@ -178,7 +178,7 @@ __global__ void __launch_bounds__(kThreads)
 template <template <typename> class Step>
 cudaError_t launch_step(const StepParams& p, const Launch& launch) {
   const RowLists& lists = p.lists;
-  const bool in_runs = lists.block_shift() > 0;
+  const bool in_runs = lists.have_runs();
   const int64_t rows = int64_t{p.batch} * lists.padded_tokens();
   if (rows > INT32_MAX) return cudaErrorInvalidConfiguration;
   const int average =

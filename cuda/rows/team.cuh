@@ -74,7 +74,7 @@ struct Team {
     Head() = default;
     JSA_DEVICE Head(const Tensor& t, int batch, int head, int first_column = 0)
         : start_(t.row<T>(batch, 0, head) + first_column + column(0)),
-          stride_(t.heads * t.width * sizeof(T)),
+          stride_(t.heads * t.pitch * sizeof(T)),
           columns_left_(t.width - first_column - column(0)) {}
 
     // Zero past the tensor's width, and for a negative token.

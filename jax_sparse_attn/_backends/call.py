@@ -45,7 +45,7 @@ class Call:
         *more: Any,
     ) -> "Call":
         """`more` are a derivative's further operands."""
-        (queries, heads, width), (keys, key_heads, value_width) = (
+        (queries, heads, width), (keys, key_heads, _) = (
             x.shape[-3:] for x in (inputs.query, inputs.value)
         )
         return Call(
@@ -60,7 +60,7 @@ class Call:
             heads,
             key_heads,
             width,
-            value_width,
+            options.value_width(inputs),
             structure.offsets is not None,
             options.program is not None and options.program.sparse_bias is not None,
             any(x is not None for x in options.wanted[:-1]),

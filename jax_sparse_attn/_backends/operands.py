@@ -46,6 +46,11 @@ class Outputs(NamedTuple):
     def is_empty(self) -> Any:
         return self.log_sum == lowest(self.log_sum)
 
+    @property
+    def largest(self) -> Any:
+        """For a call that `takes_maximum`."""
+        return jax.lax.stop_gradient(jnp.where(self.is_empty, -np.inf, self.row_max))
+
 
 def lowest(like: Any) -> Any:
     return jnp.finfo(like.dtype).min
@@ -84,7 +89,10 @@ class Options:
     scale: float = 1.0  # in attention, positive: kernels take a row's maximum before scaling
     is_causal: bool = False  # never with offsets
     pattern_has_rows: bool = True  # False if the plan keeps every pair
+    # If set, the value operand is the key, of which only so many channels are read.
+    value_size: int | None = None
     program: Program | None = None
+    takes_maximum: bool = False  # row_max must be each row's largest logit
     dropout_rate: float = 0.0  # the program says which weights survive
     reproducible: bool = False
     # Derivatives magnify the output's error, so then the keys are not split and merged.
@@ -94,11 +102,19 @@ class Options:
     # For the backward pass: for each table and then the sinks, None, or whether its gradient is
     # shared along each of the last leading axes. It is then summed as it is made.
     wanted: tuple[tuple[bool, ...] | None, ...] = ()
+    only_tables: bool = False  # the gradients of query, key and value are left undefined
     precision: jax.lax.Precision = jax.lax.Precision.HIGHEST
     backend: str | None = None
     devices: int = 1  # set by the lowering: how many XLA may split the call over
     cpu_kernels: str = field(default_factory=extensions.chosen_cpu_kernels)
     cuda_kernels: str = field(default_factory=extensions.chosen_cuda_kernels)
+
+    @property
+    def needs_nvrtc(self) -> bool:
+        return self.program is not None or self.takes_maximum
+
+    def value_width(self, inputs: Inputs) -> int:
+        return int(self.value_size or inputs.value.shape[-1])
 
     def kernels(self, platform: str) -> str:
         """For a call that is being lowered."""
@@ -130,11 +146,11 @@ def batch_shape(inputs: Inputs, *others: Any) -> tuple[int, ...]:
     return np.broadcast_shapes(*(x.shape[:rank] for x in jax.tree.leaves((inputs, others))))
 
 
-def output_types(_: Options | None, inputs: Inputs, *others: Any) -> Outputs:
-    query, value = inputs.query, inputs.value
+def output_types(options: Options, inputs: Inputs, *others: Any) -> Outputs:
+    query, width = inputs.query, options.value_width(inputs)
     rows = batch_shape(inputs, *others) + query.shape[-3:-1]
     statistic = jax.ShapeDtypeStruct(rows, accumulator_dtype(query.dtype))
-    return Outputs(jax.ShapeDtypeStruct((*rows, value.shape[-1]), query.dtype), *[statistic] * 2)
+    return Outputs(jax.ShapeDtypeStruct((*rows, width), query.dtype), *[statistic] * 2)
 
 
 def tangent_types(options: Options, inputs: Inputs, *others: Any) -> Outputs:
@@ -165,9 +181,15 @@ def sum_to_type(x: jax.Array, like: Any) -> jax.Array:
     return (x.sum(axis=axes, keepdims=True) if axes else x).astype(like.dtype)
 
 
+def widened_to(gradient: jax.Array, like: jax.Array) -> jax.Array:
+    """With zeros for the channels of a value that `value_size` leaves out."""
+    missing = like.shape[-1] - gradient.shape[-1]
+    return jnp.pad(gradient, [(0, 0)] * (gradient.ndim - 1) + [(0, missing)]) if missing else gradient
+
+
 def sum_head_groups(gradient: jax.Array, like: jax.Array) -> jax.Array:
     """Adds up the heads of `gradient` `[..., S, heads, D]` that share a head of `like`."""
-    heads, width = like.shape[-2:]
+    heads, width = like.shape[-2], gradient.shape[-1]
     if gradient.shape[-2] == heads:
         return gradient.astype(like.dtype)
     groups = gradient.reshape(*gradient.shape[:-2], heads, gradient.shape[-2] // heads, width)

@@ -18,6 +18,8 @@ from .._plans.small_blocks import SmallBlocks, pair_cost
 from ..masks._boxes import TILE
 from .call import Call
 
+# The GPU moves rows in 16-byte pieces.
+ROW_MULTIPLE = 8
 # About two work items for each multiprocessor of a large GPU.
 _ENOUGH_WORK_ITEMS = 256
 # Of a split of the keys, in tiles.
@@ -71,6 +73,12 @@ class Route:
         """A split of a group could overflow float16 where the whole group's sum does not."""
         is_wide = self.call.dtype == np.float16 and self.group_splits > 1
         return np.dtype(np.float32) if is_wide else self.call.dtype
+
+    @property
+    def value_width(self) -> int:
+        """As the kernels have it."""
+        multiple = ROW_MULTIPLE if self.call.platform == "cuda" else 1
+        return -(-self.call.value_width // multiple) * multiple
 
     @property
     def gathers(self) -> bool:
@@ -277,7 +285,7 @@ def _on_lists(
         by_key * (portable.by_key == "rows" and is_backward),
     )
     rows = max(count * side for count, side in zip(pieces, blocks.rows.block, strict=True))
-    widths = sum(-(-x // 8) * 8 for x in (call.width, call.value_width))
+    widths = sum(-(-x // ROW_MULTIPLE) * ROW_MULTIPLE for x in (call.width, call.value_width))
     return Route(
         call, way, portable, hopper, blocks=blocks, pieces=pieces, scratch=heads * rows * widths
     )
@@ -291,7 +299,7 @@ def _key_repeats(call: Call) -> int:
 def _corrects_delta(found: Route) -> bool:
     """On a GPU, the gradients of query and key are rounded as coarsely on their way in any case."""
     call = found.call
-    if call.direction != "backward" or call.options.is_partial:
+    if call.direction != "backward" or call.options.is_partial or call.options.only_tables:
         return False
     if call.platform != "cuda":
         return call.dtype.itemsize == 2

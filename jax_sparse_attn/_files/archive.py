@@ -14,6 +14,7 @@ import numpy as np
 from .._inputs import integer, is_traced
 from .._packed.matrix import PackedMatrix
 from .._patterns.pattern import Pattern
+from .._patterns.union import PatternUnion
 from .fields import Fields
 from .packed import bias_arrays, bias_from, packed_arrays, packed_from
 from .patterns import KINDS, pattern_arrays, pattern_from
@@ -28,6 +29,8 @@ def save(path: FilePath, pattern_or_packed: Pattern | PackedMatrix) -> None:
     A reader finds the earlier file or the whole new one, even if this is interrupted. The earlier
     file's permissions stay, a symbolic link is followed, and a pipe or a device is written into.
     """
+    if isinstance(pattern_or_packed, PatternUnion):
+        raise TypeError("a union cannot be saved: save its patterns, and join them after loading")
     if not isinstance(pattern_or_packed, (Pattern, PackedMatrix)):
         raise TypeError(
             "save takes a path, then a pattern or a PackedMatrix, got "

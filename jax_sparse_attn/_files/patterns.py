@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .._inputs import BLOCK_SIDES, Shape, block_grid
+from .._inputs import Shape, block_grid, is_block_size
 from .._patterns.block import BlockPattern, from_stored
 from .._patterns.csr import CSRPattern
 from .._patterns.pattern import Pattern
@@ -38,7 +38,7 @@ def pattern_arrays(pattern: Pattern) -> dict[str, Any]:
         masks = np.ascontiguousarray(stored.bits.table).view(np.uint8)
         arrays |= {
             "mask_numbers": stored.bits.slots,
-            "masks": masks[..., : np.prod(stored.block) // 8],
+            "masks": masks[..., : _bytes_of(stored.block)],
         }
     return {name: x for name, x in arrays.items() if x is not None}
 
@@ -47,7 +47,7 @@ def pattern_from(fields: Fields) -> Pattern:
     *leading, queries, keys = fields.sizes("shape")
     kind, batch, shape = fields.text("kind"), tuple(leading), (queries, keys)
     height, width = map(int, fields.array("block_size", np.int64, (2,)))
-    is_block = height in (1, *BLOCK_SIDES) and width in BLOCK_SIDES
+    is_block = is_block_size(height, width)
     fields.require(is_block if kind == "block" else height == width == 1, "its block_size is wrong")
     block, grid = (height, width), block_grid(shape, (height, width))
     lists, dynamic = _lists(fields, batch, grid), bool(fields.array("dynamic", bool, ()))
@@ -109,11 +109,15 @@ def _require_row_major(fields: Fields, lists: RowLists, grid: Shape) -> None:
     fields.require((np.diff(numbers) > 0) | ~is_stored[..., 1:], "its blocks are out of order")
 
 
+def _bytes_of(block: Shape) -> int:
+    return -(-block[0] * block[1] // 8)
+
+
 def _bits(fields: Fields, lists: RowLists, block: Shape) -> BlockBits | None:
     if "masks" not in fields:
         return None
     masks = fields.array(
-        "masks", np.uint8, (*lists.indices.shape[:-1], None, block[0] * block[1] // 8)
+        "masks", np.uint8, (*lists.indices.shape[:-1], None, _bytes_of(block))
     )
     numbers = fields.array("mask_numbers", np.int32, lists.indices.shape)
     fields.require(

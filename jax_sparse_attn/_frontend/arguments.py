@@ -11,8 +11,9 @@ import numpy as np
 from jax.lax import Precision
 
 from .._backends.operands import accumulator_dtype
-from .._inputs import checked_array, is_traced, matrix_shape
+from .._inputs import checked_array, integer, is_traced, matrix_shape
 from .._patterns.pattern import Pattern
+from .._patterns.union import PatternUnion, sides_of
 from ..masks import Mask
 from .keywords import Keywords, Sizes, check_keywords, python_number
 
@@ -23,10 +24,12 @@ DTYPES = ("bfloat16", "float16", "float32", "float64")
 class Arguments(NamedTuple):
     query: jax.Array
     key: jax.Array
-    value: jax.Array
-    pattern: Mask | Pattern | None
+    value: jax.Array | None
+    value_size: int | None  # if there is no value
+    pattern: Mask | Pattern | PatternUnion | None
     keywords: Keywords
-    pattern_rows: int | None  # how many the pattern has, if `query_offset` moves along them
+    # For each side of the pattern: how many rows it has, if `query_offset` moves along them.
+    pattern_rows: tuple[int | None, ...]
     scale: float  # unless it is among the keywords
     is_causal: bool
     softcap: float  # or 0
@@ -35,6 +38,7 @@ class Arguments(NamedTuple):
     dropout_rate: float
     broadcast_dropout: bool
     return_lse: bool
+    return_max: bool
     precision: Precision
     reproducible: bool
     backend: str | None
@@ -48,17 +52,20 @@ def check_arguments(
     With `in_chunks`, a grouped pattern's sparse bias is a table `[..., N, rows or 1, n or 1]`.
     """
     for name, given_value in given.items():
-        if isinstance(given_value, (Mask, Pattern)):
+        if isinstance(given_value, (Mask, Pattern, PatternUnion)):
             kind = "a function" if name.endswith("_mod") else "an array"
             raise TypeError(
                 f"{name} takes {kind}, not a mask or a pattern: pass that as "
                 "pattern=, the fourth argument, and join masks with &"
             )
     query, key = checked_array("query", query), checked_array("key", key)
-    value = checked_array("value", value)
-    _check_dtypes(query, key, value)
-    _check_shapes(query.shape, key.shape, value.shape)
-    _check_pattern(pattern, query.shape, key.shape, given["query_offset"] is not None)
+    value, value_size = _value(value, given["value_size"], key)
+    _check_dtypes(query, key, key if value is None else value)
+    _check_shapes(query.shape, key.shape, (key if value is None else value).shape)
+    for side in (sides := sides_of(pattern)):
+        _check_pattern(side, query.shape, key.shape, given["query_offset"] is not None)
+    if len(sides) > 1 and given["sparse_bias"] is not None:
+        raise TypeError("sparse_bias needs a value layout, and a union has none: use score_mod")
     scale, given["scale"] = _scale(given["scale"], query)
     softcap = 0.0 if given["softcap"] is None else python_number("softcap", given["softcap"])
     if given["softcap"] is not None and softcap <= 0:
@@ -72,14 +79,15 @@ def check_arguments(
     keywords = check_keywords(sizes, query.dtype, layout, given)
     if stays_narrow and (flat := keywords.sparse_bias) is not None:
         keywords = keywords._replace(sparse_bias=flat.reshape(flat.shape[:-2] + layout))
-    flags = ("is_causal", "broadcast_dropout", "return_lse", "reproducible")
+    flags = ("is_causal", "broadcast_dropout", "return_lse", "return_max", "reproducible")
     return Arguments(
         query,
         key,
         value,
+        value_size,
         pattern,
         keywords,
-        pattern_rows=_rows_by_position(pattern, sizes, given["query_offset"]),
+        pattern_rows=tuple(_rows_by_position(x, sizes, given["query_offset"]) for x in sides),
         scale=scale,
         softcap=softcap,
         dropout_rate=rate,
@@ -89,6 +97,19 @@ def check_arguments(
         mask_mod=_checked_function("mask_mod", "b, h, i, j", given["mask_mod"]),
         **{name: checked_flag(name, given[name]) for name in flags},
     )
+
+
+def _value(value: Any, size: Any, key: jax.Array) -> tuple[jax.Array | None, int | None]:
+    if size is None:
+        if value is None:
+            raise TypeError("value is None: give an array, or value_size to read it from the key")
+        return checked_array("value", value), None
+    if value is not None:
+        raise ValueError("value_size takes the value from the key: give value=None with it")
+    size = integer("value_size", size, 1)
+    if key.ndim and size > max(key.shape[-1], 1):
+        raise ValueError(f"value_size must be at most the key's {key.shape[-1]} channels, got {size}")
+    return None, size
 
 
 def _checked_function(name: str, parameters: str, function: Any) -> Any:

@@ -7,18 +7,16 @@ import jax
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from .._backends.merging import by_head, merge_parts
-from .._backends.operands import leading_rank
 from .._patterns.pattern import Pattern
+from .._patterns.union import PatternUnion, sides_of
 from .._plans.groups import GroupedLists
 from .._primitives.attention import attend
-from .._primitives.explicit_mesh import split_over
 from .._primitives.tree_primitive import any_empty
 from ..masks import Mask, full
 from .arguments import check_arguments
 from .in_chunks import attend_in_chunks
 from .memo import jit_for
-from .problem import Problem
+from .problem import Problem, operands_of_sides
 
 # Held here, so that other masks never push its programs out.
 NO_PATTERN = full()
@@ -27,9 +25,10 @@ NO_PATTERN = full()
 def attention(
     query: ArrayLike,
     key: ArrayLike,
-    value: ArrayLike,
-    pattern: Mask | Pattern | None = None,
+    value: ArrayLike | None,
+    pattern: Mask | Pattern | PatternUnion | None = None,
     *,
+    value_size: int | None = None,
     scale: ArrayLike | None = None,
     is_causal: bool = False,
     query_offset: ArrayLike | None = None,
@@ -48,6 +47,7 @@ def attention(
     dropout_rng: jax.Array | None = None,
     broadcast_dropout: bool = False,
     return_lse: bool = False,
+    return_max: bool = False,
     precision: PrecisionLike = None,
     reproducible: bool = False,
     backend: str | None = None,
@@ -63,9 +63,12 @@ def attention(
     Args:
       query: `[..., T, N, D]`, in bfloat16, float16, float32 or float64.
       key: `[..., S, K, D]`. N is a multiple of K; query head n reads key head `n // (N // K)`.
-      value: `[..., S, K, Dv]`. D and Dv are at most 576.
-      pattern: a mask, a pattern of shape `(T, S)`, or None for all pairs. Its leading axes
-        broadcast against `(..., N)`; a head axis of size K serves each group of query heads.
+      value: `[..., S, K, Dv]`. D and Dv are at most 576. None with `value_size`.
+      pattern: a mask, a pattern of shape `(T, S)`, a union `a | b` of those, or None for all pairs.
+        Its leading axes broadcast against `(..., N)`; a head axis of size K serves each group of
+        query heads.
+      value_size: the value is the key's first so many channels, as in multi-head latent attention.
+        They are read where they lie.
       scale: a number of any sign, or a traced scalar; by default `1 / sqrt(D)`.
       is_causal: keep `j <= i`.
       query_offset: an int or `[B]`: query t stands at position `offset + t`, for the pattern's
@@ -92,48 +95,33 @@ def attention(
       dropout_rng: a JAX key. What is dropped depends only on it and on (example, head, i, j).
       broadcast_dropout: drop the same pairs in all examples and heads.
       return_lse: also return the log of each softmax's denominator.
+      return_max: also return each head's largest kept logit, sinks aside, or -inf if it has none.
+        It has no gradient.
       precision: as in `jnp.matmul`: float32 may use TF32 on a GPU unless this is "highest".
       reproducible: make gradients bit-identical from run to run.
       backend: None for the compiled kernels on CPU and CUDA and plain XLA elsewhere, or "xla"
         for plain XLA anywhere.
 
     Returns:
-      `out` `[..., T, N, Dv]` in the inputs' dtype, or with `return_lse`, `(out, lse)`, where
-      `lse` is `[..., T, N]` in float32 (float64 for float64 inputs).
+      `out` `[..., T, N, Dv]` in the inputs' dtype. With `return_lse` or `return_max`, a tuple of
+      that, `lse` `[..., T, N]` and `max` `[..., N]`, in this order, and in float32 (float64 for
+      float64 inputs).
     """
     checked = check_arguments(**locals(), in_chunks=True)
-    problem = Problem.of(checked)
-    if isinstance(pattern, Pattern):
-        return _with_pattern(None, problem, checked.return_lse)
-    with_mask = jit_for(
-        NO_PATTERN if pattern is None else pattern, _sparse_attention, static_argnums=1
-    )
-    return with_mask(problem, checked.return_lse)
+    return compiled_for(pattern, _sparse_attention)(Problem.of_sides(checked))
 
 
-def _sparse_attention(mask: Mask | None, problem: Problem, return_lse: bool) -> Any:
-    for name in ("query", "key", "value"):
-        if names := split_over(getattr(problem, name), -3):
-            raise ValueError(
-                f"{name} has its tokens split over the Explicit mesh axes {names}: use "
-                "sequence_parallel_attention, or gather them with jax.reshard"
-            )
-    (options, inputs, structure), source = problem.operands(), problem.source
-    if source is None:
-        assert mask is not None
-        keys = inputs.key.shape[-3]
-        rows = inputs.query.shape[-3] if structure.offsets is None else keys
-        source = problem.plan_of(mask, (rows, keys))
-    if isinstance(source, GroupedLists):
-        outputs = attend_in_chunks(options, inputs, structure, source)
-    else:
-        structure = structure._replace(plan=source.with_rank(leading_rank(inputs)))
-        outputs = attend(options, inputs, structure)
-    if inputs.sinks is not None and any_empty(inputs, structure):
-        outputs = merge_parts([outputs], by_head(inputs.sinks))
-    outputs = problem.finish(outputs)
-    # An lse of -inf that nobody asked for must not leave the jit: it would trip jax.debug_infs.
-    return (outputs.out, outputs.lse) if return_lse else outputs.out
+def compiled_for(pattern: Any, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """`jax.jit` of `function`, whose first argument is the mask in `pattern`, if it has one."""
+    first = sides_of(pattern)[0]
+    return jit_for(first if isinstance(first, Mask) else NO_PATTERN, function, **options)
 
 
-_with_pattern = jax.jit(_sparse_attention, static_argnums=2)
+def _sparse_attention(mask: Mask, problems: list[Problem]) -> Any:
+    parts, sinks = [], None
+    for options, inputs, structure in operands_of_sides(mask, problems):
+        if len(problems) > 1 or any_empty(inputs, structure):
+            sinks, inputs = inputs.sinks, inputs._replace(sinks=None)
+        run = attend_in_chunks if isinstance(structure.plan, GroupedLists) else attend
+        parts.append(run(options, inputs, structure))
+    return problems[0].results(parts, sinks)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from .._backends.call import Call
@@ -13,6 +14,7 @@ from .._backends.operands import accumulator_dtype
 from .._backends.route import Kernels, Route, route
 from .._inputs import is_traced
 from .._patterns.pattern import Pattern
+from .._patterns.union import PatternUnion, sides_of
 from .._plans.engines import cached_tiles, measure
 from .._primitives.attention import forward
 from ..masks import Mask, causal
@@ -26,7 +28,8 @@ class Report:
     """What `explain` found. It prints as a few lines.
 
     Attributes:
-      route, backward_route: the way and the kernels, such as "reordered tiles, wgmma".
+      route, backward_route: the way and the kernels, such as "reordered tiles, wgmma". Those of
+        a union's sides are joined by " | ".
       kept_pairs: the pattern's, over all examples and heads; None if it is traced.
       computed_pairs: the most that the forward kernels evaluate, before keywords skip any.
       scratch_bytes: what the kernels take beside their operands and results, with backward.
@@ -55,7 +58,7 @@ def explain(
     query: Any,
     key: Any,
     value: Any,
-    pattern: Mask | Pattern | None = None,
+    pattern: Mask | Pattern | PatternUnion | None = None,
     *,
     device: Any = None,
     **keywords: Any,
@@ -78,12 +81,39 @@ def explain(
         *arguments, named = jax.tree.unflatten(tree, map(traced.get, range(len(leaves)), leaves))
         return attention(*arguments, **named)
 
-    (options, inputs, structure), turns = next(_calls(jax.make_jaxpr(attend)(abstract).jaxpr))
-    call = Call.of(platform, "forward", options, inputs, structure)
-    if any(0 in x.shape for x in jax.tree.leaves((inputs, structure))):
+    calls = [*_calls(jax.make_jaxpr(attend)(abstract).jaxpr)]
+    sides = [
+        _of_one_call(platform, is_hopper, side, keywords, *call)
+        for side, call in zip(sides_of(pattern), calls, strict=True)
+    ]
+    if len(sides) == 1:
+        return sides[0]
+    kept = None
+    if all(x.kept_pairs is not None for x in sides):
+        kept = _kept_by_union(pattern, keywords, Call.of(None, "forward", *calls[0][0]))
+    return Report(
+        " | ".join(x.route for x in sides),
+        " | ".join(x.backward_route for x in sides),
+        kept,
+        sum(x.computed_pairs for x in sides),
+        max(x.scratch_bytes for x in sides),
+        tuple(dict.fromkeys(note for x in sides for note in x.notes)),
+    )
+
+
+def _of_one_call(
+    platform: str | None,
+    is_hopper: bool,
+    pattern: Any,
+    keywords: dict[str, Any],
+    operands: Any,
+    turns: int,
+) -> Report:
+    call = Call.of(platform, "forward", *operands)
+    if any(0 in x.shape for x in jax.tree.leaves(operands[1:])):
         return Report("nothing to compute", "nothing to compute", 0, 0, 0, ())
-    derived = replace(call, direction="backward", options=replace(options, is_differentiated=True))
-    ahead, back = route(call), route(derived)
+    options = replace(call.options, is_differentiated=True)
+    ahead, back = route(call), route(replace(call, direction="backward", options=options))
     kept, computed = _kept_pairs(pattern, keywords, call), turns * _computed_pairs(ahead)
     return Report(
         _describe(ahead, is_hopper),
@@ -152,6 +182,23 @@ def _kept_pairs(pattern: Mask | Pattern | None, keywords: dict[str, Any], call: 
     return measure(tiles, shape)[0] * matrices // math.prod(tiles.batch_shape)
 
 
+def _kept_by_union(union: Any, keywords: dict[str, Any], call: Call) -> int:
+    """Where all logits are 0, a row's softmax divides by the number of its pairs."""
+    leading = [x._batch_shape if isinstance(x, Mask) else x.batch_shape for x in sides_of(union)]
+    batch = np.broadcast_shapes(*(x[:-1] for x in leading))
+    heads = {x[-1] for x in leading if x and x[-1] > 1} or {1}
+    queries, keys = union.shape
+    query = np.zeros((*batch, queries, max(heads), 1), np.float32)
+    key = np.zeros((*batch, keys, min(heads), 1), np.float32)
+    offset = None if keywords.get("query_offset") is None else 0
+    with jax.ensure_compile_time_eval():
+        _, lse = attention(
+            query, key, key, union, query_offset=offset, return_lse=True, backend="xla"
+        )
+    pairs = int(np.exp(np.asarray(lse, np.float64)).round().sum())
+    return pairs * call.examples * call.heads // (math.prod(batch) * max(heads))
+
+
 def _computed_pairs(chosen: Route) -> int:
     call, plan = chosen.call, chosen.call.plan
     lists = chosen.blocks.rows if chosen.blocks else plan.rows if chosen.way == "rows" else None
@@ -192,7 +239,7 @@ def _notes(chosen: Route, kept: int | None, computed: int) -> Iterator[str]:
         yield "The fastest GPU kernels take bfloat16 or float16, and heads of at most 256."
     if call.has_offset and call.queries > TILE and route(replace(call, has_offset=False)).gathers:
         yield "With no query_offset, this pattern would run as gathered blocks, which is faster."
-    if call.platform == "cuda" and call.options.program is not None:
+    if call.platform == "cuda" and call.options.needs_nvrtc:
         yield "NVRTC compiles these kernels at their first call, and they are then cached on disk."
     if kept and call.queries >= TILE and computed > 4 * kept:
         yield (

@@ -40,10 +40,9 @@ _QUERY_AXES = {
 }
 
 
-def attend_in_chunks(
-    options: Options, inputs: Inputs, structure: Structure, grouped: GroupedLists
-) -> Outputs:
-    """`attend`, except that the sparse bias is a table `[..., N, rows or 1, n or 1]`."""
+def attend_in_chunks(options: Options, inputs: Inputs, structure: Structure) -> tuple[Outputs, Any]:
+    """`attend`, with GroupedLists for a plan, and a sparse bias `[..., N, rows or 1, n or 1]`."""
+    grouped = structure.plan
     rank, leading, queries = leading_rank(inputs), grouped.groups.shape[:-1], inputs.query.shape[-3]
     grouped = reshape_leading(grouped, len(leading), (1,) * (rank - len(leading)) + leading)
     tokens = jax.lax.broadcasted_iota(np.int32, (1,) * rank + (queries, 1), rank)
@@ -86,15 +85,16 @@ def attend_in_chunks(
     }
 
     @partial(jax.checkpoint, policy=checkpoint_policy, prevent_cse=False)
-    def one_chunk(chunk: dict[str, Any]) -> Outputs:
+    def one_chunk(chunk: dict[str, Any]) -> tuple[Outputs, Any]:
         narrow = {name: x.astype(named[name].dtype) for name, x in shared.items()}
         return _attend(options, grouped, named | narrow | chunk)
 
-    out, *by_query = jax.lax.map(one_chunk, chunks)
-    return Outputs(_join(out, -3, queries), *(_join(x, -2, queries) for x in by_query))
+    outputs, largest = jax.lax.map(one_chunk, chunks)
+    *statistics, largest = jax.tree.map(lambda x: _join(x, -2, queries), (*outputs[1:], largest))
+    return Outputs(_join(outputs.out, -3, queries), *statistics), largest
 
 
-def _attend(options: Options, grouped: GroupedLists, named: dict[str, Any]) -> Outputs:
+def _attend(options: Options, grouped: GroupedLists, named: dict[str, Any]) -> tuple[Outputs, Any]:
     def from_named(like: Any) -> Any:
         return like(*(named[name] for name in like._fields))
 

@@ -106,6 +106,15 @@ def check_keywords(
     )
 
 
+def head_weights_table(value: Any, query: jax.Array) -> jax.Array:
+    """`[..., N, T, 1]`."""
+    weights = checked_array("head_weights", value)
+    if jnp.iscomplexobj(weights):
+        raise TypeError(f"head_weights must hold real numbers, got dtype {weights.dtype}")
+    weights = _broadcastable("head_weights", weights, "[B, T, N]", query.shape[:-1])
+    return weights.astype(accumulator_dtype(query.dtype)).mT[..., None]
+
+
 def _broadcasts(given: tuple[int, ...], shape: tuple[int, ...]) -> bool:
     pairs = zip(given[::-1], shape[::-1], strict=False)
     return len(given) <= len(shape) and all(n in (1, m) for n, m in pairs)

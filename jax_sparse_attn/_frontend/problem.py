@@ -1,14 +1,16 @@
 """From checked arguments to the operands of the attention primitives."""
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._backends.merging import by_head
+from .._backends.merging import by_head, merge_parts
 from .._backends.operands import (
     Inputs,
     Masking,
@@ -16,18 +18,21 @@ from .._backends.operands import (
     Outputs,
     Structure,
     accumulator_dtype,
+    leading_rank,
     lowest,
 )
 from .._inputs import Shape
 from .._patterns.pattern import Pattern
+from .._patterns.union import sides_of
 from .._plans.engines import Plan, cached_plan
 from .._plans.groups import GroupedLists
-from .._primitives.explicit_mesh import split_like
+from .._primitives.explicit_mesh import split_like, split_over
 from ..masks import Mask, causal
 from ..masks._mask import intersect
 from .arguments import Arguments
 from .keywords import Keywords, Sizes
-from .scores import Scoring
+from .overlap import without_pairs_of
+from .scores import Scoring, amended
 
 # Kernels multiply the scale by log2(e), and divide by it. These limits keep that in range.
 _SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-60, 2.0**120
@@ -36,25 +41,35 @@ _SMALLEST_SCALE, _LARGEST_SCALE = 2.0**-60, 2.0**120
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Problem:
+    """A call, or one side of a call on a union."""
+
     query: jax.Array
     key: jax.Array
-    value: jax.Array
+    value: jax.Array | None
     source: Plan | GroupedLists | None  # None for a mask, which jit's caches would keep alive
     keywords: Keywords
     scoring: Scoring
     options: Options = field(metadata={"static": True})
     pattern_rows: int | None = field(metadata={"static": True})  # as in Arguments
     causal_in_plan: bool = field(metadata={"static": True})
+    return_lse: bool = field(metadata={"static": True})
 
     @staticmethod
-    def of(checked: Arguments) -> "Problem":
-        pattern, keywords = checked.pattern, checked.keywords
+    def of_sides(checked: Arguments, **how: bool) -> list["Problem"]:
+        return [Problem.of(checked, side, **how) for side in range(len(checked.pattern_rows))]
+
+    @staticmethod
+    def of(
+        checked: Arguments, side: int = 0, in_chunks: bool = True, with_places: bool = False
+    ) -> "Problem":
+        """Without `in_chunks`, lists that queries share are written out for each."""
+        pattern, keywords = sides_of(checked.pattern)[side], checked.keywords
         query, scale = _fold_scale(checked.query, checked.scale)
         source: Plan | GroupedLists | None = None
         if isinstance(pattern, Pattern):
-            source = pattern._grouped or (
-                pattern._plan if keywords.sparse_bias is None else pattern._plan_with_places
-            )
+            with_places |= keywords.sparse_bias is not None
+            source = pattern._grouped if in_chunks else None
+            source = source or (pattern._plan_with_places if with_places else pattern._plan)
         has_rows = pattern is not None or (checked.is_causal and keywords.offsets is None)
         # A mask takes the cut into its plan, which then orders its rows by their true cost.
         in_plan = source is None and checked.is_causal and has_rows
@@ -62,24 +77,34 @@ class Problem:
             scale=scale,
             is_causal=checked.is_causal and not in_plan,
             pattern_has_rows=has_rows,
+            value_size=checked.value_size,
+            takes_maximum=checked.return_max,
             dropout_rate=checked.dropout_rate,
             reproducible=checked.reproducible,
             precision=checked.precision,
             backend=checked.backend,
         )
-        rest = Scoring.of(checked), options, checked.pattern_rows, in_plan
+        rest = Scoring.of(checked), options, checked.pattern_rows[side], in_plan, checked.return_lse
         return Problem(query, checked.key, checked.value, source, keywords, *rest)
 
     def plan_of(self, mask: Mask, shape: Shape) -> Plan:
         return cached_plan(intersect(mask, causal()) if self.causal_in_plan else mask, shape)
 
-    def operands(self) -> tuple[Options, Inputs, Structure]:
-        """With no plan yet. Pass the outputs on them through `finish`."""
+    def operands(self, splits_tokens: bool = False) -> tuple[Options, Inputs, Structure]:
+        """With no plan yet. Pass the outputs on them through `results`."""
+        for name in ("query", "key", "value"):
+            array = getattr(self, name)
+            if not splits_tokens and array is not None and (names := split_over(array, -3)):
+                raise ValueError(
+                    f"{name} has its tokens split over the Explicit mesh axes {names}: use "
+                    "sequence_parallel_attention, or gather them with jax.reshard"
+                )
+        value = self.key if self.value is None else self.value
         query, given, options, scale = self.query, self.keywords, self.options, None
         sizes = Sizes.of(query, self.key)
         if given.scale is not None:
             query, scale = _take_out_scale(query, given.scale)
-        sinks, common = self._sinks_and_common_alibi(Inputs(query, self.key, self.value))
+        sinks, common = self._sinks_and_common_alibi(Inputs(query, self.key, value))
         if sinks is not None and common is not None:
             sinks += common
 
@@ -100,10 +125,32 @@ class Problem:
                 last = tokens + jnp.minimum(near, sizes.keys - tokens)
                 options, masking = replace(options, is_causal=False), masking.up_to(last)
         program, tables = self.scoring.program(options, given, sizes, near, beyond)
-        inputs = Inputs(query, self.key, self.value, tables, sinks)
+        inputs = Inputs(query, self.key, value, tables, sinks)
         return replace(options, program=program), inputs, Structure(None, masking, rows, scale)
 
-    def finish(self, outputs: Outputs) -> Outputs:
+    def results(self, parts: Sequence[tuple[Outputs, Any]], sinks: jax.Array | None) -> Any:
+        """What `attention` returns, from those of `attend` on disjoint keys, and the sinks that they lack.
+
+        An lse of -inf that nobody asked for must not leave the jit: it would trip jax.debug_infs.
+        """
+        softmaxes, maxima = zip(*parts, strict=True)
+        outputs = softmaxes[0]
+        if len(parts) > 1 or sinks is not None:
+            outputs = merge_parts(softmaxes, None if sinks is None else by_head(sinks))
+        outputs = self._finish(outputs)
+        results = [outputs.out, *([outputs.lse] if self.return_lse else [])]
+        if self.options.takes_maximum:
+            largest, (_, common) = jnp.stack(maxima), self._sinks_and_common_alibi(outputs)
+            largest = largest.max(axis=(0, -2), initial=-np.inf)
+            results.append(largest if common is None else largest - jax.lax.stop_gradient(common[..., 0, 0]))
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def unfinished(self, lse: jax.Array, inputs: Inputs) -> jax.Array:
+        """An lse from `results`, as the kernels had it."""
+        _, common = self._sinks_and_common_alibi(inputs)
+        return lse if common is None else lse + by_head(common)
+
+    def _finish(self, outputs: Outputs) -> Outputs:
         """Takes the part of ALiBi that `operands` left out from the lse."""
         sinks, table = self._sinks_and_common_alibi(outputs)
         if table is None:
@@ -151,6 +198,24 @@ class Problem:
             -self.query.shape[-3], self.key.shape[-3]
         )
         return near
+
+
+def operands_of_sides(
+    mask: Mask, problems: Sequence[Problem]
+) -> Iterator[tuple[Options, Inputs, Structure]]:
+    """With their plans, or GroupedLists in their place. No two sides keep the same pair."""
+    earlier: list[tuple[Plan | GroupedLists, Any]] = []
+    for problem in problems:
+        (options, inputs, structure), source = problem.operands(), problem.source
+        if source is None:
+            keys = inputs.key.shape[-3]
+            rows = inputs.query.shape[-3] if structure.offsets is None else keys
+            source = problem.plan_of(mask, (rows, keys))
+        for other in earlier:
+            options, inputs = amended(options, inputs, partial(without_pairs_of, *other))
+        earlier.append((source, structure.offsets))
+        plan = source.with_rank(leading_rank(inputs)) if isinstance(source, Plan) else source
+        yield options, inputs, structure._replace(plan=plan)
 
 
 def _rounded(product: jax.Array) -> jax.Array:

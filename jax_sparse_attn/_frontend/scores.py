@@ -1,13 +1,13 @@
 """Makes one score program of the keywords that change scores, and of the users' functions."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import numpy as np
 
-from .._backends.operands import Options, accumulator_dtype
+from .._backends.operands import Inputs, Options, accumulator_dtype
 from .._primitives.explicit_mesh import replicated
 from .._scores.hoisting import Tables
 from .._scores.nodes import (
@@ -115,6 +115,18 @@ class Scoring:
                 distance = op("add", distance, tables.load(beyond))
             logit = op("sub", logit, op("mul", tables.load(given.slopes), distance))
         return logit
+
+
+def amended(
+    options: Options, inputs: Inputs, change: Callable[[Program, Tables], Program]
+) -> tuple[Options, Inputs]:
+    """With a change to their program, which may load further tables."""
+    sizes = Sizes.of(inputs.query, inputs.key)
+    tables = Tables((*sizes.batch, sizes.heads), (sizes.queries, sizes.keys), options.reproducible)
+    tables.arrays += inputs.tables
+    plain = Program.identity(accumulator_dtype(inputs.query.dtype))
+    program = change(options.program or plain, tables)
+    return replace(options, program=program), inputs._replace(tables=tuple(tables.arrays))
 
 
 def _traced(

@@ -144,7 +144,8 @@ def _checked_pattern(pattern: Any) -> Pattern:
     if not isinstance(pattern, Pattern):
         raise TypeError(
             "pattern must be a BlockPattern, CSRPattern or TopKPattern, got "
-            f"{type(pattern).__name__}. A mask has no value layout: give it one with "
+            f"{type(pattern).__name__}. A union has no value layout, and nor has a mask: give that "
+            "one with "
             "BlockPattern.from_mask or CSRPattern.from_mask"
         )
     return pattern

@@ -37,7 +37,7 @@ from .._plans.rows import (
 from .._plans.tile_blocks import stacked_bits, touched_blocks
 from .._plans.tiles import plan_tiles
 from ..masks import Mask
-from ..masks._cut_blocks import CutBlocks
+from ..masks._cut_blocks import cut_blocks
 from ..masks._hints import Hinted, write_hints
 from ..masks._mask import Complement, broadcast_matrices, intersect, stack
 from ..masks._tables import Blocks, Dense
@@ -53,7 +53,7 @@ class BlockPattern(Pattern):
 
     Make one with `from_layout`, `from_mask`, `from_dense` or `from_indices`. It is a pytree that
     carries its plan, for any dtype, head size and platform. `block_size` is an int or `(bq, bk)`,
-    each a power of two from 8 to 512; `bq` may also be 1.
+    each a power of two from 8 to 8192, or `(1, bk)` with `bk` any power of two up to that.
 
     `from_layout` and `from_indices` also take traced arrays, or `dynamic=True`. The leaves then
     depend on shapes alone, so that patterns can be stacked and new contents never recompile.
@@ -172,7 +172,7 @@ def from_stored(
         rule: Mask = Blocks(rows[whole], columns[whole], grid, block_size)
         if bits is not None and cut.any():
             slots, table = bits.slots[index][cut], bits.table[index].view(np.uint8)
-            rule |= CutBlocks(rows[cut], columns[cut], slots, table, grid, block_size)
+            rule |= cut_blocks(rows[cut], columns[cut], slots, table, shape, block_size)
         blocks.append(np.stack([rows, columns], axis=-1)[rows >= 0])
         rules.append(rule)
     joined = stack(rules, batch_shape)

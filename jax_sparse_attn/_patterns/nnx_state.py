@@ -20,6 +20,7 @@ from .block import BlockPattern
 from .csr import CSRPattern
 from .pattern import Pattern
 from .top_k import TopKPattern
+from .union import PatternUnion
 
 _NNX = "flax.nnx"
 # By their paths in a pattern's contents. The names are those of a saved file.
@@ -86,6 +87,7 @@ def _register(nnx: ModuleType) -> None:
         items, static = _flatten(pattern)
         return [(name, graphs.DataElem(leaf)) for name, leaf in items], static
 
+    nnx.register_data_type(PatternUnion)
     for kind in (BlockPattern, CSRPattern, TopKPattern):
         nnx.register_data_type(kind)
         graphs.register_pytree_node_type(kind, flatten, _unflatten, set_key=_update)

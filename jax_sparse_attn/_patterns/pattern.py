@@ -14,12 +14,13 @@ from jax.typing import ArrayLike
 from .._inputs import Shape, integer, is_traced
 from .._plans.engines import Fill, Plan, measure
 from .._plans.groups import GroupedLists
-from .._plans.rows import RowPlan, entry_lines, kept_in_blocks, pairs_in_entries
+from .._plans.rows import RowPlan, entry_lines, kept_in_blocks, pairs_in_entries, without_repeats
 from .._plans.shortcuts import Shortcuts
 from .._plans.tiles import TilePlan, reshape_leading
 from ..masks import Mask
 from .export import register_for_export
 from .picture import draw
+from .union import PatternUnion
 
 
 @jax.tree_util.register_dataclass
@@ -93,6 +94,23 @@ class Pattern(ABC):
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(f"a {type(self).__name__} is immutable")
+
+    def __or__(self, other: "Pattern | PatternUnion | Mask") -> PatternUnion:
+        """Keeps each pair that either keeps, once. `attention` runs each on its own route."""
+        return self._as_union() | other
+
+    __ror__ = __or__
+
+    def _as_union(self) -> PatternUnion:
+        contents, stored = self._contents, self._contents.stored
+        # Blocks never repeat, and nor do entries that were planned as tiles.
+        if stored.block != (1, 1) or stored.bits is not None or contents.tiles is not None:
+            return PatternUnion((self,))
+        if (distinct := without_repeats(stored, contents.list_length)) is stored:
+            return PatternUnion((self,))
+        same = object.__new__(type(self))
+        rest = {"groups": contents.groups, "unclear_axes": contents.unclear_axes}
+        return PatternUnion((same._store(distinct, None, contents.list_length, **rest),))
 
     @property
     def _stored(self) -> RowPlan:

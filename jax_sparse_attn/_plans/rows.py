@@ -6,14 +6,14 @@ It also describes a pattern's value layout, for which an entry may be a whole bl
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._inputs import Shape, block_grid
+from .._inputs import Shape, block_grid, is_traced
 from .._numpy import Ints, stack_padded
 
 # No line this short is ever cut into pieces, so plans need not tell shorter ones apart.
@@ -150,6 +150,38 @@ def transpose(lists: RowLists, num_others: int) -> RowLists:
     if lists.places is None:
         return by_other
     return by_other._replace(places=np.take_along_axis(lists.places, by_other.places, axis=-1))
+
+
+def in_rising_order(lists: RowLists, values: Any = None) -> tuple[Any, Any, Any]:
+    """Each entry's line, its index and its value, after every line has been sorted by index."""
+    xp, count = array_module(lists), lists.indices.shape[-1]
+    lines = for_each_matrix(lambda x: count_up_to(x, count), lists.offsets)
+    lines = lines + xp.zeros_like(lists.indices)
+    if xp is np:
+        order = np.lexsort((lists.indices, lines))
+        return jax.tree.map(lambda x: np.take_along_axis(x, order, -1), (lines, lists.indices, values))
+    arrays = jax.lax.optimization_barrier(jax.tree.leaves((lines, lists.indices, values)))
+    lines, indices, *rest = jax.lax.sort(tuple(arrays), num_keys=2, is_stable=False)
+    return lines, indices, rest[0] if rest else None
+
+
+def without_repeats(plan: RowPlan, per_line: int | None) -> RowPlan:
+    """For single pairs, whose places it does not keep. A concrete plan with none is returned."""
+    is_planned = plan.by_key is not None and not is_traced(plan)
+    lists = jax.device_get(plan.by_query) if is_planned else plan.by_query
+    xp, shape = array_module(lists), lists.indices.shape
+    if not lists.indices.size:
+        return plan
+    if per_line is None:
+        lines, indices, _ = in_rising_order(lists)
+        is_new = xp.diff(lines, prepend=-1) != 0
+    else:  # Many short sorts are quicker.
+        indices, is_new = xp.sort(lists.indices.reshape(*shape[:-1], -1, per_line)), False
+    distinct = xp.where(is_new | (xp.diff(indices, prepend=-1) != 0), indices, -1)
+    lists = RowLists(lists.offsets, distinct.reshape(shape))
+    if not is_planned:
+        return replace(plan, by_query=lists, by_key=None)
+    return plan if np.array_equal(distinct, indices) else plan_rows(lists, plan.shape)
 
 
 def from_row_major(

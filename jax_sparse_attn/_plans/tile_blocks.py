@@ -78,9 +78,13 @@ def _block_bits(lists: TileLists, blocks: Ints, shape: Shape, block_size: Shape)
     uniform = np.zeros((2, TILE, TILE // 8), np.uint8)
     uniform[FULL] = 0xFF
     table = np.concatenate([lists.bits.view(np.uint8), uniform])
-    by_cell = table.reshape(-1, TILE // height, height, TILE // width, width // 8)
-    cells = by_cell[slots[examples], down[examples, None, None], :, across[examples, None, None]]
-    masks = cells.swapaxes(2, 3).reshape(-1, block_size[0] * block_size[1] // 8)
+    size, sharers = max(width // 8, 1), max(8 // width, 1)  # Narrow blocks share a byte.
+    by_cell = table.reshape(-1, TILE // height, height, TILE // 8 // size, size)
+    down, across = down[examples, None, None], across[examples, None, None]
+    cells = by_cell[slots[examples], down, :, across // sharers]
+    masks = cells.swapaxes(2, 3).reshape(-1, -(-block_size[0] * block_size[1] // 8))
+    if sharers > 1:
+        masks = (masks >> across[..., 0] % sharers * width & 2**width - 1).astype(np.uint8)
     masks = np.pad(masks, [(0, 0), (0, -masks.shape[1] % 4)])
 
     cut = np.bitwise_count(masks).sum(axis=-1) < inside[examples]

@@ -15,6 +15,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
 from .._backends.compiled import attention_calls, delta, nvrtc
+from .._backends.merging import by_head, merge_parts
 from .._backends.operands import (
     Inputs,
     Options,
@@ -43,14 +44,19 @@ def as_residuals(outputs: Outputs) -> Outputs:
     return Outputs(*(checkpoint_name(x, _CHECKPOINT_NAME) for x in outputs))
 
 
-def attend(options: Options, inputs: Inputs, structure: Structure) -> Outputs:
-    """`forward`, with outputs that `checkpoint_policy` can save.
+def attend(options: Options, inputs: Inputs, structure: Structure) -> tuple[Outputs, Any]:
+    """`forward`, and with `takes_maximum` each row's largest logit, sinks aside.
 
-    `jax_remat3` applies a policy before it differentiates. So they are named outside any JVP rule,
-    and the derivative is taken anew from the named arrays.
+    `checkpoint_policy` can save the outputs. `jax_remat3` applies a policy before it
+    differentiates, so they are named outside any JVP rule, and the derivative is taken anew from
+    the named arrays.
     """
-    outputs = as_residuals(forward(options, inputs, structure))
-    return _with_tangent(replace(options, is_differentiated=True), inputs, structure, outputs)
+    late = inputs.sinks if options.takes_maximum else None
+    outputs = forward(options, inputs if late is None else inputs._replace(sinks=None), structure)
+    largest = outputs.largest if options.takes_maximum else None
+    outputs = as_residuals(outputs if late is None else merge_parts([outputs], by_head(late)))
+    options = replace(options, is_differentiated=True)
+    return _with_tangent(options, inputs, structure, outputs), largest
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -142,7 +148,7 @@ def _kernel_backward(platform: str, options: Options, *trees: Any) -> Inputs:
 
 def unless_nvrtc_is_missing(kernel: Rule, plain: Rule) -> Rule:
     def rule(platform: str, options: Options, *trees: Any) -> Any:
-        if platform == "cuda" and options.program is not None and nvrtc.is_missing_on_a_gpu():
+        if platform == "cuda" and options.needs_nvrtc and nvrtc.is_missing_on_a_gpu():
             return plain(replace(options, backend="xla"), *trees)
         return kernel(platform, options, *trees)
 
@@ -161,7 +167,7 @@ def _tangent_transpose(options: Options, *trees: Any) -> Any:
     *point, d_inputs, d_outputs = trees
     tables = *d_inputs.tables, d_inputs.sinks
     wanted = tuple(tuple(n == 1 for n in x.shape[:-2]) if is_sought(x) else None for x in tables)
-    return backward(replace(options, wanted=wanted), *point, d_outputs)
+    return backward(replace(options, wanted=wanted, only_tables=False), *point, d_outputs)
 
 
 forward.define_jvp(_forward_jvp)

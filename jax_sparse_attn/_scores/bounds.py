@@ -18,8 +18,8 @@ from .nodes import BOOL, KEY, QUERY, Node, ordered
 
 Array = jax.Array
 
-_RISING = """min max floor ceil rint round sign sqrt cbrt exp exp2 expm1 log log1p logistic tanh
-asinh atan erf bfloat16 float16 stop_gradient""".split()
+_RISING = """min max floor ceil rint round sign sqrt cbrt exp exp2 expm1 log log1p log2 logistic
+tanh asinh atan erf bfloat16 float16 stop_gradient""".split()
 
 
 class Bounds(NamedTuple):
@@ -38,14 +38,26 @@ def bounds_over_blocks(
         tokens = jax.lax.iota(np.int32, count * side).reshape(count, side)
         for x, values in evaluate(own, {leaf: tokens}, read_from(tables)).items():
             if leaf.name in x.depends:
-                ends = values.min(axis=1), values.max(axis=1)
-                found[x] = Bounds(*(_at(end, which) for end in ends))
+                found[x] = Bounds(*(_at(end, which) for end in _of_rows(values)))
             else:
                 found[x] = Bounds(values, values)
     for x in ordered([output], found):
         args = [found[arg] for arg in x.args]
         found[x] = _of_load(x, tables, *args) if x.name == "load" else _of_operation(x, *args)
     return found[output]
+
+
+def _of_rows(values: Array) -> Bounds:
+    """In one reduction. XLA would fuse two into each of their many uses, and compile for long."""
+    limits = np.array([False, True]) if values.dtype == BOOL else np.array([-np.inf, np.inf])
+    if values.dtype.kind in "iu":
+        limits = np.array(_anything(values.dtype))
+    lowest, highest = limits.astype(values.dtype)
+
+    def join(a: Any, b: Any) -> Any:
+        return jnp.minimum(a[0], b[0]), jnp.maximum(a[1], b[1])
+
+    return Bounds(*jax.lax.reduce((values, values), (highest, lowest), join, (1,)))
 
 
 def _of_operation(x: Node, *args: Bounds) -> Bounds:

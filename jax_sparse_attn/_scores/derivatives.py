@@ -58,11 +58,16 @@ def with_gradients(program: Program, moving: Moving) -> Program:
     return without_rules(replace(program, derivative=derivative, sums=sums))
 
 
+def only_sums(program: Program) -> Program:
+    """Leaves out the scores' gradient, and so those of query, key and value."""
+    return replace(program, derivative=_direction(program), only_measures=True)
+
+
 def with_row_sums(program: Program) -> Program:
     """Adds up the logits' gradient for each query, and no more."""
     direction = _direction(program)
     total = node("sum", direction.dtype, (QUERY, ZERO, direction), 0)
-    return without_rules(replace(program, derivative=direction, sums=(total,), only_measures=True))
+    return without_rules(only_sums(replace(program, sums=(total,))))
 
 
 def _cleared_where_zero(x: Node, direction: Node) -> Node:

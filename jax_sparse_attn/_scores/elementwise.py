@@ -11,8 +11,8 @@ import numpy as np
 from .nodes import BOOL, Node, clamp, convert, literal, node, op
 
 _SAME_NAME = """add sub mul div rem min max neg abs sign floor ceil eq ne lt le sqrt rsqrt cbrt exp
-exp2 expm1 log log1p logistic tanh sin cos tan asin acos atan atan2 sinh cosh asinh acosh atanh erf
-erfc nextafter shift_left shift_right_logical shift_right_arithmetic population_count""".split()
+exp2 expm1 log log1p log2 logistic tanh sin cos tan asin acos atan atan2 sinh cosh asinh acosh atanh
+erf erfc nextafter shift_left shift_right_logical shift_right_arithmetic population_count""".split()
 _RENAMED = {"add_any": "add", "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor"}
 # Their results depend on how many bits a number is held in.
 _OF_THE_BITS = frozenset({"bitcast_convert_type", "nextafter"})

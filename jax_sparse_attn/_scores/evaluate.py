@@ -75,4 +75,4 @@ def _with_rule(rule: CustomRule) -> Callable[..., jax.Array]:
 
 
 def _function(name: str) -> Any:
-    return jnp.rint if name == "rint" else getattr(jax.lax, name)
+    return getattr(jnp if name in ("rint", "log2") else jax.lax, name)

@@ -28,7 +28,7 @@ class Tables:
     """Collects the tables `[*batch, heads, rows, columns]` of one call."""
 
     def __init__(self, leading: tuple[int, ...], lengths: Shape, reproducible: bool) -> None:
-        self._leading, self._lengths, self._reproducible = leading, lengths, reproducible
+        self.leading, self._lengths, self._reproducible = leading, lengths, reproducible
         self.arrays: list[jax.Array] = []
 
     def load(self, table: jax.Array, row: Node = QUERY, column: Node = KEY) -> Node:
@@ -40,13 +40,17 @@ class Tables:
         index = (ZERO if size == 1 and x in (QUERY, KEY) else x for x, size in sizes)
         return load(number, wide(table.dtype), *index)
 
+    def with_rank(self, matrices: Any) -> jax.Array:
+        """A table of `[..., rows, columns]`, whose leading axes broadcast."""
+        return jnp.array(matrices, ndmin=len(self.leading) + 2, copy=False)
+
     def hoist(self, output: Node, closed_over: Sequence[Any], offsets: jax.Array | None) -> Node:
         """`output` loads from `closed_over`, flat. The result loads from these tables alone."""
-        (queries, keys), rank = self._lengths, len(self._leading) + 2
-        examples = self._count(math.prod(self._leading[:-1]), 0)
+        (queries, keys), rank = self._lengths, len(self.leading) + 2
+        examples = self._count(math.prod(self.leading[:-1]), 0)
         by_head = {
-            BATCH: examples.reshape(*self._leading[:-1], 1, 1, 1),
-            HEAD: self._count(self._leading[-1], -3),
+            BATCH: examples.reshape(*self.leading[:-1], 1, 1, 1),
+            HEAD: self._count(self.leading[-1], -3),
             OFFSET: offsets,
         }
 
@@ -81,7 +85,7 @@ class Tables:
         return placed(output)
 
     def _count(self, size: int, axis: int) -> jax.Array:
-        shape = [1] * (len(self._leading) + 2)
+        shape = [1] * (len(self.leading) + 2)
         shape[axis] = size
         return jax.lax.iota(INT, size).reshape(shape)
 

@@ -20,6 +20,7 @@ class Program:
     # Each adds its third operand to a row and column of the result that it names.
     sums: tuple[Node, ...] = ()
     only_measures: bool = False  # the backward pass makes the sums, and no other gradient
+    takes_maximum: bool = False  # the forward pass saves each row's largest logit, not one near it
 
     @staticmethod
     def identity(dtype: Any) -> "Program":
@@ -45,7 +46,8 @@ class Program:
 
     def rewritten(self, rule: Callable[[Node, list[Node]], Node | None]) -> "Program":
         logit, keeps, survives, derivative, *sums = rewrite(self.outputs, rule)
-        return Program(logit, keeps, survives, derivative, tuple(sums), self.only_measures)
+        flags = self.only_measures, self.takes_maximum
+        return Program(logit, keeps, survives, derivative, tuple(sums), *flags)
 
     def substituted(self, leaves: Mapping[Node, Node]) -> "Program":
         return self.rewritten(lambda x, _: leaves.get(x))

@@ -20,6 +20,7 @@ from .._inputs import Shape, is_traced
 from .._patterns.indices import integers, saturate
 from .._patterns.pattern import Pattern
 from .._patterns.top_k import TopKPattern
+from .._patterns.union import PatternUnion
 from .._plans.engines import Plan
 from .._primitives.tree_primitive import any_empty
 from ..masks import Mask
@@ -33,7 +34,7 @@ from .steps import attend_in_steps
 def sequence_parallel_attention(
     q: ArrayLike,
     k: ArrayLike,
-    v: ArrayLike,
+    v: ArrayLike | None,
     pattern: Mask | Pattern | None,
     *,
     mesh: jax.sharding.Mesh | jax.sharding.AbstractMesh,
@@ -63,6 +64,10 @@ def sequence_parallel_attention(
     given = inspect.signature(attention).bind(q, k, v, pattern, **options)
     given.apply_defaults()
     checked = check_arguments(**given.arguments)
+    if isinstance(pattern, PatternUnion):
+        raise TypeError(
+            "sequence_parallel_attention takes no union of patterns: list its pairs in one pattern"
+        )
     shape = checked.query.shape[-3], checked.key.shape[-3]
     devices = _checked_devices(mesh, axis, shape)
     if any_empty(checked.query, checked.key):
@@ -75,8 +80,7 @@ def sequence_parallel_attention(
         # A new function, so that its compiled programs are freed with the schedule.
         memo[request] = schedule, jax.jit(functools.partial(_across_devices), static_argnums=(0, 1))
     schedule, across_devices = memo[request]
-    outputs = across_devices(mesh, axis, replace(problem, source=None), schedule)
-    return (outputs.out, outputs.lse) if checked.return_lse else outputs.out
+    return across_devices(mesh, axis, replace(problem, source=None), schedule)
 
 
 def _checked_devices(mesh: Any, axis: Any, shape: Shape) -> int:
@@ -94,7 +98,7 @@ def _checked_devices(mesh: Any, axis: Any, shape: Shape) -> int:
 
 
 def _request(checked: Arguments, devices: int, offsets: Any) -> Request:
-    query, keywords, rows = checked.query, checked.keywords, checked.pattern_rows
+    query, keywords, rows = checked.query, checked.keywords, checked.pattern_rows[0]
     (queries, heads), (keys, key_heads) = query.shape[-3:-1], checked.key.shape[-3:-1]
     low = high = 0
     if offsets is not None and (checked.is_causal or rows is not None):
@@ -131,8 +135,12 @@ def _plan_of(pattern: Mask | Pattern, problem: Problem, request: Request) -> Pla
     return plan
 
 
-def _across_devices(mesh: Any, axis: str, problem: Problem, schedule: Schedule) -> Outputs:
-    options, inputs, structure = problem.operands()
+def _across_devices(mesh: Any, axis: str, problem: Problem, schedule: Schedule) -> Any:
+    (options, inputs, structure), sinks = problem.operands(splits_tokens=True), None
+    if options.takes_maximum:
+        sinks, inputs = inputs.sinks, inputs._replace(sinks=None)
+    if options.value_size:  # Only the key travels.
+        inputs = inputs._replace(value=None)
     masking = _masking(problem, options, structure, schedule)
     structure = structure._replace(masking=masking._replace(mask=PairTable.of(masking.mask)))
     options, dtype = replace(options, is_causal=False), inputs.query.dtype
@@ -144,7 +152,8 @@ def _across_devices(mesh: Any, axis: str, problem: Problem, schedule: Schedule) 
         dtype = accumulator_dtype(dtype)
     local = functools.partial(_on_device, options, axis, dtype)
     inputs = _with_tables_to_split(options, inputs, schedule)
-    return problem.finish(map_over_tokens(local, mesh, axis, inputs, structure, schedule))
+    outputs = map_over_tokens(local, mesh, axis, options, inputs, structure, schedule)
+    return problem.results([(outputs, outputs.largest if options.takes_maximum else None)], sinks)
 
 
 def _masking(

@@ -157,7 +157,7 @@ class Exchange:
             for x in given.tables
         )
         # The last two are for the positions, which have no tangents.
-        return Inputs(query, key, value, (*tables, None, None))
+        return Inputs(query, key, key if like.value is None else value, (*tables, None, None))
 
     def _with_own_columns(self, table: PairTable) -> PairTable:
         if table.values is None or not table.is_full:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._backends.operands import Inputs, Outputs, Structure, leading_rank, output_types
+from .._backends.operands import Inputs, Options, Outputs, Structure, leading_rank, output_types
 from .._plans.tiles import reshape_leading
 from .._primitives.explicit_mesh import Split, resized, vary_together
 from .exchange import map_inputs, map_outputs, map_structure
@@ -18,6 +18,7 @@ def map_over_tokens(
     function: Callable[[Inputs, Structure, Schedule], Outputs],
     mesh: Any,
     axis: str,
+    options: Options,
     inputs: Inputs,
     structure: Structure,
     schedule: Schedule,
@@ -72,7 +73,7 @@ def map_over_tokens(
         local,
         mesh=mesh,
         in_specs=specs,
-        out_specs=map_outputs(with_tokens, specs_of(output_types(None, inputs))),
+        out_specs=map_outputs(with_tokens, specs_of(output_types(options, inputs))),
         axis_names={axis, *mesh.explicit_axes},
     )(*resized((*operands, lists), types, [*map(explicit_part, jax.tree.leaves(specs))]))
     return outputs

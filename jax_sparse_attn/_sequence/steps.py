@@ -36,7 +36,7 @@ def attend_in_steps(
             part = merge_parts([map_outputs(exchange.take_queries, total), part])
         return map_outputs(exchange.put_queries, total, part)
 
-    zeros = _zeros(inputs, schedule)
+    zeros = _zeros(options, inputs, schedule)
     empty = zeros.log_sum + lowest(zeros.log_sum)
     total = _fold(merge_step, mesh_axis, schedule, Outputs(zeros.out, empty, empty))
     if inputs.sinks is not None:
@@ -49,7 +49,7 @@ def _jvp(options: Options, mesh_axis: str, primals: Any, tangents: Any) -> tuple
     options = replace(options, is_differentiated=True, is_partial=True)
     inputs, structure, schedule = primals
     outputs = as_residuals(attend_in_steps(options, mesh_axis, *primals))
-    zeros = _zeros(inputs, schedule)
+    zeros = _zeros(options, inputs, schedule)
     d_inputs = jax.tree.map(lambda x: None if type(x) is SymbolicZero else x, tangents[0])
     dense = jax.tree.map(lambda x: x.astype(zeros.out.dtype), d_inputs[:3])
     d_inputs = Inputs._make((*dense, *d_inputs[3:]))
@@ -106,11 +106,11 @@ def _fold(
     return end
 
 
-def _zeros(inputs: Inputs, schedule: Schedule) -> Outputs:
+def _zeros(options: Options, inputs: Inputs, schedule: Schedule) -> Outputs:
     """Sums of more than two steps are kept wide, so that their rounding does not add up."""
     query, wide = inputs.query, accumulator_dtype(inputs.query.dtype)
     dtype, rows = wide if len(schedule.steps) > 2 else query.dtype, query.shape[:-1]
     return Outputs(
-        jnp.zeros_like(query, dtype, (*rows, inputs.value.shape[-1])),
+        jnp.zeros_like(query, dtype, (*rows, options.value_width(inputs))),
         jnp.zeros_like(query, wide, rows),
     )

@@ -123,7 +123,7 @@ def blocks(layout: ArrayLike, block_size: int | tuple[int, int]) -> Mask:
     Args:
       layout: concrete, `[..., ceil(T / bq), ceil(S / bk)]`; nonzero keeps. Its leading axes
         broadcast against (batch, heads).
-      block_size: an int or `(bq, bk)`, each a power of two from 8 to 512; `bq` may also be 1.
+      block_size: an int or `(bq, bk)`, as for a `BlockPattern`.
     """
     refuse_traced("layout", layout, "use BlockPattern.from_layout")
     kept, size = flag_matrices("layout", layout), block_shape(block_size)

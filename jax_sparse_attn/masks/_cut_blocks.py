@@ -2,10 +2,22 @@
 
 import numpy as np
 
-from .._inputs import Shape
+from .._inputs import Shape, block_grid
 from .._numpy import Flags, Ints, expand_ranges
-from ._boxes import TILE, Bits, Boxes, Verdict
+from ._boxes import TILE, Bits, Boxes, Verdict, unpack_bits
+from ._mask import Mask
 from ._tables import Blocks, ComparedByContent
+
+
+def cut_blocks(
+    rows: Ints, columns: Ints, slots: Ints, table: Bits, shape: Shape, block_size: Shape
+) -> Mask:
+    """Blocks that are narrower than a byte are one row high, and are listed pair by pair."""
+    if (width := block_size[1]) >= 8:
+        return CutBlocks(rows, columns, slots, table, block_grid(shape, block_size), block_size)
+    block, across = np.nonzero(unpack_bits(table[slots, :1])[:, :width])
+    keys = columns[block] * width + across
+    return Blocks(rows[block][keys < shape[1]], keys[keys < shape[1]], shape, (1, 1))
 
 
 class CutBlocks(ComparedByContent):

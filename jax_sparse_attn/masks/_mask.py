@@ -38,6 +38,8 @@ class Mask(ABC):
         return _within_limits(intersect(self, other))
 
     def __or__(self, other: "Mask") -> "Mask":
+        if hasattr(other, "_as_union"):  # A pattern, which makes the union.
+            return NotImplemented
         return _within_limits(unite(self, other))
 
     def __invert__(self) -> "Mask":

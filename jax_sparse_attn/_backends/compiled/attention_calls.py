@@ -1,5 +1,6 @@
 """Attention on the compiled kernels: shapes their operands, and finishes their results."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from ..._scores import derivatives
+from ..._scores.program import Program
 from ..call import Call
 from ..merging import by_head, merge_parts, merge_stacked, sink_weights
 from ..operands import (
@@ -21,6 +23,7 @@ from ..operands import (
     sum_head_groups,
     sum_to_type,
     tangent_types,
+    widened_to,
     without_excluded_keys,
 )
 from ..plain import xla
@@ -43,11 +46,13 @@ def forward(platform: str, options: Options, inputs: Inputs, structure: Structur
     is_late = chosen.packs_heads or chosen.splits > 1 or runner.spill(0) or runner.starts_empty
     sinks = by_head(inputs.sinks) if is_late and inputs.sinks is not None else None
     padded = _padded(chosen, inputs if sinks is None else inputs._replace(sinks=None))
-    types: Any = output_types(options, padded, structure, inputs)
+    types: Any = output_types(_for_kernels(chosen), padded, structure, inputs)
     if chosen.packs_heads:
         rows = chosen.call.queries * group, chosen.call.key_heads
         types = [x.update(shape=(*x.shape[:rank], *rows, *x.shape[rank + 2 :])) for x in types]
     program = options.program and derivatives.without_rules(options.program)
+    if options.takes_maximum and chosen.call.platform == "cuda":  # The CPU's kernels always do.
+        program = replace(program or Program.identity(types[1].dtype), takes_maximum=True)
     empty = 0, *[lowest(types[1])] * 2
     results, _ = runner.run(program, padded, structure, (), types, empty)
     out, *statistics = runner.fold(0, results, rank, lambda x: merge_stacked(Outputs(*x)))
@@ -55,7 +60,7 @@ def forward(platform: str, options: Options, inputs: Inputs, structure: Structur
     if chosen.packs_heads:
         out = _heads_from_rows(out, group)
         statistics = [_heads_from_rows(x[..., None], group)[..., 0] for x in statistics]
-    outputs = Outputs(out[..., : inputs.value.shape[-1]], *statistics)
+    outputs = Outputs(out[..., : chosen.call.value_width], *statistics)
     if chosen.splits > 1:
         return merge_stacked(Outputs(*(jnp.moveaxis(x, rank, 0) for x in outputs)), sinks)
     return outputs if sinks is None else merge_parts([outputs], sinks)
@@ -85,10 +90,11 @@ def tangent(
     numbers = tuple((n, count + n) for n, x in enumerate(d_inputs.tables) if x is not None)
     program = options.program and derivatives.with_tangent(options.program, numbers)
     padded = padded._replace(tables=inputs.tables + d_inputs.tables)
-    runner, types = PartRunner(chosen, axes=(0, 0)), tangent_types(options, padded, structure, more)
+    runner = PartRunner(chosen, axes=(0, 0))
+    types = tangent_types(_for_kernels(chosen), padded, structure, more)
     results, _ = runner.run(program, padded, structure, more, types[:2])
     d_out, d_lse = runner.fold(0, results, inputs.query.ndim - 3, _add_copies)
-    d_out = d_out[..., : inputs.value.shape[-1]]
+    d_out = d_out[..., : chosen.call.value_width]
     if d_inputs.sinks is not None:
         change = sink_weights(inputs.sinks, outputs) * by_head(d_inputs.sinks)
         d_out, d_lse = d_out - change[..., None] * outputs.out, d_lse + change
@@ -113,9 +119,10 @@ def backward(
     gradients = runner.fold(0, gradients[:1], rank, _add_copies) + runner.fold(
         1, gradients[1:3], rank, _add_copies
     )
+    widths = chosen.call.width, chosen.call.width, chosen.call.value_width
     query, key, value = (
-        sum_head_groups(gradient[..., : like.shape[-1]], like)
-        for gradient, like in zip(gradients, inputs[:3], strict=True)
+        widened_to(sum_head_groups(gradient[..., :width], like), like)
+        for gradient, like, width in zip(gradients, inputs[:3], widths, strict=True)
     )
     return Inputs(query, key, value, jax.tree.map(sum_to_type, sums, wanted.tables))
 
@@ -145,14 +152,18 @@ def _run_backward(
     more = pad(outputs.out), *outputs[1:], pad(d_outputs.out), d_outputs.log_sum
     query, *by_key = gradient_types(options, padded, structure, more)[:3]
     types, splits = [query], chosen.group_splits
-    for x in by_key:
-        shape = (*x.shape[:-2], x.shape[-2] * splits, x.shape[-1])
+    for x, width in zip(by_key, (query.shape[-1], chosen.value_width), strict=True):
+        shape = (*x.shape[:-2], x.shape[-2] * splits, width)
         types.append(jax.ShapeDtypeStruct(shape, chosen.key_gradient_dtype))
     if not on_tiles:  # The pass by query leaves four numbers a query for the pass by key.
         types.append(jax.ShapeDtypeStruct((*query.shape[:-1], 4), accumulator_dtype(query.dtype)))
     runner = PartRunner(chosen, axes=(0, 1, 1, 0)[: len(types)])
     gradients, sums = runner.run(tables.program, padded, structure, more, types, sums=tables.types)
     return gradients, tables.finish(sums)
+
+
+def _for_kernels(chosen: Route) -> Options:
+    return replace(chosen.call.options, value_size=chosen.value_width)
 
 
 def _padded(chosen: Route, inputs: Inputs) -> Inputs:

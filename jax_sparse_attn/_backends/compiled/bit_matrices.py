@@ -1,6 +1,6 @@
 """Kept blocks as packed bits, made on the device. `common/masking.h` reads them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -31,6 +31,14 @@ class BitMatrix:
     def of(flags: jax.Array, block: Shape = (1, 1)) -> "BitMatrix":
         words = jnp.packbits(pad_to(flags, TILE), axis=-1, bitorder="little").view(np.uint32)
         return BitMatrix(words, block, flags.shape[-1])
+
+    @staticmethod
+    def of_blocks(plan: RowPlan) -> "BitMatrix":
+        flags, (height, width) = stored_blocks(plan, numbered=False), plan.block
+        if width in (2, 4):  # Kernels spread no bit over so few keys.
+            flags, width = flags.repeat(width, axis=-1), 1
+        columns = block_grid(plan.shape, (height, width))[1]
+        return replace(BitMatrix.of(flags, (height, width)), columns=columns)
 
     @staticmethod
     def broadcasting(flags: jax.Array) -> "BitMatrix":

@@ -9,11 +9,10 @@ import numpy as np
 from ..._inputs import block_grid
 from ..._plans.rows import RowLists, RowPlan
 from ..operands import accumulator_dtype
+from ..route import ROW_MULTIPLE
 from .buffers import Grid, Scratch
 from .custom_call import custom_call
 
-# The GPU moves rows in 16-byte pieces.
-_ROW_MULTIPLE = 8
 # The radix sort's own counters, beside a byte for each entry.
 _SORT_BYTES = 2**20
 
@@ -25,7 +24,7 @@ def pad_to(x: jax.Array, multiple: int, mode: str = "constant") -> jax.Array:
 
 
 def pad_rows(x: jax.Array) -> jax.Array:
-    return pad_to(x, _ROW_MULTIPLE)
+    return pad_to(x, ROW_MULTIPLE)
 
 
 def scratch(count: int, dtype: Any) -> Scratch:

@@ -27,6 +27,7 @@ def program_source(code: Code, is_narrow: bool) -> str:
     constants = {
         "bool kIsCompiled": True,
         "bool kOnlyMeasures": code.only_measures,
+        "bool kTakesMaximum": code.takes_maximum,
         "bool kChangesScores": logit.name != "score" or _is_changed(derivative),
         "bool kKeeps": keeps is not None,
         "bool kSurvives": survives is not None,

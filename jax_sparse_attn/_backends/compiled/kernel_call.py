@@ -95,6 +95,7 @@ def _attributes(route: Route, problem: KernelProblem) -> dict[str, Any]:
         "query_run_stride": problem.runs[0][1],
         "key_run": problem.runs[1][0],
         "key_run_stride": problem.runs[1][1],
+        "value_width": route.value_width,
         "num_matrices": len(matrices),
         "head_size": route.kernels.head_size,
         "hopper_head_size": route.hopper_kernels.head_size,

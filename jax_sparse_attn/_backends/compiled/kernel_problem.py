@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._inputs import Shape, block_grid
+from ..._inputs import Shape
 from ..._plans.engines import cached_tiles
 from ..._plans.parts import RUN_LENGTHS, Order, Part
 from ..._plans.rows import RowPlan
@@ -22,7 +22,7 @@ from ...masks import full
 from ...masks._boxes import TILE
 from ..operands import Inputs, Options, Structure
 from ..route import Route
-from .bit_matrices import WHOLE, BitMatrix, plan_rows_at, stored_blocks
+from .bit_matrices import WHOLE, BitMatrix, plan_rows_at
 from .by_matrix import at, for_each_matrix
 from .device_tiles import count_lines_reached, cut_to_mask, lines_reached
 from .placed_program import PlacedProgram
@@ -68,9 +68,7 @@ class KernelProblem:
         tiles = part.tiles if part else plan.tiles
         problem = KernelProblem(*given, tiles or _all_tiles(shape, inputs))
         if plan.rows_cut_tiles:
-            bits = BitMatrix.of(stored_blocks(plan.rows, numbered=False), plan.rows.block)
-            columns = block_grid(plan.rows.shape, plan.rows.block)[1]
-            problem = replace(problem, layout=replace(bits, columns=columns))
+            problem = replace(problem, layout=BitMatrix.of_blocks(plan.rows))
         if route.is_by_row:
             problem = problem._by_row(tiles)._with_mask_as_bits()
             return problem._with_heads_as_rows() if route.packs_heads else problem

@@ -42,6 +42,7 @@ class Code(NamedTuple):
     survives: int
     derivative: int
     only_measures: int
+    takes_maximum: int
     operations: tuple[Operation, ...]
 
 
@@ -65,7 +66,8 @@ def encode(
             f"distance, and the most is {_MOST_TABLES}: combine some outside the functions"
         )
 
-    words = [*(numbers.get(x, -1) for x in program.outputs[:4]), program.only_measures]
+    words = [numbers.get(x, -1) for x in program.outputs[:4]]
+    words += [program.only_measures, program.takes_maximum]
     for x in nodes:
         name, dtype, data = kinds.get(x, x.name), INT if x.dtype == BOOL else x.dtype, 0
         if x in kinds:
@@ -83,9 +85,9 @@ def decode(words: bytes) -> Code:
     numbers = np.frombuffer(words, np.int64)
     operations = tuple(
         Operation(_names()[code], TYPES[dtype], tuple(x for x in args if x >= 0), data)
-        for code, dtype, *args, data in numbers[5:].reshape(-1, 6).tolist()
+        for code, dtype, *args, data in numbers[6:].reshape(-1, 6).tolist()
     )
-    return Code._make((*numbers[:5].tolist(), operations))
+    return Code._make((*numbers[:6].tolist(), operations))
 
 
 def _names() -> list[str]:

@@ -36,6 +36,8 @@ class TableGradients:
             return TableGradients(None, (), wanted.tables)
         moving = tuple((n, n) for n, x in enumerate(wanted.tables) if x is not None)
         program = derivatives.with_gradients(options.program, moving)
+        if options.only_tables:
+            program = derivatives.only_sums(program)
         *batch, _, heads, _ = wanted.query.shape
         results, sums = list[_Result](), list[Node]()
         for table in dict.fromkeys(x.data for x in program.sums):

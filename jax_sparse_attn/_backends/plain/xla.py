@@ -31,6 +31,7 @@ from ..operands import (
     lowest,
     sum_head_groups,
     sum_to_type,
+    widened_to,
     without_excluded_keys,
 )
 from ..route import runs_on_tiles
@@ -176,7 +177,7 @@ def _apply_unfused(x: Node, *args: Any) -> Array:
 
     Large logits must come out the same in each, or their maximum does not cancel.
     """
-    if x.name == "add":
+    if x.name in ("add", "custom_jvp"):
         args = tuple(map(_rounded, x.args, args))
     elif x.name == "sub":
         args = _rounded(x.args[0], args[0]), _rounded(x.args[1], args[1], sign=-1)
@@ -228,7 +229,8 @@ def backward(
     gradients = _for_each_head(_backward, options, batch, structure, inputs, d_outputs)
     wanted = gradient_types(options, inputs, structure, outputs, d_outputs)
     dense = map(sum_head_groups, (x.swapaxes(-2, -3) for x in gradients[:3]), inputs[:3])
-    return Inputs._make((*dense, *jax.tree.map(sum_to_type, gradients[3:], wanted[3:])))
+    tables = jax.tree.map(sum_to_type, gradients[3:], wanted[3:])
+    return Inputs._make((*map(widened_to, dense, inputs[:3]), *tables))
 
 
 def _forward(head: Head) -> Outputs:
@@ -326,7 +328,8 @@ def _for_each_head(
         if isinstance(group, Outputs):
             tables: Any = Outputs(group.out.swapaxes(-2, -3), group.log_sum.mT[..., None])
         else:
-            dense = without_excluded_keys(group, structure)[:3]
+            query, key, value = without_excluded_keys(group, structure)[:3]
+            dense = query, key, None if value is None else value[..., : options.value_size]
             tables = Inputs._make(jax.tree.map(lambda x: x.swapaxes(-2, -3), dense) + group[3:])
         return jax.tree.map(widened, tables)
 

@@ -16,7 +16,7 @@ Array = jax.Array
 
 def sddmm(options: Options, plan: RowPlan, operands: Operands) -> Result:
     def one_matrix(walk: Walk, a: Array, b: Array) -> Array:
-        zeros = jnp.zeros_like(a, shape=(plan.num_entries, *plan.block))
+        zeros = _as_blocks(walk, jnp.zeros_like(a, shape=(plan.num_entries, *plan.block)))
         return walk.fold(lambda values, tiles: tiles.put(values, tiles.pair_products(a, b)), zeros)
 
     return _for_each_matrix(
@@ -26,7 +26,7 @@ def sddmm(options: Options, plan: RowPlan, operands: Operands) -> Result:
 
 def spmm(by_key: bool, options: Options, plan: RowPlan, operands: Operands) -> Result:
     def one_matrix(walk: Walk, values: Array, b: Array) -> Array:
-        values = _as_blocks(plan, values)
+        values = _as_blocks(walk, values)
 
         def accumulate(sums: Array, tiles: Tiles) -> Array:
             add = tiles.add_to_columns if by_key else tiles.add_to_rows
@@ -41,7 +41,7 @@ def spmm(by_key: bool, options: Options, plan: RowPlan, operands: Operands) -> R
 
 def softmax(options: Options, plan: RowPlan, operands: Operands) -> Result:
     def one_matrix(walk: Walk, values: Array, _: None) -> Array:
-        values = _as_blocks(plan, values)
+        values = _as_blocks(walk, values)
 
         def scores(tiles: Tiles) -> Array:
             stored = tiles.at_places(values)
@@ -78,8 +78,8 @@ def softmax(options: Options, plan: RowPlan, operands: Operands) -> Result:
 
 def softmax_tangent(options: Options, plan: RowPlan, operands: Operands) -> Result:
     def one_matrix(walk: Walk, weights: Array, direction: Array) -> Array:
-        weights = _as_blocks(plan, weights)
-        direction = jnp.where(weights == 0, 0, _as_blocks(plan, direction))
+        weights = _as_blocks(walk, weights)
+        direction = jnp.where(weights == 0, 0, _as_blocks(walk, direction))
         terms = weights * direction
         mean = walk.fold(
             lambda sums, tiles: tiles.add_row_sums(sums, tiles.at_places(terms)),
@@ -97,8 +97,8 @@ def softmax_tangent(options: Options, plan: RowPlan, operands: Operands) -> Resu
     )
 
 
-def _as_blocks(plan: RowPlan, values: Array) -> Array:
-    return values.reshape(-1, *plan.block)
+def _as_blocks(walk: Walk, values: Array) -> Array:
+    return values.reshape(-1, *walk.shape)
 
 
 def _zero_lines(plan: RowPlan, like: Array, by_key: bool = False, width: int = 1) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..._inputs import Shape
 from ..._plans.cover import FULL
-from ..._plans.rows import RowPlan, count_up_to, entry_lines, kept_in_blocks, unpack_words
+from ..._plans.rows import BlockBits, RowPlan, count_up_to, entry_lines, kept_in_blocks, unpack_words
 from ..._plans.tiles import TilePlan
 from ...masks._boxes import TILE
 from ..operands import Options
@@ -21,6 +21,8 @@ Carry = TypeVar("Carry")
 
 # Over all heads together. It makes temporaries of about 16 MiB at a head size of 64.
 _TOKENS_PER_STEP = 65536
+# A larger block is taken in bands of rows.
+_PAIRS_PER_TILE = 2**18
 _PAST_END = np.iinfo(np.int32).max
 
 
@@ -126,13 +128,17 @@ class Walk:
         offset: Array | None = None,
     ) -> None:
         self._options, self._plan, self._lengths, self._offset = options, plan, lengths, offset
-        self._shape = (TILE, TILE) if isinstance(plan, TilePlan) else plan.block
-        self._per_step = max(_TOKENS_PER_STEP // sum(self._shape) // heads, 1)
-        self._steps = (
-            self._tile_steps(plan) if isinstance(plan, TilePlan) else self._entry_steps(plan)
-        )
+        height, width = (TILE, TILE) if isinstance(plan, TilePlan) else plan.block
+        self.shape = min(height, _PAIRS_PER_TILE // width), width
+        self._per_step = max(_TOKENS_PER_STEP // sum(self.shape) // heads, 1)
+        if isinstance(plan, TilePlan):
+            self._steps = self._tile_steps(plan)
+        else:
+            self._steps, self._plan = self._entry_steps(plan), _in_bands(plan, self.shape[0])
 
     def fold(self, step: Callable[[Carry, Tiles], Carry], start: Carry) -> Carry:
+        # Derivatives of derivatives then keep no weight either.
+        @partial(jax.checkpoint, prevent_cse=False)
         def body(carry: Carry, indices: tuple[Array, ...]) -> tuple[Carry, None]:
             return step(carry, self._tiles(*indices)), None
 
@@ -147,7 +153,7 @@ class Walk:
             kept = kept_in_blocks(self._plan, lines, others, slots)
         tokens = []
         for first, side, length, shift in zip(
-            (lines, others), self._shape, self._lengths, (self._offset, None), strict=True
+            (lines, others), self.shape, self._lengths, (self._offset, None), strict=True
         ):
             token = first[:, None] * side + np.arange(side, dtype=np.int32)[None]
             token = token if shift is None else token - shift
@@ -158,13 +164,13 @@ class Walk:
         tiles = Tiles(tokens[0], tokens[1], places, kept, self._options)
         return tiles.cut([tiles.queries != _PAST_END])
 
-    def _numbers(self, count: int, per_line: int, first_of: Callable[[Array], Array]) -> Array:
+    def _numbers(self, count: int, per_line: int, height: int, first_of: Callable[[Array], Array]) -> Array:
         """Which of the plan's `count` tiles each step takes."""
         first: Any = 0
         if self._offset is not None:
-            first = first_of(jnp.maximum(self._offset, 0) // self._shape[0])
+            first = first_of(jnp.maximum(self._offset, 0) // height)
             count = min(
-                count, per_line * ((self._lengths[0] + 2 * self._shape[0] - 2) // self._shape[0])
+                count, per_line * ((self._lengths[0] + 2 * height - 2) // height)
             )
         size = max(1, min(count, self._per_step))
         numbers: Array = first + jnp.arange(-(-count // size) * size, dtype=np.int32).reshape(
@@ -179,7 +185,7 @@ class Walk:
         def first_of(line: Array) -> Array:
             return jnp.pad(ends, (1, 0))[lists.offsets.at[line].get(mode="clip")]
 
-        number = self._numbers(plan.max_tiles, -(-self._lengths[1] // TILE), first_of)
+        number = self._numbers(plan.max_tiles, -(-self._lengths[1] // TILE), TILE, first_of)
         # Counted, as jnp.searchsorted fails in a shard_map that leaves mesh axes to XLA.
         run = count_up_to(
             jnp.maximum(ends - (number[0, 0] if number.size else 0), 0), number.size
@@ -189,13 +195,29 @@ class Walk:
         return jnp.where(number < ends[-1], line, -1), first + number - before, slot
 
     def _entry_steps(self, plan: RowPlan) -> tuple[Array, ...]:
-        lists, per_line = plan.by_query, -(-plan.longest[0] // plan.block[1])
-        number = self._numbers(
-            plan.num_entries, per_line, lambda x: lists.offsets.at[x].get(mode="clip")
+        lists, bands = plan.by_query, plan.block[0] // self.shape[0]
+        used = min(bands, -(-plan.shape[0] // self.shape[0]))
+        number, band = jnp.divmod(
+            self._numbers(
+                plan.num_entries * used,
+                -(-plan.longest[0] // plan.block[1]) * used,
+                plan.block[0],
+                lambda x: lists.offsets.at[x].get(mode="clip") * used,
+            ),
+            used,
         )
         line, other = (
             x.at[number].get(mode="fill", fill_value=-1)
             for x in (entry_lines(lists), lists.indices)
         )
         place = number if lists.places is None else lists.places.at[number].get(mode="clip")
-        return line, other, place
+        return jnp.where(line < 0, -1, line * bands + band), other, place * bands + band
+
+
+def _in_bands(plan: RowPlan, height: int) -> RowPlan:
+    """Only its block and its bits are those of the bands."""
+    bands, bits = plan.block[0] // height, plan.bits
+    if bits is not None:
+        slots = bits.slots[:, None] * bands + np.arange(bands, dtype=np.int32)[None]
+        bits = BlockBits(slots.ravel(), bits.table.reshape(len(bits.table) * bands, -1))
+    return replace(plan, block=(height, plan.block[1]), bits=bits)
