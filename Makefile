@@ -59,13 +59,14 @@ format: $(VENV)/linters
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE)
 
-BENCHMARKS ?= block sparse keywords masking scores shapes packed
+BENCHMARKS ?= block sparse keywords masking scores selected shapes packed
 benchmark-gpu: $(INSTALLED)
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name $(ARGS) || exit; done
 
 benchmark-cpu: $(INSTALLED)
 	$(BIN)/python -m benchmarks.cpu
 	$(BIN)/python -m benchmarks.scores cpu
+	JAX_PLATFORMS=cpu $(BIN)/python -m benchmarks.selected
 	JAX_PLATFORMS=cpu $(BIN)/python -m benchmarks.packed
 
 $(BIN)/python:

@@ -72,9 +72,11 @@ def main() -> None:
     on_gpu = jax.default_backend() == "gpu"
     sizes = tokens, _ = (32768, "bfloat16") if on_gpu else (4096, "float32")
     cases = {
-        "`select_keys`, 64 heads, a sixteenth of the keys": partial(indexer, *sizes, 64, tokens // 16),
+        "`select_keys`, 64 heads, a sixteenth of the keys": partial(
+            indexer, *sizes, 64, tokens // 16
+        ),
         "`select_keys`, 1 head, 16 keys": partial(indexer, *sizes, 1, 16),
-        "weights in blocks of 64 × 64": partial(pooled_weights, *sizes, (64, 64)),
+        "weights in blocks of 64 by 64": partial(pooled_weights, *sizes, (64, 64)),
         "weights for each key": partial(pooled_weights, *sizes, (tokens, 1)),
         "4 chosen blocks of 64, or a window of 512": partial(union, *sizes),
     }

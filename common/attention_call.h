@@ -17,7 +17,7 @@ struct AttentionAttributes {
   int32_t query_run, query_run_stride, key_run, key_run_stride;  // see Tensor
   int32_t num_matrices;
   int32_t value_width;  // of the columns that are read
-  int64_t shifts;  // a byte by query and a byte by key, for each bit matrix
+  int64_t shifts;       // a byte by query and a byte by key, for each bit matrix
   // The optional operands, which come last: names, each followed by a space. If the call
   // accumulates, those named "earlier" share their memory with its first results.
   std::string_view operands;
@@ -265,7 +265,8 @@ class AttentionCall : public CallBuffers {
 
   void read_program(Problem& p) {
     const auto add = [&](const Buffer& buffer, bool is_sum) {
-      program_.add_table(table(buffer, buffer.element_type(), p.query.heads), buffer.element_type(), is_sum);
+      program_.add_table(table(buffer, buffer.element_type(), p.query.heads), buffer.element_type(),
+                         is_sum);
     };
     for (int i = 0; i < attributes_.num_tables; ++i, ++operands_read_)
       add(operand(first_optional_operand_ + i), /*is_sum=*/false);
@@ -324,10 +325,11 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(
     JSA_MEMBER(AttentionAttributes, block_keys), JSA_MEMBER(AttentionAttributes, query_run),
     JSA_MEMBER(AttentionAttributes, query_run_stride), JSA_MEMBER(AttentionAttributes, key_run),
     JSA_MEMBER(AttentionAttributes, key_run_stride), JSA_MEMBER(AttentionAttributes, num_matrices),
-    JSA_MEMBER(AttentionAttributes, value_width), JSA_MEMBER(AttentionAttributes, shifts), JSA_MEMBER(AttentionAttributes, operands),
-    JSA_MEMBER(AttentionAttributes, num_tables), JSA_MEMBER(AttentionAttributes, num_sums),
-    JSA_MEMBER(AttentionAttributes, forms), JSA_MEMBER(AttentionAttributes, kernels),
-    JSA_MEMBER(AttentionAttributes, key_kernels), JSA_MEMBER(AttentionAttributes, hopper_kernels),
+    JSA_MEMBER(AttentionAttributes, value_width), JSA_MEMBER(AttentionAttributes, shifts),
+    JSA_MEMBER(AttentionAttributes, operands), JSA_MEMBER(AttentionAttributes, num_tables),
+    JSA_MEMBER(AttentionAttributes, num_sums), JSA_MEMBER(AttentionAttributes, forms),
+    JSA_MEMBER(AttentionAttributes, kernels), JSA_MEMBER(AttentionAttributes, key_kernels),
+    JSA_MEMBER(AttentionAttributes, hopper_kernels),
     JSA_MEMBER(AttentionAttributes, hopper_key_kernels), JSA_MEMBER(AttentionAttributes, head_size),
     JSA_MEMBER(AttentionAttributes, hopper_head_size), JSA_MEMBER(AttentionAttributes, to_compile),
     JSA_MEMBER(AttentionAttributes, hopper_to_compile), JSA_MEMBER(AttentionAttributes, splits),

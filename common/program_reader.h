@@ -34,7 +34,8 @@ class ProgramReader {
     memcpy(&program_.outputs, code.data(), kHead);
     memcpy(operations_.data(), code.data() + kHead, code.size() - kHead);
     const int count = operations_.size();
-    const auto [logit, keeps, survives, derivative, only_measures, takes_maximum] = program_.outputs;
+    const auto [logit, keeps, survives, derivative, only_measures, takes_maximum] =
+        program_.outputs;
     for (const int64_t output : {logit, keeps, survives, derivative}) {
       if (output < -1 || output >= count || logit < 0) return false;
     }
@@ -102,7 +103,8 @@ class ProgramReader {
     const auto need = [&](int64_t n, int stages) {
       if (n >= 0) stages_[n] |= stages;
     };
-    const auto [logit, keeps, survives, derivative, only_measures, takes_maximum] = program_.outputs;
+    const auto [logit, keeps, survives, derivative, only_measures, takes_maximum] =
+        program_.outputs;
     need(logit, kLogit), need(keeps, kKeeps), need(survives, kSurvives);
     need(derivative, kDerivative);
     for (int n = count; n-- > 0;) {

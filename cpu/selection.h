@@ -31,8 +31,7 @@ class Selection {
   Selection(const SelectionParams& p, Arena& arena)
       : p_(p),
         group_(p.query.heads / p.key.heads),
-        most_queries_(
-            greater(lesser(kNumbersPerTask / p.key.width / group_, kQueriesPerTask), 1)),
+        most_queries_(greater(lesser(kNumbersPerTask / p.key.width / group_, kQueriesPerTask), 1)),
         count_(lesser(p.chosen.columns, p.key.tokens)),
         keys_(arena, p.key.width),
         rows_(arena.take<Real>(int64_t{most_queries_} * group_ * p.key.width)),
@@ -82,7 +81,8 @@ class Selection {
         Vector<Real> logits[kPanelVectors], highest = top(row);
         JSA_UNROLL
         for (int v = 0; v < kPanelVectors; ++v) {
-          logits[v] = flags(kept, v) ? vector_at(scores + v * kLanes<Real>) : splat<Real>(-kInfinity);
+          logits[v] =
+              flags(kept, v) ? vector_at(scores + v * kLanes<Real>) : splat<Real>(-kInfinity);
           highest = logits[v] > highest ? logits[v] : highest;
         }
         Vector<Real> total = sum(row) * exponential(top(row) - highest);

@@ -4,6 +4,7 @@ from . import compat, flax, masks, reference
 from ._backends.extensions import export_checks
 from ._files.archive import load, save
 from ._frontend.attention import attention
+from ._frontend.dot_product import dot_product_attention
 from ._frontend.explain import explain
 from ._frontend.merge import merge
 from ._frontend.select_keys import select_keys
@@ -29,6 +30,7 @@ __all__ = [
     "attention_weights",
     "checkpoint_policy",
     "compat",
+    "dot_product_attention",
     "explain",
     "export_checks",
     "flax",

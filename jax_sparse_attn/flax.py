@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ._frontend.attention import attention
+from ._frontend.weights import attention_weights
 from ._inputs import concrete_array, is_traced
 from ._patterns.pattern import Pattern
 from ._patterns.union import PatternUnion, sides_of
@@ -24,7 +25,14 @@ if TYPE_CHECKING:
 
 __all__ = ["PackedLinear", "attention_fn"]
 
-_SET_BY_THE_MODULE = ("dropout_rate", "dropout_rng", "broadcast_dropout", "return_lse", "return_max", "value_size")
+_SET_BY_THE_MODULE = (
+    "dropout_rate",
+    "dropout_rng",
+    "broadcast_dropout",
+    "return_lse",
+    "return_max",
+    "value_size",
+)
 
 
 def __getattr__(name: str) -> Any:
@@ -35,13 +43,15 @@ def __getattr__(name: str) -> Any:
     return PackedLinear
 
 
-def attention_fn(pattern: Mask | Pattern | PatternUnion | None = None, **options: Any) -> Callable[..., jax.Array]:
+def attention_fn(
+    pattern: Mask | Pattern | PatternUnion | None = None, **options: Any
+) -> Callable[..., jax.Array]:
     """An `attention_fn` for `linen.MultiHeadDotProductAttention` and `nnx.MultiHeadAttention`.
 
-    The module's mask, dropout, dtype, precision and grouped heads are honoured. A decoding module's
-    query stands at its cache's index. Any other single query with a mask, as when this function is
-    wrapped in another, stands at the last key that the mask keeps. If the keys contradict that, the
-    call raises, or gives NaN where they are traced: give `query_offset` then.
+    The module's mask, dropout, dtype, precision, grouped heads and `sow_weights` are honoured. A
+    decoding module's query stands at its cache's index. Any other single query with a mask, as when
+    this function is wrapped in another, stands at the last key that the mask keeps. If the keys
+    contradict that, the call raises, or gives NaN where they are traced: give `query_offset` then.
 
     Args:
       pattern: as in `attention`. For decoding, a pattern needs a row for every position.
@@ -74,8 +84,6 @@ def attention_fn(pattern: Mask | Pattern | PatternUnion | None = None, **options
         is_causal: bool = False,
         input_positions: Any = None,
     ) -> jax.Array:
-        if module is not None:
-            raise ValueError("sow_weights needs the attention weights, which are never formed here")
         if qk_attn_weights_einsum is not None or attn_weights_value_einsum is not None:
             raise ValueError("custom einsums cannot replace the products inside a fused kernel")
         if input_positions is not None:
@@ -103,10 +111,19 @@ def attention_fn(pattern: Mask | Pattern | PatternUnion | None = None, **options
             )
         dtype = dtype or jnp.result_type(query, key, value)
         query, key, value = (x.astype(dtype) for x in (query, key, value))
+        if module is not None:
+            _sow(module, attention_weights(query, key, pattern, pool=1, **keywords).astype(dtype))
         out: jax.Array = attention(query, key, value, pattern, **keywords)
         return out if is_in_doubt is None else jnp.where(is_in_doubt, jnp.nan, out)
 
     return sparse_attention
+
+
+def _sow(module: Any, weights: jax.Array) -> None:
+    """Where Flax's own function puts them."""
+    nnx = sys.modules.get("flax.nnx")
+    kind = nnx.Intermediate if nnx and isinstance(module, nnx.Module) else "intermediates"
+    module.sow(kind, "attention_weights", weights)
 
 
 def _join(operator: Any, first: Any, second: Any) -> Any:
@@ -129,7 +146,10 @@ def _join_masks(first: Any, second: Any) -> Any:
 
 
 def _needs_position(
-    query: jax.Array, key: jax.Array, pattern: Mask | Pattern | PatternUnion | None, options: dict[str, Any]
+    query: jax.Array,
+    key: jax.Array,
+    pattern: Mask | Pattern | PatternUnion | None,
+    options: dict[str, Any],
 ) -> bool:
     """Whether there is one query, whose result depends on a position that nobody gave."""
     if query.shape[-3] != 1 or key.shape[-3] <= 1 or options.get("query_offset") is not None:

@@ -96,7 +96,7 @@ def attention(
             ]
             logits, counts = sides[0]
             if len(sides) > 1:
-                logits, counts = 0, jnp.minimum(sum(x for _, x in sides), 1)
+                counts = jnp.minimum(sum(x for _, x in sides), 1)
             scores = jnp.where(counts > 0, scores + logits, -jnp.inf)
         scores = _modified(checked, scores, t + first, j)
 

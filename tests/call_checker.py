@@ -71,13 +71,18 @@ class Checker:
     def _attend(self, attention, moving, fixed):
         (arguments, given), program = self._arguments(moving, fixed), self.program
         flags = {"return_lse": program.returns_lse, "return_max": program.returns_max}
-        return tuple(jax.tree.leaves(attention(*arguments, **given, **flags))[: 1 + flags["return_lse"]])
+        return tuple(
+            jax.tree.leaves(attention(*arguments, **given, **flags))[: 1 + flags["return_lse"]]
+        )
 
     def _statistics(self, attention, x):
         (q, k, v, pattern), given = self._arguments(x.moving, x.fixed)
         _, lse, largest = attention(q, k, v, pattern, **given, return_lse=True, return_max=True)
         lse = lse if self.program.returns_lse else None
-        return {"max": largest, "weights": jsa.attention_weights(q, k, pattern, lse=lse, pool=1, **given)}
+        return {
+            "max": largest,
+            "weights": jsa.attention_weights(q, k, pattern, lse=lse, pool=1, **given),
+        }
 
     def _operands(self, call):
         moving = {name: call.operands[name] for name in self.program.moving}

@@ -370,15 +370,17 @@ class Oracle:
         rise = np.where(np.isfinite(top), most, 0) - np.where(np.isfinite(top), top, 0)
         weights, noise = self.weights
         return {
-            "max": Estimate(top, rise / SPREAD + self.units.wide * np.nan_to_num(abs(top), posinf=0)),
+            "max": Estimate(
+                top, rise / SPREAD + self.units.wide * np.nan_to_num(abs(top), posinf=0)
+            ),
             "weights": Estimate(weights, noise + self.common_noise * weights),
         }
 
     def gradients(self, is_merged=False):
         """The gradients of biases and slopes are held to a delta that is not rounded.
 
-        Not so if the call `is_merged` from softmaxes whose outputs are rounded, as a union is. Their
-        cotangents are then rounded results too, as that of a second derivative is.
+        Not so if the call `is_merged` from softmaxes whose outputs are rounded, as a union is.
+        Their cotangents are then rounded results too, as that of a second derivative is.
         """
         p, units, scale = self.weights, self.units, self.scale
         d_out, d_lse = (

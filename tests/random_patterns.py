@@ -72,6 +72,10 @@ def random_rule(dice, shape, depth=2):
         "global_tokens": lambda: [dice.integers(longest, size=dice.below(4)).tolist()],
         "segments": lambda: [np.cumsum(dice.random(longest) < 4 / longest) % 3],
         "neighborhood": lambda: [(longest // side, side), (dice.below(4), dice.below(4))],
+        "natten": lambda: [
+            (longest // side, side),
+            (1 + dice.below(longest // side), side // 2 + 1),
+        ],
         "blocks": blocks,
         "from_function": function,
     }
@@ -80,6 +84,10 @@ def random_rule(dice, shape, depth=2):
     if name == "neighborhood":
         options = {"start": longest % side, "edge": dice.one_of("clip", "shift", "wrap")}
         given[1] = tuple(min(r, (n - 1) // 2) for n, r in zip(*given, strict=True))
+    if name == "natten":
+        room = given[0][0] // given[1][0]
+        options = {"stride": (1, 1 + side // 4), "dilation": (1 + dice.below(room), 1)}
+        options |= {"is_causal": dice.chance(0.3), "start": longest % side}
     shown = [repr(x) if isinstance(x, (int, tuple, list)) else "..." for x in given]
     shown += [f"{key}={value!r}" for key, value in options.items()]
     return getattr(masks, name)(*given, **options), f"{name}({', '.join(shown)})"

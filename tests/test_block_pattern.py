@@ -4,7 +4,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from oracle import assert_near, exact_results, make_inputs, results_of, coin_flips, expand_layout, normal, positions
+from oracle import (
+    assert_near,
+    coin_flips,
+    exact_results,
+    expand_layout,
+    make_inputs,
+    normal,
+    positions,
+    results_of,
+)
 
 import jax_sparse_attn as jsa
 from jax_sparse_attn import BlockPattern, CSRPattern, masks
@@ -189,7 +198,9 @@ def test_repr_gives_the_sizes():
 
 @pytest.mark.parametrize("size", [(1, 1), (1, 2), (1, 8192), (1024, 4096)])
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_the_narrowest_and_the_largest_blocks_attend_and_are_saved(lowering, size, dynamic, tmp_path):
+def test_the_narrowest_and_the_largest_blocks_attend_and_are_saved(
+    lowering, size, dynamic, tmp_path
+):
     shape = (1100, 4200) if size[0] > 1 else (40, 8200 if size[1] > 2 else 333)
     layout = coin_flips(1, tuple(-(-n // side) for n, side in zip(shape, size, strict=True)), 0.6)
     mask, inputs = masks.strided(3), make_inputs("float32", *shape, N=1, D=4)

@@ -54,6 +54,23 @@ def test_linen_with_its_own_mask():
     assert_close(results(in_linen(attention_fn(RULE)), mask), results(in_linen(), mask * DENSE))
 
 
+@pytest.mark.parametrize(
+    "pattern", [RULE, BlockPattern.from_dense(DENSE, 8)], ids=["mask", "blocks"]
+)
+@pytest.mark.filterwarnings("ignore:Using .Module.sow... outside")  # as Flax's own function warns
+def test_the_weights_are_sown_where_flax_sows_them(pattern):
+    params, function = initialised(in_linen()), attention_fn(jax.device_get(pattern))
+
+    def sown(by_linen, by_nnx, mask):
+        apply = partial(by_linen.apply, mask=mask, sow_weights=True, mutable="intermediates")
+        by_nnx(X, mask=mask, decode=False, sow_weights=True)
+        return apply(params, X)[1], nnx.state(by_nnx, nnx.Intermediate)
+
+    ours = sown(in_linen(function), in_nnx(function), None)
+    assert [x.shape for x in jax.tree.leaves(ours)] == [(2, 4, LENGTH, LENGTH)] * 2
+    assert_close(ours, sown(in_linen(), in_nnx(), DENSE[None, None]))
+
+
 def test_nnx_with_grouped_heads_and_is_causal():
     def results(module, **options):
         return nnx.jit(nnx.value_and_grad(lambda m: jnp.sin(m(X, decode=False, **options)).sum()))(
@@ -209,11 +226,6 @@ EINSUMS = {
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (
-            lambda: in_linen(attention_fn()).init(jax.random.key(0), X, sow_weights=True),
-            "sow_weights",
-        ),
-        (lambda: in_nnx(attention_fn(), decode=False)(X, sow_weights=True), "sow_weights"),
         (lambda: initialised(in_linen(attention_fn(), **EINSUMS)), "einsums"),
         (lambda: attention_fn()(X, X, X, input_positions=np.arange(2)), "input_positions"),
         (lambda: attention_fn(dropout_rate=0.1), "the Flax module decides"),

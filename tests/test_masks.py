@@ -3,14 +3,14 @@
 import copy
 import pickle
 import tracemalloc
-from functools import partial
+from functools import partial, reduce
 from types import ModuleType, SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from oracle import coin_flips, expand_layout, positions
+from oracle import assert_near, coin_flips, exact_results, expand_layout, make_inputs, positions
 
 import jax_sparse_attn as jsa
 from jax_sparse_attn import BlockPattern, masks
@@ -63,6 +63,24 @@ def neighbours(shape, grid, radius, start, edge):
     return kept
 
 
+def natten_axis(size, kernel, stride, dilation, is_causal):
+    kept = np.zeros((size, size), bool)
+    for line in (np.arange(first, size, dilation) for first in range(dilation)):
+        for x, query in enumerate(line):
+            first, last = x // stride * stride, len(line) - 1
+            start = np.clip(min(first + stride // 2, last) - kernel // 2, 0, len(line) - kernel)
+            behind = max(min(first + stride - 1, last) - kernel + 1, 0)
+            kept[query, line[behind : x + 1] if is_causal else line[start : start + kernel]] = True
+    return kept
+
+
+def natten_rule(shape, grid, kernel, stride, dilation, is_causal, start=0):
+    kept = reduce(np.kron, map(natten_axis, grid, kernel, stride, dilation, is_causal))
+    keywords = {"stride": stride, "dilation": dilation, "is_causal": is_causal, "start": start}
+    mask = masks.natten(grid, kernel, **keywords)
+    return mask, np.pad(kept, (start, max(shape)))[: shape[0], : shape[1]]
+
+
 def random_rule(rng, shape, kind):
     i, j = positions(*shape)
     n, m = (int(rng.choice([1, 2, 7, 64, 128, 129, 256, 500, 10**12])) for _ in range(2))
@@ -92,6 +110,13 @@ def random_rule(rng, shape, kind):
         start, edge = int(rng.choice([0, 1, 128])), str(rng.choice(["clip", "shift", "wrap"]))
         mask = masks.neighborhood(grid, radius, start=start, edge=edge)
         return mask, neighbours(shape, grid, radius, start, edge)
+    if kind == "natten":
+        grid = [(1100,), (31, 33), (4, 260), (7, 9, 13), (70, 16)][rng.integers(5)]
+        dilation = np.minimum(rng.choice([1, 1, 1, 2, 3, 130], len(grid)), grid)
+        kernel = rng.integers(1, np.minimum(grid // dilation, rng.choice([9, 400])) + 1)
+        stride = np.minimum(rng.choice([1, 1, 2, 3, 128], len(grid)), kernel)
+        is_causal, start = rng.random(len(grid)) < 0.3, int(rng.choice([0, 1, 128]))
+        return natten_rule(shape, grid, kernel, stride, dilation, is_causal, start)
     if kind == "blocks":
         size = int(rng.choice([1, 8, 64, 128, 512])), int(rng.choice([8, 32, 128, 256]))
         grid = -(-shape[0] // size[0]), -(-shape[1] // size[1])
@@ -106,7 +131,7 @@ KINDS = [name for name in masks.__all__ if name not in ("Mask", "per_head")]
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_mask_and_its_complement(kind):
     rng = np.random.default_rng(0)
-    for shape in SHAPES * (12 if kind == "neighborhood" else 4):
+    for shape in SHAPES * (12 if kind in ("natten", "neighborhood") else 4):
         mask, expected = random_rule(rng, shape, kind)
         assert_keeps(mask, expected, shape)
         assert_keeps(~mask, ~expected, shape)
@@ -118,6 +143,33 @@ def test_random_combinations(seed):
     (a, x), (b, y), (c, z), (d, w) = (random_rule(rng, shape, k) for k in rng.choice(KINDS, 4))
     assert_keeps(a & (b | ~c), x & (y | ~z), shape)
     assert_keeps(~(a | b) | (c & d), ~(x | y) | (z & w), shape)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        ((3001,), (100,), (1,), (17,), (True,)),
+        ((40, 131), (18, 14), (2, 1), (2, 3), (False, True), 5),
+        ((8, 16, 32), (4, 8, 8), (2, 8, 8), (1, 1, 1), (False,) * 3),
+    ],
+    ids=["dilated", "strided and dilated", "sliding tiles"],
+)
+def test_nattens_windows_are_reordered_into_patches_even_from_a_file(rule, tmp_path):
+    shape = (np.prod(rule[0]) + 5,) * 2
+    mask, kept = natten_rule(shape, *rule)
+    jsa.save(tmp_path / "pattern.npz", BlockPattern.from_mask(mask, shape))
+    q, k, v, *_ = inputs = make_inputs("float32", *shape, N=1, D=4)
+    for pattern in (mask, jsa.load(tmp_path / "pattern.npz")):
+        assert jsa.explain(q, k, v, pattern, device="cpu").route.startswith("reordered tiles")
+        out = jsa.attention(q, k, v, pattern, precision="highest")
+        assert_near(out, exact_results(inputs, kept)[0], "float32")
+
+
+def test_natten_with_an_odd_kernel_is_a_shifted_neighborhood():
+    np.testing.assert_array_equal(
+        masks.natten((9, 20), (3, 7)).to_dense((180, 180)),
+        masks.neighborhood((9, 20), (1, 3), edge="shift").to_dense((180, 180)),
+    )
 
 
 def test_leading_axes_broadcast():

@@ -23,7 +23,15 @@ from benchmarks import (
     sparse_cases,
     sparse_contestants,
 )
-from examples import draw_masks, gpt2, packed_cache, selected_layers, t5, train_data_parallel, train_retrieval
+from examples import (
+    draw_masks,
+    gpt2,
+    packed_cache,
+    selected_layers,
+    t5,
+    train_data_parallel,
+    train_retrieval,
+)
 from examples import train_graph_attention as graph_example
 from examples import train_language_model as example
 from jax_sparse_attn import masks

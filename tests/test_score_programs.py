@@ -248,7 +248,10 @@ def test_b_h_i_and_j_are_the_users_however_devices_split_the_call(kind, split):
 
     expected = jax.jit(partial(run, jsa.reference.attention))((inputs, weights), d_out, ids)
     inputs, d_out = jax.device_put((inputs, d_out), jax.NamedSharding(mesh, spec))
-    weights, ids = jax.device_put((weights, ids), jax.NamedSharding(mesh, jax.P("x")))
+    # Before 0.11, JAX itself refuses to index an Explicit axis that is split.
+    is_split = kind == jax.sharding.AxisType.Auto or jax.__version_info__ >= (0, 11)
+    spec = jax.P("x" if is_split else None)
+    weights, ids = jax.device_put((weights, ids), jax.NamedSharding(mesh, spec))
     assert_near(
         jax.jit(partial(run, attention))((inputs, weights), d_out, ids), expected, "float32"
     )

@@ -17,7 +17,11 @@ def dense_scores(q, k, kept=True, weights=1, activation=None, scale=None):
     *batch, key_heads, keys, width = k.shape
     scores = q @ k.repeat(q.shape[-3] // key_heads, -3).mT * (scale or width**-0.5)
     if activation == "softmax":
-        terms = np.exp(scores - scores.max(-1, keepdims=True, where=kept, initial=-1e9), where=kept, out=0 * scores)
+        terms = np.exp(
+            scores - scores.max(-1, keepdims=True, where=kept, initial=-1e9),
+            where=kept,
+            out=0 * scores,
+        )
         scores = terms / terms.sum(-1, keepdims=True).clip(1)
     scores = scores.clip(0) if activation == "relu" else scores
     scores = scores * np.array(weights, np.float64, ndmin=2).mT[..., None]
@@ -52,7 +56,13 @@ def test_the_best_keys_rise_and_ties_go_to_the_first(backend, dtype, T, S, N, K,
     weights = normal(7, (2, T, N)).round()
     with jax.enable_x64(dtype == "float64"):
         chosen = jsa.select_keys(
-            q, k, count, head_weights=weights, activation="relu", scale=-0.5, backend=backend.keyword
+            q,
+            k,
+            count,
+            head_weights=weights,
+            activation="relu",
+            scale=-0.5,
+            backend=backend.keyword,
         )
     assert chosen.dtype == np.int32
     scores = dense_scores(q, k, True, weights, "relu", -0.5)
@@ -122,7 +132,8 @@ def test_it_is_mapped_and_has_no_gradient(lowering):
         return jsa.attention(q, k, k, jsa.TopKPattern(select(chooses_with, k), 50)).sum()
 
     through, beside = jax.jit(jax.grad(loss, (0, 1)))(q, q)
-    assert through.any() and not beside.any()
+    assert through.any()
+    assert not beside.any()
 
 
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])

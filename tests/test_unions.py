@@ -69,7 +69,9 @@ def test_each_pair_counts_once(lowering, names):
     sides, inputs = [SIDES[x]() for x in names], make_inputs("float32", T, S, batch=(2,), N=4, K=2)
     union, kept = (functools.reduce(operator.or_, x) for x in (sides, map(kept_by, sides)))
     exact = exact_results(inputs, kept)
-    assert_near(results_of(lowering.attention, inputs, union, precision="highest"), exact, "float32")
+    assert_near(
+        results_of(lowering.attention, inputs, union, precision="highest"), exact, "float32"
+    )
     if lowering.keyword is None:
         assert_near(plain_results(inputs, union), exact, "float32")
         np.testing.assert_array_equal(kept_by(union), kept)
@@ -146,7 +148,9 @@ def test_each_side_keeps_its_route():
     chosen = lists(0, 1, 2, 4096, 4, below=64)
     sides = masks.window(511), BlockPattern.from_indices(chosen, (1, 64), (4096,) * 2, dynamic=True)
     *alone, both = (jsa.explain(q, k, k, x, device="sm_90") for x in (*sides, sides[0] | sides[1]))
-    assert both.route == " | ".join(x.route for x in alone) == "tiles, wgmma | gathered blocks, mma16"
+    assert (
+        both.route == " | ".join(x.route for x in alone) == "tiles, wgmma | gathered blocks, mma16"
+    )
     assert both.backward_route == " | ".join(x.backward_route for x in alone)
     assert both.computed_pairs == sum(x.computed_pairs for x in alone)
 

@@ -67,7 +67,13 @@ def test_the_weights_of_a_pattern_have_its_value_layout(lowering, name):
 
 @pytest.mark.parametrize(
     ("pool", "dtype"),
-    [(None, "bfloat16"), ((T, 1), "float32"), (64, "float16"), ((7, 1000), "float64"), ((3, 50), "float32")],
+    [
+        (None, "bfloat16"),
+        ((T, 1), "float32"),
+        (64, "float16"),
+        ((7, 1000), "float64"),
+        ((3, 50), "float32"),
+    ],
 )
 def test_pooled_weights(backend, pool, dtype):
     q, k, *_ = make_inputs(dtype, T, S, batch=(2,), N=4, K=2, D=8)
@@ -158,7 +164,9 @@ def test_heads_are_summed_across_devices_and_under_vmap(kind):
 @pytest.mark.parametrize("backend_name", [None, "xla"])
 def test_pooling_stores_no_pairs_weight_even_for_its_gradient(backend_name):
     def loss(q, k):
-        return (jsa.attention_weights(q, k, is_causal=True, pool=64, backend=backend_name) ** 2).sum()
+        return (
+            jsa.attention_weights(q, k, is_causal=True, pool=64, backend=backend_name) ** 2
+        ).sum()
 
     q = jax.ShapeDtypeStruct((1, 131072, 1, 16), "bfloat16")
     compiled = jax.jit(jax.grad(loss, (0, 1))).lower(q, q).compile()

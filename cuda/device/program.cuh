@@ -68,7 +68,8 @@ using Program = NoProgram;
 #endif
 
 // Such a program leaves the mathematics of the plain kernels as it is.
-constexpr bool kOnlyDrops = !(Program::kChangesScores || Program::kSurvives || Program::kSums || Program::kTakesMaximum);
+constexpr bool kOnlyDrops =
+    !(Program::kChangesScores || Program::kSurvives || Program::kSums || Program::kTakesMaximum);
 
 // The pass of the backward kernels that makes the sums.
 constexpr Axis kSummedBy = Program::kOnlyMeasures ? Axis::kQuery : Axis::kKey;

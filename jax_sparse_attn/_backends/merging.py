@@ -32,7 +32,9 @@ def _merge(stacks: list[Outputs], sinks: jax.Array | None) -> Outputs:
     total: Any = 0 if sinks is None else jnp.exp(sinks - top)
     for stack in stacks:
         weights = jnp.exp(stack.row_max - top[None] + stack.log_sum)
-        terms = jnp.where((stack.is_empty | (weights == 0))[..., None], 0, stack.out.astype(weights.dtype))
+        terms = jnp.where(
+            (stack.is_empty | (weights == 0))[..., None], 0, stack.out.astype(weights.dtype)
+        )
         weighted = weighted + (terms * weights[..., None]).sum(axis=0)
         total = total + weights.sum(axis=0)
     is_empty = total == 0

@@ -184,7 +184,9 @@ def sum_to_type(x: jax.Array, like: Any) -> jax.Array:
 def widened_to(gradient: jax.Array, like: jax.Array) -> jax.Array:
     """With zeros for the channels of a value that `value_size` leaves out."""
     missing = like.shape[-1] - gradient.shape[-1]
-    return jnp.pad(gradient, [(0, 0)] * (gradient.ndim - 1) + [(0, missing)]) if missing else gradient
+    return (
+        jnp.pad(gradient, [(0, 0)] * (gradient.ndim - 1) + [(0, missing)]) if missing else gradient
+    )
 
 
 def sum_head_groups(gradient: jax.Array, like: jax.Array) -> jax.Array:

@@ -116,9 +116,7 @@ def _bytes_of(block: Shape) -> int:
 def _bits(fields: Fields, lists: RowLists, block: Shape) -> BlockBits | None:
     if "masks" not in fields:
         return None
-    masks = fields.array(
-        "masks", np.uint8, (*lists.indices.shape[:-1], None, _bytes_of(block))
-    )
+    masks = fields.array("masks", np.uint8, (*lists.indices.shape[:-1], None, _bytes_of(block)))
     numbers = fields.array("mask_numbers", np.int32, lists.indices.shape)
     fields.require(
         (numbers >= -1) & (numbers < masks.shape[-2]), "its mask_numbers are out of range"

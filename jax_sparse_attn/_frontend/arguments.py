@@ -108,7 +108,9 @@ def _value(value: Any, size: Any, key: jax.Array) -> tuple[jax.Array | None, int
         raise ValueError("value_size takes the value from the key: give value=None with it")
     size = integer("value_size", size, 1)
     if key.ndim and size > max(key.shape[-1], 1):
-        raise ValueError(f"value_size must be at most the key's {key.shape[-1]} channels, got {size}")
+        raise ValueError(
+            f"value_size must be at most the key's {key.shape[-1]} channels, got {size}"
+        )
     return None, size
 
 

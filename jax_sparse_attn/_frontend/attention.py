@@ -1,5 +1,6 @@
 """The public attention function."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ from .._plans.groups import GroupedLists
 from .._primitives.attention import attend
 from .._primitives.tree_primitive import any_empty
 from ..masks import Mask, full
-from .arguments import check_arguments
+from .arguments import Arguments, check_arguments
 from .in_chunks import attend_in_chunks
 from .memo import jit_for
 from .problem import Problem, operands_of_sides
@@ -109,6 +110,13 @@ def attention(
     """
     checked = check_arguments(**locals(), in_chunks=True)
     return compiled_for(pattern, _sparse_attention)(Problem.of_sides(checked))
+
+
+def checked_call(*arguments: Any, **keywords: Any) -> Arguments:
+    """For the functions that take some of `attention`'s arguments."""
+    given = inspect.signature(attention).bind(*arguments, **keywords)
+    given.apply_defaults()
+    return check_arguments(**given.arguments)
 
 
 def compiled_for(pattern: Any, function: Callable[..., Any], **options: Any) -> Callable[..., Any]:

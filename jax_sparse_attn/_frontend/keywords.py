@@ -80,7 +80,7 @@ def check_keywords(
         return None if values is None else values.reshape((1,) * len(batch) + (-1, 1, 1))
 
     query_ids, key_ids = _segment_ids(given["segment_ids"], sizes)
-    starts, stops = _key_range(given["key_range"], sizes)
+    starts, stops = checked_key_range(given["key_range"], sizes)
     mask, key_mask = table("mask", _mask, *pairs), given["key_mask"]
     if key_mask is not None:
         key_mask = _by_token("key_mask", _mask("key_mask", key_mask), "[batch, S]", (*batch, keys))
@@ -149,7 +149,7 @@ def _mask(name: str, value: Any) -> jax.Array:
     return jnp.asarray(array.astype(bool))
 
 
-def _integers(name: str, value: Any) -> Any:
+def whole_numbers(name: str, value: Any) -> Any:
     """An array on the device stays there: these keywords are not planned on the host."""
     is_ready = isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, np.integer)
     return value if is_ready else integers(name, value)
@@ -158,7 +158,7 @@ def _integers(name: str, value: Any) -> Any:
 def _offsets(value: Any, batch: tuple[int, ...], dtype: Any) -> Offsets | None:
     if value is None:
         return None
-    offsets = _broadcastable("query_offset", _integers("query_offset", value), "[B]", batch)
+    offsets = _broadcastable("query_offset", whole_numbers("query_offset", value), "[B]", batch)
     offsets = offsets[..., None, None, None]
     nearest = saturate(offsets)
     excess = abs((offsets - nearest.astype(offsets.dtype)).astype(accumulator_dtype(dtype)))
@@ -177,21 +177,21 @@ def _segment_ids(value: Any, sizes: Sizes) -> tuple[Any, Any]:
         value = value, value
     if len(value) != 2:
         raise ValueError(f"segment_ids must be an array or a tuple of two, got {len(value)} items")
-    query_ids, key_ids = (_integers("segment_ids", x) for x in value)
+    query_ids, key_ids = (whole_numbers("segment_ids", x) for x in value)
     return as_int32(
         _by_token("segment_ids", query_ids, "[B, T]", (*sizes.batch, sizes.queries)),
         _by_token("segment_ids", key_ids, "[B, S]", (*sizes.batch, sizes.keys)),
     )
 
 
-def _key_range(value: Any, sizes: Sizes) -> tuple[Any, Any]:
+def checked_key_range(value: Any, sizes: Sizes) -> tuple[Any, Any]:
     if value is None:
         return None, None
     if not isinstance(value, (tuple, list)) or len(value) != 2:
         raise TypeError(f"key_range must be a tuple (start, stop), got {type(value).__name__}")
 
     def bound(name: str, given: Any) -> jax.Array:
-        array = jnp.asarray(saturate(_integers("key_range", given)))
+        array = jnp.asarray(saturate(whole_numbers("key_range", given)))
         name = f"key_range's {name}"
         table = _broadcastable(name, array, "[B, T]", (*sizes.batch, sizes.queries))
         if math.prod(array.shape) > 1 and _broadcasts(array.shape, sizes.batch):

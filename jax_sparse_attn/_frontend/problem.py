@@ -129,7 +129,7 @@ class Problem:
         return replace(options, program=program), inputs, Structure(None, masking, rows, scale)
 
     def results(self, parts: Sequence[tuple[Outputs, Any]], sinks: jax.Array | None) -> Any:
-        """What `attention` returns, from those of `attend` on disjoint keys, and the sinks that they lack.
+        """Those of `attention`, from `attend`'s on disjoint keys, and any sinks that they lack.
 
         An lse of -inf that nobody asked for must not leave the jit: it would trip jax.debug_infs.
         """
@@ -142,7 +142,9 @@ class Problem:
         if self.options.takes_maximum:
             largest, (_, common) = jnp.stack(maxima), self._sinks_and_common_alibi(outputs)
             largest = largest.max(axis=(0, -2), initial=-np.inf)
-            results.append(largest if common is None else largest - jax.lax.stop_gradient(common[..., 0, 0]))
+            results.append(
+                largest if common is None else largest - jax.lax.stop_gradient(common[..., 0, 0])
+            )
         return results[0] if len(results) == 1 else tuple(results)
 
     def unfinished(self, lse: jax.Array, inputs: Inputs) -> jax.Array:

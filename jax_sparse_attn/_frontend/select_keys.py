@@ -1,22 +1,19 @@
 """Chooses each query's keys by their scores, as sparse attention's indexers do."""
 
-import inspect
 from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from .._backends.operands import Inputs, accumulator_dtype
+from .._backends.operands import Inputs, Structure
 from .._backends.selection_operands import Criteria, SelectionOptions
 from .._inputs import MAX_LENGTH, integer
-from .._primitives.explicit_mesh import resharded, split_like
+from .._primitives.explicit_mesh import replicated, resharded, split_like
 from .._primitives.selection import select
-from .arguments import check_arguments
-from .attention import attention
+from .attention import checked_call
 from .keywords import head_weights_table
 from .problem import Problem
 
@@ -57,12 +54,19 @@ def select_keys(
       int32 `[..., K, T, count]`: keys in rising order, then -1 where too few are kept.
       `TopKPattern` and `BlockPattern.from_indices` take it as it is.
     """
-    names = ("scale", "is_causal", "query_offset", "segment_ids", "key_range", "key_mask")
-    values = scale, is_causal, query_offset, segment_ids, key_range, key_mask
-    keywords = dict(zip(names, values, strict=True), precision=precision, backend=backend)
-    given = inspect.signature(attention).bind(query, key, None, value_size=1, **keywords)
-    given.apply_defaults()
-    checked, count = check_arguments(**given.arguments), integer("count", count, 0)
+    checked = checked_call(
+        *(query, key, None),
+        value_size=1,
+        scale=scale,
+        is_causal=is_causal,
+        query_offset=query_offset,
+        segment_ids=segment_ids,
+        key_range=key_range,
+        key_mask=key_mask,
+        precision=precision,
+        backend=backend,
+    )
+    count = integer("count", count, 0)
     if not isinstance(activation, str | None) or activation not in _ACTIVATIONS:
         raise ValueError(f'activation must be None, "relu" or "softmax", got {activation!r}')
     if max(checked.query.shape[-3], 4) * count > MAX_LENGTH:
@@ -75,30 +79,34 @@ def select_keys(
 @partial(jax.jit, static_argnums=(2, 3))
 def _select(problem: Problem, weights: jax.Array, count: int, activation: str | None) -> Any:
     problem, weights = jax.lax.stop_gradient((problem, weights))
-    options, (query, key, *_), (_, masking, _, scale) = problem.operands()
-    one = (1,) * query.ndim
-    tokens = jax.lax.broadcasted_iota(np.int32, (*one[1:], query.shape[-3]), query.ndim - 1)
-    masking = masking.within(np.zeros(one, np.int32), np.full(one, key.shape[-3], np.int32))
-    if problem.causal_in_plan:
-        masking = masking.up_to(tokens)
-    key_mask = np.ones(one, bool) if masking.key_mask is None else masking.key_mask
-    if (misread := problem.keywords.misread) is not None:
-        key_mask &= ~misread
-    criteria = Criteria(
-        np.full(one, options.scale, accumulator_dtype(query.dtype)) if scale is None else scale,
-        weights,
-        masking.ranges,
-        *(np.zeros(one, np.int32) if x is None else x for x in masking[-2:]),
-        key_mask,
-    )
-    # A group's heads are added up, so they stay on one device.
-    inputs = Inputs(resharded(query, jax.typeof(key).sharding), key, None)
-    if jax.typeof(key).sharding.spec[-2] is None:
-        spec = jax.typeof(weights).sharding
-        criteria = criteria._replace(
-            weights=resharded(weights, spec.update(spec=jax.P(*spec.spec[:-3], None, None, None)))
-        )
+    options, (query, key, *_), structure = problem.operands()
+    # A group's heads are added up, so they are split over devices only as its key is.
+    sharding = jax.typeof(key).sharding
+    inputs = Inputs(resharded(query, sharding), key, None)
+    if sharding.spec[-2] is None:
+        weights = replicated(weights)
+    criteria = split_like(inputs, _criteria(problem, structure, options.scale, weights))
     settings = SelectionOptions(
         precision=options.precision, backend=options.backend, count=count, activation=activation
     )
-    return select(settings, inputs, split_like(inputs, criteria))
+    return select(settings, inputs, criteria)
+
+
+def _criteria(problem: Problem, structure: Structure, scale: float, weights: jax.Array) -> Criteria:
+    """Where a keyword was left out, with a table that changes nothing."""
+    zero = jnp.zeros((1,) * problem.query.ndim, np.int32)
+    masking = structure.masking.within(zero, zero + problem.key.shape[-3])
+    if problem.causal_in_plan:
+        tokens = jnp.arange(problem.query.shape[-3], dtype=np.int32)
+        masking = masking.up_to(tokens.reshape(*zero.shape[1:], len(tokens)))
+    key_mask = zero == 0 if masking.key_mask is None else masking.key_mask
+    if (misread := problem.keywords.misread) is not None:  # Indices have no NaN to show it with.
+        key_mask &= ~misread
+    return Criteria(
+        zero.astype(weights.dtype) + scale if structure.scale is None else structure.scale,
+        weights,
+        masking.ranges,
+        zero if masking.query_ids is None else masking.query_ids,
+        zero if masking.key_ids is None else masking.key_ids,
+        key_mask,
+    )

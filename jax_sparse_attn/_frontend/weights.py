@@ -4,10 +4,9 @@ A pair's weight is the derivative of its query's lse by its logit. So they are t
 table of zeros that is added to the logits, and its shape says which of them are summed.
 """
 
-import inspect
 import math
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -27,8 +26,8 @@ from .._scores.hoisting import Tables
 from .._scores.nodes import HEAD, KEY, PLACE, QUERY, ZERO, CustomRule, argument, node, op
 from .._scores.program import Program
 from ..masks import Mask
-from .arguments import check_arguments, checked_flag
-from .attention import attention, compiled_for
+from .arguments import checked_flag
+from .attention import checked_call, compiled_for
 from .problem import Problem, operands_of_sides
 from .scores import amended
 
@@ -74,9 +73,7 @@ def attention_weights(
     """
     for name in keywords.keys() & {"return_lse", "return_max"}:
         raise TypeError(f"attention_weights does not take {name}: ask attention for that")
-    given = inspect.signature(attention).bind(query, key, None, pattern, **keywords)
-    given.apply_defaults()
-    checked = check_arguments(**given.arguments | {"value_size": 1})
+    checked = checked_call(query, key, None, pattern, **keywords | {"value_size": 1})
     checked = checked._replace(dropout_rate=0.0)
     layout = _layout_of(checked.query, checked.key, pattern, sum_heads, pool)
     if lse is not None:
@@ -129,8 +126,8 @@ def _weights(
     else:
         outputs = _statistics(problems[0], *sides[0], lse)
     ones = Outputs(None, jnp.ones_like(outputs.log_sum))
-    total: jax.Array = sum(_table_gradient(*side, outputs, ones) for side in sides)
-    return total.reshape(*total.shape[:-3], layout.heads, *layout.shape)
+    total = reduce(jnp.add, (_table_gradient(*side, outputs, ones) for side in sides))
+    return jnp.reshape(total, (*total.shape[:-3], layout.heads, *layout.shape))
 
 
 def _probed(layout: _Layout, program: Program, tables: Tables) -> Program:

@@ -159,7 +159,9 @@ def in_rising_order(lists: RowLists, values: Any = None) -> tuple[Any, Any, Any]
     lines = lines + xp.zeros_like(lists.indices)
     if xp is np:
         order = np.lexsort((lists.indices, lines))
-        return jax.tree.map(lambda x: np.take_along_axis(x, order, -1), (lines, lists.indices, values))
+        return jax.tree.map(
+            lambda x: np.take_along_axis(x, order, -1), (lines, lists.indices, values)
+        )
     arrays = jax.lax.optimization_barrier(jax.tree.leaves((lines, lists.indices, values)))
     lines, indices, *rest = jax.lax.sort(tuple(arrays), num_keys=2, is_stable=False)
     return lines, indices, rest[0] if rest else None

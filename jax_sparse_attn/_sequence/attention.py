@@ -1,7 +1,6 @@
 """The public function for sequences that are split over a mesh axis."""
 
 import functools
-import inspect
 import itertools
 from dataclasses import replace
 from typing import Any
@@ -12,8 +11,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from .._backends.operands import Inputs, Masking, Options, Outputs, Structure, accumulator_dtype
-from .._frontend.arguments import Arguments, check_arguments
-from .._frontend.attention import NO_PATTERN, attention
+from .._frontend.arguments import Arguments
+from .._frontend.attention import NO_PATTERN, attention, checked_call
 from .._frontend.memo import memo_of
 from .._frontend.problem import Problem
 from .._inputs import Shape, is_traced
@@ -61,9 +60,7 @@ def sequence_parallel_attention(
     Returns:
       What `attention` does, in natural order, with the tokens split over `axis`.
     """
-    given = inspect.signature(attention).bind(q, k, v, pattern, **options)
-    given.apply_defaults()
-    checked = check_arguments(**given.arguments)
+    checked = checked_call(q, k, v, pattern, **options)
     if isinstance(pattern, PatternUnion):
         raise TypeError(
             "sequence_parallel_attention takes no union of patterns: list its pairs in one pattern"

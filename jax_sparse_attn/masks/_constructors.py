@@ -1,6 +1,7 @@
 """The public functions that make masks."""
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from numpy.typing import ArrayLike
 from .._inputs import MAX_LENGTH, block_shape, flag_matrices, integer, integer_array, refuse_traced
 from ._arithmetic import UNBOUNDED, Chunked, Prefix, Strided, Window
 from ._mask import Mask, stack
+from ._natten import Natten
 from ._neighborhood import EDGES, Neighborhood
 from ._tables import Blocks, Function, GlobalTokens, Segments
 
@@ -105,16 +107,65 @@ def neighborhood(
         size, and "wrap" continues it on the opposite side.
     """
     refuse_traced("grid or radius", (grid, radius), _USE_MASK)
-    sizes = tuple(integer("grid", size, 1) for size in np.ravel(np.array(grid, object)))
-    if not sizes or math.prod(sizes) > MAX_LENGTH:
-        raise ValueError(f"grid must have an axis or more and at most {MAX_LENGTH} tokens: {grid}")
-    radii = [radius] * len(sizes) if np.ndim(radius) == 0 else np.array(radius, object).tolist()
-    if len(radii) != len(sizes):
-        raise ValueError(f"radius must be one int or one for each axis of {sizes}, got {radius}")
+    sizes = _grid(grid)
+    radii = _for_each_axis("radius", radius, sizes)
     if edge not in EDGES:
         raise ValueError(f"edge must be one of {EDGES}, got {edge!r}")
     reach = tuple(min(integer("radius", r, 0), size) for r, size in zip(radii, sizes, strict=True))
-    return Neighborhood(sizes, reach, _distance("start", start, 0), edge)
+    return Neighborhood(sizes, _distance("start", start, 0), reach, edge)
+
+
+def natten(
+    grid: int | Sequence[int],
+    kernel_size: int | Sequence[int],
+    *,
+    stride: int | Sequence[int] = 1,
+    dilation: int | Sequence[int] = 1,
+    is_causal: bool | Sequence[bool] = False,
+    start: int = 0,
+) -> Mask:
+    """Keeps what NATTEN's neighbourhood attention keeps.
+
+    Args:
+      grid, start: as in `neighborhood`.
+      kernel_size: how many keys a query keeps on an axis. At a border the window moves inward.
+        This and the next three are one value, or one for each axis.
+      stride: so many queries in a row share one window. It is at most `kernel_size`.
+      dilation: a query keeps only keys at multiples of this distance. `kernel_size * dilation` must
+        fit the axis.
+      is_causal: the window ends at the query.
+    """
+    refuse_traced("an argument of natten", (grid, kernel_size, stride, dilation), _USE_MASK)
+    sizes, given = _grid(grid), {"kernel_size": kernel_size, "stride": stride, "dilation": dilation}
+    kernels, strides, dilations = (
+        tuple(integer(name, x, 1) for x in _for_each_axis(name, value, sizes))
+        for name, value in given.items()
+    )
+    if any(map(operator.gt, strides, kernels)):
+        raise ValueError(f"stride must be at most kernel_size {kernels}, got {strides}")
+    if any(k * d > size for k, d, size in zip(kernels, dilations, sizes, strict=True)):
+        raise ValueError(
+            f"kernel_size {kernels} times dilation {dilations} must fit the grid {sizes}"
+        )
+    flags = _for_each_axis("is_causal", is_causal, sizes)
+    if not all(isinstance(x, (int, np.bool_)) for x in flags):
+        raise TypeError(f"is_causal must be a bool, or one for each axis, got {is_causal!r}")
+    first = _distance("start", start, 0)
+    return Natten(sizes, first, kernels, strides, dilations, tuple(map(bool, flags)))
+
+
+def _grid(grid: Any) -> tuple[int, ...]:
+    sizes = tuple(integer("grid", size, 1) for size in np.ravel(np.array(grid, object)))
+    if not sizes or math.prod(sizes) > MAX_LENGTH:
+        raise ValueError(f"grid must have an axis or more and at most {MAX_LENGTH} tokens: {grid}")
+    return sizes
+
+
+def _for_each_axis(name: str, value: Any, grid: tuple[int, ...]) -> list[Any]:
+    values = [value] * len(grid) if np.ndim(value) == 0 else np.array(value, object).tolist()
+    if len(values) != len(grid):
+        raise ValueError(f"{name} must be one value or one for each axis of {grid}, got {value}")
+    return values
 
 
 def blocks(layout: ArrayLike, block_size: int | tuple[int, int]) -> Mask:

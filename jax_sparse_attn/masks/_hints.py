@@ -16,8 +16,10 @@ from .._inputs import Shape
 from .._numpy import Flags, Ints
 from ._arithmetic import Chunked, Prefix, Strided, Window
 from ._boxes import Boxes, TileBits, Verdict
-from ._constructors import chunked, global_tokens, neighborhood, prefix, strided, window
+from ._constructors import chunked, global_tokens, natten, neighborhood, prefix, strided, window
+from ._grid import GridWindows
 from ._mask import MOST_TERMS, Complement, Intersection, Mask, Union, intersect
+from ._natten import Natten
 from ._neighborhood import Neighborhood
 from ._tables import GlobalTokens
 
@@ -32,6 +34,9 @@ _MAKERS: dict[str, Callable[..., Mask]] = {
     "prefix": prefix,
     "neighborhood": lambda grid, radius, start, edge: neighborhood(
         grid, radius, start=start, edge=edge
+    ),
+    "natten": lambda grid, kernel_size, stride, dilation, is_causal, start: natten(
+        grid, kernel_size, stride=stride, dilation=dilation, is_causal=is_causal, start=start
     ),
     "global_tokens": global_tokens,
     "global_queries": lambda positions: global_tokens(positions)._terms()[0],
@@ -105,7 +110,9 @@ def _described(mask: Mask) -> Any:
             return ["chunked", n]
         case Prefix(n):
             return ["prefix", n]
-        case Neighborhood(grid, radius, start, edge):
+        case Natten(grid, start, kernel_size, stride, dilation, is_causal):
+            return ["natten", grid, kernel_size, stride, dilation, is_causal, start]
+        case Neighborhood(grid, start, radius, edge):
             return ["neighborhood", grid, radius, start, edge]
         case GlobalTokens(_queries=queries, _keys=keys, _positions=positions):
             side = "tokens" if len(queries) == len(keys) else "queries" if len(queries) else "keys"
@@ -134,6 +141,6 @@ def _made(description: Any) -> Mask:
     if kind in _JOINS:
         return functools.reduce(_JOINS[kind], map(_made, arguments))
     mask = _MAKERS[kind](*arguments)
-    if isinstance(mask, Neighborhood) and len(mask.grid) > _MOST_AXES:
+    if isinstance(mask, GridWindows) and len(mask.grid) > _MOST_AXES:
         raise ValueError(f"a hint's grid has at most {_MOST_AXES} axes")
     return mask

@@ -11,7 +11,14 @@ import numpy as np
 
 from ..._inputs import Shape
 from ..._plans.cover import FULL
-from ..._plans.rows import BlockBits, RowPlan, count_up_to, entry_lines, kept_in_blocks, unpack_words
+from ..._plans.rows import (
+    BlockBits,
+    RowPlan,
+    count_up_to,
+    entry_lines,
+    kept_in_blocks,
+    unpack_words,
+)
 from ..._plans.tiles import TilePlan
 from ...masks._boxes import TILE
 from ..operands import Options
@@ -164,14 +171,14 @@ class Walk:
         tiles = Tiles(tokens[0], tokens[1], places, kept, self._options)
         return tiles.cut([tiles.queries != _PAST_END])
 
-    def _numbers(self, count: int, per_line: int, height: int, first_of: Callable[[Array], Array]) -> Array:
+    def _numbers(
+        self, count: int, per_line: int, height: int, first_of: Callable[[Array], Array]
+    ) -> Array:
         """Which of the plan's `count` tiles each step takes."""
         first: Any = 0
         if self._offset is not None:
             first = first_of(jnp.maximum(self._offset, 0) // height)
-            count = min(
-                count, per_line * ((self._lengths[0] + 2 * height - 2) // height)
-            )
+            count = min(count, per_line * ((self._lengths[0] + 2 * height - 2) // height))
         size = max(1, min(count, self._per_step))
         numbers: Array = first + jnp.arange(-(-count // size) * size, dtype=np.int32).reshape(
             -1, size
