@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
@@ -11,7 +12,7 @@ from jax.typing import ArrayLike
 from .._backends.operands import Inputs, Structure
 from .._backends.selection_operands import Criteria, SelectionOptions
 from .._inputs import MAX_LENGTH, integer
-from .._primitives.explicit_mesh import replicated, resharded, split_like
+from .._primitives.explicit_mesh import replicated, resharded, split_like, split_over
 from .._primitives.selection import select
 from .attention import checked_call
 from .keywords import head_weights_table
@@ -81,9 +82,8 @@ def _select(problem: Problem, weights: jax.Array, count: int, activation: str | 
     problem, weights = jax.lax.stop_gradient((problem, weights))
     options, (query, key, *_), structure = problem.operands()
     # A group's heads are added up, so they are split over devices only as its key is.
-    sharding = jax.typeof(key).sharding
-    inputs = Inputs(resharded(query, sharding), key, None)
-    if sharding.spec[-2] is None:
+    inputs = Inputs(resharded(query, jax.typeof(key).sharding), key, None)
+    if split_over(weights, -3) not in ((), split_over(key, -2)):
         weights = replicated(weights)
     criteria = split_like(inputs, _criteria(problem, structure, options.scale, weights))
     settings = SelectionOptions(
