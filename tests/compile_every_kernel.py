@@ -68,6 +68,21 @@ def test_every_kind_of_kernel(kind):
     assert "C751" not in compiled.log
 
 
+@pytest.mark.parametrize("name", ["tiles", "each query's blocks", "rows"])
+def test_the_largest_logit_and_the_weights_of_a_union(name):
+    (q, k, v, *_), pattern, _ = case(name)
+    other = jsa.TopKPattern(np.zeros((q.shape[1], 3), int), k.shape[1], dynamic=True)
+
+    def both(q, k, v):
+        largest = jsa.attention(q, k, v, pattern | other, return_max=True)
+        return largest, jsa.attention_weights(q, k, pattern, pool=(24, 40))
+
+    requests = requests_of(both, q, k, v)
+    assert len(requests) == 6  # two sides and the weights, for Hopper and for the rest
+    for request in requests:
+        assert "C751" not in Job.of(*request).compile().log
+
+
 def test_every_operation():
     requests = [*map(of_random_program, range(random_programs.COUNT))]
     used = {x.name for program, *_ in requests for x in program_code.decode(program).operations}

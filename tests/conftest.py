@@ -2,6 +2,7 @@ import gc
 import importlib.metadata
 import os
 import sys
+import zlib
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -71,34 +72,35 @@ def backend(request, monkeypatch):
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--above-kernels",
-        action="store_true",
-        help="leave out the cases that vary only the kernels, which no JAX release changes",
+        "--half",
+        choices=["first", "second", "both"],
+        default="both" if HAS_GPU or os.environ.get("JSA_TEST_ALL") else "first",
+        help="which of the cases of the slow tests to run",
     )
 
 
 def pytest_collection_modifyitems(config, items):
-    """Keeps the suite short, unless JSA_TEST_ALL is set.
-
-    Plain XLA has one path for all dtypes and sizes, and is slow to compile. It and the older
-    instruction sets, which share their source with the newest, take a third of a long list.
-    """
-
-    def backend_of(item):
-        parameters = getattr(getattr(item, "callspec", None), "params", {})
-        return parameters.get("backend", parameters.get("lowering"))
-
+    """Keeps the suite short. `.ci/run` runs both halves, each on another JAX."""
     if DEFAULT_KERNELS[0] == "cpu_avx512bf16":  # which differs in packed products only
         items[:] = [x for x in items if backend_of(x) != "cpu_avx512" or "packed" in x.nodeid]
-    if config.getoption("--above-kernels"):
-        same_above = set(BACKENDS) - {*DEFAULT_KERNELS, "xla"}
-        items[:] = [
-            x
-            for x in items
-            if backend_of(x) not in same_above and not x.get_closest_marker("kernels_only")
-        ]
-    if os.environ.get("JSA_TEST_ALL"):
-        return
+    left_out = set() if os.environ.get("JSA_TEST_ALL") else beyond_the_sample(items)
+    items[:] = [item for item in items if item not in left_out]
+    # Tests that are asked for by name or by -k run whole.
+    if not (config.option.keyword or any("::" in x for x in config.args)):
+        left_out = other_half(items, config.getoption("--half"))
+        config.hook.pytest_deselected(items=[*left_out])
+        items[:] = [item for item in items if item not in left_out]
+
+
+def backend_of(item):
+    parameters = getattr(getattr(item, "callspec", None), "params", {})
+    return parameters.get("backend", parameters.get("lowering"))
+
+
+def beyond_the_sample(items):
+    """Plain XLA has one path for all dtypes and sizes, and is slow to compile. It and the older
+    instruction sets, which share their source with the newest, take a third of a long list.
+    """
     sampled, left_out = defaultdict(list), set()
     for item in items:
         if backend_of(item) == "xla" and item.get_closest_marker("kernels_only"):
@@ -109,9 +111,24 @@ def pytest_collection_modifyitems(config, items):
             sampled[item.function, backend_of(item)].append(item)
     for cases in sampled.values():
         left_out.update(set(cases) - set(cases[::3]) if len(cases) > 5 else ())
-    items[:] = [item for item in items if item not in left_out]
+    return left_out
 
 
+def other_half(items, half):
+    """A test's cases are dealt out to the halves, so that each has every test."""
+    by_test, left_out = defaultdict(list), set()
+    for item in items:
+        if item.path.name not in QUICK and half != "both":
+            by_test[item.function].append(item)
+
+    for cases in by_test.values():
+        if len(cases) > 1:
+            shuffled = sorted(cases, key=lambda x: zlib.crc32(x.name.encode()))
+            left_out.update(shuffled[half == "first" :: 2])
+    return left_out
+
+
+QUICK = {f"test_{name}.py" for name in "build errors explain files package reference".split()}
 DEFAULT_KERNELS = [next(iter(BACKENDS)), *(["cuda_native"] if HAS_GPU else [])]
 
 

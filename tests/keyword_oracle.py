@@ -376,19 +376,18 @@ class Oracle:
             "weights": Estimate(weights, noise + self.common_noise * weights),
         }
 
-    def gradients(self, is_merged=False):
+    def gradients(self, is_merged=False, is_second_order=False):
         """The gradients of biases and slopes are held to a delta that is not rounded.
 
         Not so if the call `is_merged` from softmaxes whose outputs are rounded, as a union is.
-        Their cotangents are then rounded results too, as that of a second derivative is.
         """
         p, units, scale = self.weights, self.units, self.scale
         d_out, d_lse = (
             self.queries(x) for x in (self.call.inputs[3], self.call.inputs[4][..., None])
         )
         d_weights = self.dot(d_out, self.v).map(lambda x: x * self.dropout)
-        lost = 0
-        if is_merged:
+        lost, is_rounded = 0, is_merged or is_second_order
+        if is_rounded:  # The output's cotangent is then itself a rounded result.
             lost = units.underflow
             rounding = np.sqrt((units.narrow * abs(d_out) + lost) ** 2 @ (self.v**2).mT)
             d_weights = Estimate(d_weights.value, d_weights.noise + rounding * self.dropout)
@@ -399,7 +398,9 @@ class Oracle:
         fine += (units.wide * d_lse) ** 2
         rough = fine + squares(self.out.noise * d_out) + units.narrow**2 * squares(terms)
         rough += (units.narrow * total(terms)) ** 2
-        fine, rough = np.sqrt(rough if is_merged else fine), np.sqrt(rough)
+        if is_merged:  # A side's output may be any kept value, however small its share.
+            rough += (rounding * self.dropout * (self.most > 0)).max(-1, keepdims=True) ** 2
+        fine, rough = np.sqrt(rough if is_rounded else fine), np.sqrt(rough)
 
         centred = d_weights.value - delta
         d_logits = Estimate(p.value * centred, p.noise * abs(centred) + self.most * d_weights.noise)
@@ -565,5 +566,5 @@ class Oracle:
         of its four linear factors, and twice the logits' tangent for its weight.
         """
         growth = 4 + 2 * abs(self.logit_tangents().value * (self.most > 0)).max()
-        gradients = self.gradients(is_merged=True)
+        gradients = self.gradients(is_second_order=True)
         return {name: growth * x.noise for name, x in gradients.items()}

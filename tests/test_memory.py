@@ -172,6 +172,25 @@ def test_every_kernel_of_attention(compiled, name):
     assert_near(jax.jit(run(jsa.attention))(*operands), expected, dtype)
 
 
+@pytest.mark.parametrize(("dtype", "heads"), [("bfloat16", 9), ("float32", 1)])
+def test_every_kernel_of_selected_keys(compiled, dtype, heads):
+    def layer(backend, q, latent):
+        whole = (2 * q).round(), (2 * latent).round()  # so that every backend scores them alike
+        chosen = jsa.select_keys(*whole, 7, scale=1.0, is_causal=True, backend=backend)
+        pairs = BlockPattern.from_indices(chosen // 2, (1, 2), (T, S))
+        union = pairs | masks.window(9)
+        outputs = jsa.attention(
+            q, latent, None, union, value_size=11, return_max=True, backend=backend
+        )
+        return chosen, outputs, jsa.attention_weights(q, latent, pairs, backend=backend)
+
+    inputs = make_inputs(dtype, T, S, N=heads, K=1, D=20)[:2]
+    chosen, *results = jax.jit(partial(layer, None))(*inputs)
+    expected = on_the_host(partial(layer, "xla"), *inputs)
+    np.testing.assert_array_equal(chosen, expected[0])
+    assert_near(results, expected[1:], "bfloat16")
+
+
 @pytest.mark.parametrize("name", ["gathered blocks, mma16", "rows, rows: a hub"])
 def test_every_kernel_of_the_steps(compiled, name):
     pattern, dtype, sizes, _ = CALLS[name]

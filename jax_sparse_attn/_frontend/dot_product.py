@@ -74,7 +74,7 @@ def dot_product_attention(
     results, tree = jax.tree.flatten(attention(query, key, value, pattern, **keywords))
     if return_residual:
         results[1] = jax.lax.stop_gradient(results[1]).astype(query.dtype)
-    return jax.tree.unflatten(tree, (x.reshape(x.shape[added:]) for x in results))
+    return jax.tree.unflatten(tree, (x.reshape(x.shape[min(added, x.ndim - 1) :]) for x in results))
 
 
 def _tokens(sizes: Sizes) -> jax.Array:

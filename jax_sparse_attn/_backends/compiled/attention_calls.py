@@ -50,9 +50,7 @@ def forward(platform: str, options: Options, inputs: Inputs, structure: Structur
     if chosen.packs_heads:
         rows = chosen.call.queries * group, chosen.call.key_heads
         types = [x.update(shape=(*x.shape[:rank], *rows, *x.shape[rank + 2 :])) for x in types]
-    program = options.program and derivatives.without_rules(options.program)
-    if options.takes_maximum and chosen.call.platform == "cuda":  # The CPU's kernels always do.
-        program = replace(program or Program.identity(types[1].dtype), takes_maximum=True)
+    program = _forward_program(chosen.call, structure)
     empty = 0, *[lowest(types[1])] * 2
     results, _ = runner.run(program, padded, structure, (), types, empty)
     out, *statistics = runner.fold(0, results, rank, lambda x: merge_stacked(Outputs(*x)))
@@ -160,6 +158,15 @@ def _run_backward(
     runner = PartRunner(chosen, axes=(0, 1, 1, 0)[: len(types)])
     gradients, sums = runner.run(tables.program, padded, structure, more, types, sums=tables.types)
     return gradients, tables.finish(sums)
+
+
+def _forward_program(call: Call, structure: Structure) -> Program | None:
+    """None if the installed kernels will do."""
+    plain = Program.identity(accumulator_dtype(call.dtype))
+    program = derivatives.without_rules(call.options.program or plain)
+    if call.options.takes_maximum and call.platform == "cuda":  # The CPU's kernels always do.
+        program = replace(program, takes_maximum=True)
+    return None if program == plain and structure.scale is None else program
 
 
 def _for_kernels(chosen: Route) -> Options:
