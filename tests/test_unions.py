@@ -78,6 +78,14 @@ def test_each_pair_counts_once(lowering, names):
         assert jsa.explain(*inputs[:3], union).kept_pairs == kept.sum()
 
 
+def test_long_lists_are_searched_for_whole_tiles(kernels):
+    layouts = coin_flips(0, (1, 300)), coin_flips(1, (16, 300))
+    first, second = (BlockPattern.from_layout(x, (16 // len(x), 8), dynamic=True) for x in layouts)
+    q, k, v, *_ = inputs = make_inputs("float32", 16, 2400, D=8)
+    exact = exact_results(inputs, np.logical_or(*layouts).repeat(8, axis=1))
+    assert_near(jsa.attention(q, k, v, first | second, precision="highest"), exact[0], "float32")
+
+
 def test_lists_that_queries_share_stay_shared(kernels, monkeypatch):
     monkeypatch.setattr(top_k, "ENTRIES_AT_ONCE", 0)
     inputs, kept = make_inputs("float32", T, S), False

@@ -41,9 +41,16 @@ def bounds_over_blocks(
                 found[x] = Bounds(*(_at(end, which) for end in _of_rows(values)))
             else:
                 found[x] = Bounds(values, values)
+    after_a_load = set[Node]()
     for x in ordered([output], found):
         args = [found[arg] for arg in x.args]
         found[x] = _of_load(x, tables, *args) if x.name == "load" else _of_operation(x, *args)
+        is_chained = not after_a_load.isdisjoint(x.args)
+        if is_chained and x.name == "load":
+            # XLA's time to compile a chain of fused gathers grows exponentially with its length.
+            found[x] = jax.lax.optimization_barrier(found[x])
+        if is_chained or x.name == "load":
+            after_a_load.add(x)
     return found[output]
 
 
