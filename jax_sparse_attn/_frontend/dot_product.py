@@ -56,7 +56,7 @@ def dot_product_attention(
         bounds.append((0, _lengths("key_value_seq_lengths", key_value_seq_lengths, sizes)))
     if query_seq_lengths is not None:
         is_used = _tokens(sizes) < _lengths("query_seq_lengths", query_seq_lengths, sizes)
-        bounds.append((0, is_used * np.int32(sizes.keys)))
+        bounds.append((0, jnp.where(is_used, np.int32(sizes.keys), 0)))
     if local_window_size is not None:
         left, right = _sides(local_window_size)
         if pattern is None or isinstance(pattern, Mask):
