@@ -21,7 +21,8 @@ class BestKeys {
   JSA_INLINE static Ranks ranks_of(Vector<Real> scores) {
     scores = scores != scores ? splat<Real>(kInfinity) : scores;
     const Ranks bits = (Ranks)(scores < kLowest<Real> ? splat(kLowest<Real>) : scores);
-    return bits < 0 ? kDropped - bits : bits;
+    const Ranks magnitude = bits & ~kDropped;
+    return bits < 0 ? -magnitude : magnitude;
   }
 
   // Both arrays have room for `capacity(count)`.
