@@ -24,7 +24,7 @@ INSTALLED := $(VENV)/installed-cuda-$(JSA_CUDA)
 test fuzz: export GLIBC_TUNABLES := glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=268435456
 PYTEST := -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo install test fuzz sanitize-cpu sanitize-gpu lint format benchmark-gpu benchmark-cpu
+.PHONY: demo install test fuzz sanitize-cpu sanitize-gpu lint format docs wheel benchmark-gpu benchmark-cpu
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/train_language_model.py $(ARGS)
@@ -59,7 +59,19 @@ format: $(VENV)/linters
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE)
 
-BENCHMARKS ?= block sparse keywords masking scores selected shapes packed
+docs: $(INSTALLED)
+	$(BIN)/python docs/make_api.py
+
+# The wheel is built from the sdist, and for any machine, whichever GPUs this one has.
+TOOLS := build/wheel-tools
+wheel:
+	$(PYTHON) -m venv --clear $(TOOLS)
+	$(TOOLS)/bin/pip install --quiet auditwheel build patchelf
+	JSA_CUDA=ON JSA_CUDA_ARCHS="80;90a" $(TOOLS)/bin/python -m build --outdir $(TOOLS)/dist
+	PATH="$(TOOLS)/bin:$$PATH" auditwheel repair --wheel-dir dist $(TOOLS)/dist/*.whl
+	cp $(TOOLS)/dist/*.tar.gz dist
+
+BENCHMARKS ?= block sparse keywords masking scores selected serving shapes packed
 benchmark-gpu: $(INSTALLED)
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name $(ARGS) || exit; done
 
@@ -67,6 +79,7 @@ benchmark-cpu: $(INSTALLED)
 	$(BIN)/python -m benchmarks.cpu
 	$(BIN)/python -m benchmarks.scores cpu
 	JAX_PLATFORMS=cpu $(BIN)/python -m benchmarks.selected
+	JAX_PLATFORMS=cpu $(BIN)/python -m benchmarks.serving
 	JAX_PLATFORMS=cpu $(BIN)/python -m benchmarks.packed
 
 $(BIN)/python:

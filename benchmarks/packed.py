@@ -19,8 +19,8 @@ import jax_sparse_attn as jsa
 from .timing import (
     Call,
     jax_device_milliseconds,
-    jax_wall_seconds,
     milliseconds,
+    milliseconds_in_turns,
     torch_device_seconds,
 )
 from .workers import print_markdown
@@ -29,6 +29,7 @@ K, N = 4096, 14336
 # Several times the last-level cache of a large CPU or GPU.
 ROTATED_BYTES = 2**29
 CALLS = 20
+TORCH = "PyTorch, dense"
 
 
 def rotating(function: Callable[..., Any], x: Any, weights: Sequence[Any]) -> Call:
@@ -47,65 +48,68 @@ def check(result: Any, x: jax.Array, w: jax.Array) -> None:
         raise ArithmeticError(f"a product is off by {error:.2g}")
 
 
-def time_jax(
+def jax_calls(
     function: Callable[..., Any], xs: list[jax.Array], weight: Any, w: jax.Array
-) -> list[float]:
+) -> list[Call]:
     weights = copies(weight, weight.nbytes, partial(jax.tree.map, jnp.copy))
     calls = [rotating(jax.jit(function), x, weights) for x in xs]
     for call, x in zip(calls, xs, strict=True):
         check(call(), x, w)
-    if jax.default_backend() == "gpu":
-        return jax_device_milliseconds(calls, CALLS, 5)
-    # One at a time: independent calls would overlap.
-    return [
-        milliseconds(lambda c=c: c().block_until_ready(), jax_wall_seconds, 10, pause=0)
-        for c in calls
-    ]
+    return calls
 
 
-def time_torch(xs: list[jax.Array], w: jax.Array) -> list[float]:
+def torch_calls(xs: list[jax.Array], w: jax.Array) -> list[Call]:
     import torch
 
-    on_gpu = jax.default_backend() == "gpu"
-    weight, *vectors = (
-        torch.tensor(np.asarray(x, np.float32)).to("cuda" if on_gpu else "cpu", torch.bfloat16)
-        for x in (w, *xs)
-    )
+    place = "cuda" if jax.default_backend() == "gpu" else "cpu", getattr(torch, str(w.dtype))
+    weight, *vectors = (torch.tensor(np.asarray(x, np.float32)).to(*place) for x in (w, *xs))
     weights = copies(weight, w.nbytes, torch.clone)
     calls = [rotating(torch.nn.functional.linear, x, weights) for x in vectors]
     for call, x in zip(calls, xs, strict=True):
         check(call().float().cpu(), x, w)
-    if on_gpu:
-        return [milliseconds(call, torch_device_seconds, CALLS) for call in calls]
-    return [milliseconds(call, jax_wall_seconds, 10, pause=0) for call in calls]
+    return calls
+
+
+def time_all(contestants: dict[str, list[Call]]) -> dict[str, list[float]]:
+    if jax.default_backend() == "gpu":
+        return {
+            name: [milliseconds(call, torch_device_seconds, CALLS) for call in calls]
+            if name == TORCH
+            else jax_device_milliseconds(calls, CALLS, 5)
+            for name, calls in contestants.items()
+        }
+    by_size = map(milliseconds_in_turns, zip(*contestants.values(), strict=True))
+    return dict(zip(contestants, np.transpose([*by_size]).tolist(), strict=True))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", nargs="*", type=int, default=[1, 4, 8, 16, 32, 64], metavar="M")
-    sizes = parser.parse_args().sizes
-    random = np.random.default_rng(0)
-    w = jnp.asarray(0.02 * random.standard_normal((N, K), np.float32), "bfloat16")
-    xs = [jnp.asarray(random.standard_normal((size, K)), "bfloat16") for size in sizes]
+    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    arguments = parser.parse_args()
+    sizes, dtype, random = arguments.sizes, arguments.dtype, np.random.default_rng(0)
+    w = jnp.asarray(0.02 * random.standard_normal((N, K), np.float32), dtype)
+    xs = [jnp.asarray(random.standard_normal((size, K)), dtype) for size in sizes]
 
-    dense = {"JAX, dense": time_jax(lambda x, w: x @ w.T, xs, w, w)}
-    dense["JAX, dense `[K, N]`"] = time_jax(jnp.matmul, xs, w.T, w)
+    calls = {"JAX, dense": jax_calls(lambda x, w: x @ w.T, xs, w, w)}
+    calls["JAX, dense `[K, N]`"] = jax_calls(jnp.matmul, xs, w.T, w)
     if importlib.util.find_spec("torch"):
-        dense["PyTorch, dense"] = time_torch(xs, w)
-    best = np.min(list(dense.values()), axis=0)
-    rows = [[name, "16", *(f"{ms:.3g}" for ms in times)] for name, times in dense.items()]
+        calls[TORCH] = torch_calls(xs, w)
+    dense, stored = [*calls], dict.fromkeys(calls, w.nbytes)
     for sparsity, quantize in ((0.5, None), (0.9, None), (0.5, "int8")):
-        pruned = jsa.prune(w, sparsity)
+        name, pruned = f"{sparsity:.0%} zeros, {quantize or dtype}", jsa.prune(w, sparsity)
         packed = jsa.pack(pruned, quantize=quantize)
-        times = time_jax(jsa.packed_matmul, xs, packed, pruned)
-        cells = [f"{ms:.3g} ({theirs / ms:.2f})" for ms, theirs in zip(times, best, strict=True)]
-        rows.append(
-            [
-                f"{sparsity:.0%} zeros, {quantize or 'bfloat16'}",
-                f"{8 * packed.nbytes / w.size:.3g}",
-                *cells,
-            ]
-        )
+        calls[name], stored[name] = jax_calls(jsa.packed_matmul, xs, packed, pruned), packed.nbytes
+    times = time_all(calls)
+    best = np.min([times[name] for name in dense], axis=0)
+    rows = [
+        [
+            name,
+            f"{8 * stored[name] / w.size:.3g}",
+            *(f"{ms:.3g} ({theirs / ms:.2f})" for ms, theirs in zip(own, best, strict=True)),
+        ]
+        for name, own in times.items()
+    ]
     print(f"{jax.devices()[0].device_kind}, K = {K}, N = {N}; milliseconds (speed-up)")
     print_markdown(["", "bits an entry", *(f"M = {size}" for size in sizes)], rows)
 

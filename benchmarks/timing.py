@@ -33,6 +33,24 @@ def milliseconds(
     return 1e3 * statistics.median(times)
 
 
+def milliseconds_in_turns(calls: Sequence[Call], rounds: int = 7) -> list[float]:
+    """Median wall times on a CPU. The calls take turns, so that a busy spell slows them alike.
+
+    Each is waited for, since independent ones would overlap. One over a second runs once.
+    """
+    times: list[list[float]] = [[] for _ in calls]
+    for _ in range(rounds):
+        for call, own in zip(calls, times, strict=True):
+            if min(own, default=0) > 1:
+                continue
+            time.sleep(REST_SECONDS)  # for the other library's threads to stop spinning
+            began = time.perf_counter()
+            while time.perf_counter() < began + REST_SECONDS:
+                last = jax_wall_seconds(call, 1)
+            own.append(last)
+    return [1e3 * statistics.median(own) for own in times]
+
+
 def jax_wall_seconds(call: Call, calls: int) -> float:
     began = time.perf_counter()
     for _ in range(calls):

@@ -1,4 +1,4 @@
-// The four stored dtypes, and the type that each is computed in.
+// The stored dtypes, and the type that each is computed in.
 #pragma once
 
 #include "cpu/simd.h"
@@ -48,6 +48,25 @@ struct Float16 {
       rounded = bit_cast<uint32_t>(bit_cast<float>(magnitude) + 0.5f) & 0xFFF;
     if (magnitude >= 143u << 23) rounded = x != x ? 0x7E00 : 0x7C00;
     return {static_cast<uint16_t>(rounded | (wide >> 16 & 0x8000))};
+  }
+};
+
+struct Int8 {
+  int8_t value;
+
+  JSA_INLINE float widen() const { return value; }
+};
+
+// float8_e4m3fn, which has no infinity.
+struct Float8 {
+  uint8_t bits;
+
+  JSA_INLINE float widen() const {
+    const uint32_t magnitude = bits & 0x7F;
+    const uint32_t small = bit_cast<uint32_t>(static_cast<int32_t>(magnitude) * 0x1p-9f);
+    const uint32_t large = magnitude == 0x7F ? 0x7FC00000 : (magnitude << 20) + (120u << 23);
+    const uint32_t is_small = 0u - (magnitude < 8);
+    return bit_cast<float>((small & is_small) | (large & ~is_small) | (bits & 0x80u) << 24);
   }
 };
 

@@ -9,6 +9,7 @@
 #include "common/attention_call.h"
 #include "common/handlers.h"
 #include "common/packed_call.h"
+#include "common/paged_call.h"
 #include "common/selection_call.h"
 #include "common/step_call.h"
 #include "cpu/instruction_sets.h"
@@ -32,6 +33,7 @@ class SharedTasks {
         (tasks_.scratch_bytes / cpu::kScratchAlignment + 1) * cpu::kScratchAlignment;
     void* const scratch = std::aligned_alloc(cpu::kScratchAlignment, bytes);
     if (!scratch) return false;
+    std::memset(scratch, 0, cpu::kScratchAlignment);
     int64_t done = 0;
     for (int64_t task; (task = next_++) < tasks_.count; ++done) tasks_.run(p_, task, scratch);
     std::free(scratch);
@@ -151,13 +153,23 @@ ffi::Error select_keys(ffi::ThreadPool pool, ffi::RemainingArgs operands,
   return run(pool, p, kernels.select_keys(p));
 }
 
+ffi::Error paged(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                 PagedAttributes attributes) {
+  PagedParams p{};
+  cpu::Kernels kernels{};
+  PagedCall call(operands, results, attributes.forms);
+  JSA_RETURN_IF_FAILED(call.decode(p, attributes));
+  JSA_RETURN_IF_FAILED(find_kernels(attributes.kernels, kernels));
+  return run(pool, p, kernels.paged(p));
+}
+
 ffi::Error packed_product(ffi::ThreadPool pool, ffi::RemainingArgs operands,
                           ffi::RemainingRets results, PackedAttributes attributes) {
   PackedParams p{};
   cpu::Kernels kernels{};
   JSA_RETURN_IF_FAILED(PackedCall(operands, results, attributes.forms).decode(p));
   JSA_RETURN_IF_FAILED(find_kernels(attributes.kernels, kernels));
-  return run(pool, p, kernels.packed_product(p));
+  return run(pool, p, kernels.packed_product(p, threads_of(pool)));
 }
 
 template <auto kFunction, typename Attributes>
@@ -190,6 +202,7 @@ std::vector<Handler> handlers() {
           {"softmax_tangent", handler<step<StepKind::kSoftmaxTangent>, StepAttributes>()},
           {"transpose", handler<transpose, TransposeAttributes>()},
           {"select_keys", handler<select_keys, SelectionAttributes>()},
+          {"paged_forward", handler<paged, PagedAttributes>()},
           {"packed_product", handler<packed_product, PackedAttributes>()}};
 }
 

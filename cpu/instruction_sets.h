@@ -7,6 +7,11 @@
 #include <cpuid.h>
 #endif
 
+#ifdef JSA_AMX
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
 #include "cpu/kernels.h"
 
 namespace jsa::cpu {
@@ -15,6 +20,25 @@ struct InstructionSet {
   std::string_view name;
   Kernels (*kernels)();
 };
+
+template <auto kKernels, auto kPackedProduct>
+Kernels with_packed_product() {
+  Kernels kernels = kKernels();
+  kernels.packed_product = kPackedProduct;
+  return kernels;
+}
+
+#ifdef JSA_AMX
+// Linux gives a process the tile registers only if it asks, and may refuse.
+inline bool is_granted_amx() {
+  constexpr unsigned kTilesAndBFloat16 = 1u << 24 | 1u << 22;
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;
+  unsigned eax, ebx, ecx, edx;
+  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) &&
+         (edx & kTilesAndBFloat16) == kTilesAndBFloat16 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#endif
 
 // Those that this processor has, fastest first.
 inline const std::vector<InstructionSet>& instruction_sets() {
@@ -28,11 +52,13 @@ inline const std::vector<InstructionSet>& instruction_sets() {
       if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
         if (__builtin_cpu_supports("avx512vbmi2") && __builtin_cpu_supports("avx512bf16")) {
-          sets.push_back({"avx512bf16", [] {
-                            Kernels kernels = avx512::kernels();
-                            kernels.packed_product = avx512bf16::packed_product;
-                            return kernels;
-                          }});
+#ifdef JSA_AMX
+          if (is_granted_amx())
+            sets.push_back(
+                {"amx", with_packed_product<avx512::kernels, avx512bf16::packed_product_on_tiles>});
+#endif
+          sets.push_back(
+              {"avx512bf16", with_packed_product<avx512::kernels, avx512bf16::packed_product>});
         }
         sets.push_back({"avx512", avx512::kernels});
       }
@@ -40,6 +66,8 @@ inline const std::vector<InstructionSet>& instruction_sets() {
     }
 #endif
     sets.push_back({"baseline", baseline::kernels});
+    sets.push_back({"emulated_amx",
+                    with_packed_product<baseline::kernels, baseline::packed_product_on_tiles>});
     return sets;
   }();
   return available;

@@ -2,6 +2,7 @@
 #include "cpu/backward.h"
 #include "cpu/elements.h"
 #include "cpu/forward.h"
+#include "cpu/paged.h"
 #include "cpu/rows.h"
 #include "cpu/selection.h"
 #include "cpu/steps.h"
@@ -34,6 +35,9 @@ Kernels kernels() {
           [](const SelectionParams& p) {
             return with_dtype(p.dtype,
                               [&](auto element) { return Selection<decltype(element)>::tasks(p); });
+          },
+          [](const PagedParams& p) {
+            return p.dtype == DType::kFloat64 ? Paged<double>::tasks(p) : Paged<float>::tasks(p);
           },
           packed_product};
 }

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "common/packed.h"
+#include "common/paged.h"
 #include "common/params.h"
 #include "common/selection.h"
 
@@ -13,6 +14,7 @@ namespace jsa::cpu {
 constexpr size_t kScratchAlignment = 64;
 
 // Independent tasks, to be started in order. Each running task needs `scratch_bytes` to itself.
+// A thread keeps its scratch from task to task, and first finds zeros in its first 64 bytes.
 template <typename Params>
 struct Tasks {
   int64_t count;
@@ -27,25 +29,29 @@ struct Kernels {
   Tasks<RowBackwardParams> (*row_backward)(const RowBackwardParams& p, Axis own);
   Tasks<StepParams> (*step)(const StepParams& p, StepKind kind);
   Tasks<SelectionParams> (*select_keys)(const SelectionParams& p);
-  Tasks<PackedParams> (*packed_product)(const PackedParams& p);
+  Tasks<PagedParams> (*paged)(const PagedParams& p);
+  Tasks<PackedParams> (*packed_product)(const PackedParams& p, int threads);
 };
 
-// kernels.cc and packed.cc are compiled once for each of these namespaces.
+// kernels.cc and packed/product.cc are compiled once for each of these namespaces.
 namespace baseline {
 Kernels kernels();
-Tasks<PackedParams> packed_product(const PackedParams& p);
+Tasks<PackedParams> packed_product(const PackedParams& p, int threads);
+// The AMX kernel, with plain loops for its instructions.
+Tasks<PackedParams> packed_product_on_tiles(const PackedParams& p, int threads);
 }  // namespace baseline
 namespace avx2 {
 Kernels kernels();
-Tasks<PackedParams> packed_product(const PackedParams& p);
+Tasks<PackedParams> packed_product(const PackedParams& p, int threads);
 }  // namespace avx2
 namespace avx512 {
 Kernels kernels();
-Tasks<PackedParams> packed_product(const PackedParams& p);
+Tasks<PackedParams> packed_product(const PackedParams& p, int threads);
 }  // namespace avx512
 // With 16-bit expansion and dot products, which only the packed product uses.
 namespace avx512bf16 {
-Tasks<PackedParams> packed_product(const PackedParams& p);
-}
+Tasks<PackedParams> packed_product(const PackedParams& p, int threads);
+Tasks<PackedParams> packed_product_on_tiles(const PackedParams& p, int threads);
+}  // namespace avx512bf16
 
 }  // namespace jsa::cpu

@@ -2,29 +2,10 @@
 // Even float32 is copied: the rows of a head lie so far apart that they evict each other.
 #pragma once
 
-#include "cpu/kernels.h"
+#include "cpu/arena.h"
 #include "cpu/panel.h"
 
 namespace jsa::cpu::JSA_ISA {
-
-// Hands out scratch memory. With none to hand out, it only measures.
-class Arena {
- public:
-  explicit Arena(void* start = nullptr) : start_(static_cast<char*>(start)) {}
-
-  template <typename Real>
-  Real* take(int64_t count) {
-    Real* const piece = start_ ? reinterpret_cast<Real*>(start_ + used_) : nullptr;
-    used_ += ceil_div<size_t>(count * sizeof(Real), kScratchAlignment) * kScratchAlignment;
-    return piece;
-  }
-
-  size_t used() const { return used_; }
-
- private:
-  char* start_;
-  size_t used_ = 0;
-};
 
 struct TileOrigin {
   int batch, place, head;

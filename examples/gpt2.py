@@ -118,6 +118,16 @@ def build(pretrained: Pretrained, attention_fn: Attention) -> GPT2:
     return model
 
 
+def run_layers(model: GPT2, tokens: jax.Array, positions: jax.Array, attention: Any) -> jax.Array:
+    """The logits. `attention(layer, q, k, v)` stands in for the model's own."""
+    x = model.wte(tokens) + model.wpe(positions)
+    for layer, block in enumerate(model.blocks):
+        q, k, v = (f(block.ln_1(x)) for f in (block.attn.query, block.attn.key, block.attn.value))
+        x += block.attn.out(attention(layer, q, k, v))
+        x += block.down(nnx.gelu(block.up(block.ln_2(x))))
+    return model.wte.attend(model.ln_f(x))
+
+
 @nnx.jit
 def logits_of(model: GPT2, tokens: jax.Array, mask: jax.Array | None = None) -> jax.Array:
     return model(tokens[None], mask)[0]

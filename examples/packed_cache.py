@@ -39,16 +39,6 @@ def attend(query: jax.Array, cache: Cache, step: jax.Array) -> jax.Array:
     return jsa.merge(*zip(old, new, strict=True))[0]
 
 
-def run_layers(model: gpt2.GPT2, tokens: jax.Array, first: Any, attention: Any) -> jax.Array:
-    """The logits. `attention(layer, q, k, v)` stands in for the model's own."""
-    x = model.wte(tokens) + model.wpe(first + jnp.arange(len(tokens)))
-    for layer, block in enumerate(model.blocks):
-        q, k, v = (f(block.ln_1(x)) for f in (block.attn.query, block.attn.key, block.attn.value))
-        x += block.attn.out(attention(layer, q, k, v))
-        x += block.down(nnx.gelu(block.up(block.ln_2(x))))
-    return model.wte.attend(model.ln_f(x))
-
-
 @nnx.jit
 def read_prompt(model: gpt2.GPT2, prompt: jax.Array) -> list[tuple[jax.Array, jax.Array]]:
     """Each layer's keys and values."""
@@ -58,7 +48,7 @@ def read_prompt(model: gpt2.GPT2, prompt: jax.Array) -> list[tuple[jax.Array, ja
         found.append((k, v))
         return jsa.attention(q, k, v, is_causal=True)
 
-    run_layers(model, prompt, 0, attention)
+    gpt2.run_layers(model, prompt, jnp.arange(len(prompt)), attention)
     return found
 
 
@@ -79,7 +69,8 @@ def decode(
         updated.append(caches[layer]._replace(recent=recent))
         return attend(q, updated[-1], step)
 
-    return run_layers(model, token[None], caches[0].keys.shape[1] + step, attention)[0], updated
+    position = caches[0].keys.shape[1] + step
+    return gpt2.run_layers(model, token[None], position[None], attention)[0], updated
 
 
 def follow(model: gpt2.GPT2, caches: list[Cache], tokens: list[int], count: int) -> jax.Array:

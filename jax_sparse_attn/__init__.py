@@ -7,6 +7,7 @@ from ._frontend.attention import attention
 from ._frontend.dot_product import dot_product_attention
 from ._frontend.explain import explain
 from ._frontend.merge import merge
+from ._frontend.paged import paged_attention
 from ._frontend.select_keys import select_keys
 from ._frontend.steps import sddmm, softmax, spmm
 from ._frontend.weights import attention_weights
@@ -39,6 +40,7 @@ __all__ = [
     "merge",
     "pack",
     "packed_matmul",
+    "paged_attention",
     "prune",
     "reference",
     "save",

@@ -81,8 +81,7 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     """Keeps the suite short. `.ci/run` runs both halves, each on another JAX."""
-    if DEFAULT_KERNELS[0] == "cpu_avx512bf16":  # which differs in packed products only
-        items[:] = [x for x in items if backend_of(x) != "cpu_avx512" or "packed" in x.nodeid]
+    items[:] = [x for x in items if backend_of(x) not in FOR_PACKED_ONLY or "packed" in x.nodeid]
     left_out = set() if os.environ.get("JSA_TEST_ALL") else beyond_the_sample(items)
     items[:] = [item for item in items if item not in left_out]
     # Tests that are asked for by name or by -k run whole.
@@ -115,11 +114,12 @@ def beyond_the_sample(items):
 
 
 def other_half(items, half):
-    """A test's cases are dealt out to the halves, so that each has every test."""
+    """A test's cases are dealt out to the halves, and so are the examples and the recipes."""
     by_test, left_out = defaultdict(list), set()
     for item in items:
         if item.path.name not in QUICK and half != "both":
-            by_test[item.function].append(item)
+            is_example = item.path.name in ("test_programs.py", "test_recipes.py")
+            by_test[item.path if is_example else item.function].append(item)
 
     for cases in by_test.values():
         if len(cases) > 1:
@@ -130,6 +130,8 @@ def other_half(items, half):
 
 QUICK = {f"test_{name}.py" for name in "build errors explain files package reference".split()}
 DEFAULT_KERNELS = [next(iter(BACKENDS)), *(["cuda_native"] if HAS_GPU else [])]
+# These differ from another set, which is tested, in packed products only.
+FOR_PACKED_ONLY = {"cpu_avx512bf16", "cpu_avx512", "cpu_emulated_amx"} - {DEFAULT_KERNELS[0]}
 
 
 @pytest.fixture(params=DEFAULT_KERNELS)

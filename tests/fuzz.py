@@ -1,4 +1,4 @@
-"""Holds random calls of `attention` against the reference in float64, and against NumPy.
+"""Holds random calls of `attention` and `paged_attention` against the reference, and against NumPy.
 
 Each program is compiled once and runs 16 cases. A failure prints the command that repeats it.
 """
@@ -14,11 +14,15 @@ from collections import Counter, deque
 from multiprocessing.connection import wait
 from typing import NamedTuple
 
-from conftest import BACKENDS  # It sets up the environment, so it comes before JAX.
+from conftest import (
+    BACKENDS,
+    FOR_PACKED_ONLY,
+)  # It sets up the environment, so it comes before JAX.
 
 # isort: split
 import jax
 from call_checker import Checker
+from paged_calls import PagedProgram
 from random_calls import Program
 from random_patterns import Dice
 
@@ -43,6 +47,9 @@ def run_task(task):
     backend = BACKENDS[task.backend]
     os.environ.update(backend.environment)
     with jax.default_device(jax.devices(backend.platform)[0]):
+        if task.program % 8 == 7:
+            yield from run_paged(task, backend)
+            return
         checker = None
         for case in task.cases:
             text = ""
@@ -59,6 +66,18 @@ def run_task(task):
                 "\n".join([text, *errors]) if errors else None,
                 checker.cases_with_reference > before,
             )
+
+
+def run_paged(task, backend):
+    program = PagedProgram((task.seed, task.program))
+    run = program.compiled(backend.keyword)
+    for x in map(program.call, task.cases):
+        try:
+            errors = program.errors(x, run(x))
+        except Exception:
+            yield f"{program}\n{traceback.format_exc(limit=-6)}", False
+            return
+        yield "\n".join([str(program), *errors]) if errors else None, False
 
 
 def serve(connection, run):
@@ -124,7 +143,8 @@ def run_all(tasks, jobs, timeout, run=run_task):
 
 def make_tasks(seed, cases, backends):
     # Plain XLA has one path for all sizes and dtypes, and is the slowest to compile.
-    shares = {name: 1 if name == "xla" else 2.5 for name in backends}
+    distinct = [name for name in backends if name not in FOR_PACKED_ONLY] or backends
+    shares = {name: 1 if name == "xla" else 2.5 for name in distinct}
     starts = range(0, cases, CASES_PER_PROGRAM)
     return [
         Task(

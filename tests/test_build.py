@@ -176,7 +176,7 @@ def test_the_cpu_kernels_compile_where_int64_t_is_long_long():
         #define int64_t signed_64
         #define uint64_t unsigned_64
         #include "cpu/kernels.cc"
-        #include "cpu/packed.cc"
+        #include "cpu/packed/product.cc"
     """
     flags = f"-I{ROOT}", "-std=c++17", "-DJSA_ISA=baseline", "-fsyntax-only", "-xc++", "-"
     compiler = os.environ.get("CXX", "c++").split()

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 from oracle import make_inputs
+from paged_calls import PagedProgram
 from test_steps import PATTERNS, in_three_steps
 
 import jax_sparse_attn as jsa
@@ -72,3 +73,18 @@ def test_garbage_in_the_addresses_of_reordered_tokens(kernels):
             run(tree.unflatten(rng.integers(low, high, x.shape).astype(x.dtype) for x in leaves))
         )
     np.testing.assert_array_equal(run(tree.unflatten(leaves))[0], before)
+
+
+@pytest.mark.parametrize("kind", ["masks", "blocks"])
+def test_garbage_in_page_tables_and_lengths(backend, kind):
+    """Then every key that is read is a real one, so results stay within the values' range."""
+    sizes = {"sequences": 7, "queries": 150, "room": 300, "is_ragged": True, "dtype": "float32"}
+    program = PagedProgram(
+        0, kind=kind, names=["score_mod"], stored=["int8"] * 2, transform="jit", **sizes
+    )
+    x, run, rng = program.call(0), program.compiled(backend.keyword), np.random.default_rng(0)
+    assert not program.errors(x, run(x))
+    for low, high in [(-3, 60), (-300, 3000), (2**31 - 9, 2**31), (-(2**31), 2**31)]:
+        for names in ["page_table"], ["lengths"], ["query_lengths"], ["lengths", "query_lengths"]:
+            damaged = {name: rng.integers(low, high, x[name].shape, np.int32) for name in names}
+            assert (abs(run(x | damaged)[0]) < 129).all()

@@ -4,6 +4,7 @@ import ast
 import inspect
 import re
 import sys
+import threading
 from pathlib import Path
 
 import jax
@@ -13,6 +14,7 @@ from jax.interpreters import batching
 from matplotlib.figure import Figure
 
 import jax_sparse_attn as jsa
+from docs import make_api
 from jax_sparse_attn import BlockPattern, CSRPattern, masks
 from jax_sparse_attn.__main__ import main
 from jax_sparse_attn._primitives.tree_primitive import TreePrimitive
@@ -28,7 +30,7 @@ LAYERS = [
     {"_backends"},
     {"_plans", "_scores"},
     {"masks"},
-    {"_inputs", "_numpy"},
+    {"_inputs", "_numpy", "_progress"},
 ]
 
 
@@ -52,22 +54,44 @@ def test_primitives_batch_without_jaxs_deprecated_table(monkeypatch):
 
 
 def public_objects(owner):
-    names = getattr(owner, "__all__", None) or [x for x in dir(owner) if not x.startswith("_")]
-    for name in names:
-        value = getattr(owner, name)
-        where = value.fget if isinstance(value, property) else value
-        if "jax_sparse_attn" in (
-            getattr(where, "__module__", None) or getattr(where, "__name__", "")
-        ):
-            yield f"{owner.__name__}.{name}", value
-            if inspect.ismodule(value) or inspect.isclass(value):
-                yield from public_objects(value)
+    for name, value in make_api.members(owner):
+        yield f"{owner.__name__}.{name}", value
+        if inspect.ismodule(value) or inspect.isclass(value):
+            yield from public_objects(value)
 
 
 def test_every_public_name_has_a_docstring():
     found = dict(public_objects(jsa))
     assert {"CSRPattern.nnz", "jax_sparse_attn.compat.paddle.attention"} <= set(found)
     assert [name for name, value in found.items() if not inspect.getdoc(value)] == []
+
+
+def test_the_api_page_is_current():
+    assert make_api.PAGE.read_text() == make_api.page(), "run `make docs`"
+
+
+@pytest.mark.parametrize(
+    ("plan", "message"),
+    [
+        (
+            lambda x: jax.eval_shape(lambda q: jsa.attention(q, q, q, x), np.ones((9, 1, 8))),
+            r"from_function.* lengths \(9, 9\)",
+        ),
+        (lambda x: BlockPattern.from_mask(x, (9, 9)), "a BlockPattern"),
+        (lambda x: CSRPattern.from_mask(x, (9, 9)), "a CSRPattern"),
+    ],
+)
+def test_slow_planning_is_announced_once_while_it_runs(plan, message, caplog, monkeypatch):
+    logged = threading.Event()
+    monkeypatch.setattr(caplog.handler, "filters", [lambda _: logged.set() or True])
+    monkeypatch.setattr("jax_sparse_attn._progress._PATIENCE_SECONDS", 60)
+    plan(masks.from_function(lambda i, j: j <= i))
+    assert not caplog.messages
+    monkeypatch.setattr("jax_sparse_attn._progress._PATIENCE_SECONDS", 0)
+    plan(masks.from_function(lambda i, j: (j <= i) & logged.wait(60)))
+    for timer in [x for x in threading.enumerate() if isinstance(x, threading.Timer)]:
+        timer.join()
+    assert re.fullmatch(f"jax_sparse_attn is planning {message}", "\n".join(caplog.messages))
 
 
 def test_the_self_check_passes_and_can_fail(capsys, monkeypatch):

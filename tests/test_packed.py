@@ -49,6 +49,9 @@ def multiply(backend):
         (6, 777, 100, 0),
         (19, 256, 31, 0.5),
         (2, 300, 5, 1),
+        (9, 1, 1, 0),
+        (33, 1101, 130, 0.5),
+        (52, 513, 65, 0.9),
     ],
 )
 def test_any_size(backend, dtype, M, K, N, zeros):
@@ -78,6 +81,13 @@ def test_mixed_dtypes(backend, x_dtype, w_dtype, quantize, M, K, zeros):
     result = multiply(backend)(x, packed)
     assert result.dtype == jnp.result_type(x, packed.dtype)
     assert_product(result, x, w)
+
+
+@pytest.mark.kernels_only
+@pytest.mark.parametrize(("M", "N"), [(400, 1100), (13, 9000)])
+def test_threads_that_go_on_to_other_rows_vectors_and_matrices(backend, M, N):
+    x, w = normal(0, (3, M, 70), "bfloat16"), sparse((3, N, 70), "bfloat16")
+    assert_product(multiply(backend)(x, jsa.pack(w)), x, w)
 
 
 @pytest.mark.parametrize(
@@ -246,8 +256,8 @@ def test_packed_matrices_pass_through_vmap_and_scan(kernels):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("spacing", [1, 8])
-def test_garbage_offsets_stay_inside_the_buffers(kernels, dtype, spacing):
+@pytest.mark.parametrize(("spacing", "M"), [(1, 1), (8, 1), (1, 17)])
+def test_garbage_offsets_stay_inside_the_buffers(kernels, dtype, spacing, M):
     """The sanitizers see a stray read. The matrix beside it must not be disturbed."""
     w = np.zeros((2, 20, 600 * spacing), jnp.dtype(dtype))
     w[..., ::spacing] = 1
@@ -257,7 +267,7 @@ def test_garbage_offsets_stay_inside_the_buffers(kernels, dtype, spacing):
     )
     offsets[0] = packed._bitmap.offsets[0]
     bitmap = dataclasses.replace(packed._bitmap, offsets=offsets.astype(np.int32))
-    x = np.ones((1, 600 * spacing), jnp.dtype(dtype))
+    x = np.ones((M, 600 * spacing), jnp.dtype(dtype))
     assert (jsa.packed_matmul(x, dataclasses.replace(packed, _bitmap=bitmap))[0] == 600).all()
 
 

@@ -27,7 +27,9 @@ from examples import (
     draw_masks,
     gpt2,
     packed_cache,
+    packed_model,
     selected_layers,
+    serve_gpt2,
     t5,
     train_data_parallel,
     train_retrieval,
@@ -146,6 +148,50 @@ def test_pretrained_gpt2_gives_dense_attentions_logits_and_decodes_them():
     np.testing.assert_array_equal(
         dense.argmax(axis=-1)[len(prompt) - 1 : -1], tokens[len(prompt) :]
     )
+
+
+def test_served_requests_get_the_dense_models_tokens_from_one_step_that_writes_in_place():
+    pretrained = gpt2.load("distilbert/distilgpt2")
+    model, requests = (
+        gpt2.build(pretrained, nnx.dot_product_attention),
+        serve_gpt2.make_requests(pretrained),
+    )
+    server = serve_gpt2.Server(model)
+    addresses = {x.unsafe_buffer_pointer() for x in jax.tree.leaves(server.pools)}
+    with jax.default_matmul_precision("highest"), jax.numpy_rank_promotion("allow"):
+        server.serve(requests)
+        for request, count in zip(requests, serve_gpt2.QUESTIONS.values(), strict=True):
+            assert len(request.tokens) == request.final_length
+            assert (
+                request.tokens[-count:]
+                == serve_gpt2.dense_choices(model, request.tokens[:-1])[-count:]
+            )
+    assert (server.most_sharing, serve_gpt2.step._cache_size()) == (3, 1)
+    assert addresses == {x.unsafe_buffer_pointer() for x in jax.tree.leaves(server.pools)}
+
+
+def test_the_packed_model_is_its_pruned_dense_version():
+    config, weights, tokenizer = gpt2.load("distilbert/distilgpt2")
+    weights = weights | {"wte.weight": weights["wte.weight"][:2000]}
+    pretrained = gpt2.Pretrained(config | {"n_layer": 1, "vocab_size": 2000}, weights, tokenizer)
+    tokens, dense = jnp.arange(300, 320), packed_model.dense_matrices(pretrained)
+    read = partial(
+        packed_model.read,
+        weights,
+        tokens=tokens,
+        caches=packed_model.empty_caches(pretrained.config, 1, 20),
+    )
+    with jax.default_matmul_precision("highest"), jax.numpy_rank_promotion("allow"):
+        logits, norms = read(dense)
+        assert_near(
+            logits,
+            gpt2.logits_of(gpt2.build(pretrained, jsa.flax.attention_fn(masks.causal())), tokens),
+            "float32",
+        )
+        packed = packed_model.packed(dense, norms, 0.5, None)
+        pruned = {name: x.unpack().T for name, x in packed.items()}
+        assert_near(read(packed)[0], read(pruned)[0], "bfloat16")
+    assert ((pruned["h.0.mlp.c_fc"] == 0).sum(axis=0) == 384).all()
 
 
 def test_pretrained_t5_gives_dense_attentions_results_and_stores_nothing_for_each_pair():

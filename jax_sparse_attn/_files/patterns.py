@@ -10,6 +10,7 @@ from .._patterns.csr import CSRPattern
 from .._patterns.pattern import Pattern
 from .._patterns.top_k import TopKPattern
 from .._plans.rows import BlockBits, RowLists, entry_lines
+from .._progress import announced
 from ..masks._hints import read_hints
 from .fields import Fields
 
@@ -43,6 +44,7 @@ def pattern_arrays(pattern: Pattern) -> dict[str, Any]:
     return {name: x for name, x in arrays.items() if x is not None}
 
 
+@announced("planning a pattern from a file")
 def pattern_from(fields: Fields) -> Pattern:
     *leading, queries, keys = fields.sizes("shape")
     kind, batch, shape = fields.text("kind"), tuple(leading), (queries, keys)

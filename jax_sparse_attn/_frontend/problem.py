@@ -103,7 +103,7 @@ class Problem:
         query, given, options, scale = self.query, self.keywords, self.options, None
         sizes = Sizes.of(query, self.key)
         if given.scale is not None:
-            query, scale = _take_out_scale(query, given.scale)
+            query, scale = take_out_scale(query, given.scale)
         sinks, common = self._sinks_and_common_alibi(Inputs(query, self.key, value))
         if sinks is not None and common is not None:
             sinks += common
@@ -239,7 +239,7 @@ def _fold_scale(query: jax.Array, scale: float) -> tuple[jax.Array, float]:
     return (query if factor == 1 else query * factor), scale / factor
 
 
-def _take_out_scale(query: jax.Array, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
+def take_out_scale(query: jax.Array, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The same for a traced scale.
 
     The query's factor is a power of two, so it rounds nothing, yet it carries every derivative.

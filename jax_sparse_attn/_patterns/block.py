@@ -36,6 +36,7 @@ from .._plans.rows import (
 )
 from .._plans.tile_blocks import stacked_bits, touched_blocks
 from .._plans.tiles import plan_tiles
+from .._progress import announced
 from ..masks import Mask
 from ..masks._cut_blocks import cut_blocks
 from ..masks._hints import Hinted, write_hints
@@ -68,6 +69,7 @@ class BlockPattern(Pattern):
         )
 
     @staticmethod
+    @announced("planning a BlockPattern")
     def from_layout(
         layout: ArrayLike,
         block_size: int | Shape,
@@ -98,11 +100,13 @@ class BlockPattern(Pattern):
         return _build(rule, shape, size, blocks, whole_blocks=mask is None)
 
     @staticmethod
+    @announced("planning a BlockPattern")
     def from_mask(mask: Mask, shape: Shape, block_size: int | Shape = 128) -> "BlockPattern":
         """The pairs that `mask` keeps in `shape = (T, S)`, in the blocks that hold any."""
         return _build(checked_mask(mask), matrix_shape(shape), block_shape(block_size))
 
     @staticmethod
+    @announced("planning a BlockPattern")
     def from_dense(array: ArrayLike, block_size: int | Shape = 128) -> "BlockPattern":
         """The pairs where `array` `[..., T, S]` is nonzero, in the blocks that hold any."""
         refuse_traced("array", array, "give it to attention as mask=, or its blocks to from_layout")
@@ -112,6 +116,7 @@ class BlockPattern(Pattern):
         return _build(rule, matrix_shape(kept.shape[-2:]), size)
 
     @staticmethod
+    @announced("planning a BlockPattern")
     def from_indices(
         indices: ArrayLike, block_size: int | Shape, shape: Shape, *, dynamic: bool = False
     ) -> "BlockPattern":

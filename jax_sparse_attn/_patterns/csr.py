@@ -12,6 +12,7 @@ from .._plans.engines import plan_entries
 from .._plans.rows import RowLists, compress, dynamic_rows, from_row_major, plan_rows
 from .._plans.tile_blocks import touched_blocks
 from .._plans.tiles import plan_tiles
+from .._progress import announced
 from ..masks import Mask
 from .indices import broadcast_leading, first_true, in_range, index_array, saturate
 from .pattern import Pattern, checked_mask
@@ -33,6 +34,7 @@ class CSRPattern(Pattern):
         that patterns can be stacked and new contents never recompile.
     """
 
+    @announced("planning a CSRPattern")
     def __init__(
         self, indptr: ArrayLike, indices: ArrayLike, shape: Shape, *, dynamic: bool = False
     ) -> None:
@@ -60,6 +62,7 @@ class CSRPattern(Pattern):
         return self._store(stored, plan_entries(stored), unclear_axes=unclear_axes)
 
     @staticmethod
+    @announced("planning a CSRPattern")
     def from_coo(
         rows: ArrayLike, cols: ArrayLike, shape: Shape, *, dynamic: bool = False
     ) -> "CSRPattern":
@@ -79,6 +82,7 @@ class CSRPattern(Pattern):
         return object.__new__(CSRPattern)._store_lists(lists, shape, dynamic, keys.ndim > 1)
 
     @staticmethod
+    @announced("planning a CSRPattern")
     def from_dense(array: ArrayLike) -> "CSRPattern":
         """The pairs where the concrete `array` `[..., T, S]` is nonzero, in row-major order."""
         refuse_traced("array", array, "give it to attention as mask=")
@@ -91,6 +95,7 @@ class CSRPattern(Pattern):
         return object.__new__(CSRPattern)._store_lists(lists, shape)
 
     @staticmethod
+    @announced("planning a CSRPattern")
     def from_mask(mask: Mask, shape: Shape) -> "CSRPattern":
         """The pairs that `mask` keeps in `shape = (T, S)`, in row-major order."""
         shape = matrix_shape(shape)
@@ -100,6 +105,7 @@ class CSRPattern(Pattern):
         return object.__new__(CSRPattern)._store_lists(lists, shape)
 
     @staticmethod
+    @announced("planning a CSRPattern")
     def from_sparse(m: Any) -> "CSRPattern":
         """The stored entries, zeros included, of a SciPy matrix or a JAX BCOO or BCSR array.
 

@@ -6,6 +6,7 @@ from .._inputs import MAX_LENGTH, integer, is_traced, matrix_shape
 from .._plans.engines import plan_entries
 from .._plans.groups import ENTRIES_AT_ONCE, GroupedLists, rows_of_lists
 from .._plans.rows import evenly_spaced, plan_rows
+from .._progress import announced
 from .indices import broadcast_leading, in_range, index_array
 from .pattern import Pattern
 
@@ -26,6 +27,7 @@ class TopKPattern(Pattern):
         that patterns can be stacked and new contents never recompile.
     """
 
+    @announced("planning a TopKPattern")
     def __init__(
         self,
         indices: ArrayLike,

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from .._inputs import Shape
+from .._progress import announced
 from ..masks import Mask
 from ..masks._boxes import TILE
 from ..masks._mask import stack
@@ -35,6 +36,7 @@ _CPU_CELL = (16, 8)
 # device would use the list, and where only some would.
 _MOST_PAIRS_LISTED = 2**25
 _MOST_PAIRS_LISTED_IN_CASE = 2**21
+_PLANNING = "planning %.200r for lengths %s"
 
 
 class Fill(NamedTuple):
@@ -92,12 +94,14 @@ class Plan:
 
 @functools.lru_cache(maxsize=32)
 def cached_plan(mask: Mask, shape: Shape) -> Plan:
-    return plan_beside(plan_tiles(mask, shape), shape, mask=mask)
+    with announced(_PLANNING, mask, shape):
+        return plan_beside(plan_tiles(mask, shape), shape, mask=mask)
 
 
 @functools.lru_cache(maxsize=32)
 def cached_tiles(mask: Mask, shape: Shape) -> Plan:
-    return Plan(plan_tiles(mask, shape), None)
+    with announced(_PLANNING, mask, shape):
+        return Plan(plan_tiles(mask, shape), None)
 
 
 def estimated_fill(share: float, block: Shape) -> Fill:

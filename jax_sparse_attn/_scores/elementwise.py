@@ -88,6 +88,9 @@ def _spelled_out(dtype: Any, params: dict[str, Any]) -> dict[str, Callable[..., 
         "round": lambda x: op("rint" if is_even else "round", x),
         "square": lambda x: op("mul", x, x),
         "one_minus_square": lambda x: op("sub", 1, op("mul", x, x)),
+        "polynomial": lambda x, *coefficients: functools.reduce(
+            lambda higher, next_one: op("add", op("mul", higher, x), next_one), coefficients[::-1]
+        ),
         "pow": lambda a, b: op("pow", a, convert(b, a.dtype)),
         "integer_pow": lambda x: _power(x, params["y"]),
         "bitcast_convert_type": lambda x: node("bitcast", dtype, (x,)),

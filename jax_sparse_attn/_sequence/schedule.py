@@ -14,6 +14,7 @@ from .._inputs import Shape
 from .._numpy import Ints, count_between, stack_padded
 from .._plans.engines import Plan
 from .._plans.selection import Spans, select, spans_of, unit_of
+from .._progress import announced
 from .entries import Entries, plan_entries
 
 # Moving a token's key and value, or its query and output, takes as long as attending this many
@@ -135,6 +136,7 @@ class _Meeting(NamedTuple):
     pairs: float
 
 
+@announced("planning which devices exchange which keys")
 def make_schedule(plan: Plan, request: Request) -> Schedule:
     spans, unit, devices = spans_of(plan), unit_of(plan), request.devices
     low, high = request.offsets[0] // unit, -(-request.offsets[1] // unit)

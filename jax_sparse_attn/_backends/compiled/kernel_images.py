@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+from ..._progress import announced
 from ..extensions import cpu_module, cuda_module
 from . import disk_cache, kernel_names, nvrtc
 from .cuda_source import program_source
@@ -46,6 +47,7 @@ _pool = ThreadPoolExecutor(thread_name_prefix="nvrtc")
 _lock = threading.Lock()
 
 
+@announced("compiling CUDA kernels for this call's scores, which later runs find on disk")
 def images(program: bytes, kernels: str, capability: int) -> list[tuple[bytes, bytes]]:
     """A binary and its kernel's name for each of `kernels`. Both are empty for an unused slot."""
     if nvrtc.version() is None:

@@ -1,19 +1,14 @@
-// Spreads the next nonzeros of a packed row over a vector, and multiplies it.
+// Spreads the next nonzeros of a packed row over a vector.
 #pragma once
 
 #ifdef __AVX2__
 #include <immintrin.h>
 #endif
 
+#include "common/packed.h"
 #include "cpu/elements.h"
 
 namespace jsa::cpu::JSA_ISA {
-
-struct Int8 {
-  int8_t value;
-
-  JSA_INLINE float widen() const { return value; }
-};
 
 // `spread` may read this far past the nonzeros that it uses.
 constexpr int kOverreadBytes = 64;
@@ -110,61 +105,109 @@ JSA_INLINE __m256 spread(uint64_t bits, const Native<float>*& source) {
 
 #endif
 
-// Multiplies kColumns of a row at a time, by x as Factors. T is x's type, and V the nonzeros'.
-template <typename T, typename V>
-struct Expander {
+// A vector of 32-bit words, whose meaning is given by one of the two forms below.
+using Words32 = Simd<float>::Integers;
+
+JSA_INLINE Words32 words_at(const void* source) {
+  Words32 words;
+  std::memcpy(&words, source, sizeof(words));
+  return words;
+}
+
+// Each word is one column, as a float.
+struct Floats {
   using Factor = float;
-  static constexpr int kColumns = greater(kLanes<float>, 8);
-  struct Weights {
-    Vector<float> parts[kColumns / kLanes<float>];
-  };
 
-  JSA_INLINE static Factor factor(T x) { return x.widen(); }
+  template <typename T>
+  JSA_INLINE static Factor factor(T x) {
+    return x.widen();
+  }
 
-  JSA_INLINE static Weights next(uint64_t bits, const V*& source) {
+  // Takes a bit for each column from the low end of `bits`, and moves `source` on.
+  template <typename V>
+  JSA_INLINE static Words32 expand(uint64_t bits, const V*& source) {
 #ifdef __AVX2__
-    return {{spread(bits, source)}};
+    return (Words32)spread(bits, source);
 #else
-    Weights weights;
+    Words32 words;
     JSA_UNROLL
-    for (int i = 0; i < kColumns; ++i) {
-      const uint32_t kept = bits >> i & 1;
-      weights.parts[i / kLanes<float>][i % kLanes<float>] =
-          bit_cast<float>(bit_cast<uint32_t>(source->widen()) & -kept);
+    for (int i = 0; i < kLanes<float>; ++i) {
+      const int32_t kept = bits >> i & 1;
+      words[i] = bit_cast<int32_t>(source->widen()) & -kept;
       source += kept;
     }
-    return weights;
+    return words;
 #endif
   }
 
-  JSA_INLINE static void add(Vector<float>& sums, const Weights& weights, const Factor* x) {
-    JSA_UNROLL
-    for (int i = 0; i < kColumns / kLanes<float>; ++i)
-      sums += weights.parts[i] * vector_at(x + i * kLanes<float>);
+  JSA_INLINE static void add_product(Vector<float>& sums, Words32 a, Words32 b) {
+    sums += (Vector<float>)a * (Vector<float>)b;
   }
 };
 
-#ifdef __AVX512BF16__
-template <>
-struct Expander<BFloat16, BFloat16> {
+// Each word is two columns in bfloat16, which holds every int8 exactly.
+struct Pairs {
   using Factor = BFloat16;
-  using Weights = __m512i;
-  static constexpr int kColumns = 32;
 
   JSA_INLINE static Factor factor(BFloat16 x) { return x; }
 
-  JSA_INLINE static Weights next(uint64_t bits, const BFloat16*& source) {
+  template <typename V>
+  JSA_INLINE static Words32 expand(uint64_t bits, const V*& source) {
+#ifdef __AVX512BF16__
     const uint32_t mask = bits;
     // Not the form that reads memory itself, which AMD runs in microcode.
-    const __m512i weights = _mm512_maskz_expand_epi16(mask, _mm512_loadu_si512(source));
+    const __m512i weights = _mm512_maskz_expand_epi16(mask, halves(source));
     source += __builtin_popcount(mask);
-    return weights;
+    return (Words32)weights;
+#else
+    Factor columns[2 * kLanes<float>] = {};
+    for (int i = 0; i < 2 * kLanes<float>; ++i) {
+      if (bits >> i & 1) columns[i] = BFloat16::round(source++->widen());
+    }
+    return words_at(columns);
+#endif
   }
 
-  JSA_INLINE static void add(Vector<float>& sums, Weights weights, const Factor* x) {
-    sums = _mm512_dpbf16_ps(sums, (__m512bh)weights, (__m512bh)_mm512_load_si512(x));
+#ifdef __AVX512BF16__
+  JSA_INLINE static void add_product(Vector<float>& sums, Words32 a, Words32 b) {
+    sums = _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b);
   }
-};
+
+ private:
+  JSA_INLINE static __m512i halves(const BFloat16* source) { return _mm512_loadu_si512(source); }
+
+  JSA_INLINE static __m512i halves(const Int8* source) {
+    return (__m512i)_mm512_cvtne2ps_pbh(widen_next(source + 16), widen_next(source));
+  }
 #endif
+};
+
+template <typename Form>
+constexpr int kColumnsPerWord = 4 / sizeof(typename Form::Factor);
+
+template <typename Form>
+constexpr int kColumnsPerVector = kLanes<float> * kColumnsPerWord<Form>;
+
+// Finds the nonzeros of a row's chunk of columns.
+template <typename V>
+class ChunkReader {
+  static constexpr int kReach = kChunk + kOverreadBytes / sizeof(V);
+
+ public:
+  // Near the buffer's end they are copied, so that all that `expand` may read is there.
+  JSA_INLINE const V* nonzeros(const PackedParams& p, const PackedMatrix& matrix, int row,
+                               int chunk) {
+    const int64_t first =
+        matrix.first_nonzero + matrix.clamped(matrix.stored_range(row, chunk)).begin;
+    const V* const source = static_cast<const V*>(p.nonzeros) + first;
+    const int64_t left = p.all_nonzeros() - first;
+    if (__builtin_expect(left >= kReach, true)) return source;
+    for (int i = 0; i < kReach; ++i) spare_[i] = i < left ? source[i] : V{};
+    return spare_;
+  }
+
+ private:
+  V spare_[kReach];
+};
 
 }  // namespace jsa::cpu::JSA_ISA

@@ -1,0 +1,52 @@
+// Attention over pages; jax_sparse_attn/_backends/paged_operands.py describes the operands.
+#pragma once
+
+#include "common/params.h"
+
+namespace jsa {
+
+enum class PageType { kAsQuery, kFloat8, kInt8 };
+
+// Adjacent queries of one sequence, in one line of the pattern.
+struct WorkItem {
+  int32_t first, count;
+  int32_t sequence, position, length;  // the position is the first query's
+  int32_t line;
+};
+
+// The tokens of `key` and `value` are slots: the places in all pages.
+struct PagedParams : Problem {
+  struct Pages {
+    PageType type;
+    Tensor scales;
+    Divisor slots_per_scale, heads_per_scale;
+  } key_pages, value_pages;
+  Divisor page_size;
+  Table page_table, items;
+  int item_height, heads_together;
+  // With entries of a width, the pattern is `lists`. Otherwise it is runs of tiles.
+  int entry_width, listed_keys;
+  Table lists, offsets, runs, bits;
+
+  // Whatever the table holds, its queries exist and its keys have an entry in the page table.
+  JSA_INLINE WorkItem item(int batch_index, int number) const {
+    WorkItem x = reinterpret_cast<const WorkItem*>(items.of<int32_t>(batch_index))[number];
+    x.first = lesser(greater(x.first, 0), query.tokens);
+    x.count = lesser(x.count, lesser(item_height, query.tokens - x.first));
+    x.sequence = page_table.row(x.sequence);
+    x.length = lesser(greater(x.length, 0), page_table.columns * page_size.value());
+    x.position = lesser(greater(x.position, 0), x.length);
+    return x;
+  }
+
+  // Of a key below its sequence's length, or -1 if its page is evicted.
+  JSA_INLINE int slot(int batch_index, int sequence, int position) const {
+    const int page =
+        page_table.of<int32_t>(batch_index)[page_table.index(sequence, position / page_size)];
+    return page >= 0 && page < key.tokens / page_size
+               ? page * page_size.value() + position % page_size
+               : -1;
+  }
+};
+
+}  // namespace jsa

@@ -1,0 +1,47 @@
+"""Cuts a ragged batch into work items, on the device. Their number depends on shapes alone."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._plans.rows import count_up_to
+from ..masks._boxes import TILE
+from .paged_operands import PagedOptions, Queries
+
+
+class Items(NamedTuple):
+    """An item is adjacent queries of one sequence, in one line of the pattern.
+
+    Each query is in exactly one. `common/paged.h` has the same fields.
+    """
+
+    first: Any
+    count: Any  # 0 for a spare item
+    sequence: Any
+    position: Any  # of the first
+    length: Any
+    line: Any
+
+
+def item_height(options: PagedOptions, wanted: int) -> int:
+    """A power of two, at most `wanted` if that is 1 or more."""
+    most = min(max(wanted, 1), options.line_height, TILE, 2 * options.most_queries - 1)
+    return 1 << most.bit_length() - 1
+
+
+def work_items(options: PagedOptions, height: int, sequences: int, queries: Queries) -> Items:
+    """For vectors of queries. An item has at most `height`."""
+    tokens = len(queries.row)
+
+    def changes(x: jax.Array) -> jax.Array:
+        return jnp.diff(x, prepend=-1) != 0
+
+    is_first = changes(queries.sequence) | changes(queries.length) | (queries.row % height == 0)
+    # A sequence, or the padding, may start an item, reach position 0, and end inside one.
+    most = min(tokens // height + 3 * (sequences + 1), tokens)
+    bounds = count_up_to(is_first.cumsum(dtype=np.int32), most + 1)
+    sequence, position, length, row = (x.at[bounds[:-1]].get(mode="clip") for x in queries)
+    line = sequence * options.lines_per_sequence + jnp.maximum(row, 0) // options.line_height
+    return Items(bounds[:-1], jnp.diff(bounds), sequence, position, length, line)
