@@ -14,7 +14,7 @@ struct PagedKey {
   const uint32_t* bits;
 };
 
-// Calls `visit(PagedKey)` for each key that is in a page, and that some query of the item may keep.
+// Calls `visit(PagedKey)` for each key that is in a page, and that some query of the item keeps.
 template <typename Visit>
 void for_each_key(const PagedParams& p, int batch, int head, const WorkItem& item, Visit visit) {
   const int limit =
@@ -53,7 +53,10 @@ void for_each_key(const PagedParams& p, int batch, int head, const WorkItem& ite
       if (all[word] >> bit & 1) {
         offer(position, nullptr);
       } else if (any[word] >> bit & 1) {
-        offer(position, bits + word);
+        // The queries before a key may have it in their pattern, and still drop it.
+        int query = p.masking.is_causal ? greater<int>(position - item.position, 0) : 0;
+        while (query < item.count && !(bits[query * kWordsPerRow + word] >> bit & 1)) ++query;
+        if (query < item.count) offer(position, bits + word);
       }
     }
   }

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from oracle import DTYPES
 from random_patterns import Dice, count_lists, grid_of, random_lists, random_rule
+from scipy.special import logsumexp
 
 import jax_sparse_attn as jsa
 from jax_sparse_attn import masks
@@ -255,7 +256,9 @@ class PagedProgram:
                 counts = counts * mask_mod(x["mask_mod"])(b, h, i, j)
             largest = max(largest, (sizes + abs(logits)).max(initial=0))
             logits = np.where(counts, logits + np.log(np.maximum(counts, 1.0)), -np.inf)
-            totals = np.logaddexp.reduce(logits, axis=-1, initial=-np.inf)
+            totals = logsumexp(
+                np.pad(logits, [(0, 0), (0, 0), (0, 1)], constant_values=-np.inf), -1
+            )
             totals = np.logaddexp(totals, given["sinks"][:, None]) if "sinks" in given else totals
             weights = np.exp(logits - np.where(np.isinf(totals), 0, totals)[..., None])
             out[tokens], lse[tokens] = (weights @ v).swapaxes(0, 1), totals.T

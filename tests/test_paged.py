@@ -58,6 +58,15 @@ def test_it_is_attention_over_the_gathered_pages(lowering):
     )
 
 
+def test_a_key_that_only_earlier_queries_have_in_their_pattern_is_not_read(lowering):
+    q, k = np.ones((2, 1, 4, 1, 1), np.float32)
+    v = np.float32([5, np.nan, np.nan, np.nan]).reshape(k.shape)
+    out = jsa.paged_attention(
+        q, k, v, [[0]], [4], masks.global_tokens([0]), backend=lowering.keyword
+    )
+    np.testing.assert_array_equal(out, 5 * q)
+
+
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "int8"])
 def test_every_byte_is_converted_exactly(backend, dtype):
     pages = np.arange(256, dtype=np.uint8).view(jnp.dtype(dtype)).reshape(1, 1, 1, 256)
