@@ -86,7 +86,9 @@ def test_the_largest_logit_and_the_weights_of_a_union(name):
 def test_every_operation():
     requests = [*map(of_random_program, range(random_programs.COUNT))]
     used = {x.name for program, *_ in requests for x in program_code.decode(program).operations}
-    assert used == set(_cpu.operations.split())
+    # Older JAX writes it with log.
+    unreachable = set() if hasattr(jax.lax, "log2_p") else {"log2"}
+    assert used == set(_cpu.operations.split()) - unreachable
     for request in requests:
         assert Job.of(*request).compile().log == ""
 
