@@ -202,7 +202,7 @@ def _check_pattern(
         return
     if isinstance(pattern, Mask):
         pattern._check_shape((shape[1], shape[1]) if shifted else shape)
-        _check_leading_axes(pattern._batch_shape, query, key)
+        check_leading_axes(pattern._batch_shape, query, key)
         return
     if isinstance(pattern, jax.core.Tracer):
         raise TypeError(
@@ -228,7 +228,7 @@ def _check_pattern(
             f"here {(*query[:-3], query[-2])}, but it has {pattern.batch_shape}. Write "
             "chosen[:, None] for one list per example, or chosen[None] for one per head"
         )
-    _check_leading_axes(pattern.batch_shape, query, key)
+    check_leading_axes(pattern.batch_shape, query, key)
     if pattern._contents.unclear_axes and _fits_the_batch(pattern.batch_shape, query[:-3]):
         raise ValueError(
             f"pattern has leading axes {pattern.batch_shape}, which fit both the batch "
@@ -262,7 +262,7 @@ def _rows_by_position(pattern: Mask | Pattern | None, sizes: Sizes, offsets: Any
     return rows
 
 
-def _check_leading_axes(
+def check_leading_axes(
     leading: tuple[int, ...], query: tuple[int, ...], key: tuple[int, ...]
 ) -> None:
     allowed = [(1, size) for size in query[:-3]] + [(1, query[-2], key[-2])]

@@ -9,10 +9,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from .._inputs import checked_array, integer
-from .._patterns.indices import saturate
 from ..masks import Mask, window
 from .attention import attention
-from .keywords import Sizes, checked_key_range, whole_numbers
+from .keywords import Sizes, checked_key_range, int32_array
 
 Bounds = tuple[Any, Any]
 
@@ -83,7 +82,7 @@ def _tokens(sizes: Sizes) -> jax.Array:
 
 
 def _lengths(name: str, value: Any, sizes: Sizes) -> jax.Array:
-    lengths = jnp.asarray(saturate(whole_numbers(name, value)))
+    lengths = int32_array(name, value)
     if lengths.shape != sizes.batch:
         raise ValueError(f"{name} must have the batch's shape {sizes.batch}, got {lengths.shape}")
     return lengths[..., None]
@@ -99,7 +98,7 @@ def _sides(size: Any) -> tuple[int, int]:
 def _window_bounds(left: int, right: int, offset: Any, sizes: Sizes) -> Bounds:
     positions, keys = _tokens(sizes), sizes.keys
     if offset is not None:
-        first = jnp.asarray(saturate(whole_numbers("query_offset", offset)))
+        first = int32_array("query_offset", offset)
         positions += jnp.array(first[..., None], ndmin=positions.ndim)
 
     def moved(distance: int) -> jax.Array:

@@ -66,7 +66,7 @@ def check_keywords(
 
     def table(name: str, convert: Any, meaning: str, shape: tuple[int, ...]) -> Any:
         value = given[name]
-        return None if value is None else broadcastable(name, convert(name, value), meaning, shape)
+        return None if value is None else _broadcastable(name, convert(name, value), meaning, shape)
 
     def floats(name: str, value: Any) -> jax.Array:
         array = checked_array(name, value)
@@ -106,13 +106,17 @@ def check_keywords(
     )
 
 
-def head_weights_table(value: Any, query: jax.Array) -> jax.Array:
+def head_weights_table(value: Any, query: jax.Array) -> Any:
     """`[..., N, T, 1]`."""
-    weights = checked_array("head_weights", value)
-    if jnp.iscomplexobj(weights):
-        raise TypeError(f"head_weights must hold real numbers, got dtype {weights.dtype}")
-    weights = broadcastable("head_weights", weights, "[B, T, N]", query.shape[:-1])
-    return weights.astype(accumulator_dtype(query.dtype)).mT[..., None]
+    return factors("head_weights", value, "[B, T, N]", query.shape[:-1], query.dtype).mT[..., None]
+
+
+def factors(name: str, value: Any, meaning: str, shape: tuple[int, ...], dtype: Any) -> Any:
+    """Real numbers that broadcast to `shape`, with its rank, in the accumulators' dtype."""
+    array = checked_array(name, value)
+    if jnp.iscomplexobj(array):
+        raise TypeError(f"{name} must hold real numbers, got dtype {array.dtype}")
+    return _broadcastable(name, array, meaning, shape).astype(accumulator_dtype(dtype))
 
 
 def _broadcasts(given: tuple[int, ...], shape: tuple[int, ...]) -> bool:
@@ -120,7 +124,7 @@ def _broadcasts(given: tuple[int, ...], shape: tuple[int, ...]) -> bool:
     return len(given) <= len(shape) and all(n in (1, m) for n, m in pairs)
 
 
-def broadcastable(name: str, array: Any, meaning: str, shape: tuple[int, ...]) -> Any:
+def _broadcastable(name: str, array: Any, meaning: str, shape: tuple[int, ...]) -> Any:
     if not _broadcasts(array.shape, shape):
         raise ValueError(f"{name} must broadcast to {meaning} = {shape}, got {array.shape}")
     return array.reshape((1,) * (len(shape) - array.ndim) + array.shape)
@@ -130,7 +134,7 @@ def _by_token(name: str, array: Any, meaning: str, shape: tuple[int, ...]) -> An
     """Only the batch axes broadcast."""
     if array.shape[-1:] != shape[-1:]:
         raise ValueError(f"{name} must have shape {meaning} = {shape}, got {array.shape}")
-    return broadcastable(name, array, meaning, shape)[..., None, None, :]
+    return _broadcastable(name, array, meaning, shape)[..., None, None, :]
 
 
 def _mask(name: str, value: Any) -> jax.Array:
@@ -155,10 +159,16 @@ def whole_numbers(name: str, value: Any) -> Any:
     return value if is_ready else integers(name, value)
 
 
+def int32_array(name: str, value: Any) -> jax.Array:
+    """Whole numbers of any width, with those past its range at its ends."""
+    array = whole_numbers(name, value)
+    return jnp.asarray(array if array.dtype == np.int32 else saturate(array))
+
+
 def _offsets(value: Any, batch: tuple[int, ...], dtype: Any) -> Offsets | None:
     if value is None:
         return None
-    offsets = broadcastable("query_offset", whole_numbers("query_offset", value), "[B]", batch)
+    offsets = _broadcastable("query_offset", whole_numbers("query_offset", value), "[B]", batch)
     offsets = offsets[..., None, None, None]
     nearest = saturate(offsets)
     excess = abs((offsets - nearest.astype(offsets.dtype)).astype(accumulator_dtype(dtype)))
@@ -191,9 +201,9 @@ def checked_key_range(value: Any, sizes: Sizes) -> tuple[Any, Any]:
         raise TypeError(f"key_range must be a tuple (start, stop), got {type(value).__name__}")
 
     def bound(name: str, given: Any) -> jax.Array:
-        array = jnp.asarray(saturate(whole_numbers("key_range", given)))
+        array = int32_array("key_range", given)
         name = f"key_range's {name}"
-        table = broadcastable(name, array, "[B, T]", (*sizes.batch, sizes.queries))
+        table = _broadcastable(name, array, "[B, T]", (*sizes.batch, sizes.queries))
         if math.prod(array.shape) > 1 and _broadcasts(array.shape, sizes.batch):
             raise ValueError(
                 f"{name} has shape {array.shape}, which fits both the batch {sizes.batch} and "
@@ -212,7 +222,7 @@ def _stored(values: jax.Array, sizes: Sizes, layout: tuple[int, ...] | None) -> 
             "BlockPattern.from_mask or CSRPattern.from_mask"
         )
     shape = (*sizes.batch, sizes.heads, *layout)
-    values = broadcastable("sparse_bias", values, "[B, N, *value layout]", shape)
+    values = _broadcastable("sparse_bias", values, "[B, N, *value layout]", shape)
     leading = values.shape[: -len(layout)]
     return jnp.broadcast_to(values, leading + layout).reshape(*leading, 1, np.prod(layout))
 

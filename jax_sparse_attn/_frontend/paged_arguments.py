@@ -7,14 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._backends.operands import Inputs, accumulator_dtype
+from .._backends.operands import Inputs
 from .._inputs import MAX_LENGTH, Shape, block_grid, checked_array
-from .._patterns.indices import saturate
 from .._patterns.pattern import Pattern
 from .._primitives.explicit_mesh import replicated, split_over
 from ..masks import Mask
-from .arguments import DTYPES, MAX_HEAD_SIZE
-from .keywords import broadcastable, whole_numbers
+from .arguments import DTYPES, MAX_HEAD_SIZE, check_leading_axes
+from .keywords import factors, int32_array
 
 _NARROW_DTYPES = ("float8_e4m3fn", "int8")
 
@@ -64,7 +63,7 @@ def checked_cache(
 ) -> tuple[jax.Array, Cache]:
     query, key = checked_array("query", query), checked_array("key_pages", key)
     value = None if value is None else checked_array("value_pages", value)
-    table = _int32("page_table", table)
+    table = int32_array("page_table", table)
     arrays = {"query": query, "key_pages": key, "value_pages": key if value is None else value}
     _check_shapes(query.shape, key.shape, arrays["value_pages"].shape, table.shape, is_ragged)
     if str(query.dtype) not in DTYPES:
@@ -83,41 +82,34 @@ def checked_cache(
     if value is None and value_scale is not None:
         raise ValueError("with no value_pages, key_scale is the values' too: leave value_scale out")
 
-    def scales(name: str, given: Any) -> Any:
-        if given is None:
-            return None
-        if jnp.iscomplexobj(array := checked_array(name, given)):
-            raise TypeError(f"{name} must hold real numbers, got dtype {array.dtype}")
-        array = broadcastable(name, array, "[pages, page_size, K]", key.shape[:3])
-        return array.astype(accumulator_dtype(query.dtype))
-
-    return query, Cache(
-        key, value, table, scales("key_scale", key_scale), scales("value_scale", value_scale)
+    scales = (
+        None if x is None else factors(name, x, "[pages, page_size, K]", key.shape[:3], query.dtype)
+        for name, x in (("key_scale", key_scale), ("value_scale", value_scale))
     )
+    return query, Cache(key, value, table, *scales)
 
 
 def checked_lengths(lengths: Any, query_lengths: Any, sequences: int) -> tuple[jax.Array, Any]:
     def vector(name: str, given: Any) -> jax.Array:
-        if (array := _int32(name, given)).shape != (sequences,):
+        if (array := int32_array(name, given)).shape != (sequences,):
             raise ValueError(
                 f"{name} must have shape [B] = ({sequences},), one for each row of page_table, "
                 f"got {array.shape}"
             )
         return array
 
-    return vector("lengths", lengths), None if query_lengths is None else vector(
-        "query_lengths", query_lengths
-    )
+    totals = vector("lengths", lengths)
+    return totals, None if query_lengths is None else vector("query_lengths", query_lengths)
 
 
 def checked_pattern(pattern: Any, query: tuple[int, ...], cache: Cache) -> Lists | None:
     """None for a mask, or no pattern."""
     if pattern is None:
         return None
-    heads, sequences = (1, query[-2], cache.key.shape[2]), (1, len(cache.page_table))
+    by_sequence = len(cache.page_table), *query[-3:]
     if isinstance(pattern, Mask):
         pattern._check_shape((cache.room, cache.room))
-        _check_leading_axes(pattern._batch_shape, [sequences, heads])
+        check_leading_axes(pattern._batch_shape, by_sequence, cache.key.shape)
         return None
     if not isinstance(pattern, Pattern) or pattern._contents.list_length is None:
         raise TypeError(
@@ -135,27 +127,12 @@ def checked_pattern(pattern: Any, query: tuple[int, ...], cache: Cache) -> Lists
             f"a pattern made from index lists needs no leading axes or all of "
             f"{(*query[:-3], query[-2])}, but it has {leading}. Give the missing ones size 1"
         )
-    _check_leading_axes(leading, [sequences, heads])
+    check_leading_axes(leading, by_sequence, cache.key.shape)
     shape = block_grid(pattern.shape, stored.block)[0], pattern._contents.list_length
     indices = stored.by_query.indices.reshape(*(1, 1, *leading)[-2:], *shape)
     return Lists(
         replicated(indices) if split_over(indices, 0) else indices, stored.block, pattern.shape[1]
     )
-
-
-def _int32(name: str, value: Any) -> jax.Array:
-    array = whole_numbers(name, value)
-    return jnp.asarray(array if array.dtype == np.int32 else saturate(array))
-
-
-def _check_leading_axes(leading: tuple[int, ...], allowed: list[tuple[int, ...]]) -> None:
-    if len(leading) > 2 or any(
-        n not in sizes for n, sizes in zip(leading[::-1], allowed[::-1], strict=False)
-    ):
-        raise ValueError(
-            f"pattern has leading axes {leading}, which must broadcast against [B, N] = "
-            f"{tuple(sizes[1] for sizes in allowed)}; the last may also be the key heads"
-        )
 
 
 def _check_shapes(

@@ -13,7 +13,8 @@ from ..._plans.cover import FULL
 from ..._plans.rows import RowLists, RowPlan, entry_lines
 from ..._plans.tiles import TileLists, TilePlan
 from ...masks._boxes import TILE
-from .by_matrix import at, find_run, for_each_matrix
+from ..plain.xla_walks import at
+from .by_matrix import find_run, for_each_matrix
 from .call_operands import broadcast_together, pad_to
 
 # The side of a block that spans a whole axis.

@@ -11,7 +11,7 @@ import numpy as np
 from ..._plans.limits import MOST_TILES, require_within
 from ..._plans.rows import count_up_to
 from ..._plans.tiles import TileLists
-from ..plain.xla_walks import broadcasting_vmap
+from ..plain.xla_walks import at, broadcasting_vmap
 
 Array = jax.Array
 
@@ -34,11 +34,6 @@ def for_each_matrix(function: Callable[..., Any], rank: int, *trees: Any) -> Any
     trees = jax.tree.map(with_all_heads, trees)
     leading = np.broadcast_shapes(*(x.shape[:rank] for x in jax.tree.leaves(trees)))
     return broadcasting_vmap(function, leading, *trees)
-
-
-def at(table: Array, *indices: Any) -> Array:
-    """An index out of range, or negative, gives the nearest entry."""
-    return table.at[indices].get(mode="clip", wrap_negative_indices=False)
 
 
 def owners(starts: Array, count: int) -> Array:

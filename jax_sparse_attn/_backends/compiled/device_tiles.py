@@ -10,8 +10,9 @@ import numpy as np
 from ..._plans.cover import FULL
 from ..._plans.tiles import TileLists, TilePlan, numbered
 from ...masks._boxes import TILE
+from ..plain.xla_walks import at
 from .bit_matrices import BitMatrix, tile_words
-from .by_matrix import at, find_run, for_each_matrix, listed_tiles, tiles_before
+from .by_matrix import find_run, for_each_matrix, listed_tiles, tiles_before
 
 Array = jax.Array
 

@@ -21,9 +21,10 @@ from ..._scores.program import Program
 from ...masks import full
 from ...masks._boxes import TILE
 from ..operands import Inputs, Options, Structure
+from ..plain.xla_walks import at
 from ..route import Route
 from .bit_matrices import WHOLE, BitMatrix, plan_rows_at
-from .by_matrix import at, for_each_matrix
+from .by_matrix import for_each_matrix
 from .device_tiles import count_lines_reached, cut_to_mask, lines_reached
 from .placed_program import PlacedProgram
 

@@ -19,8 +19,9 @@ from ..._scores.bounds import bounds_over_blocks
 from ..._scores.nodes import Node, ordered
 from ..._scores.program import Program
 from ...masks._boxes import TILE
+from ..plain.xla_walks import at
 from .bit_matrices import BitMatrix
-from .by_matrix import at, for_each_matrix, listed_tiles, owners
+from .by_matrix import for_each_matrix, listed_tiles, owners
 from .call_operands import pad_to
 
 Array = jax.Array

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..._plans.rows import count_up_to
 from ..._scores.evaluate import evaluate
 from ..._scores.nodes import KEY, QUERY, Node, node
 from ...masks._boxes import TILE
@@ -15,7 +16,7 @@ from ..merging import by_head, merge_parts
 from ..operands import Inputs, Outputs, accumulator_dtype, batch_shape, lowest
 from ..paged_operands import PagedOptions, Paging, Queries, Runs
 from ..paged_schedule import Items, item_height, work_items
-from .xla_walks import broadcasting_vmap
+from .xla_walks import at, broadcasting_vmap
 
 Array = jax.Array
 
@@ -48,7 +49,7 @@ def _attend(options: PagedOptions, inputs: Inputs, paging: Paging) -> Outputs:
     results = jax.vmap(jax.vmap(one_item, (None, 0), 1), (0, None))(items, groups)
 
     token = jnp.arange(tokens, dtype=np.int32)
-    item = jnp.searchsorted(items.first, token, side="right") - 1
+    item = count_up_to(items.first, tokens) - 1
     by_token = (x[item, token - items.first[item]] for x in results)
     outputs = Outputs(*(jax.lax.collapse(x, 1, 4) for x in by_token))
     if inputs.sinks is not None:
@@ -67,8 +68,8 @@ def _attend_item(
 
     def gather(x: Array, places: Array, own_heads: Array) -> Array:
         if paging.pattern_heads == 1:  # XLA then leaves split heads on their devices.
-            return _at(x, places).astype(wide)
-        return _at(x, places[:, None], own_heads[None] // (all_heads // x.shape[1])).astype(wide)
+            return at(x, places).astype(wide)
+        return at(x, places[:, None], own_heads[None] // (all_heads // x.shape[1])).astype(wide)
 
     query = gather(inputs.query, tokens, heads.ravel()).reshape(height, *heads.shape, -1)
     scale = options.scale if paging.scale is None else paging.scale[0, 0, 0]
@@ -78,7 +79,7 @@ def _attend_item(
     def read(x: Node, row: Any, column: Any) -> Array:
         table = inputs.tables[x.data]
         head = heads[None, ..., None] // (all_heads // len(table))
-        return _at(table, head, row, column).astype(x.dtype)
+        return at(table, head, row, column).astype(x.dtype)
 
     def load(pages: Array, scales: Array | None, slots: Array) -> Array:
         entries = gather(pages, slots, heads[:, 0])
@@ -89,7 +90,7 @@ def _attend_item(
     def absorb(state: Any) -> Any:
         cursor, out, total, top = state
         positions, kept, cursor = walk.step(cursor)
-        page = _at(paging.page_table[0], item.sequence, positions // options.page_size)
+        page = at(paging.page_table[0], item.sequence, positions // options.page_size)
         is_listed = (page >= 0) & (page < len(inputs.key) // options.page_size)
         kept &= (is_listed & (positions < item.length))[None] & (rows < item.count)[:, None]
         if options.is_causal:
@@ -128,7 +129,7 @@ def _attend_item(
 
 
 def _walk_runs(options: PagedOptions, plan: Runs, item: Items, rows: Array) -> _Walk:
-    begin, end = _at(plan.offsets[0], item.line), _at(plan.offsets[0], item.line + 1)
+    begin, end = at(plan.offsets[0], item.line), at(plan.offsets[0], item.line + 1)
     limit = (
         jnp.minimum(item.length, item.position + item.count) if options.is_causal else item.length
     )
@@ -136,12 +137,12 @@ def _walk_runs(options: PagedOptions, plan: Runs, item: Items, rows: Array) -> _
 
     def goes_on(cursor: tuple[Array, Array]) -> Array:
         run, done = cursor
-        return (item.count > 0) & (run < end) & ((_at(plan.runs, run)[0] + done) * TILE < limit)
+        return (item.count > 0) & (run < end) & ((at(plan.runs, run)[0] + done) * TILE < limit)
 
     def step(cursor: tuple[Array, Array]) -> tuple[Array, Array, Any]:
         run, done = cursor
-        first, count, slot, _ = _at(plan.runs, run)
-        words = _at(_at(plan.bits, slot).reshape(TILE, -1), item.position % TILE + rows)
+        first, count, slot, _ = at(plan.runs, run)
+        words = at(at(plan.bits, slot).reshape(TILE, -1), item.position % TILE + rows)
         bits = words.repeat(32, axis=1) >> (columns % 32).astype(np.uint32)[None] & 1
         is_last = done + 1 >= count
         following = jnp.where(is_last, run + 1, run), jnp.where(is_last, 0, done + 1)
@@ -155,15 +156,9 @@ def _walk_lists(options: PagedOptions, lists: Array, item: Items, rows: Array) -
 
     def step(done: Array) -> tuple[Array, Array, Any]:
         numbers = done + jnp.arange(min(TILE, keys), dtype=np.int32)
-        entries = _at(lists, item.line, numbers // width)
+        entries = at(lists, item.line, numbers // width)
         positions = entries * width + numbers % width
         kept = (numbers < keys) & (entries >= 0) & (positions < options.listed_keys)
         return positions, jnp.tile(kept, (len(rows), 1)), done + TILE
 
     return _Walk(jnp.zeros_like(item.line), lambda done: (done < keys) & (item.length > 0), step)
-
-
-def _at(table: Array, *indices: Any) -> Array:
-    return table.at[(*jnp.broadcast_arrays(*indices),)].get(
-        mode="clip", wrap_negative_indices=False
-    )

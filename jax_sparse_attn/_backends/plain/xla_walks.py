@@ -107,6 +107,11 @@ class Tiles:
         return total.at[self.columns].add(terms, mode="drop")
 
 
+def at(table: Array, *indices: Any) -> Array:
+    """An index out of range, or negative, gives the nearest entry."""
+    return table.at[indices].get(mode="clip", wrap_negative_indices=False)
+
+
 def broadcasting_vmap(function: Callable[..., Any], sizes: tuple[int, ...], *operands: Any) -> Any:
     """Maps over leading axes of these sizes. An operand's axis of size 1 is not copied."""
     if not sizes:
