@@ -89,6 +89,11 @@ def total(x):
     return x.sum(axis=-1, keepdims=True)
 
 
+def fingerprints(x):
+    """A row of numbers, which are equal for equal tokens."""
+    return total(x * np.cos(np.arange(x.shape[-1]))).mT
+
+
 def sum_to(x, shape):
     x = x.sum(axis=tuple(range(x.ndim - len(shape))))
     return x.sum(axis=tuple(i for i, n in enumerate(shape) if n == 1), keepdims=True)
@@ -120,6 +125,7 @@ class Oracle:
         )
         self.scale = float(self.given.get("scale", D**-0.5))
         self.q, self.k, self.v = self.queries(call.inputs[0]), *map(self.keys, call.inputs[1:3])
+        self.twins = self._twins()
         self._read_pattern()
         self.logits, added = self._logits()
         self._softmax(self.logits, added)
@@ -175,7 +181,9 @@ class Oracle:
             of_terms, variance = of_terms + lost**2, variance + (lost @ b) ** 2
         variance += of_terms @ (b * b)
         # A pair that is listed again adds the very same term, which rounds the same way each time.
-        further = total((self.further.mT if by_key else self.further) * (a.value != 0))
+        # So does a twin.
+        again = self.further.mT if by_key else self.further + self.twins
+        further = total(again * (a.value != 0))
         lean = 0
         if further.any():
             running = value**2 + a.value**2 @ (b * b)
@@ -183,6 +191,14 @@ class Oracle:
                 running = self.by_head(self.sum_groups(running))
             lean = units.wide / 2 * further * np.sqrt(running) / SPREAD
         return Estimate(value, np.sqrt(variance) + lean + units.underflow)
+
+    def _twins(self):
+        """The tokens whose key and value are both those of an earlier one, `[..., N, 1, S]`."""
+        of_keys, of_values = (fingerprints(x) for x in (self.k, self.v))
+        both = of_keys + 1j * of_values
+        order = both.argsort(axis=-1, kind="stable")
+        repeats = np.diff(np.take_along_axis(both, order, -1), prepend=np.nan) == 0
+        return np.take_along_axis(repeats, order.argsort(axis=-1), -1)
 
     def _read_pattern(self):
         """How often each pair counts, and the largest `sparse_bias` among its entries."""
@@ -304,9 +320,9 @@ class Oracle:
 
         # Equal keys with equal biases round alike, so nothing moves weight between them.
         best, unit = logits.argmax(axis=-1, keepdims=True), self.units.wide
-        fingerprints = total(self.k * np.cos(np.arange(self.k.shape[-1]))).mT
+        keys = fingerprints(self.k)
         added = np.broadcast_to(added, self.shape)
-        tied = (fingerprints == at(fingerprints, best)) & (added == at(added, best))
+        tied = (keys == at(keys, best)) & (added == at(added, best))
         tied &= ~(self.repeats | at(np.broadcast_to(self.repeats, self.shape), best))
         tied |= self.j == best
 

@@ -132,6 +132,14 @@ def test_an_lse_that_cannot_be_used_as_it_is(kernels, keywords):
     assert_near(weights, dense_weights(q, k, None, **keywords), "float32")
 
 
+def test_weights_from_a_large_lse_add_up_to_one(kernels):
+    q, k, *_ = make_inputs("float32", 20, 30, D=8)
+    keywords = {"bias": np.float32(-600), "precision": "highest"}
+    _, lse = jsa.attention(q, k, k, return_lse=True, **keywords)
+    weights = jsa.attention_weights(q, k, lse=lse, **keywords)
+    np.testing.assert_allclose(weights.sum(axis=-1), 1, atol=4e-6)
+
+
 def test_the_weights_of_a_union(lowering):
     q, k, *_ = make_inputs("float32", T, S, batch=(2,), N=4, K=2, D=8)
     union, sinks = PATTERNS["top-k by key head"]() | masks.window(9), normal(0, 4)

@@ -31,8 +31,8 @@ from .attention import checked_call, compiled_for
 from .problem import Problem, operands_of_sides
 from .scores import amended
 
-# Past this, an lse in float32 is off by over 2**-14, and so would each weight be.
-_LARGEST_LSE = 2.0**10
+# Past this, an lse in float32 is off by over 2**-18, and so would each weight be.
+_LARGEST_LSE = 2.0**7
 
 
 class _Layout(NamedTuple):
