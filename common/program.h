@@ -7,11 +7,12 @@
 namespace jsa {
 
 // The operations that are not arithmetic, with the leaves first. by_query and by_key are loads from
-// a table with one entry for each place, padded to whole tiles.
+// a table with one entry for each place, padded to whole tiles. by_pair is a load at the pair's own
+// row and column, from a table of floats whose columns are padded to a multiple of 8.
 // clang-format off
 #define JSA_SPECIAL_OPERATIONS(X)                                                       \
   X(literal, , ) X(score, , ) X(direction, , ) X(query, , ) X(key, , ) X(place, , )     \
-  X(load, , ) X(by_query, , ) X(by_key, , ) X(sum, , ) X(exact_sum, , )                 \
+  X(load, , ) X(by_query, , ) X(by_key, , ) X(by_pair, , ) X(sum, , ) X(exact_sum, , )  \
   X(convert, , ) X(bitcast, , ) X(select, , )
 // clang-format on
 
@@ -19,7 +20,7 @@ namespace jsa {
 enum class Code : int64_t { JSA_SPECIAL_OPERATIONS(JSA_ENUMERATOR) JSA_OPERATIONS(JSA_ENUMERATOR) };
 #undef JSA_ENUMERATOR
 
-// The last two are only stored: they load as kFloat32 and kInt32.
+// The last three are only stored: they load as kFloat32 or kInt32.
 enum class Type : int64_t {
   kFloat32,
   kFloat64,
@@ -28,6 +29,7 @@ enum class Type : int64_t {
   kInt64,
   kUint64,
   kBFloat16,
+  kFloat16,
   kBool
 };
 

@@ -59,7 +59,7 @@ class ProgramReader {
 
  private:
   static bool is_load(const Operation& x) {
-    return x.code == Code::k_load || x.code == Code::k_by_query || x.code == Code::k_by_key;
+    return x.code >= Code::k_load && x.code <= Code::k_by_pair;
   }
 
   static bool is_sum(const Operation& x) {
@@ -69,14 +69,15 @@ class ProgramReader {
   int64_t first_sum() const { return tables_.size() - sums_.size(); }
 
   bool has_type(const Operation& x) const {
-    constexpr ffi::DataType kTypes[] = {ffi::F32, ffi::F64, ffi::S32,  ffi::U32,
-                                        ffi::S64, ffi::U64, ffi::BF16, ffi::PRED};
+    constexpr ffi::DataType kTypes[] = {ffi::F32, ffi::F64,  ffi::S32, ffi::U32, ffi::S64,
+                                        ffi::U64, ffi::BF16, ffi::F16, ffi::PRED};
     return static_cast<uint64_t>(x.type) < std::size(kTypes) &&
            types_[x.data] == kTypes[static_cast<int>(x.type)];
   }
 
   bool check_load(const Operation& x, const Problem& p) const {
     if (x.data < 0 || x.data >= first_sum() || !has_type(x)) return false;
+    if (x.code == Code::k_by_pair) return tables_[x.data].columns % 8 == 0;
     const int64_t entries = int64_t{tables_[x.data].rows} * tables_[x.data].columns;
     const Tensor& tokens = x.code == Code::k_by_query ? p.query : p.key;
     return x.code == Code::k_load || (entries % kTile == 0 && entries >= tokens.places());

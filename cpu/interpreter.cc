@@ -13,6 +13,7 @@ JSA_INLINE void with_type(Type type, Body body) {
   switch (type) {
     case Type::kFloat32:
     case Type::kBFloat16:
+    case Type::kFloat16:
       return body(float{});
     case Type::kFloat64:
       return body(double{});
@@ -46,7 +47,7 @@ int widest_type(const ScoreProgram* program) {
 
 template <typename Stored>
 JSA_INLINE auto widen(Stored entry) {
-  if constexpr (std::is_same_v<Stored, BFloat16>) {
+  if constexpr (sizeof(Stored) == 2) {
     return entry.widen();
   } else {
     return +entry;
@@ -192,7 +193,9 @@ void Interpreter::execute(int operation, int count) {
     case Code::k_load:
     case Code::k_by_query:
     case Code::k_by_key:
+    case Code::k_by_pair:
       if (x.type == Type::kBFloat16) return load_from(BFloat16{});
+      if (x.type == Type::kFloat16) return load_from(Float16{});
       return x.type == Type::kBool ? load_from(uint8_t{}) : with_type(x.type, load_from);
     case Code::k_convert:
       return with_type(type, [&](auto from) {

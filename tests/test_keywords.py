@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from call_checker import Checker
 from conftest import Backend
-from oracle import make_inputs, normal
+from oracle import assert_near, make_inputs, normal
 from random_calls import KEYWORDS, Program
 from random_patterns import KINDS
 
@@ -115,6 +115,34 @@ def test_reproducible_gradients_repeat_bit_for_bit(kernels, kind, names):
     first = checker.run(call)
     for _ in range(5):
         jax.tree.map(np.testing.assert_array_equal, checker.run(call), first)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bias_dtype", "D", "S", "softcap"),
+    [
+        ("bfloat16", "bfloat16", 32, 333, None),
+        ("float16", "float16", 64, 264, None),
+        ("bfloat16", "float16", 128, 131, None),
+        ("bfloat16", "bfloat16", 256, 200, None),
+        ("bfloat16", "bfloat16", 64, 333, 5.0),
+        ("bfloat16", "float32", 64, 333, None),
+    ],
+)
+def test_a_dense_bias_that_examples_share(kernels, dtype, bias_dtype, D, S, softcap):
+    *inputs, d_out, _ = make_inputs(dtype, 150, S, batch=(2,), D=D)
+    inputs.append(2 * normal(7, (2, 150, S), bias_dtype))
+
+    def run(attention, d_out, *x):
+        def attend(q, k, v, bias):
+            return attention(q, k, v, masks.window(140, 160), bias=bias, softcap=softcap)
+
+        out, pull_back = jax.vjp(attend, *x)
+        return out, pull_back(d_out)
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        wide = (x.astype(np.float32) for x in (d_out, *inputs))
+        expected = jax.jit(partial(run, jsa.reference.attention))(*wide)
+    assert_near(jax.jit(partial(run, jsa.attention))(d_out, *inputs), expected, dtype)
 
 
 def test_a_huge_finite_bias_masks(backend):

@@ -99,6 +99,12 @@ CALLS = {
         {"D": 24},
         lambda: masking() | {"query_offset": 70},
     ),
+    "tiles, wgmma: a bias": (
+        WINDOW,
+        "bfloat16",
+        {"D": 24},
+        lambda: {"bias": normal(0, (T, S), "bfloat16")},
+    ),
     "tiles, wgmma: functions": (WINDOW, "bfloat16", {"D": 24}, functions),
     # These two make every ring of buffers go round.
     "tiles, wgmma: long lists": (masks.causal, "bfloat16", {"T": 1300, "S": 1300, "D": 8}, dict),

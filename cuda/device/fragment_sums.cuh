@@ -52,7 +52,7 @@ class FragmentSums {
   }
 
   JSA_DEVICE void add(int n, const Pair& pair, Real total, Real product = 0) const {
-    if (adds_ && total != 0) Program::add(n, pair, total, product, pairs_.scale());
+    Program::add(n, pair, adds_ ? total : 0, product, pairs_.scale());
   }
 
   JSA_DEVICE void finish_rows(int n) const {

@@ -23,7 +23,11 @@ struct NoProgram {
   static constexpr bool kIsCompiled = false, kOnlyMeasures = false, kTakesMaximum = false;
   static constexpr bool kChangesScores = false, kKeeps = false, kSurvives = false;
   static constexpr bool kReadsQuery = false, kReadsKey = false;
+  // Its derivative and its sums need only the logit's gradient, as those of a bias do.
+  static constexpr bool kIsAdditive = true;
   static constexpr int kTables = 0, kSums = 0;  // the sums' tables are among the tables
+  static constexpr int kPairTable = -1;         // one that it reads `by_pair`, and its type
+  using PairType = float;
 
   // A logit is `in_units` times `unit`, which the softmax folds into its exponent's factor.
   template <typename Real>
@@ -108,11 +112,14 @@ struct Pair {
   // On a tile's streamed axis, how far it is from the thread's first place, which is even. The
   // compiler knows these, and makes them part of the load instructions.
   int query_step = -1, key_step = -1;
+  // If the kernel has loaded the entry of Program::kPairTable already: it is in the upper half.
+  bool is_staged = false;
+  uint32_t staged = 0;
 
   template <typename Stored>
   JSA_DEVICE auto load(int table, int row, int column) const {
-    if constexpr (std::is_same_v<Stored, __nv_bfloat16>) {
-      return __uint_as_float(uint32_t{__ldg(find<uint16_t>(table, row, column))} << 16);
+    if constexpr (sizeof(Stored) == 2) {
+      return widen<Stored>(uint32_t{__ldg(find<uint16_t>(table, row, column))} << 16);
     } else {
       using Bits = std::conditional_t<sizeof(Stored) == 1, uint8_t, Stored>;
       return +__ldg(find<Bits>(table, row, column));
@@ -129,14 +136,45 @@ struct Pair {
     return entry<T>(table, key, key_step);
   }
 
+  template <typename Stored>
+  JSA_DEVICE float by_pair(int table) const {
+    if (is_staged && table == Program::kPairTable) return widen<Stored>(staged);
+    if (key_step < 0) return load<Stored>(table, query, key);
+    using Two = std::conditional_t<sizeof(Stored) == 2, uint32_t, float2>;
+    const Table& t = tables.table[table];
+    const int column = lesser(key - key_step % 2, t.columns - 2);
+    const Two two = __ldg(reinterpret_cast<const Two*>(find<Stored>(table, query, 0) + column));
+    if constexpr (sizeof(Stored) == 2) {
+      return widen<Stored>(key_step % 2 ? two & 0xFFFF0000 : two << 16);
+    } else {
+      return key_step % 2 ? two.y : two.x;
+    }
+  }
+
   template <typename Real>
   JSA_DEVICE void sum(int table, int row, int column, Real term) const {
-    add_atomically(*find<Real>(table, row, column), term);
+    Real* const total = find<Real>(table, row, column);
+    if constexpr (sizeof(Real) == 4) {
+      // An `if` would become a branch for each pair.
+      asm volatile(
+          "{\n.reg .pred p;\nsetp.neu.f32 p, %1, 0f00000000;\n"
+          "@p red.global.add.f32 [%0], %1;\n}" ::"l"(total),
+          "f"(term));
+    } else if (term != 0) {
+      add_atomically(*total, term);
+    }
   }
 
   template <typename Real>
   JSA_DEVICE void exact_sum(int table, int row, int column, Real term) const {
-    find<ExactSum<Real>>(table, row, column)->add(term);
+    if (term != 0) find<ExactSum<Real>>(table, row, column)->add(term);
+  }
+
+  // From the upper 16 bits.
+  template <typename Stored>
+  JSA_DEVICE static float widen(uint32_t bits) {
+    if (std::is_same_v<Stored, __half>) return float(bit_cast<__half>(uint16_t(bits >> 16)));
+    return __uint_as_float(bits);
   }
 
   template <typename T>

@@ -56,6 +56,7 @@ class StepScores {
   using Fragment = Real[kColumns / 2];
   using Values = QueryValues<kOwn, Real, kColumns / 2>;
   using Kept = KeptEntries<kColumns>;
+  using Sums = FragmentSums<Real, kOwn, kColumns, Pairs>;
 
  public:
   // Make it while the product runs: it finds out what dropout drops.
@@ -71,12 +72,17 @@ class StepScores {
     if (Program::kKeeps) kept.narrow([&](int i) { return Program::keeps(pairs_.at(i)); });
   }
 
-  // Returns what the entries must yet be multiplied by.
-  JSA_DEVICE Real to_logits(Fragment& products) const {
+  // Returns what the entries must yet be multiplied by. `amend(pair, entry)` may add to a Pair.
+  template <typename Amend>
+  JSA_DEVICE Real to_logits(Fragment& products, const Amend& amend) const {
     JSA_UNROLL
     for (int i = 0; Program::kChangesScores && i < kColumns / 2; ++i)
-      products[i] = Program::in_units(pairs_.at(i), products[i], scale());
+      products[i] = Program::in_units(amend(pairs_.at(i), i), products[i], scale());
     return Program::unit(scale());
+  }
+
+  JSA_DEVICE Real to_logits(Fragment& products) const {
+    return to_logits(products, [](const Pair& pair, int) { return pair; });
   }
 
   // Ahead of `to_logits`, from the products' tangent to the logits'.
@@ -102,29 +108,38 @@ class StepScores {
   JSA_DEVICE void pull_back(const Problem& p, Fragment& products, Fragment& gradient,
                             const Kept& kept, bool partial, const Real* shift, const Real* delta,
                             const Statistics<Real>* large, bool adds) const {
-    drop_out(gradient);
-    const Values deltas(delta);
-    JSA_UNROLL
-    for (int i = 0; i < kColumns / 2; ++i)
-      gradient[i] = fma(gradient[i], boost_of<Real>(p), -deltas[i]);
-
-    if constexpr (Program::kChangesScores || Program::kSums) {
-      FragmentSums<Real, kOwn, kColumns, Pairs> sums(pairs_, adds);
+    if constexpr (Program::kIsAdditive) {
+      to_weights(products, to_logits(products), kept, partial, Values(shift), large);
+      to_gradient(p, products, gradient, Values(delta), adds);
+    } else {
+      center(p, gradient, Values(delta));
+      Sums sums(pairs_, adds);
       if (__builtin_expect(large != nullptr, false)) {
         weigh</*kHasLarge=*/true>(products, gradient, kept, Values(shift), large, sums);
       } else {
         weigh</*kHasLarge=*/false>(products, gradient, kept, Values(shift), large, sums);
       }
-      if (kOwn == kSummedBy) sums.finish();
-    } else {
-      if (partial) kept.drop_others(products);
-      if (__builtin_expect(large != nullptr, false))
-        shift_large_rows<T, kOwn>(products, scale(), large);
-      recompute_weights<T>(products, scale(), Values(shift));
-      JSA_UNROLL
-      for (int i = 0; i < kColumns / 2; ++i) gradient[i] *= products[i];
+      finish(products, sums);
     }
-    if (kOwn == Axis::kKey) drop_out(products);
+  }
+
+  // For an additive program, `pull_back` is `to_logits` and these two. Only the last needs the
+  // weights' gradient, whose product can run meanwhile.
+  JSA_DEVICE static void to_weights(Fragment& logits, Real unit, const Kept& kept, bool partial,
+                                    const Values& shift, const Statistics<Real>* large) {
+    if (partial) kept.drop_others(logits);
+    if (__builtin_expect(large != nullptr, false)) shift_large_rows<T, kOwn>(logits, unit, large);
+    recompute_weights<T>(logits, unit, shift);
+  }
+
+  JSA_DEVICE void to_gradient(const Problem& p, Fragment& weights, Fragment& gradient,
+                              const Values& delta, bool adds) const {
+    center(p, gradient, delta);
+    Sums sums(pairs_, adds);
+    JSA_UNROLL
+    for (int i = 0; i < kColumns / 2; ++i)
+      gradient[i] = derive(i, 0, weights[i], gradient[i], sums);
+    finish(weights, sums);
   }
 
   // The same for a tile. Its first query has `first_row` in the workspace.
@@ -138,23 +153,41 @@ class StepScores {
   }
 
  private:
+  JSA_DEVICE void center(const Problem& p, Fragment& gradient, const Values& delta) const {
+    drop_out(gradient);
+    JSA_UNROLL
+    for (int i = 0; i < kColumns / 2; ++i)
+      gradient[i] = fma(gradient[i], boost_of<Real>(p), -delta[i]);
+  }
+
+  // The score's gradient, from the weight's less delta.
+  JSA_DEVICE Real derive(int entry, Real product, Real weight, Real centered, Sums& sums) const {
+    // Gathered keys that key_mask excludes are not cleared, and may hold NaN.
+    constexpr bool kMaySpread = !Pairs::kInOrder && (Program::kSums || !Program::kIsAdditive);
+    const Real d_logit = kMaySpread && weight == 0 ? 0 : weight * centered;
+    Real terms[greater(Program::kSums, 1)];
+    const Real d_score = Program::derivative(pairs_.at(entry), product, scale(), d_logit, terms);
+    if (kOwn == kSummedBy) sums.take(entry, product, terms);
+    return d_score;
+  }
+
+  JSA_DEVICE void finish(Fragment& weights, Sums& sums) const {
+    if (kOwn == kSummedBy) sums.finish();
+    if (kOwn == Axis::kKey) drop_out(weights);
+  }
+
   // An entry at a time, so that what the logit and its derivative share holds no registers.
-  template <bool kHasLarge, typename Sums>
+  template <bool kHasLarge>
   JSA_DEVICE void weigh(Fragment& products, Fragment& gradient, const Kept& kept,
                         const Values& shift, const Statistics<Real>* large, Sums& sums) const {
     const Real unit = Program::unit(scale());
     JSA_UNROLL
     for (int i = 0; i < kColumns / 2; ++i) {
-      const Pair pair = pairs_.at(i);
-      Real logit = Program::in_units(pair, products[i], scale());
+      Real logit = Program::in_units(pairs_.at(i), products[i], scale());
       logit = kept.has(i) ? logit : -INFINITY;
       if (kHasLarge) logit = shifted_if_large<T>(logit, unit, large[query_of<kOwn>(i)]);
       const Real weight = Base<T>::power(fma(logit, unit * Base<T>::kPerLogit, -shift[i]));
-      // Gathered keys that key_mask excludes are not cleared, and may hold NaN.
-      const Real d_logit = !Pairs::kInOrder && weight == 0 ? 0 : weight * gradient[i];
-      Real terms[greater(Program::kSums, 1)];
-      gradient[i] = Program::derivative(pair, products[i], scale(), d_logit, terms);
-      if (kOwn == kSummedBy) sums.take(i, products[i], terms);
+      gradient[i] = derive(i, products[i], weight, gradient[i], sums);
       products[i] = weight;
     }
   }

@@ -1,6 +1,7 @@
 // How a call is cut into work items, and an item into steps.
 #pragma once
 
+#include "common/program.h"
 #include "common/tile_walk.h"
 #include "cuda/workspace.h"
 
@@ -22,6 +23,9 @@ struct Schedule {
   // In heads, counted across examples. The last section may be smaller.
   Divisor section_size, last_section_size;
   Divisor lines_per_section;
+  // Examples that share a head's large table run side by side, so that they find it in L2. This is
+  // their number, or 1.
+  Divisor side_by_side;
 
   template <Axis kOwn>
   static Schedule make(const AttentionParams& p, int l2_bytes, int heads, int own_rows) {
@@ -41,7 +45,17 @@ struct Schedule {
             Divisor(kTile / own_rows),
             Divisor(section_size),
             Divisor((all_heads - 1) % section_size + 1),
-            Divisor(section_size * lines)};
+            Divisor(section_size * lines),
+            Divisor(shares_large_table(p, l2_bytes) ? p.batch : 1)};
+  }
+
+  static bool shares_large_table(const AttentionParams& p, int l2_bytes) {
+    const ScoreProgram* const program = p.scores.program;
+    for (int n = 0; program && n < program->num_tables; ++n) {
+      const Table& table = program->tables[n];
+      if (table.batch.count == 1 && table.heads > 1 && table.size() > l2_bytes / 8) return true;
+    }
+    return false;
   }
 
   __device__ WorkItem item(const AttentionParams& p, const TileLists& lists, int index) const {
@@ -51,10 +65,10 @@ struct Schedule {
     const bool is_last = section_start + section_size.value() >= p.batch * heads.value();
     const Divisor& size = is_last ? last_section_size : section_size;
     index -= section_start * lists.num_lines;
-    const int head = section_start + index % size;
+    const int number = section_start + index % size, head = number / side_by_side;
 
     WorkItem item;
-    item.batch = head / heads;
+    item.batch = head / heads + number % side_by_side;
     item.num_heads = heads_per_item;
     item.first_head = head % heads * item.num_heads;
     const int line = line_by_rank(lists, item.batch, item.first_head, index / size);

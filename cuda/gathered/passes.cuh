@@ -293,7 +293,7 @@ __global__ void __launch_bounds__(Mma::kThreads,
             {tables, kOwnsKeys ? rows[f].with_head(head) : rows[f], step});
         if (step.is_partial) program.narrow(kept[f]);
         if (Program::kSums) kept[f].narrow([&](int i) { return rows[f].tokens[half_of(i)] >= 0; });
-        program.pull_back(p, weights[f], d_scores[f], kept[f], step.is_partial,
+        program.pull_back(p, weights[f], d_scores[f], kept[f], step.is_partial || Program::kSums,
                           numbers(shared.shift, f), numbers(shared.delta, f),
                           any_large ? numbers(shared.large, f) : nullptr, first_column == 0);
       } else {

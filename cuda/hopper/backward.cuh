@@ -91,10 +91,12 @@ JSA_DEVICE void produce_keys(const BackwardParams& p, Operand<C::kMayMove> key,
 }
 
 // Two producers share each stage of queries. Each brings one tile, and one number for each query.
+// The one with `tables` prefetches those.
 template <typename C, typename Tile>
 JSA_DEVICE void produce_by_query(const BackwardParams& p, Operand<C::kMayMove> operand,
                                  const void* numbers, Tile (&tiles)[C::kStages],
-                                 float (&staged)[C::kStages][C::kStepQueries], Storage<C>& shared) {
+                                 float (&staged)[C::kStages][C::kStepQueries], Storage<C>& shared,
+                                 const Tables* tables = nullptr) {
   Cursor<C::kStages> place;
   shared.steps.for_each([&](const PostedStep& step) {
     if (step.flags & kNothing) return;
@@ -104,6 +106,7 @@ JSA_DEVICE void produce_by_query(const BackwardParams& p, Operand<C::kMayMove> o
       load_array(staged[place.stage()], static_cast<const float*>(numbers) + row, loaded);
     operand.load(tiles[place.stage()], {step.batch, step.start, step.head}, loaded);
     shared.query_ring.commit(place);
+    if (tables) prefetch_tables<Axis::kKey, C::kOwnKeys, C::kStepQueries>(p, *tables, step);
   });
 }
 
@@ -168,40 +171,53 @@ class Consumer {
     const StepScores<T, Axis::kKey, C::kStepQueries> program(
         {p_, tables_, step.scores(p_, tables_), at});
     if (flags_ & kMasked) program.narrow(kept);
+    // It has the registers of the second product, which then waits until the logits are made.
+    StagedTable<Axis::kKey, C::kStepQueries> staged;
+    constexpr bool kStagesTable = decltype(staged)::kIsUsed && Program::kIsAdditive;
+    if (kStagesTable) staged.start_loads(tables_, step.scores(p_, tables_), at);
 
     float weights[kScores], d_scores[kScores];
     shared_.query_ring.wait(query_place_);
     const Values shift(shared_.shift[stage]);
     start_a_bt<T>(weights, shared_.key[key_place_.stage()], first_key, shared_.query[stage]);
-    start_a_bt<T>(d_scores, shared_.value[key_place_.stage()], first_key, shared_.d_out[stage]);
+    const auto start_d_weights = [&] {
+      start_a_bt<T>(d_scores, shared_.value[key_place_.stage()], first_key, shared_.d_out[stage]);
+    };
+    if (!kStagesTable) start_d_weights();
     if ((flags_ & (kPartial | kMasked)) == kPartial) {
       const uint32_t* const bits = step.mask.plan_bits;
       __builtin_assume(__isGlobal(bits));
       kept.load_plan_bits(bits, own_row() + step.own_start, step.start);
     }
-    wait_for_products<1>();
+    if (kStagesTable) {
+      wait_for_background_reads();
+      staged.rearrange(shared_.staging[warp_]);
+    }
+    wait_for_products<kStagesTable ? 0 : 1>();
     settle(weights);
-    if constexpr (kOnlyDrops) {
-      const float scale = Program::kIsCompiled ? program.scale() : scale_;
+    if constexpr (Program::kIsAdditive) {
+      const float unit = Program::kIsCompiled ? program.to_logits(weights, staged) : scale_;
+      if (kStagesTable) settle(weights), start_d_weights();
       if (flags_ & (kPartial | kLarge)) {
         kept.drop_others(weights);
         if ((flags_ & kLarge) && any_large_row<Axis::kKey, kScores>(shared_.shift[stage]))
-          shift_large_rows<T, Axis::kKey>(weights, scale, workspace_.statistics, first_row(step));
+          shift_large_rows<T, Axis::kKey>(weights, unit, workspace_.statistics, first_row(step));
       }
-      recompute_weights<T>(weights, scale, shift);
+      recompute_weights<T>(weights, unit, shift);
     }
     if (kAfterAnother) wait_for_d_scores();
     wait_for_products<0>();
     settle(d_scores);
-    if constexpr (kOnlyDrops) {
-      pull_back_softmax(d_scores, weights, Values(shared_.delta[stage]));
+    const bool adds = !C::kShareKeys || group() == 0;
+    if constexpr (Program::kIsAdditive) {
+      program.to_gradient(p_, weights, d_scores, Values(shared_.delta[stage]), adds);
     } else {
       const auto* const large =
           flags_ & kLarge
               ? large_rows<Axis::kKey, kScores>(shared_.shift[stage], workspace_, first_row(step))
               : nullptr;
       program.pull_back(p_, weights, d_scores, kept, flags_ & kPartial, shared_.shift[stage],
-                        shared_.delta[stage], large, /*adds=*/!C::kShareKeys || group() == 0);
+                        shared_.delta[stage], large, adds);
     }
     uint32_t packed_weights[kScores / 2], packed_d_scores[kScores / 2];
     pack<T>(packed_d_scores, d_scores);
@@ -374,7 +390,7 @@ __global__ void __launch_bounds__(kThreads, 1)
           produce_keys(p, {p.key, maps.key}, {p.value, maps.value}, shared);
         } else if (producer == 2) {
           produce_by_query(p, {p.query, maps.query}, workspace.shift, shared.query, shared.shift,
-                           shared);
+                           shared, &tables);
         } else {
           produce_by_query(p, {p.d_out, maps.d_out}, workspace.delta, shared.d_out, shared.delta,
                            shared);

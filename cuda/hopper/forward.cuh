@@ -112,6 +112,9 @@ class Consumer {
     constexpr bool kAfterAnother = kKind != Kind::kOpening;
     constexpr bool kInSlices = kKind == Kind::kPlain && C::kSlicesValues;
     if (!C::kMayMask) flags &= ~kMasked;
+    const PostedStep& step = shared_.steps[step_place_];
+    StagedTable<Axis::kQuery, C::kStepKeys> staged;
+    if (staged.kIsUsed) staged.start_loads(tables_, step.scores(p_, tables_), origin(step));
     if (flags & kFirst) shared_.query_ring.wait(query_place_);
     shared_.key_ring.wait(key_place_);
 
@@ -123,8 +126,7 @@ class Consumer {
     if (kAfterAnother && !kInSlices) start_add_a_b<T>(out_, weights_, values());
     if (!kInSlices) pass_turn(group());
 
-    const PostedStep& step = shared_.steps[step_place_];
-    const Origin at{step.batch, step.head, step.own_start + 16 * warp_, step.start};
+    const Origin at = origin(step);
     KeptEntries<C::kStepKeys> kept;
     load_kept<Axis::kQuery>(
         kept, p_, step, flags, at,
@@ -143,12 +145,13 @@ class Consumer {
     }
     shared_.steps.pop(step_place_);
     const uint32_t next_flags = shared_.steps.wait(step_place_);
+    staged.rearrange(shared_.staging[warp_]);
 
     wait_for_products<kAfterAnother && !kInSlices ? 1 : 0>();
     settle(scores);
     shared_.key_ring.release(key_place_);
     if (flags & kLast) shared_.query_ring.release(query_place_);
-    const float unit = Program::kIsCompiled ? program.to_logits(scores) : scale_;
+    const float unit = Program::kIsCompiled ? program.to_logits(scores, staged) : scale_;
     if (flags & kPartial) kept.drop_others(scores);
     float correction[2];
     uint32_t weights[C::kStepKeys / 4];
@@ -185,6 +188,10 @@ class Consumer {
     }
     if ((flags & kMasked) && p_.masking.key_mask) clear_excluded_values(at);
     return next_flags;
+  }
+
+  JSA_DEVICE Origin origin(const PostedStep& step) const {
+    return {step.batch, step.head, step.own_start + 16 * warp_, step.start};
   }
 
   // A weight of zero does not stop a NaN inside a product. Each warpgroup clears all such rows.
@@ -267,7 +274,7 @@ __global__ void __launch_bounds__(kThreads, 1)
           produce_queries(p, {p.query, maps.query}, shared);
         } else if (producer == 2) {
           produce_by_key<C::kMayMove>(p, {p.key, maps.key}, shared.steps, shared.key,
-                                      shared.key_ring);
+                                      shared.key_ring, &tables);
         } else {
           produce_by_key<C::kMayMove>(p, {p.value, maps.value}, shared.steps, shared.value,
                                       shared.value_ring);

@@ -2,7 +2,7 @@
 // otherwise row by row, by cp.async, into the same layout.
 #pragma once
 
-#include "cuda/hopper/scheduler.cuh"
+#include "cuda/hopper/tables.cuh"
 
 namespace jsa::cuda::hopper {
 
@@ -97,14 +97,17 @@ struct Operand {
   }
 };
 
+// With `tables`, it also prefetches those.
 template <bool kMayMove = true, typename Tile, int kStages>
 JSA_DEVICE void produce_by_key(const AttentionParams& p, Operand<kMayMove> operand,
-                               StepQueue& steps, Tile (&tiles)[kStages], Ring<kStages>& ring) {
+                               StepQueue& steps, Tile (&tiles)[kStages], Ring<kStages>& ring,
+                               const Tables* tables = nullptr) {
   Cursor<kStages> place;
   steps.for_each([&](const PostedStep& step) {
     const TileOrigin origin{step.batch, step.start, p.key_head(step.head)};
     operand.load(tiles[place.stage()], origin, ring.acquire(place));
     ring.commit(place);
+    if (tables) prefetch_tables<Axis::kQuery, kTile, Tile::kRows>(p, *tables, step);
   });
 }
 

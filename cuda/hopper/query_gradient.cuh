@@ -72,23 +72,46 @@ JSA_DEVICE void consume(const BackwardParams& p, const Tables& tables, const Wor
     const StepScores<T, Axis::kQuery, C::kStepKeys> program(
         {p, tables, step.scores(p, tables), at});
     if (flags & kMasked) program.narrow(kept);
+    // It has the registers of the second product, which then waits until the logits are made.
+    StagedTable<Axis::kQuery, C::kStepKeys> staged;
+    constexpr bool kStagesTable = decltype(staged)::kIsUsed && Program::kIsAdditive;
+    if (kStagesTable) staged.start_loads(tables, step.scores(p, tables), at);
+    const int64_t row = workspace_row(p, at.batch, at.head, at.own);
+    const float* const shift = static_cast<float*>(workspace.shift) + row;
+    const float* const delta = static_cast<float*>(workspace.delta) + row;
+    const QueryValues<Axis::kQuery, float, C::kStepKeys / 2> shifts(shift), deltas(delta);
 
     float weights[C::kStepKeys / 2], d_scores[C::kStepKeys / 2];
+    const int first_row = consumer_warp / 4 * 64;
+    const auto start_d_weights = [&] {
+      shared.value_ring.wait(value_place);
+      start_a_bt<T>(d_scores, shared.d_out, first_row, shared.value[value_place.stage()]);
+    };
     if (flags & kFirst) shared.query_ring.wait(query_place);
     shared.key_ring.wait(key_place);
-    shared.value_ring.wait(value_place);
-    start_a_bt<T>(weights, shared.query, consumer_warp / 4 * 64, shared.key[key_place.stage()]);
-    start_a_bt<T>(d_scores, shared.d_out, consumer_warp / 4 * 64,
-                  shared.value[value_place.stage()]);
-    wait_for_products<0>();
+    start_a_bt<T>(weights, shared.query, first_row, shared.key[key_place.stage()]);
+    if (!kStagesTable) start_d_weights();
+    const auto* const large = large_rows<Axis::kQuery, C::kStepKeys / 2>(shift, workspace, row);
+    if (kStagesTable) staged.rearrange(shared.staging[consumer_warp]);
+    wait_for_products<kStagesTable ? 0 : 1>();
     settle(weights);
+    if (Program::kOnlyMeasures) shared.key_ring.release(key_place);
+    if constexpr (Program::kIsAdditive) {
+      const float unit = program.to_logits(weights, staged);
+      if (kStagesTable) settle(weights), start_d_weights();
+      program.to_weights(weights, unit, kept, flags & kPartial, shifts, large);
+      settle(weights);
+    }
+    wait_for_products<0>();
     settle(d_scores);
     shared.value_ring.release(value_place);
     if (flags & kLast) shared.query_ring.release(query_place);
-
-    const int64_t row = workspace_row(p, at.batch, at.head, at.own);
-    if (Program::kOnlyMeasures) shared.key_ring.release(key_place);
-    program.pull_back(p, weights, d_scores, kept, flags & kPartial, workspace, row, /*adds=*/true);
+    if constexpr (Program::kIsAdditive) {
+      program.to_gradient(p, weights, d_scores, deltas, /*adds=*/true);
+    } else {
+      program.pull_back(p, weights, d_scores, kept, flags & kPartial, shift, delta, large,
+                        /*adds=*/true);
+    }
     if (Program::kOnlyMeasures) continue;
     uint32_t packed[C::kStepKeys / 4];
     pack<T>(packed, d_scores);
@@ -122,7 +145,7 @@ __global__ void __launch_bounds__(kThreads, 1)
         if (producer == 1) {
           produce_queries({p.query, maps.query}, {p.d_out, maps.d_out}, shared);
         } else if (producer == 2) {
-          produce_by_key(p, {p.key, maps.key}, shared.steps, shared.key, shared.key_ring);
+          produce_by_key(p, {p.key, maps.key}, shared.steps, shared.key, shared.key_ring, &tables);
         } else {
           produce_by_key(p, {p.value, maps.value}, shared.steps, shared.value, shared.value_ring);
         }

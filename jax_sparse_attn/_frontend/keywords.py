@@ -15,6 +15,7 @@ import numpy as np
 from .._backends.operands import accumulator_dtype
 from .._inputs import checked_array, concrete_array, is_traced
 from .._patterns.indices import integers, saturate
+from .._scores.elementwise import NARROW
 from .segment_ids import as_int32
 
 
@@ -72,7 +73,7 @@ def check_keywords(
         array = checked_array(name, value)
         if array.dtype == bool or jnp.iscomplexobj(array):
             raise TypeError(f"{name} must hold real numbers, got dtype {array.dtype}; see mask=")
-        kept_narrow = name == "bias" and array.dtype == jnp.bfloat16 and dtype != np.float64
+        kept_narrow = name == "bias" and array.dtype in NARROW and dtype != np.float64
         return array if kept_narrow else array.astype(accumulator_dtype(dtype))
 
     def by_head(name: str) -> Any:

@@ -18,6 +18,9 @@ _RENAMED = {"add_any": "add", "and": "bitwise_and", "or": "bitwise_or", "xor": "
 _OF_THE_BITS = frozenset({"bitcast_convert_type", "nextafter"})
 _OF_UNSIGNED_BITS = frozenset({"shift_right_logical", "population_count"})
 
+# Kernels read tables of these as they are.
+NARROW = jnp.dtype(jnp.bfloat16), np.dtype(np.float16)
+
 
 def wide(dtype: Any) -> np.dtype[Any]:
     """What a node holds it in."""

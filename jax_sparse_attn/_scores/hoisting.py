@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._inputs import Shape
-from .elementwise import wide
+from .elementwise import NARROW, wide
 from .evaluate import evaluate
 from .nodes import BATCH, COMPARISONS, HEAD, INT, KEY, OFFSET, QUERY, ZERO, Node, load, op, ordered
 
@@ -57,7 +57,7 @@ class Tables:
         @functools.cache
         def flat(number: int) -> jax.Array:
             array = jnp.asarray(closed_over[number])
-            array = array if array.dtype == jnp.bfloat16 else array.astype(wide(array.dtype))
+            array = array if array.dtype in NARROW else array.astype(wide(array.dtype))
             return array.reshape(*(1,) * (rank - 1), -1)
 
         def table(x: Node, known: dict[Node, Any]) -> jax.Array:

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..._scores.nodes import Node, node, ordered
+from ..._scores.elementwise import wide
+from ..._scores.nodes import INT, Node, node, ordered
+from .kernel_names import CUDA_FLOATS
 from .program_code import SUMS, Code
 
-_TYPES = {"float32": "float", "float64": "double", "bfloat16": "__nv_bfloat16", "bool": "bool"}
+_TYPES = CUDA_FLOATS | {"bool": "bool"}
 _TYPES |= {name: f"{name}_t" for name in ("int32", "uint32", "int64", "uint64")}
 _LEAVES = {"query": "at.query", "key": "at.key", "place": "at.place", "direction": "direction"}
 _OF_A_PRODUCT = "const Pair& at, Real product, Real scale"
@@ -33,10 +35,15 @@ def program_source(code: Code, is_narrow: bool) -> str:
         "bool kSurvives": survives is not None,
         "bool kReadsQuery": "query" in reads,
         "bool kReadsKey": "key" in reads,
+        "bool kIsAdditive": not _is_changed(derivative)
+        and all(x.args[2].depends <= {"direction"} and "score" not in x.depends for x in sums),
         "int kTables": 1 + max((x.data for x in code.operations if x.reads_table), default=-1),
         "int kSums": len(sums),
     }
     members = [f"static constexpr {name} = {int(value)};" for name, value in constants.items()]
+    if by_pair := [x.data for x in nodes if x.name == "by_pair"]:
+        members.append(f"static constexpr int kPairTable = {by_pair[0][0]};")
+        members.append(f"using PairType = {_TYPES[by_pair[0][1]]};")
 
     def define(signature: str, *statements: str) -> None:
         template = ", ".join(f"typename {x}" for x in ("Pair", "Real") if x in signature)
@@ -102,6 +109,8 @@ class _Writer:
                 return f"at.template load<{_TYPES[x.data[1]]}>({x.data[0]}, {', '.join(args)})"
             case "by_query" | "by_key":
                 return f"at.template {x.name}<{kind}>({x.data[0]})"
+            case "by_pair":
+                return f"at.template by_pair<{_TYPES[x.data[1]]}>({x.data[0]})"
             case "convert":
                 return f"op::convert<{kind}>({args[0]})"
             case "bitcast":
@@ -133,7 +142,7 @@ class _Writer:
 def _nodes_of(code: Code) -> list[Node]:
     nodes: list[Node] = []
     for x in code.operations:
-        dtype = np.dtype({"bfloat16": "float32", "bool": "int32"}.get(x.type, x.type))
+        dtype = INT if x.type == "bool" else wide(np.dtype(x.type))
         data: object = x.data if x.name in SUMS else (x.data, x.type) if x.reads_table else None
         if x.name == "literal":
             data = np.int64(x.data).astype(f"i{dtype.itemsize}").tobytes()
@@ -142,7 +151,7 @@ def _nodes_of(code: Code) -> list[Node]:
 
 
 def _is_changed(derivative: Node | None) -> bool:
-    """As by `stop_gradient`, which leaves the logit as it is."""
+    """As by `stop_gradient`, though that leaves the logit as it is."""
     return derivative is not None and derivative.name != "direction"
 
 

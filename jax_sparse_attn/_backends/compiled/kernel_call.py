@@ -41,7 +41,8 @@ def call_kernels(
     assert call.platform is not None
     call.options.kernels(call.platform)  # Raises if they were not built.
     batch, (lists, tables) = types[0].shape[:rank], plan_operands(route, problem)
-    code, read = encode(problem.program, inputs.tables, pads_vectors=call.platform == "cuda")
+    on_gpu = call.platform == "cuda"
+    code, read = encode(problem.program, inputs.tables, on_gpu, on_gpu and route.blocks is None)
     tables = {f"table{n}": x for n, x in enumerate(read)} | _keyword_tables(problem) | tables
     tables = {name: x for name, x in tables.items() if x is not None}
     operands = [*map(ByToken, inputs[:3]), *lists, *map(ByToken, more), *tables.values()]
@@ -58,7 +59,7 @@ def call_kernels(
             operands.append(jnp.broadcast_to(table, leading + table.shape[-3:]))
             names.append(name)
     results: list[Any] = [*map(ByToken, types), *sums]
-    if call.platform == "cuda":
+    if on_gpu:
         results.append(Scratch(route.scratch, accumulator_dtype(call.dtype), _COUNTER_WORDS))
     portable, hopper = (
         kernels_to_compile(route, kernels, problem.program, masks="indices" in tables)

@@ -7,7 +7,12 @@ from ..._scores.program import Program
 from ..route import Kernels, Route
 
 _UNUSED = "-"
-_TYPES = {"bfloat16": "__nv_bfloat16", "float16": "__half", "float32": "float", "float64": "double"}
+CUDA_FLOATS = {
+    "bfloat16": "__nv_bfloat16",
+    "float16": "__half",
+    "float32": "float",
+    "float64": "double",
+}
 
 _HOPPER = "hopper::{0}::{1}_kernel<hopper::{0}::Config<{{T}}, {{size}}{2}>>"
 _MMA = "mma::{0}_pass::{0}_kernel<mma::{0}_pass::Config<{{T}}, {{size}}>{1}>"
@@ -93,5 +98,5 @@ def parse(name: str) -> tuple[str, str, str] | None:
         return None
     kind, dtype, size, flag = name.split(",")
     header, kernel = KINDS[kind]
-    values = {"T": _TYPES[dtype], "size": int(size), "flag": str(bool(int(flag))).lower()}
+    values = {"T": CUDA_FLOATS[dtype], "size": int(size), "flag": str(bool(int(flag))).lower()}
     return f"cuda/{header}.cuh", kernel.format(**values), dtype

@@ -31,7 +31,7 @@ def attend(platform: str, options: PagedOptions, inputs: Inputs, paging: Paging)
         shape, dtype = (1,) * (rank + 3), accumulator_dtype(inputs.query.dtype)
         return jnp.full(shape, otherwise, dtype) if x is None else x
 
-    code, tables = encode(options.program, inputs.tables, pads_vectors=False)
+    code, tables = encode(options.program, inputs.tables)
     dense = *inputs[:3], *(table(x, 1) for x in paging.page_scales[1:3])
     sizes = {
         "page_size": options.page_size,

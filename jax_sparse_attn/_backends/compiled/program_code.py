@@ -7,17 +7,18 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from ..._scores.elementwise import wide
 from ..._scores.nodes import BOOL, INT, KEY, QUERY, ZERO, Node, ordered
 from ..._scores.program import Program
 from ...masks._boxes import TILE
 from ..extensions import cpu_module
+from ..route import ROW_MULTIPLE
 from .call_operands import pad_to
 
 # As in `Type`.
-TYPES = ("float32", "float64", "int32", "uint32", "int64", "uint64", "bfloat16", "bool")
+TYPES = ("float32", "float64", "int32", "uint32", "int64", "uint64", "bfloat16", "float16", "bool")
 SUMS = ("sum", "exact_sum")
 # A kernel's arguments hold them.
 _MOST_TABLES = 192
@@ -31,7 +32,7 @@ class Operation(NamedTuple):
 
     @property
     def reads_table(self) -> bool:
-        return self.name in ("load", "by_query", "by_key", *SUMS)
+        return self.name in ("load", "by_query", "by_key", "by_pair", *SUMS)
 
 
 class Code(NamedTuple):
@@ -47,17 +48,28 @@ class Code(NamedTuple):
 
 
 def encode(
-    program: Program | None, tables: Sequence[Any], pads_vectors: bool
+    program: Program | None,
+    tables: Sequence[Any],
+    pads_vectors: bool = False,
+    pads_pairs: bool = False,
 ) -> tuple[bytes, list[jax.Array]]:
     """Also returns the tables that it reads.
 
     With `pads_vectors`, those by query or by key fill whole tiles, so that no index needs a clamp.
+    With `pads_pairs`, the rows of those by pair can be loaded in pieces of 16 bytes.
     """
     if program is None:
         return b"", []
     nodes = ordered(program.outputs)
     numbers: dict[Node | None, int] = {x: n for n, x in enumerate(nodes)}
-    kinds = {x: _kind_of_load(x) if pads_vectors else "load" for x in nodes if x.name == "load"}
+    special = {(QUERY, ZERO): "by_query", (ZERO, KEY): "by_key"} if pads_vectors else {}
+    kinds = {
+        x: "by_pair"
+        if pads_pairs and x.args == (QUERY, KEY) and x.dtype == np.float32
+        else special.get((x.args[0], x.args[1]), "load")
+        for x in nodes
+        if x.name == "load"
+    }
     read = [*dict.fromkeys((x.data, kind) for x, kind in kinds.items())]
     operands = [_as_operand(tables[number], kind) for number, kind in read]
     if (count := len(read) + len(program.sums)) > _MOST_TABLES:
@@ -95,12 +107,10 @@ def _names() -> list[str]:
     return names.split()
 
 
-def _kind_of_load(x: Node) -> str:
-    return {(QUERY, ZERO): "by_query", (ZERO, KEY): "by_key"}.get((x.args[0], x.args[1]), "load")
-
-
 def _as_operand(table: jax.Array, kind: str) -> jax.Array:
     if kind == "load":
         return table
-    wider = {BOOL: INT, jnp.dtype(jnp.bfloat16): np.dtype(np.float32)}.get(table.dtype, table.dtype)
+    if kind == "by_pair":
+        return pad_to(table, ROW_MULTIPLE)
+    wider = INT if table.dtype == BOOL else wide(table.dtype)
     return pad_to((table.mT if kind == "by_query" else table).astype(wider), TILE)
