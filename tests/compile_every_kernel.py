@@ -85,6 +85,8 @@ def test_the_largest_logit_and_the_weights_of_a_union(name):
 
 def test_every_operation():
     requests = [*map(of_random_program, range(random_programs.COUNT))]
+    bias = np.zeros((ROUTES["tiles"][3]["T"], ROUTES["tiles"][3]["S"]), jnp.bfloat16)
+    requests += [x for x in requests_on("tiles", lambda x: {"bias": x}, bias) if x[2] == 90]
     used = {x.name for program, *_ in requests for x in program_code.decode(program).operations}
     # Older JAX writes it with log.
     unreachable = set() if hasattr(jax.lax, "log2_p") else {"log2"}

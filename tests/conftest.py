@@ -3,7 +3,7 @@ import importlib.metadata
 import os
 import sys
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 # Set before JAX starts: test processes share one GPU, and some tests need several CPU devices.
@@ -114,17 +114,15 @@ def beyond_the_sample(items):
 
 
 def other_half(items, half):
-    """A test's cases are dealt out to the halves, and so are the examples and the recipes."""
-    by_test, left_out = defaultdict(list), set()
-    for item in items:
-        if item.path.name not in QUICK and half != "both":
-            is_example = item.path.name in ("test_programs.py", "test_recipes.py")
-            by_test[item.path if is_example else item.function].append(item)
+    """A test's cases are dealt out to the halves, and so are a file's tests of one case."""
+    slow = [x for x in items if x.path.name not in QUICK and half != "both"]
+    sizes, hands, left_out = Counter(x.function for x in slow), defaultdict(list), set()
+    for item in slow:
+        hands[item.function if sizes[item.function] > 1 else item.path].append(item)
 
-    for cases in by_test.values():
-        if len(cases) > 1:
-            shuffled = sorted(cases, key=lambda x: zlib.crc32(x.name.encode()))
-            left_out.update(shuffled[half == "first" :: 2])
+    for cases in hands.values():
+        shuffled = sorted(cases, key=lambda x: zlib.crc32(x.name.encode()))
+        left_out.update(shuffled[half == "first" :: 2])
     return left_out
 
 

@@ -579,8 +579,9 @@ class Oracle:
         """Where no direction is larger than the entry that it moves.
 
         A term of a gradient's derivative is then a term of the gradient, times at most 1 for each
-        of its four linear factors, and twice the logits' tangent for its weight.
+        of its four linear factors, and twice the logits' tangent for its weight. That tangent has
+        noise of its own.
         """
-        growth = 4 + 2 * abs(self.logit_tangents().value * (self.most > 0)).max()
+        growth, blur = (2 * abs(x * (self.most > 0)).max() for x in self.logit_tangents())
         gradients = self.gradients(is_second_order=True)
-        return {name: growth * x.noise for name, x in gradients.items()}
+        return {name: (4 + growth) * x.noise + blur * abs(x.value) for name, x in gradients.items()}
