@@ -11,7 +11,7 @@ namespace jsa {
 
 struct AttentionAttributes {
   double scale, dropout_rate;
-  bool is_causal, allow_tf32, reproducible, keys_fall;
+  bool is_causal, allow_tf32, reproducible, keys_fall, value_is_key;
   std::string_view program;                                      // see ProgramReader
   int32_t plan_rows, block_queries, block_keys;                  // of the pattern
   int32_t query_run, query_run_stride, key_run, key_run_stride;  // see Tensor
@@ -40,23 +40,26 @@ class AttentionCall : public CallBuffers {
                 const AttentionAttributes& attributes)
       : CallBuffers(operands, results, attributes.forms), attributes_(attributes) {}
 
-  // `gathers` says that a plan by rows is to run on tensor cores.
+  // `on_gpu`, a plan by rows may run on tensor cores. The operands then serve both of its routes.
   template <typename Params>
-  ffi::Error decode(Params& p, bool gathers = false) {
+  ffi::Error decode(Params& p, bool on_gpu = false) {
     constexpr bool kBackward = std::is_base_of_v<Gradients, Params>;
     constexpr bool kByRows = std::is_base_of_v<RowParams, Params>;
     constexpr bool kTangent = std::is_same_v<TangentParams, Params>;
     constexpr size_t kListArrays = kByRows ? kRowListArrays : 4, kFirstList = 3;
-    constexpr size_t kOperands =
-        kFirstList + (kBackward ? 2 * kListArrays + 5 : kListArrays + 6 * kTangent);
-    first_optional_operand_ = kOperands;
+    const bool gathers = kByRows && on_gpu && attributes_.hopper_kernels != "rows";
+    const bool only_gathers = gathers && attributes_.kernels != "rows";
+    const bool has_lists_by_key =
+        kBackward && !(only_gathers && attributes_.key_kernels == "atomics");
+    const size_t operands = first_optional_operand_ =
+        kFirstList + (1 + has_lists_by_key) * kListArrays + 5 * kBackward + 6 * kTangent;
     first_optional_result_ = kBackward ? 3 + kByRows : 3 - kTangent;
     if (!read_problem(p)) return error();
     if (!kByRows) read_addresses(p);
     read_masking(p);
     read_program(p);
     // The gathering kernels know a streamed token in each lane, and so read its row of bits.
-    if (!gathers || kBackward) read_matrices(p, Axis::kQuery);
+    if (!only_gathers || has_lists_by_key) read_matrices(p, Axis::kQuery);
     if (gathers || (kBackward && !kByRows)) read_matrices(p, Axis::kKey);
     read_scores(p);
     read_lists(p.by_query, kFirstList, p, Axis::kQuery);
@@ -64,14 +67,15 @@ class AttentionCall : public CallBuffers {
       if (gathers) read_gathering(p.query_order, p, p.by_query, attributes_.heavy_queries);
     }
     if constexpr (kTangent) {
-      read_tangents(p, kOperands - 6);
+      read_tangents(p, operands - 6);
     } else if constexpr (kBackward) {
-      read_lists(p.by_key, kFirstList + kListArrays, p, Axis::kKey);
-      read_gradients(p, p, kOperands - 5);
+      if (has_lists_by_key) read_lists(p.by_key, kFirstList + kListArrays, p, Axis::kKey);
+      read_gradients(p, p, operands - 5);
       if constexpr (kByRows) {
-        require(p.d_key.heads == p.key.heads && p.by_key.num_entries == p.by_query.num_entries,
+        require(p.d_key.heads == p.key.heads &&
+                    (!has_lists_by_key || p.by_key.num_entries == p.by_query.num_entries),
                 "the shapes by key");
-        if (gathers && p.by_key.own_shift)
+        if (only_gathers && has_lists_by_key && attributes_.key_kernels != "rows")
           read_gathering(p.key_order, p, p.by_key, attributes_.heavy_keys);
         p.totals = full_result(3, p.log_sum.with_width(4), lse_type());
       }
@@ -155,6 +159,7 @@ class AttentionCall : public CallBuffers {
     p.scale = attributes_.scale;
     p.allow_tf32 = attributes_.allow_tf32;
     p.reproducible = attributes_.reproducible;
+    p.value_is_key = attributes_.value_is_key;
     p.splits = attributes_.splits;
     require(p.splits > 0 && p.splits <= 1024 && !(p.splits & (p.splits - 1)), "the splits");
     require_few_lines(p);
@@ -320,16 +325,16 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(
     jsa::AttentionAttributes, JSA_MEMBER(AttentionAttributes, scale),
     JSA_MEMBER(AttentionAttributes, dropout_rate), JSA_MEMBER(AttentionAttributes, is_causal),
     JSA_MEMBER(AttentionAttributes, allow_tf32), JSA_MEMBER(AttentionAttributes, reproducible),
-    JSA_MEMBER(AttentionAttributes, keys_fall), JSA_MEMBER(AttentionAttributes, program),
-    JSA_MEMBER(AttentionAttributes, plan_rows), JSA_MEMBER(AttentionAttributes, block_queries),
-    JSA_MEMBER(AttentionAttributes, block_keys), JSA_MEMBER(AttentionAttributes, query_run),
-    JSA_MEMBER(AttentionAttributes, query_run_stride), JSA_MEMBER(AttentionAttributes, key_run),
-    JSA_MEMBER(AttentionAttributes, key_run_stride), JSA_MEMBER(AttentionAttributes, num_matrices),
-    JSA_MEMBER(AttentionAttributes, value_width), JSA_MEMBER(AttentionAttributes, shifts),
-    JSA_MEMBER(AttentionAttributes, operands), JSA_MEMBER(AttentionAttributes, num_tables),
-    JSA_MEMBER(AttentionAttributes, num_sums), JSA_MEMBER(AttentionAttributes, forms),
-    JSA_MEMBER(AttentionAttributes, kernels), JSA_MEMBER(AttentionAttributes, key_kernels),
-    JSA_MEMBER(AttentionAttributes, hopper_kernels),
+    JSA_MEMBER(AttentionAttributes, keys_fall), JSA_MEMBER(AttentionAttributes, value_is_key),
+    JSA_MEMBER(AttentionAttributes, program), JSA_MEMBER(AttentionAttributes, plan_rows),
+    JSA_MEMBER(AttentionAttributes, block_queries), JSA_MEMBER(AttentionAttributes, block_keys),
+    JSA_MEMBER(AttentionAttributes, query_run), JSA_MEMBER(AttentionAttributes, query_run_stride),
+    JSA_MEMBER(AttentionAttributes, key_run), JSA_MEMBER(AttentionAttributes, key_run_stride),
+    JSA_MEMBER(AttentionAttributes, num_matrices), JSA_MEMBER(AttentionAttributes, value_width),
+    JSA_MEMBER(AttentionAttributes, shifts), JSA_MEMBER(AttentionAttributes, operands),
+    JSA_MEMBER(AttentionAttributes, num_tables), JSA_MEMBER(AttentionAttributes, num_sums),
+    JSA_MEMBER(AttentionAttributes, forms), JSA_MEMBER(AttentionAttributes, kernels),
+    JSA_MEMBER(AttentionAttributes, key_kernels), JSA_MEMBER(AttentionAttributes, hopper_kernels),
     JSA_MEMBER(AttentionAttributes, hopper_key_kernels), JSA_MEMBER(AttentionAttributes, head_size),
     JSA_MEMBER(AttentionAttributes, hopper_head_size), JSA_MEMBER(AttentionAttributes, to_compile),
     JSA_MEMBER(AttentionAttributes, hopper_to_compile), JSA_MEMBER(AttentionAttributes, splits),

@@ -61,6 +61,8 @@ struct Problem {
   double scale;  // positive
   bool allow_tf32, reproducible;
   bool accumulates;  // as all of its results do
+  // Their gradients are added later, so a kernel may put both in the key's.
+  bool value_is_key;
   // Split-K, a power of two. The last batch axis has this size, and its entries take turns at
   // tiles.
   int splits;
@@ -108,6 +110,9 @@ struct RowBackwardParams : RowParams, Gradients {
   LineOrder key_order;
   // What the pass by query leaves for the other: row_max, log_sum, delta and a spare number.
   Tensor totals;
+  bool
+      keys_on_rows;  // after a gathering pass by query, which otherwise leaves them in its own form
+  float* key_sums;   // see KeySums in cuda/workspace.h
 };
 
 enum class StepKind { kSddmm, kSpmm, kSoftmax, kSoftmaxTangent };

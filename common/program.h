@@ -46,7 +46,7 @@ enum Stage : uint8_t { kLogit = 1, kKeeps = 2, kSurvives = 4, kDerivative = 8, k
 struct ScoreProgram {
   struct Outputs {
     int64_t logit, keeps, survives, derivative;  // operations, or -1
-    int64_t only_measures, takes_maximum;
+    int64_t only_measures, takes_maximum, ignores_values;
   } outputs;
   const Operation* operations;
   const uint8_t* stages;

@@ -34,10 +34,10 @@ class ProgramReader {
     memcpy(&program_.outputs, code.data(), kHead);
     memcpy(operations_.data(), code.data() + kHead, code.size() - kHead);
     const int count = operations_.size();
-    const auto [logit, keeps, survives, derivative, only_measures, takes_maximum] =
-        program_.outputs;
-    for (const int64_t output : {logit, keeps, survives, derivative}) {
-      if (output < -1 || output >= count || logit < 0) return false;
+    const ScoreProgram::Outputs& outputs = program_.outputs;
+    for (const int64_t output :
+         {outputs.logit, outputs.keeps, outputs.survives, outputs.derivative}) {
+      if (output < -1 || output >= count || outputs.logit < 0) return false;
     }
     for (int n = 0; n < count; ++n) {
       for (const int64_t arg : operations_[n].args) {
@@ -104,10 +104,9 @@ class ProgramReader {
     const auto need = [&](int64_t n, int stages) {
       if (n >= 0) stages_[n] |= stages;
     };
-    const auto [logit, keeps, survives, derivative, only_measures, takes_maximum] =
-        program_.outputs;
-    need(logit, kLogit), need(keeps, kKeeps), need(survives, kSurvives);
-    need(derivative, kDerivative);
+    const ScoreProgram::Outputs& outputs = program_.outputs;
+    need(outputs.logit, kLogit), need(outputs.keeps, kKeeps), need(outputs.survives, kSurvives);
+    need(outputs.derivative, kDerivative);
     for (int n = count; n-- > 0;) {
       if (is_sum(operations_[n])) need(n, kDerivative);
       for (const int64_t arg : operations_[n].args) need(arg, stages_[n]);

@@ -13,6 +13,7 @@ struct SelectionParams {
   int batch;
   Tensor query, key;
   Activation activation;
+  bool allow_tf32;
   Table scale;
   Table weights;  // a row for each query
   Table ranges;   // two rows: each query's first key, and the one after its last

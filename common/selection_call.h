@@ -7,6 +7,7 @@
 namespace jsa {
 
 struct SelectionAttributes {
+  bool allow_tf32;
   std::string_view activation, kernels, forms;
 };
 
@@ -14,7 +15,9 @@ class SelectionCall : public CallBuffers {
  public:
   using CallBuffers::CallBuffers;
 
-  ffi::Error decode(SelectionParams& p, std::string_view activation) {
+  ffi::Error decode(SelectionParams& p, const SelectionAttributes& given) {
+    const std::string_view activation = given.activation;
+    p.allow_tf32 = given.allow_tf32;
     p.batch = begin(8, 1);
     if (failed()) return error();
     const ffi::DataType type = operand(0).element_type();
@@ -47,6 +50,7 @@ class SelectionCall : public CallBuffers {
 }  // namespace jsa
 
 XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jsa::SelectionAttributes,
+                                      JSA_MEMBER(SelectionAttributes, allow_tf32),
                                       JSA_MEMBER(SelectionAttributes, activation),
                                       JSA_MEMBER(SelectionAttributes, kernels),
                                       JSA_MEMBER(SelectionAttributes, forms));

@@ -21,7 +21,7 @@ namespace jsa {
 
 // Of the calls' operands and attributes, which exported programs hold. Any change to them raises
 // this number, and CALL_VERSION in jax_sparse_attn/_backends/extensions.py.
-constexpr int32_t kCallVersion = 3;
+constexpr int32_t kCallVersion = 4;
 
 // A call's attributes are its "version", and the rest in a dictionary, "call".
 template <typename Attributes>

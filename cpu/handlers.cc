@@ -148,7 +148,7 @@ ffi::Error select_keys(ffi::ThreadPool pool, ffi::RemainingArgs operands,
   SelectionParams p{};
   cpu::Kernels kernels{};
   SelectionCall call(operands, results, attributes.forms);
-  JSA_RETURN_IF_FAILED(call.decode(p, attributes.activation));
+  JSA_RETURN_IF_FAILED(call.decode(p, attributes));
   JSA_RETURN_IF_FAILED(find_kernels(attributes.kernels, kernels));
   return run(pool, p, kernels.select_keys(p));
 }

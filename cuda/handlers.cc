@@ -5,6 +5,7 @@
 #include "common/attention_call.h"
 #include "common/handlers.h"
 #include "common/packed_call.h"
+#include "common/selection_call.h"
 #include "common/step_call.h"
 #include "cuda/compiled.h"
 
@@ -89,8 +90,9 @@ ffi::Error check_padding(std::initializer_list<int> widths) {
   return ffi::Error::InvalidArgument("jax_sparse_attn: rows must be padded to 8 elements");
 }
 
-cuda::rows::Scratch scratch_of(const CallBuffers& call, int pieces) {
-  return {call.workspace().untyped_data(), call.workspace().size_bytes(), greater(pieces, 0)};
+cuda::Scratch scratch_of(const CallBuffers& call, int pieces) {
+  return {call.workspace().untyped_data(), int64_t(call.workspace().size_bytes()),
+          greater(pieces, 0)};
 }
 
 template <typename Params>
@@ -130,6 +132,7 @@ ffi::Error gather(Pass pass, const Params& p, const cuda::Launch& launch, const 
   if (is_wide(p, route) || p.scores.offsets) return refuse(name);
 #ifdef JSA_HAS_HOPPER_KERNELS
   if (name == "wgmma") return to_error(cuda::hopper::gather(pass, p, launch));
+  if (name == "latent") return to_error(cuda::gathered::latent::run(pass, p, launch));
 #endif
   if (name != "mma16" && name != "mma32") return refuse(name);
   return to_error(cuda::gathered::on_mma(pass, name == "mma16" ? 16 : 32, p, launch));
@@ -145,25 +148,45 @@ cudaError_t renew_large_rows(const RowBackwardParams& backward, const cuda::Laun
   return cuda::rows::forward(p, launch, {});
 }
 
+ffi::Error scatter(RowBackwardParams& p, const cuda::Launch& launch, const Route& route,
+                   const cuda::Scratch& scratch) {
+  const cuda::gathered::KeySums layout(p);
+  const int64_t bytes = layout.rows() * layout.width() * sizeof(float);
+  if (scratch.bytes < bytes) return refuse(route.key_kernels);
+  p.key_sums = static_cast<float*>(scratch.data);
+  JSA_RETURN_IF_FAILED(to_error(cudaMemsetAsync(p.key_sums, 0, bytes, launch.stream)));
+  JSA_RETURN_IF_FAILED(gather(Pass::kScatter, p, launch, route));
+  return to_error(cuda::gathered::round_key_sums(p, launch));
+}
+
 template <typename Params>
-ffi::Error run_on_rows(const Params& p, cuda::Launch launch, const Route& route,
-                       const CallBuffers& call, const AttentionAttributes& attributes) {
-  const cuda::rows::Scratch by_query = scratch_of(call, attributes.query_pieces);
+ffi::Error run_on_rows(Params& p, cuda::Launch launch, const Route& route, const CallBuffers& call,
+                       const AttentionAttributes& attributes) {
+  constexpr int kCounterBytes = cuda::Workspace::kCounterBytes;
+  const auto scratch = [&](int pieces) -> cuda::Scratch {
+    const cuda::Scratch all = scratch_of(call, pieces);
+    return {static_cast<char*>(all.data) + kCounterBytes, all.bytes - kCounterBytes, all.pieces};
+  };
+  const cuda::Scratch by_query = scratch(attributes.query_pieces);
   const bool gathers = route.kernels != "rows";
-  if (call.workspace().size_bytes() < sizeof(int)) return refuse(route.kernels);
+  if (by_query.bytes < 0) return refuse(route.kernels);
   launch.workspace.counter = static_cast<int*>(call.workspace().untyped_data());
   if constexpr (std::is_same_v<Params, RowBackwardParams>) {
-    // The pass by query leaves its totals in the form that this pass by key reads.
-    if ((route.key_kernels == "rows") != (!gathers || cuda::gathered::keys_run_on_rows(p)))
+    p.keys_on_rows = route.key_kernels == "rows";
+    const bool scatters = route.key_kernels == "atomics";
+    if (!(gathers || p.keys_on_rows) || !(scatters || p.by_key.offsets) ||
+        (route.kernels == "latent" && !scatters)) {
       return refuse(route.key_kernels);
+    }
+    if (scatters && !p.only_measures) return scatter(p, launch, route, by_query);
     JSA_RETURN_IF_FAILED(gathers
                              ? gather(Pass::kByQuery, p, launch, route)
                              : to_error(cuda::rows::backward(Axis::kQuery, p, launch, by_query)));
     if (p.only_measures) return ffi::Error::Success();
-    if (route.key_kernels != "rows") return gather(Pass::kByKey, p, launch, route);
+    launch.key_pieces = scratch(attributes.key_pieces);
+    if (!p.keys_on_rows) return gather(Pass::kByKey, p, launch, route);
     if (gathers) JSA_RETURN_IF_FAILED(to_error(renew_large_rows(p, launch)));
-    return to_error(
-        cuda::rows::backward(Axis::kKey, p, launch, scratch_of(call, attributes.key_pieces)));
+    return to_error(cuda::rows::backward(Axis::kKey, p, launch, launch.key_pieces));
   } else {
     return gathers ? gather(Pass::kForward, p, launch, route)
                    : to_error(cuda::rows::forward(p, launch, by_query));
@@ -179,8 +202,7 @@ ffi::Error attend(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Remaini
   const Route route = Route::of(attributes, launch);
   launch.head_size = route.head_size;
   AttentionCall call(operands, results, attributes);
-  JSA_RETURN_IF_FAILED(
-      call.decode(p, std::is_base_of_v<RowParams, Params> && route.kernels != "rows"));
+  JSA_RETURN_IF_FAILED(call.decode(p, /*on_gpu=*/true));
   JSA_RETURN_IF_FAILED(check_padding({p.query.width, p.value.width, p.value.pitch}));
   if (p.scores.program) {
     launch.compiled = cuda::find_compiled(attributes.program, route.to_compile);
@@ -222,8 +244,20 @@ ffi::Error transpose(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Rema
   TransposeParams p{};
   StepCall call(operands, results, attributes.forms);
   JSA_RETURN_IF_FAILED(call.decode(p));
-  const cuda::rows::Scratch scratch = scratch_of(call, 0);
+  const cuda::Scratch scratch = scratch_of(call, 0);
   return to_error(cuda::rows::transpose(p, {stream}, scratch.data, scratch.bytes));
+}
+
+ffi::Error select_keys(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                       SelectionAttributes attributes) {
+  SelectionParams p{};
+  cuda::Launch launch{stream};
+  SelectionCall call(operands, results, attributes.forms);
+  JSA_RETURN_IF_FAILED(call.decode(p, attributes));
+  JSA_RETURN_IF_FAILED(check_padding({p.key.width}));
+  JSA_RETURN_IF_FAILED(describe_device(launch));
+  const cuda::Scratch scratch = scratch_of(call, 0);
+  return to_error(cuda::selection::select_keys(p, launch, scratch.data, scratch.bytes));
 }
 
 ffi::Error packed_product(cudaStream_t stream, ffi::RemainingArgs operands,
@@ -326,6 +360,7 @@ std::vector<Handler> handlers() {
           tile_handler<TangentParams>("tile_tangent"),
           row_handler<RowParams>("row_forward"),
           row_handler<RowBackwardParams, RowParams, cuda::ExactSums>("row_backward"),
+          handler<select_keys, SelectionAttributes, SelectionParams>("select_keys"),
           step_handler<StepKind::kSddmm>("sddmm"),
           step_handler<StepKind::kSpmm>("spmm"),
           step_handler<StepKind::kSoftmax>("softmax"),

@@ -10,7 +10,8 @@
 
 namespace jsa {
 struct PackedParams;
-}
+struct SelectionParams;
+}  // namespace jsa
 
 namespace jsa::cuda {
 
@@ -44,6 +45,7 @@ struct Launch {
   int major;              // of the compute capability
   int head_size;          // that the tensor-core kernels pad to
   Workspace workspace;
+  Scratch key_pieces;  // for the gathering kernels
   // For a call with a score program, these run in place of the kernels that CMake built.
   const CompiledKernels* compiled;
 };
@@ -72,6 +74,11 @@ namespace gathered {
 
 // For `rows` rows to a list. In the backward passes, `p` is a RowBackwardParams.
 cudaError_t on_mma(Pass pass, int rows, const RowParams& p, const Launch& launch);
+cudaError_t round_key_sums(const RowBackwardParams& p, const Launch& launch);
+
+namespace latent {
+cudaError_t run(Pass pass, const RowParams& p, const Launch& launch);  // on Hopper
+}
 
 }  // namespace gathered
 
@@ -97,13 +104,6 @@ cudaError_t backward(const BackwardParams& p, const Launch& launch);
 
 namespace rows {
 
-// Room for the partial sums of long lines, which are cut into at most `pieces` + 1 parts.
-struct Scratch {
-  void* data;
-  size_t bytes;
-  int pieces;
-};
-
 cudaError_t forward(const RowParams& p, const Launch& launch, const Scratch& scratch);
 // By query first, and then by key.
 cudaError_t backward(Axis own, const RowBackwardParams& p, const Launch& launch,
@@ -123,6 +123,11 @@ namespace blocks {
 cudaError_t sddmm(const StepParams& p, const Launch& launch);
 cudaError_t spmm(const StepParams& p, const Launch& launch);
 }  // namespace blocks
+
+namespace selection {
+cudaError_t select_keys(const SelectionParams& p, const Launch& launch, void* scratch,
+                        size_t scratch_bytes);
+}
 
 namespace packed {
 cudaError_t product(const PackedParams& p, const Launch& launch);

@@ -19,6 +19,13 @@ struct Workspace {
   float* d_query;    // Hopper's running sums: blocks of 16 queries, in accumulator order
 };
 
+// Room for the partial sums of long lines, which are cut into at most `pieces` + 1 parts.
+struct Scratch {
+  void* data;
+  int64_t bytes;
+  int pieces;
+};
+
 // Up to here, float32 holds an lse far more exactly than 16 bits hold a weight.
 constexpr float kLargeLogitIn16Bits = 256;
 
@@ -33,15 +40,40 @@ JSA_INLINE int64_t workspace_row(const AttentionParams& p, int batch, int head, 
 
 namespace gathered {
 
-enum class Pass { kForward, kByQuery, kByKey };
+// kScatter is by query, and makes the gradients of keys and values too.
+enum class Pass { kForward, kByQuery, kByKey, kScatter };
+
+JSA_INLINE constexpr Axis axis_of(Pass pass) {
+  return pass == Pass::kByKey ? Axis::kKey : Axis::kQuery;
+}
 
 // The query heads that share both a list and their keys.
 JSA_INLINE int heads_together(const RowParams& p) {
   return gcd(p.group.value(), p.by_query.group.value());
 }
 
-// One key would fill one row of a product, so the row kernels make the gradients of single keys.
-JSA_INLINE bool keys_run_on_rows(const RowBackwardParams& p) { return p.by_key.own_shift == 0; }
+// The float32 sums of kScatter: for each key and head, the key's gradient and then the value's, or
+// the two added. Each 16 columns are in the accumulators' order, so that a lane adds four at once.
+class KeySums {
+ public:
+  static constexpr int kGroup = 32;  // columns
+
+  JSA_INLINE explicit KeySums(const RowBackwardParams& p) : p_(p) {}
+
+  JSA_INLINE int value_start() const { return p_.value_is_key ? 0 : padded(p_.key.width); }
+  JSA_INLINE int width() const {
+    return greater(padded(p_.key.width), value_start() + padded(p_.value.width));
+  }
+  JSA_INLINE int64_t rows() const { return int64_t{p_.batch} * p_.key.tokens * p_.key.heads; }
+  JSA_INLINE float* row(int batch, int token, int head) const {
+    return p_.key_sums + ((int64_t{batch} * p_.key.tokens + token) * p_.key.heads + head) * width();
+  }
+
+ private:
+  JSA_INLINE static int padded(int columns) { return ceil_div(columns, kGroup) * kGroup; }
+
+  const RowBackwardParams& p_;
+};
 
 }  // namespace gathered
 }  // namespace jsa::cuda

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import random_programs
 from nvrtc_calls import requests_of
-from test_routes import ROUTES, case
+from test_routes import ROUTES, case, in_dtype
 
 import jax_sparse_attn as jsa
 from jax_sparse_attn import _cpu
@@ -26,7 +26,7 @@ def requests_on(name, keywords_of, arrays, dtype=None, with_tangent=True):
         out, pull_back = jax.vjp(attend, x)
         return pull_back(out), jax.jvp(attend, (x,), (x,)) if with_tangent else None
 
-    return requests_of(derivatives, ([x.astype(dtype or x.dtype) for x in inputs[:3]], arrays))
+    return requests_of(derivatives, (in_dtype(inputs[:3], dtype or inputs[0].dtype), arrays))
 
 
 @cache
@@ -42,6 +42,7 @@ def with_every_part():
         }
 
     routes = "tiles", "wide tiles", "blocks of 64", "blocks of 32", "blocks of 16", "rows"
+    routes += "shared top-k", "top-k of 32 heads", "top-k of 64 heads", "latent top-k"
     requests = [x for name in routes for x in requests_on(name, keywords, np.ones(9, np.float32))]
     return {x[1].partition(",")[0]: x for x in requests}
 

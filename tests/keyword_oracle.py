@@ -347,7 +347,9 @@ class Oracle:
         own = unit * (
             4 + np.sqrt(total(weights != 0)) / 2 + np.minimum(abs(lse), self.units.whole_lse)
         )
-        moved = np.minimum(rise + weights * (total(rise) + own), 1)
+        # An absorbed logit is exact, but its distance from the best is still rounded as an exponent.
+        exponent = unit * np.where(with_sink(self.absorbed, False), abs(gaps), 0)
+        moved = np.minimum(rise + weights * (total(rise) + own + exponent), 1)
         most = np.minimum(weights + SPREAD * moved, 1)
         self.weights = Estimate(weights[..., :-1], moved[..., :-1])
         self.sink_weights, self.most = Estimate(weights[..., -1:], moved[..., -1:]), most[..., :-1]

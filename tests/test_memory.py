@@ -88,6 +88,7 @@ SCATTERED = (
 )
 BLOCKS_64 = partial(listed_blocks, 64, 64), "bfloat16", {"D": 72}
 TOP_K = shared_top_k, "bfloat16", {"D": 8, "N": 9, "K": 1}
+LATENT = partial(listed_blocks, 1, 32, 7), "bfloat16", {"D": 296, "Dv": 264, "N": 9, "K": 1}
 # By the backward route on Hopper and what else is special: a pattern, a dtype, sizes, and keywords.
 CALLS = {
     "tiles, wgmma": (WINDOW, "bfloat16", {"D": 72}, dict),
@@ -122,9 +123,29 @@ CALLS = {
     "gathered blocks, wgmma: large scores": (*BLOCKS_64, large),
     "gathered blocks, mma32": (partial(listed_blocks, 32, 32, 2), "bfloat16", {"D": 40}, dict),
     "gathered blocks, mma16": (partial(listed_blocks, 16, 16), "float16", {"D": 8}, dict),
-    "gathered blocks, mma16 and rows": (*TOP_K, masking),
-    "gathered blocks, mma16 and rows: functions": (*TOP_K, functions),
-    "gathered blocks, mma16 and rows: large scores": (*TOP_K, partial(large, 9)),
+    "gathered blocks, mma32 and mma16: pieces": (
+        lambda: BlockPattern.from_indices(np.zeros((T, 1), int), (1, 16), (T, S), dynamic=True),
+        "bfloat16",
+        {"D": 8, "N": 32, "K": 1},
+        dict,
+    ),
+    "gathered blocks, mma16 and atomics": (*TOP_K, masking),
+    "gathered blocks, mma16 and atomics: functions": (*TOP_K, functions),
+    "gathered blocks, wgmma and atomics": (
+        shared_top_k,
+        "float16",
+        {"D": 8, "N": 33, "K": 1},
+        dict,
+    ),
+    "gathered blocks, mma16 and rows": (
+        *TOP_K,
+        lambda: masking() | large(9) | {"reproducible": True},
+    ),
+    "gathered blocks, latent and atomics": (*LATENT, lambda: {"value_size": 264}),
+    "gathered blocks, latent and atomics: masking": (
+        *LATENT,
+        lambda: masking() | large(9) | {"value_size": 264},
+    ),
     "rows, rows: a hub": (
         lambda: CSRPattern.from_coo(np.zeros(1500, int), lists(1500, count=S), (T, S)),
         "float32",
@@ -162,7 +183,11 @@ def test_every_kernel_of_attention(compiled, name):
     operands = make_inputs(dtype, **{"T": T, "S": S} | sizes)[:4], jax.device_get(pattern())
     with_tangent = compiled.platform == "gpu" and "tiles, wgmma" in name
     route, keywords = name.partition(":")[0], options()
+    if "value_size" in keywords:
+        operands[0][2] = None
     if compiled.environment.get("JSA_CUDA_KERNELS") == "mma":
+        if "latent" in route:
+            pytest.skip("only Hopper has these kernels")
         route = route.replace("blocks, wgmma", "blocks, mma32").replace("wgmma", "mma")
     assert (
         jsa.explain(*operands[0][:3], operands[1], device="sm_90", **keywords).backward_route

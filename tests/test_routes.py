@@ -28,9 +28,11 @@ def stored_blocks(block, shape=(1100, 1250), mask=None):
     return BlockPattern.from_layout(layout, block, shape=shape, mask=mask)
 
 
-def listed_blocks(block, shape, each):
+def listed_blocks(block, shape, each, first=None):
     lines, others = (-(-n // side) for n, side in zip(shape, block, strict=True))
     lists = np.random.default_rng(0).integers(-1, others, (2, 1, lines, each))
+    if first is not None:
+        lists[..., 0] = first
     return BlockPattern.from_indices(lists, block, shape, dynamic=True)
 
 
@@ -38,9 +40,11 @@ def top_k():
     return TopKPattern(np.random.default_rng(0).integers(-1, 900, (70, 75)), 900, dynamic=True)
 
 
-def route(on_hopper, build, T, S, dtype="bfloat16", offset=None, on_cpu=None, **sizes):
-    """`on_cpu` is the way there, for the routes that a CPU has too."""
+def route(on_hopper, build, T, S, dtype="bfloat16", offset=None, on_cpu=None, size=None, **sizes):
+    """`on_cpu` is the way there, for the routes that a CPU has too. `size` is a `value_size`."""
     given = {} if offset is None else {"query_offset": np.array(offset)}
+    if size:
+        given, sizes = given | {"value_size": size}, sizes | {"Dv": size}
     return on_hopper, on_cpu, cache(build), {"dtype": dtype, "T": T, "S": S, "D": 32} | sizes, given
 
 
@@ -138,6 +142,30 @@ ROUTES = {
         K=1,
     ),
     "shared top-k": route("gathered blocks, mma16", top_k, 70, 900, N=12, K=1),
+    "top-k of 32 heads": route(
+        "gathered blocks, mma32", top_k, 70, 900, "float16", N=48, K=2, D=72
+    ),
+    "top-k of 64 heads": route("gathered blocks, wgmma", top_k, 70, 900, N=40, K=1, D=128),
+    "latent top-k": route("gathered blocks, latent", top_k, 70, 900, N=72, K=1, D=576, size=512),
+    "latent blocks": route(
+        "gathered blocks, latent",
+        partial(listed_blocks, (8, 16), (100, 999), 5),
+        100,
+        999,
+        "float16",
+        N=6,
+        K=2,
+        D=300,
+        size=270,
+    ),
+    "a block that all keep": route(
+        "gathered blocks, mma16",
+        partial(listed_blocks, (1, 64), (700, 999), 2, 0),
+        700,
+        999,
+        N=32,
+        K=2,
+    ),
     "rows": route(
         "rows, rows",
         lambda: CSRPattern.from_dense(coin_flips(0, (300, 333), 0.015)),
@@ -212,8 +240,19 @@ KEYWORDS += is_causal, all_of_them, scores
 def case(name, keyword=None):
     _, _, build, sizes, given = ROUTES[name]
     inputs = make_inputs(**sizes, batch=(2,))
+    if "value_size" in given:
+        inputs[2] = None
     more = keyword(inputs[0].shape[-2], sizes["T"], sizes["S"]) if keyword else {}
     return inputs, build(), given | more
+
+
+def in_dtype(arrays, dtype):
+    return jax.tree.map(lambda x: x.astype(dtype), arrays)
+
+
+def spoil_excluded_keys(inputs, keywords):
+    for x in jax.tree.leaves(inputs[1:3]):
+        x[~keywords["key_mask"]] = np.nan
 
 
 def on_this_machine(backends):
@@ -233,14 +272,15 @@ def test_a_keyword_keeps_the_route(backend, name, keyword):
     plain, report = (
         jsa.explain(*inputs[:3], pattern, device=device, **x) for x in (given, keywords)
     )
+    if backend.environment.get("JSA_CUDA_KERNELS") == "mma" and "latent" in on_hopper:
+        pytest.skip("without Hopper's kernels, this is the route by rows")
     assert plain.route.startswith(on_cpu if backend.platform == "cpu" else on_hopper.split(",")[0])
     if keyword is not is_causal:  # which goes into a mask's plan
         assert (report.route, report.backward_route) == (plain.route, plain.backward_route)
 
-    expected = plain_results([x.astype(np.float32) for x in inputs], pattern, **keywords)
+    expected = plain_results(in_dtype(inputs, np.float32), pattern, **keywords)
     if "key_mask" in keywords:
-        for x in inputs[1:3]:
-            x[~keywords["key_mask"]] = np.nan
+        spoil_excluded_keys(inputs, keywords)
     assert_near(
         results_of(jsa.attention, inputs, pattern, precision="highest", **keywords),
         expected,
@@ -256,7 +296,7 @@ def test_the_routes_on_a_gpu_that_is_not_there(name):
     for device in ("sm_80", "sm_90"):
         plain, report = (explain(device=device, **x) for x in (ROUTES[name][-1], keywords))
         assert (report.route, report.backward_route) == (plain.route, plain.backward_route)
-        assert "wgmma" not in report.route or device == "sm_90"
+        assert not {"wgmma", "latent"} & {*report.route.split()} or device == "sm_90"
     assert report.route == ROUTES[name][0]
 
 
@@ -287,12 +327,11 @@ def test_the_derivatives_of_every_kind_of_table(kernels, name):
             tangents = jax.jvp(attend, x, x) if kernels.platform == "gpu" else attend(*x)
             return tangents, jax.vjp(attend, *x)[1](d_out)
 
-        return both(inputs[3].astype(dtype), [x.astype(dtype) for x in inputs[:3]], tables)
+        return both(inputs[3].astype(dtype), in_dtype(inputs[:3], dtype), tables)
 
     with jax.default_device(jax.devices("cpu")[0]):
         expected = run(jsa.reference.attention, np.float32)
-    for x in inputs[1:3]:
-        x[~keywords["key_mask"]] = np.nan
+    spoil_excluded_keys(inputs, keywords)
     for reproducible in (False, True)[: 1 + (kernels.platform == "gpu")]:
         results = run(jsa.attention, inputs[0].dtype, reproducible=reproducible)
         assert_near(results, expected, str(inputs[0].dtype))
@@ -331,6 +370,7 @@ def test_a_latent_value_and_the_largest_logit(kernels, name):
 )
 def test_the_weights(kernels, name):
     (q, k, *_), pattern, keywords = case(name, key_mask)
+    keywords.pop("value_size", None)
     keywords["precision"], pools = "highest", [(24, 40), (q.shape[1], 1)]
 
     def lse(bias):
@@ -345,3 +385,15 @@ def test_the_weights(kernels, name):
     results = [jsa.attention_weights(q, k, pattern, pool=pool, **keywords) for pool in pools]
     with jax.default_device(jax.devices("cpu")[0]):
         assert_near(results, expected(), "float32")
+
+
+@pytest.mark.parametrize("sum_heads", [False, True])
+@pytest.mark.parametrize("name", ["shared top-k", "each query's blocks", "latent top-k"])
+def test_the_weights_of_listed_keys(kernels, name, sum_heads):
+    (q, k, *_), pattern, keywords = case(name, key_mask)
+    weights = partial(
+        jsa.attention_weights, pattern=pattern, sum_heads=sum_heads, key_mask=keywords["key_mask"]
+    )
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = weights(*in_dtype((q, k), np.float32), backend="xla", precision="highest")
+    assert_near(weights(q, k), expected, "float32")

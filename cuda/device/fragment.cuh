@@ -58,6 +58,13 @@ JSA_DEVICE void start_copy_or_clear(uint32_t target, const void* source, int tok
       : "memory");
 }
 
+template <typename Number>
+JSA_DEVICE void start_copy_of_one(Number& target, const Number* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(&target)),
+               "l"(source), "n"(sizeof(Number))
+               : "memory");
+}
+
 // Which of the thread's two rows an entry is in.
 JSA_DEVICE constexpr int half_of(int entry) { return entry / 2 % 2; }
 JSA_DEVICE int fragment_row(int half) { return lane() / 4 + 8 * half; }

@@ -9,7 +9,7 @@ namespace jsa::cuda {
 // `Pairs` is as for StepScores.
 template <typename Real, Axis kOwn, int kColumns, typename Pairs>
 class FragmentSums {
-  enum class Kind { kByRow, kByColumn, kByDiagonal, kByPair };
+  enum class Kind { kByRow, kByColumn, kByDiagonal, kByPair, kByRowsThatAgree };
 
   // A thread's columns, and the eight that its lower row's diagonals start ahead of those.
   static constexpr int kSlots = kColumns / 4 + 2;
@@ -23,6 +23,8 @@ class FragmentSums {
     for (int n = 0; n < Program::kSums; ++n) {
       if (kind(n) == Kind::kByPair) {
         add(n, pairs_.at(entry), terms[n], product);
+      } else if (kind(n) == Kind::kByRowsThatAgree) {
+        held_[n][entry] = terms[n];
       } else if (kind(n) == Kind::kByDiagonal) {
         partial_[n][column + 2 - 2 * half] += terms[n];
       } else {
@@ -38,6 +40,7 @@ class FragmentSums {
       if (kind(n) == Kind::kByRow) finish_rows(n);
       if (kind(n) == Kind::kByColumn) finish_columns(n);
       if (kind(n) == Kind::kByDiagonal) finish_diagonals(n);
+      if (kind(n) == Kind::kByRowsThatAgree) finish_held(n);
     }
   }
 
@@ -45,10 +48,55 @@ class FragmentSums {
   JSA_DEVICE static constexpr Kind kind(int n) {
     const Along along = Program::along(n);
     if (along == Along::kPair) return Kind::kByPair;
+    if (along == Along::kSeparable) return Kind::kByRowsThatAgree;
     if (along == Along::kDiagonal) return Pairs::kInOrder ? Kind::kByDiagonal : Kind::kByPair;
     if ((along == Along::kQuery) == (kOwn == Axis::kQuery)) return Kind::kByRow;
     // The rows of gathered queries may be of different heads.
-    return kOwn == Axis::kQuery && !Pairs::kInOrder ? Kind::kByPair : Kind::kByColumn;
+    if (kOwn == Axis::kKey || Pairs::kInOrder) return Kind::kByColumn;
+    return Program::kOnlyMeasures ? Kind::kByRowsThatAgree : Kind::kByPair;
+  }
+
+  // Stands in for a Pair, and only notes where its term would go.
+  struct Probe : Pair {
+    mutable int64_t address = 0;
+
+    JSA_DEVICE void sum(int table, int row, int column, Real) const {
+      address = reinterpret_cast<int64_t>(find<Real>(table, row, column));
+    }
+    JSA_DEVICE void exact_sum(int table, int row, int column, Real) const {
+      sum(table, row, column, 0);
+    }
+  };
+
+  // Whether the terms of two pairs in each lane all go to one address.
+  JSA_DEVICE static bool agree(int n, const Pair& first, const Pair& second) {
+    const Probe a{first}, b{second};
+    Program::add(n, a, Real(0)), Program::add(n, b, Real(0));
+    return __all_sync(
+        kAllLanes, (a.address == b.address) & (a.address == __shfl_sync(kAllLanes, a.address, 0)));
+  }
+
+  // Pooled weights, and those that are summed over heads, mostly have one place for all 16 rows.
+  JSA_DEVICE void finish_held(int n) {
+    if (!agree(n, pairs_.in_first_column(0), pairs_.in_first_column(1))) {
+      JSA_UNROLL
+      for (int i = 0; i < kColumns / 2; ++i) add(n, pairs_.at(i), held_[n][i]);
+      return;
+    }
+    JSA_UNROLL
+    for (int i = 0; i < kColumns / 2; ++i) partial_[n][i / 4 * 2 + i % 2] += held_[n][i];
+    JSA_UNROLL
+    for (int first = 0; first < kColumns / 4; first += 8) {
+      Real total = sum_over_rows(partial_[n] + first);
+      const Pair pair = pairs_.in_first_row(own_column(first));
+      if (agree(n, pair, pair)) {
+        JSA_UNROLL
+        for (int apart = 1; apart < 32; apart *= 2)
+          total += __shfl_xor_sync(kAllLanes, total, apart);
+        if (lane() > 0) total = 0;
+      }
+      add(n, pair, total);
+    }
   }
 
   JSA_DEVICE void add(int n, const Pair& pair, Real total, Real product = 0) const {
@@ -116,6 +164,7 @@ class FragmentSums {
   const Pairs& pairs_;
   const bool adds_;
   Real partial_[greater(Program::kSums, 1)][kSlots] = {};
+  Real held_[greater(Program::kSums, 1)][kColumns / 2];
 };
 
 }  // namespace jsa::cuda

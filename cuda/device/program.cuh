@@ -10,7 +10,8 @@
 namespace jsa::cuda {
 
 // What the place of a sum's term depends on. Terms that share a place are added in registers.
-enum class Along { kQuery, kKey, kDiagonal, kPair };
+// kSeparable has a row by the query and head, and a column by the key.
+enum class Along { kQuery, kKey, kDiagonal, kSeparable, kPair };
 
 // It has an error of 2^-11, as 16-bit weights do.
 JSA_DEVICE float approximate_tanh(float x) {
@@ -22,7 +23,8 @@ JSA_DEVICE float approximate_tanh(float x) {
 struct NoProgram {
   static constexpr bool kIsCompiled = false, kOnlyMeasures = false, kTakesMaximum = false;
   static constexpr bool kChangesScores = false, kKeeps = false, kSurvives = false;
-  static constexpr bool kReadsQuery = false, kReadsKey = false;
+  static constexpr bool kReadsQuery = false, kReadsKey = false, kReadsPlace = false;
+  static constexpr bool kIgnoresValues = false;  // the output's gradient is zero
   // Its derivative and its sums need only the logit's gradient, as those of a bias do.
   static constexpr bool kIsAdditive = true;
   static constexpr int kTables = 0, kSums = 0;  // the sums' tables are among the tables

@@ -11,7 +11,7 @@ namespace jsa::cuda {
 template <typename Real, Axis kOwn, int kColumns>
 class TilePairs {
  public:
-  static constexpr bool kInOrder = true;
+  static constexpr bool kInOrder = true, kMakesKeys = kOwn == Axis::kKey;
 
   JSA_DEVICE TilePairs(const Problem& p, const Tables& tables, const HeadScores<Real>& head,
                        Origin at)
@@ -32,6 +32,10 @@ class TilePairs {
     return pair(own_ + 8 * half_of(entry), streamed_ + step, step);
   }
 
+  JSA_DEVICE Pair in_first_column(int half) const {
+    return pair(own_ + 8 * half, first_streamed_, -1);
+  }
+
   JSA_DEVICE Pair in_first_row(int column) const {
     return pair(first_own_, first_streamed_ + column, -1);
   }
@@ -47,8 +51,9 @@ class TilePairs {
   int first_own_, first_streamed_, own_, streamed_;
 };
 
-// T is the inputs' type. `Pairs` gives the Pair `at` an entry or `in_first_row` at a column, and
-// says whether the tokens of both axes are `kInOrder`.
+// T is the inputs' type. `Pairs` gives the Pair `at` an entry, `in_first_row` or `in_first_column`,
+// and says whether the tokens of both axes are `kInOrder`, and whether the pass `kMakesKeys`'
+// gradients.
 template <typename T, Axis kOwn, int kColumns,
           typename Pairs = TilePairs<RealOf<T>, kOwn, kColumns>>
 class StepScores {
@@ -57,8 +62,11 @@ class StepScores {
   using Values = QueryValues<kOwn, Real, kColumns / 2>;
   using Kept = KeptEntries<kColumns>;
   using Sums = FragmentSums<Real, kOwn, kColumns, Pairs>;
+  static constexpr bool kMakesSums = Program::kOnlyMeasures || Pairs::kMakesKeys;
 
  public:
+  static constexpr bool kScatters = kOwn == Axis::kQuery && Pairs::kMakesKeys;
+
   // Make it while the product runs: it finds out what dropout drops.
   JSA_DEVICE explicit StepScores(const Pairs& pairs) : pairs_(pairs) {
     if (Program::kSurvives)
@@ -154,6 +162,7 @@ class StepScores {
 
  private:
   JSA_DEVICE void center(const Problem& p, Fragment& gradient, const Values& delta) const {
+    if (Program::kIgnoresValues) clear(gradient);
     drop_out(gradient);
     JSA_UNROLL
     for (int i = 0; i < kColumns / 2; ++i)
@@ -167,13 +176,13 @@ class StepScores {
     const Real d_logit = kMaySpread && weight == 0 ? 0 : weight * centered;
     Real terms[greater(Program::kSums, 1)];
     const Real d_score = Program::derivative(pairs_.at(entry), product, scale(), d_logit, terms);
-    if (kOwn == kSummedBy) sums.take(entry, product, terms);
+    if (kMakesSums) sums.take(entry, product, terms);
     return d_score;
   }
 
   JSA_DEVICE void finish(Fragment& weights, Sums& sums) const {
-    if (kOwn == kSummedBy) sums.finish();
-    if (kOwn == Axis::kKey) drop_out(weights);
+    if (kMakesSums) sums.finish();
+    if (Pairs::kMakesKeys) drop_out(weights);
   }
 
   // An entry at a time, so that what the logit and its derivative share holds no registers.

@@ -36,7 +36,7 @@ JSA_DEVICE void start_copy_of_owned(Tile& tile, const Tensor& tensor, const Owne
   const Source source(tensor, owned.batch);
   JSA_UNROLL
   for (int down = 0; down < Tile::kRows; down += kThreads / 8) {
-    const int row = down + threadIdx.x / 8;
+    const int row = down + threadIdx.x % kThreads / 8;
     source.start_copy<kThreads>(tile, down, owned.token(row), owned.head(row));
   }
 }
@@ -67,13 +67,6 @@ class StepCopy {
 };
 
 JSA_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-template <typename Number>
-JSA_DEVICE void start_copy_of_one(Number& target, const Number* source) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(&target)),
-               "l"(source), "n"(sizeof(Number))
-               : "memory");
-}
 
 // The rows that `key_mask` excludes are stored as zeros.
 template <typename T, int kSize>

@@ -6,23 +6,39 @@
 
 namespace jsa::cuda::gathered {
 
+template <Axis kOwn, typename Kernel, typename Params, typename... More>
+cudaError_t start_on(const Schedule<kOwn>& schedule, Kernel kernel, int halves, int threads,
+                     int bytes, const Launch& launch, const Params& p, More... more) {
+  if (schedule.blocks(p) > INT32_MAX) return cudaErrorInvalidConfiguration;
+  if (schedule.blocks(p) == 0) return cudaSuccess;
+  return start_attention(slot_of(kOwn), kernel, dim3(schedule.blocks(p), halves), threads, bytes,
+                         launch, p, schedule, more...);
+}
+
 template <typename Mma, Pass kPass, bool kMasked>
 cudaError_t launch_variant(const RowParams& forward, const Launch& launch) {
-  constexpr Axis kOwn = kPass == Pass::kByKey ? Axis::kKey : Axis::kQuery;
-  const auto start = [&](auto kernel, const auto& p, int bytes, int halves, auto... more) {
-    const Schedule<kOwn> schedule(p, Mma::kRows);
-    if (schedule.blocks(p) > INT32_MAX) return cudaErrorInvalidConfiguration;
-    return start_attention(slot_of(kOwn), kernel, dim3(schedule.blocks(p), halves), Mma::kThreads,
-                           bytes, launch, p, schedule, more...);
-  };
+  constexpr Axis kOwn = axis_of(kPass);
   if constexpr (kPass == Pass::kForward) {
-    return start(kListed<forward_kernel<Mma, kMasked>>, forward, ForwardStorage<Mma>::bytes(), 1);
+    return start_on(Schedule<kOwn>(forward, Mma::kRows), kListed<forward_kernel<Mma, kMasked>>, 1,
+                    Mma::kThreads, ForwardStorage<Mma>::bytes(), launch, forward);
   } else {
+    const auto& p = static_cast<const RowBackwardParams&>(forward);
+    const Schedule<kOwn> whole(p, Mma::kRows);
+    const auto start = [&](const Schedule<kOwn>& schedule) {
+      return start_on(schedule, kListed<backward_kernel<Mma, kPass, kMasked>>,
+                      Mma::kHeadSize / kGradientColumns<Mma, kOwn>, Mma::kThreads,
+                      sizeof(BackwardStorage<Mma>), launch, p, launch.workspace.counter);
+    };
     if (kPass == Pass::kByQuery)
       JSA_RETURN_IF_ERROR(cudaMemsetAsync(launch.workspace.counter, 0, sizeof(int), launch.stream));
-    return start(kListed<backward_kernel<Mma, kOwn, kMasked>>,
-                 static_cast<const RowBackwardParams&>(forward), sizeof(BackwardStorage<Mma>),
-                 Mma::kHeadSize / kGradientColumns<Mma, kOwn>, launch.workspace.counter);
+    if (kPass != Pass::kByKey) return start(whole);
+
+    constexpr int kWidth = 2 * Mma::kRows * Mma::kHeadSize;
+    const Schedule<kOwn> of_pieces = whole.with_pieces(p, launch.key_pieces, kWidth, true);
+    if (of_pieces.blocks(p) * kWidth * int{sizeof(float)} > launch.key_pieces.bytes)
+      return cudaErrorInvalidValue;
+    JSA_RETURN_IF_ERROR(start(of_pieces));
+    return start(whole.with_pieces(p, launch.key_pieces, kWidth, false));
   }
 }
 
@@ -40,7 +56,8 @@ cudaError_t launch_with(Pass pass, const RowParams& p, const Launch& launch) {
     using Chosen = decltype(mma);
     return pass == Pass::kForward   ? launch_pass<Chosen, Pass::kForward>(p, launch)
            : pass == Pass::kByQuery ? launch_pass<Chosen, Pass::kByQuery>(p, launch)
-                                    : launch_pass<Chosen, Pass::kByKey>(p, launch);
+           : pass == Pass::kByKey   ? launch_pass<Chosen, Pass::kByKey>(p, launch)
+                                    : launch_pass<Chosen, Pass::kScatter>(p, launch);
   };
   const auto with_head_size = [&](auto element) {
     using T = decltype(element);

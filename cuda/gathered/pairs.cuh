@@ -9,14 +9,18 @@ namespace jsa::cuda::gathered {
 // A thread's two rows of a fragment. By query, each may be of another head.
 struct OwnRows {
   int tokens[2];  // -1 for padding
+  int places[2];  // what they add to a place in the value layout
   HeadScores<float> heads[2];
 
   OwnRows() = default;
-  JSA_DEVICE OwnRows(const Problem& p, const Tables& tables, const Owned& owned, int first_row) {
+  JSA_DEVICE OwnRows(const RowParams& p, const Tables& tables, const Owned& owned, int first_row,
+                     Axis own = Axis::kQuery) {
     JSA_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int row = Program::kIsCompiled ? first_row + fragment_row(half) : 0;
       tokens[half] = owned.token(row);
+      places[half] = (greater(tokens[half], 0) & ((1 << owned.shift) - 1))
+                     << (own == Axis::kQuery ? p.by_query.other_shift : 0);
       const int head = lesser(owned.head(row), p.query.heads - 1);
       heads[half] = HeadScores<float>::of(p, tables, owned.batch, head);
     }
@@ -31,21 +35,21 @@ struct OwnRows {
 };
 
 // A place with no token is given the first.
-template <Axis kOwn, int kRows>
+template <Pass kPass, int kRows>
 class GatheredPairs {
+  static constexpr Axis kOwn = axis_of(kPass);
   static constexpr bool kReadsStreamed =
       kOwn == Axis::kQuery ? Program::kReadsKey : Program::kReadsQuery;
 
  public:
-  static constexpr bool kInOrder = false;
+  static constexpr bool kInOrder = false,
+                        kMakesKeys = kPass == Pass::kByKey || kPass == Pass::kScatter;
 
   JSA_DEVICE GatheredPairs(const Tables& tables, const OwnRows& rows, const Step<kRows>& step)
       : tables_(tables), rows_(rows), step_(step) {
     JSA_UNROLL
-    for (int n = 0; kReadsStreamed && n < kRows / 4; ++n) {
-      const int column = fragment_column(n / 2 * 4 + n % 2);
-      streamed_[n] = greater(__shfl_sync(kAllLanes, step.tokens[n / 8], column), 0);
-    }
+    for (int n = 0; n < kRows / 4; ++n)
+      streamed_[n] = in_column(fragment_column(n / 2 * 4 + n % 2), n / 8);
   }
 
   JSA_DEVICE float scale() const { return rows_.heads[0].scale; }
@@ -54,26 +58,82 @@ class GatheredPairs {
     return pair(half_of(entry), streamed_[entry / 4 * 2 + entry % 2]);
   }
 
-  // By the whole warp, whose columns are all among the same 32.
+  // These two are by the whole warp. Its columns are all among the same 32.
   JSA_DEVICE Pair in_first_row(int column) const {
-    const int held = column < 32 ? +step_.tokens[0] : +step_.tokens[kRows / 32 - 1];
-    return pair(0, greater(__shfl_sync(kAllLanes, held, column), 0));
+    return pair(0, in_column(column, column >= 32));
   }
+  JSA_DEVICE Pair in_first_column(int half) const { return pair(half, in_column(0, false)); }
 
  private:
-  JSA_DEVICE Pair pair(int half, int streamed) const {
+  struct Streamed {
+    int token, place;
+  };
+
+  JSA_DEVICE Streamed in_column(int column, bool is_later) const {
+    const auto from_its_lane = [&](const int (&held)[kRows / 32]) {
+      return __shfl_sync(kAllLanes, is_later ? +held[kRows / 32 - 1] : +held[0], column);
+    };
+    return {kReadsStreamed ? greater(from_its_lane(step_.tokens), 0) : 0,
+            Program::kReadsPlace ? from_its_lane(step_.places) : 0};
+  }
+
+  JSA_DEVICE Pair pair(int half, Streamed streamed) const {
     const int own = greater(rows_.tokens[half], 0);
-    return {tables_, rows_.heads[half].matrices, kOwn == Axis::kQuery ? own : streamed,
-            kOwn == Axis::kQuery ? streamed : own};
+    return {tables_, rows_.heads[half].matrices, kOwn == Axis::kQuery ? own : streamed.token,
+            kOwn == Axis::kQuery ? streamed.token : own, streamed.place + rows_.places[half]};
   }
 
   const Tables& tables_;
   const OwnRows rows_;
   const Step<kRows> step_;
-  int streamed_[kRows / 4] = {};
+  Streamed streamed_[kRows / 4];
 };
 
-template <typename T, Axis kOwn, int kRows>
-using GatheredScores = StepScores<T, kOwn, kRows, GatheredPairs<kOwn, kRows>>;
+template <typename T, Pass kPass, int kRows>
+using GatheredScores = StepScores<T, axis_of(kPass), kRows, GatheredPairs<kPass, kRows>>;
+
+template <typename T>
+JSA_DEVICE OnlineSoftmax<T> softmax_of(const Problem& p, const Owned& owned, int first_row) {
+  const auto sink = [&](int half) {
+    const int head = owned.head(first_row + fragment_row(half));
+    return sink_of<float>(p, owned.batch, lesser(head, p.query.heads - 1));
+  };
+  return OnlineSoftmax<T>(sink(0), sink(1));
+}
+
+template <typename T>
+JSA_DEVICE void store_statistics(const Problem& p, const RowTotals<T>& totals, const Owned& owned,
+                                 int first_row) {
+  const int row = first_row + fragment_row(lane() % 2);
+  totals.store_statistics(p, owned.batch, owned.token(row), owned.head(row));
+}
+
+// From a step's products to its packed weights. It returns what OnlineSoftmax::absorb does.
+template <typename T, int kRows>
+JSA_DEVICE bool weigh(const GatheredScores<T, Pass::kForward, kRows>& program,
+                      OnlineSoftmax<T>& softmax, float (&scores)[kRows / 2],
+                      KeptEntries<kRows>& kept, bool is_partial, bool is_first,
+                      uint32_t (&weights)[kRows / 4], float (&correction)[2]) {
+  const float unit = program.to_logits(scores);
+  if (__builtin_expect(is_partial, false)) {
+    program.narrow(kept);
+    kept.drop_others(scores);
+  }
+  const auto emit = [&](int i, float a, float b) { weights[i / 2] = pack_pair<T>(a, b); };
+  const bool rescales = softmax.absorb(scores, unit, is_first, correction, emit);
+  program.drop_out(weights);
+  return rescales;
+}
+
+// StepScores::pull_back. A row of padding must not reach what is summed over the rows.
+template <typename Scores, int kRows, typename... Rest>
+JSA_DEVICE void pull_back(const Problem& p, const Scores& program, const OwnRows& rows,
+                          float (&products)[kRows / 2], float (&gradient)[kRows / 2],
+                          KeptEntries<kRows>& kept, bool is_partial, Rest... rest) {
+  constexpr bool kDropsPadding = Program::kSums || (Program::kIsCompiled && Scores::kScatters);
+  if (is_partial) program.narrow(kept);
+  if (kDropsPadding) kept.narrow([&](int i) { return rows.tokens[half_of(i)] >= 0; });
+  program.pull_back(p, products, gradient, kept, is_partial || kDropsPadding, rest...);
+}
 
 }  // namespace jsa::cuda::gathered

@@ -1,12 +1,13 @@
 // Attention over lists of small blocks, on tensor cores. Thread blocks are small and have no
 // division of labour: one's softmax overlaps its neighbours' products. The backward pass is two
-// kernels, by query and by key, and has no atomics.
+// kernels, by query and by key, with no atomics; or for narrow blocks one, which scatters.
 //
 // An Mma says how its warps multiply: see mma_sync.cu and hopper/gathered.cu.
 #pragma once
 
 #include "cuda/gathered/copies.cuh"
 #include "cuda/gathered/pairs.cuh"
+#include "cuda/gathered/scatter.cuh"
 
 namespace jsa::cuda::gathered {
 
@@ -74,11 +75,7 @@ __global__ void __launch_bounds__(Mma::kThreads, Mma::blocks(Pass::kForward))
   OwnRows rows[kFragments];
   JSA_UNROLL
   for (int f = 0; f < kFragments; ++f) {
-    const auto sink = [&](int half) {
-      const int head = owned.head(first_row + 16 * f + fragment_row(half));
-      return sink_of<float>(p, owned.batch, lesser(head, p.query.heads - 1));
-    };
-    softmax[f] = OnlineSoftmax<T>(sink(0), sink(1));
+    softmax[f] = softmax_of<T>(p, owned, first_row + 16 * f);
     rows[f] = OwnRows(p, tables, owned, first_row + 16 * f);
   }
   float out[kFragments][Mma::kHeadSize / 2] = {};
@@ -117,18 +114,11 @@ __global__ void __launch_bounds__(Mma::kThreads, Mma::blocks(Pass::kForward))
     }
     JSA_UNROLL
     for (int f = 0; f < kFragments; ++f) {
-      const GatheredScores<T, Axis::kQuery, kStep> program({tables, rows[f], step});
-      const float unit = program.to_logits(scores[f]);
-      if (__builtin_expect(step.is_partial, false)) {
-        program.narrow(kept[f]);
-        kept[f].drop_others(scores[f]);
-      }
+      const GatheredScores<T, Pass::kForward, kStep> program({tables, rows[f], step});
       float correction[2];
-      const auto emit = [&](int i, float a, float b) { weights[f][i / 2] = pack_pair<T>(a, b); };
-      if (softmax[f].absorb(scores[f], unit, count == 0, correction, emit)) {
+      if (weigh(program, softmax[f], scores[f], kept[f], step.is_partial, count == 0, weights[f],
+                correction))
         scale_rows(out[f], correction);
-      }
-      program.drop_out(weights[f]);
     }
     Mma::start_add(out, weights, shared.value[count & 1], 0);
     if (!kLoadsEarly) wait_for_copies<Mma, 1>();
@@ -141,8 +131,7 @@ __global__ void __launch_bounds__(Mma::kThreads, Mma::blocks(Pass::kForward))
   for (int f = 0; f < kFragments; ++f) {
     const RowTotals<T> totals = softmax[f].totals(boost_of<float>(p));
     store_owned<T>(out[f], totals.inverse, staging(shared), p.out, owned, first_row + 16 * f);
-    const int row = first_row + 16 * f + fragment_row(lane() % 2);
-    totals.store_statistics(p, owned.batch, owned.token(row), owned.head(row));
+    store_statistics(p, totals, owned, first_row + 16 * f);
   }
 }
 
@@ -156,14 +145,13 @@ JSA_DEVICE Statistics<float>* large_rows_of(const RowBackwardParams& p, float* s
   return reinterpret_cast<Statistics<float>*>(shifts) + p.query.tokens;
 }
 
-// Finds each owned query's shift and delta, for this pass and for the one by key.
-template <typename Mma, typename Shared>
+// Finds each owned query's shift and delta, for this pass, and with `any_large` for the one by key.
+template <typename T, int kRows, int kThreads, int kValueSize, typename Shared>
 JSA_DEVICE void prepare_queries(const RowBackwardParams& p, const Owned& owned, Shared& shared,
                                 int* any_large) {
-  using T = typename Mma::T;
   using Octet = Vector<T, 8>;
   JSA_UNROLL
-  for (int down = 0; down < Mma::kRows; down += Mma::kThreads / 4) {
+  for (int down = 0; down < kRows; down += kThreads / 4) {
     const int row = down + threadIdx.x / 4, token = owned.token(row), head = owned.head(row);
     float row_max = 0, log_sum = kLowest<float>, dot = 0;
     if (token >= 0) {
@@ -173,7 +161,7 @@ JSA_DEVICE void prepare_queries(const RowBackwardParams& p, const Owned& owned, 
       const auto* out = reinterpret_cast<const Octet*>(p.out.row<T>(owned.batch, token, head));
       const auto* d_out = reinterpret_cast<const Octet*>(p.d_out.row<T>(owned.batch, token, head));
       JSA_UNROLL
-      for (int first = 0; first < Mma::kHeadSize / 8; first += 4) {
+      for (int first = 0; !Program::kIgnoresValues && first < kValueSize / 8; first += 4) {
         const int i = first + threadIdx.x % 4;
         const bool inside = i < p.out.width / 8;
         const Octet a = out[inside ? i : 0], b = d_out[inside ? i : 0];
@@ -187,10 +175,11 @@ JSA_DEVICE void prepare_queries(const RowBackwardParams& p, const Owned& owned, 
     const float shift = shared.shift[0][row] = Base<T>::shift(row_max, log_sum);
     const float delta = shared.delta[0][row] = log_sum == kLowest<float> ? 0 : dot;
     const auto large = shared.large[0][row] = Statistics<float>{row_max, log_sum}.if_large(shift);
-    if (token >= 0 && keys_run_on_rows(p)) {
+    if (token < 0 || !any_large) continue;
+    if (p.keys_on_rows) {
       *reinterpret_cast<float4*>(p.totals.result_row<float>(owned.batch, token, head)) = {
           row_max, log_sum, dot, 0};
-    } else if (token >= 0) {
+    } else {
       float* const shifts = shifts_of(p, owned.batch, head);
       shifts[token] = shift, shifts[p.query.tokens + token] = delta;
       large_rows_of(p, shifts)[token] = large;
@@ -203,11 +192,35 @@ JSA_DEVICE void prepare_queries(const RowBackwardParams& p, const Owned& owned, 
 template <typename Mma, Axis kOwn>
 constexpr int kGradientColumns = kOwn == Axis::kKey ? lesser(Mma::kHeadSize, 128) : Mma::kHeadSize;
 
-template <typename Mma, Axis kOwn, bool kMasked>
-__global__ void __launch_bounds__(Mma::kThreads,
-                                  Mma::blocks(kOwn == Axis::kKey ? Pass::kByKey : Pass::kByQuery))
-    backward_kernel(const __grid_constant__ RowBackwardParams p, const Schedule<kOwn> schedule,
+// A piece of a long list saves its sums, and the block that has the list's start adds them.
+template <typename Mma, int kFragments, int kSize>
+JSA_DEVICE void exchange_pieces(const RowBackwardParams& p, const Schedule<Axis::kKey>& schedule,
+                                const Owned& owned, float (&d_key)[kFragments][kSize],
+                                float (&d_value)[kFragments][kSize]) {
+  constexpr int kCount = kFragments * kSize;
+  schedule.for_each_piece(p, owned, [&](float* sums) {
+    float2* const own =
+        reinterpret_cast<float2*>(sums) + blockIdx.y * kCount * Mma::kThreads + threadIdx.x;
+    JSA_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      float &key = d_key[i / kSize][i % kSize], &value = d_value[i / kSize][i % kSize];
+      float2& saved = own[i * Mma::kThreads];
+      if (owned.piece >= 0) {
+        saved = {key, value};
+      } else {
+        const float2 both = saved;
+        key += both.x, value += both.y;
+      }
+    }
+  });
+}
+
+template <typename Mma, Pass kPass, bool kMasked>
+__global__ void __launch_bounds__(Mma::kThreads, Mma::blocks(kPass))
+    backward_kernel(const __grid_constant__ RowBackwardParams p,
+                    const __grid_constant__ Schedule<axis_of(kPass)> schedule,
                     int* any_large_in_call, const __grid_constant__ Tables tables) {
+  constexpr Axis kOwn = axis_of(kPass);
   using T = typename Mma::T;
   constexpr bool kOwnsKeys = kOwn == Axis::kKey;
   constexpr int kFragments = Mma::kFragments, kStep = Mma::kStepRows;
@@ -215,7 +228,8 @@ __global__ void __launch_bounds__(Mma::kThreads,
   using Values = QueryValues<kOwn, float, kStep / 2>;
   auto& shared = shared_storage<BackwardStorage<Mma>>();
   const Owned owned = schedule.own(p);
-  Walk<kOwn, kStep, kMasked> walk(p, owned);
+  if (kOwnsKeys && owned.num_listed == 0) return;
+  Walk<kOwn, kStep, kMasked> walk(p, owned, &schedule.pieces);
   start_copy_of_owned<Mma::kThreads>(shared.owned[0], kOwnsKeys ? p.key : p.query, owned);
   start_copy_of_owned<Mma::kThreads>(shared.owned[1], kOwnsKeys ? p.value : p.d_out, owned);
   const Source sources[] = {{kOwnsKeys ? p.query : p.key, owned.batch},
@@ -224,7 +238,8 @@ __global__ void __launch_bounds__(Mma::kThreads,
   const int first_column = kColumns < Mma::kHeadSize ? kColumns * blockIdx.y : 0;
   OwnRows rows[kFragments];
   JSA_UNROLL
-  for (int f = 0; f < kFragments; ++f) rows[f] = OwnRows(p, tables, owned, first_row + 16 * f);
+  for (int f = 0; f < kFragments; ++f)
+    rows[f] = OwnRows(p, tables, owned, first_row + 16 * f, kOwn);
   const float scale = rows[0].heads[0].scale, boost = boost_of<float>(p);
 
   float gradient[kFragments][kColumns / 2] = {}, d_value[kFragments][kColumns / 2] = {};
@@ -247,7 +262,9 @@ __global__ void __launch_bounds__(Mma::kThreads,
   };
   if (more) load_ahead(0);
   commit_copies();
-  if (!kOwnsKeys) prepare_queries<Mma>(p, owned, shared, any_large_in_call);
+  if (!kOwnsKeys)
+    prepare_queries<T, Mma::kRows, Mma::kThreads, Mma::kHeadSize>(
+        p, owned, shared, kPass == Pass::kByQuery ? any_large_in_call : nullptr);
   wait_for_copies<Mma, 0>();
   using Left = typename Mma::template Left</*kOfAll=*/2>;
   Left of_scores(shared.owned[0], first_row), of_d_weights(shared.owned[1], first_row);
@@ -268,13 +285,13 @@ __global__ void __launch_bounds__(Mma::kThreads,
     Mma::overlap(
         [&] {
           of_scores.start_times_transposed(weights, streamed[0]);
-          of_d_weights.start_times_transposed(d_scores, streamed[1]);
+          if (!Program::kIgnoresValues) of_d_weights.start_times_transposed(d_scores, streamed[1]);
         },
         [&] {
           if ((more = walk.next(ahead))) load_ahead(stage ^ 1);
           commit_copies();
         });
-    Mma::template wait<1>(weights);
+    Mma::template wait<!Program::kIgnoresValues>(weights);
     JSA_UNROLL
     for (int f = 0; !Program::kIsCompiled && f < kFragments; ++f) {
       if (__builtin_expect(step.is_partial | any_large, false)) {
@@ -283,19 +300,17 @@ __global__ void __launch_bounds__(Mma::kThreads,
       }
       recompute_weights<T>(weights[f], scale, Values(numbers(shared.shift, f)));
     }
-    Mma::template wait<0>(d_scores);
+    if (!Program::kIgnoresValues) Mma::template wait<0>(d_scores);
     uint32_t packed_weights[kFragments][kStep / 4], packed_d_scores[kFragments][kStep / 4];
     JSA_UNROLL
     for (int f = 0; f < kFragments; ++f) {
       if constexpr (Program::kIsCompiled) {
         const auto head = HeadScores<float>::of(p, tables, owned.batch, step.head);
-        const GatheredScores<T, kOwn, kStep> program(
+        const GatheredScores<T, kPass, kStep> program(
             {tables, kOwnsKeys ? rows[f].with_head(head) : rows[f], step});
-        if (step.is_partial) program.narrow(kept[f]);
-        if (Program::kSums) kept[f].narrow([&](int i) { return rows[f].tokens[half_of(i)] >= 0; });
-        program.pull_back(p, weights[f], d_scores[f], kept[f], step.is_partial || Program::kSums,
-                          numbers(shared.shift, f), numbers(shared.delta, f),
-                          any_large ? numbers(shared.large, f) : nullptr, first_column == 0);
+        pull_back(p, program, rows[f], weights[f], d_scores[f], kept[f], step.is_partial,
+                  numbers(shared.shift, f), numbers(shared.delta, f),
+                  any_large ? numbers(shared.large, f) : nullptr, first_column == 0);
       } else {
         pull_back_softmax(d_scores[f], weights[f], Values(numbers(shared.delta, f)));
       }
@@ -307,10 +322,26 @@ __global__ void __launch_bounds__(Mma::kThreads,
       Mma::start_add(gradient, packed_d_scores, streamed[0], first_column);
     Mma::template wait<0>(gradient, packed_d_scores);
     if (kOwnsKeys) Mma::template wait<0>(d_value, packed_weights);
+    if constexpr (kPass == Pass::kScatter) {
+      // The step's keys and values have been used, and leave their place to these.
+      auto& squares = reinterpret_cast<Squares<Mma::kRows, kStep>&>(shared.streamed[stage]);
+      static_assert(sizeof(squares) <= sizeof(streamed));
+      __syncthreads();
+      JSA_UNROLL
+      for (int f = 0; f < kFragments; ++f)
+        squares.write(packed_weights[f], packed_d_scores[f], first_row + 16 * f);
+      __syncthreads();
+      scatter<T, Mma::kThreads / 32>(p, owned, scale, squares, shared.owned[0], shared.owned[1],
+                                     step.tokens);
+    }
     wait_for_copies<Mma, 0>();
   }
 
   if (Program::kOnlyMeasures) return;
+  if constexpr (kOwnsKeys) {
+    exchange_pieces<Mma>(p, schedule, owned, gradient, d_value);
+    if (owned.piece >= 0) return;
+  }
   const uint32_t* const key_mask =
       kOwnsKeys && kMasked ? key_mask_bits(p.masking, owned.batch) : nullptr;
   JSA_UNROLL

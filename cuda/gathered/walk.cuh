@@ -6,6 +6,7 @@
 #include "common/masking.h"
 #include "common/row_walk.h"
 #include "cuda/device/kept.cuh"
+#include "cuda/device/pieces.cuh"
 #include "cuda/device/program.cuh"
 #include "cuda/workspace.h"
 
@@ -15,6 +16,8 @@ namespace jsa::cuda::gathered {
 struct Owned {
   int batch, first_head;  // of the owned tensors
   int first_token, first_row, rows, shift, tokens;
+  // By key: the query heads whose lists it walks, and its piece of those, or -1.
+  int first_listed = first_head, num_listed = 1, piece = -1;
 
   // -1 for a row that is padding.
   JSA_DEVICE int token(int row) const {
@@ -55,11 +58,45 @@ class Schedule : Side<kOwn> {
         heavy_lines_(greater(this->order(p).heavy, 1)),
         other_lines_(greater(this->lists(p).num_lines - this->order(p).heavy, 1)) {}
 
+  // By key. The sums are [batch, heads that have a list of their own, count, slices, width].
+  Schedule with_pieces(const Params& p, const Scratch& scratch, int width, bool of_pieces) const {
+    Schedule other = *this;
+    other.pieces = Pieces::of(this->lists(p), scratch.data, scratch.pieces, width);
+    other.together_ = heads_together(p), other.of_pieces_ = of_pieces;
+    return other;
+  }
+
+  JSA_INLINE int64_t saved_blocks(const Params& p, int batch, int head = 0, int piece = 0) const {
+    const int64_t list = (int64_t{batch} * p.query.heads + head) / together_;
+    return (list * pieces.count + piece) * slices_.value();
+  }
+
+  // Calls `visit(sums)` for the piece that a block is to save, or for those that it is to add.
+  template <typename Visit>
+  JSA_DEVICE void for_each_piece(const Params& p, const Owned& owned, Visit visit) const {
+    const RowLists& lists = this->lists(p);
+    JSA_LOOP
+    for (int n = 0; pieces.count && n < owned.num_listed; n += together_) {
+      const int head = owned.first_listed + n;
+      const RowWalk<> walk(lists, lists.matrix(owned.batch, head));
+      const PairRange range = of_pieces_ ? PairRange{owned.piece, owned.piece + 1}
+                                         : pieces.later(walk.pairs(owned.first_token));
+      JSA_LOOP
+      for (int piece = range.begin; piece < range.end; ++piece) {
+        const int64_t block = saved_blocks(p, owned.batch, head, piece) + int(blockIdx.x) % slices_;
+        visit(static_cast<float*>(pieces.sums) + block * pieces.width);
+      }
+    }
+  }
+
   int64_t blocks(const Params& p) const {
+    if (of_pieces_) return saved_blocks(p, p.batch);
     return int64_t{p.batch} * sets_.value() * this->lists(p).num_lines * slices_.value();
   }
 
+  // It has no lists to walk if its piece starts in a line that is not cut.
   JSA_DEVICE Owned own(const Params& p) const {
+    if (kOwn == Axis::kKey && of_pieces_) return own_piece(p);
     const RowLists& lists = this->lists(p);
     const LineOrder& order = this->order(p);
     const int block = blockIdx.x, all_heavy = p.batch * sets_.value() * order.heavy;
@@ -80,10 +117,36 @@ class Schedule : Side<kOwn> {
             block % slices_ * rows_per_block_,
             heads_per_block_ << lists.own_shift,
             lists.own_shift,
-            lists.own_tokens};
+            lists.own_tokens,
+            head * (kOwn == Axis::kKey ? query_heads_per_head_ : 1),
+            kOwn == Axis::kKey ? query_heads_per_head_ : 1};
   }
 
+  Pieces pieces{};
+
  private:
+  JSA_DEVICE Owned own_piece(const Params& p) const {
+    const RowLists& lists = this->lists(p);
+    const int block = blockIdx.x, piece = block / slices_ % pieces.count;
+    const int list = block / slices_ / pieces.count, lists_per_example = p.query.heads / together_;
+    const int batch = list / lists_per_example, head = list % lists_per_example * together_;
+    const RowWalk<> walk(lists, lists.matrix(batch, head));
+    const int token = walk.line_of(pieces.first_entry(lists, piece)) << lists.own_shift;
+    const PairRange later = pieces.later(walk.pairs(token));
+    return {batch,
+            p.key_head(head),
+            token,
+            block % slices_ * rows_per_block_,
+            1 << lists.own_shift,
+            lists.own_shift,
+            lists.own_tokens,
+            head,
+            later.begin <= piece && piece < later.end ? together_ : 0,
+            piece};
+  }
+
+  int together_ = 1;
+  bool of_pieces_ = false;
   int heads_per_block_, query_heads_per_head_, rows_per_block_;
   Divisor slices_, sets_, heavy_lines_, other_lines_;
 };
@@ -93,6 +156,7 @@ template <int kRows>
 struct Step {
   int tokens[kRows / 32];  // -1 for one that keeps no pair
   int slots[kRows / 32];   // of their blocks' masks, or -1
+  int places[kRows / 32];  // in the value layout, of their pairs with a block's first owned token
   int head;                // of the queries
   bool is_partial;         // some of its pairs are dropped
 };
@@ -104,10 +168,10 @@ struct Step {
 template <Axis kOwn, int kRows, bool kMasked>
 class Walk {
  public:
-  JSA_DEVICE Walk(const typename Side<kOwn>::Params& p, const Owned& owned)
-      : lists_(Side<kOwn>::lists(p)), masking_(p.masking), owned_(owned) {
-    const int heads = kOwn == Axis::kKey ? p.group.value() : 1;
-    head_ = owned.first_head * heads, last_head_ = head_ + heads - 1;
+  JSA_DEVICE Walk(const typename Side<kOwn>::Params& p, const Owned& owned,
+                  const Pieces* pieces = nullptr)
+      : lists_(Side<kOwn>::lists(p)), masking_(p.masking), owned_(owned), pieces_(pieces) {
+    head_ = owned.first_listed, last_head_ = head_ + owned.num_listed - 1;
     open_list();
     fetch();
   }
@@ -127,6 +191,7 @@ class Walk {
         if (kOwn == Axis::kQuery && is_masked && is_kept)
           is_kept = !is_excluded(key_mask_bits(masking_, not_hoisted(owned_.batch)), token);
         step.tokens[i] = is_kept ? static_cast<int>(token) : -1;
+        if (Program::kReadsPlace) step.places[i] = is_kept ? place_of(number(i) - kRows) : 0;
         any |= is_kept;
         is_partial |= !is_kept || is_masked || is_cut(step.tokens[i], step.slots[i]);
       }
@@ -176,12 +241,19 @@ class Walk {
 
   JSA_DEVICE int inside(int number) const { return number & ((1 << lists_.other_shift) - 1); }
 
+  JSA_DEVICE int place_of(int number) const {
+    const int entry = RowWalk<>(lists_, matrix_).place_of(number >> lists_.other_shift);
+    return entry << lists_.block_shift() | inside(number)
+                                               << (kOwn == Axis::kKey ? owned_.shift : 0);
+  }
+
   // Of this lane's i-th pair in the step to be fetched.
   JSA_DEVICE int number(int i) const { return range_.begin + 32 * i + threadIdx.x % 32; }
 
   JSA_DEVICE void open_list() {
     matrix_ = lists_.matrix(owned_.batch, head_);
     range_ = RowWalk<>(lists_, matrix_).pairs(owned_.first_token);
+    if (kOwn == Axis::kKey && pieces_->count) range_ = pieces_->share(range_, owned_.piece);
     indices_ = kMasked ? masked_indices().template of<int32_t>(not_hoisted(owned_.batch), head_)
                        : lists_.indices + matrix_ * lists_.num_entries;
   }
@@ -280,6 +352,7 @@ class Walk {
   const RowLists& lists_;
   const Masking& masking_;
   const Owned& owned_;
+  const Pieces* pieces_;
   int head_, last_head_;
   int64_t matrix_;
   const int32_t* indices_;

@@ -15,7 +15,8 @@ struct Mma {
   static constexpr int kKeyStages = kHeadSize == 64 ? 2 : 1;
   // As many as a multiprocessor's shared memory and registers have room for.
   static constexpr int blocks(gathered::Pass pass) {
-    if (kHeadSize == 64) return pass == gathered::Pass::kByKey ? 3 : 4;
+    if (kHeadSize == 64)
+      return pass == gathered::Pass::kForward || pass == gathered::Pass::kByQuery ? 4 : 3;
     return kHeadSize == 128 && pass == gathered::Pass::kForward ? 3 : 2;
   }
   // ptxas 13.0 can overwrite a wgmma operand that a loop keeps in registers and never changes.

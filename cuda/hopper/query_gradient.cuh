@@ -85,7 +85,8 @@ JSA_DEVICE void consume(const BackwardParams& p, const Tables& tables, const Wor
     const int first_row = consumer_warp / 4 * 64;
     const auto start_d_weights = [&] {
       shared.value_ring.wait(value_place);
-      start_a_bt<T>(d_scores, shared.d_out, first_row, shared.value[value_place.stage()]);
+      if (!Program::kIgnoresValues)
+        start_a_bt<T>(d_scores, shared.d_out, first_row, shared.value[value_place.stage()]);
     };
     if (flags & kFirst) shared.query_ring.wait(query_place);
     shared.key_ring.wait(key_place);
@@ -93,7 +94,7 @@ JSA_DEVICE void consume(const BackwardParams& p, const Tables& tables, const Wor
     if (!kStagesTable) start_d_weights();
     const auto* const large = large_rows<Axis::kQuery, C::kStepKeys / 2>(shift, workspace, row);
     if (kStagesTable) staged.rearrange(shared.staging[consumer_warp]);
-    wait_for_products<kStagesTable ? 0 : 1>();
+    wait_for_products<kStagesTable || Program::kIgnoresValues ? 0 : 1>();
     settle(weights);
     if (Program::kOnlyMeasures) shared.key_ring.release(key_place);
     if constexpr (Program::kIsAdditive) {
@@ -103,7 +104,7 @@ JSA_DEVICE void consume(const BackwardParams& p, const Tables& tables, const Wor
       settle(weights);
     }
     wait_for_products<0>();
-    settle(d_scores);
+    if (!Program::kIgnoresValues) settle(d_scores);
     shared.value_ring.release(value_place);
     if (flags & kLast) shared.query_ring.release(query_place);
     if constexpr (Program::kIsAdditive) {

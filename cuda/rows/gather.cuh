@@ -1,8 +1,5 @@
-// The row engine's kernel, which every pass shares. A team walks one token's pairs.
-//
-// So that no single team sets the time, a long line keeps only its pairs up to the next multiple
-// of the piece length. An earlier launch gives each further piece its own team, which finds its
-// line by bisection, and the line's team adds what those saved. That needs nothing from the plan.
+// The row engine's kernel, which every pass shares. A team walks one token's pairs, or a piece of
+// them.
 //
 // A Pass has Params, Team, kThreads, kRegisters, kHasGroups, lists(p), grid(p), saved_width(p),
 // offset(p, batch) and a constructor for a Line, and then:
@@ -14,6 +11,7 @@
 //   save(piece), add_saved(piece) and store()
 #pragma once
 
+#include "cuda/device/pieces.cuh"
 #include "cuda/rows/team.cuh"
 
 namespace jsa::cuda::rows {
@@ -26,24 +24,11 @@ struct Grid {
   JSA_INLINE int heads() const { return own_heads.value() * group; }
 };
 
-// Where the pieces of long lines leave their sums: [batch, heads, count, tokens of a block, width].
-struct Pieces {
-  void* sums;
-  int count, width;
-  int length;  // in pairs
-};
-
 struct Line {
   int batch, token, head;
 };
 
-// The pieces that start inside a long line, after its first pair. Piece n starts at pair
-// (n + 1) * length.
-JSA_DEVICE PairRange later_pieces(PairRange pairs, const Pieces& pieces) {
-  if (!pieces.count || (pairs.end - pairs.begin) / 2 <= pieces.length) return {0, 0};
-  return {pairs.begin / pieces.length, (pairs.end - 1) / pieces.length};
-}
-
+// The sums are [batch, heads, count, tokens of a block, width].
 template <typename Real>
 JSA_DEVICE Real* saved_piece(const Grid& grid, const Pieces& pieces, int shift, Line line,
                              int piece) {
@@ -78,9 +63,7 @@ JSA_DEVICE Line find_piece(const RowLists& lists, const Grid& grid, const Pieces
   const int shift = lists.own_shift, matrix = (team >> shift) / pieces.count;
   const int batch = matrix / grid.heads(), head = matrix % grid.heads();
   piece = (team >> shift) % pieces.count;
-  const int entry =
-      lesser<int64_t>(int64_t{piece + 1} * pieces.length >> lists.other_shift, INT32_MAX);
-  const int line = Walk(lists, lists.matrix(batch, head)).line_of(entry);
+  const int line = Walk(lists, lists.matrix(batch, head)).line_of(pieces.first_entry(lists, piece));
   return {batch, line << shift | (team & ((1 << shift) - 1)), head};
 }
 
@@ -102,7 +85,7 @@ __global__ void __launch_bounds__(Pass::kThreads, 65536 / Pass::kThreads / Pass:
     first_head = line.head;
     line.head /= grid.group;
     const Walk walk(lists, lists.matrix(line.batch, first_head));
-    const PairRange later = later_pieces(walk.pairs(line.token), pieces);
+    const PairRange later = pieces.later(walk.pairs(line.token));
     const int64_t token = int64_t{line.token} - Pass::offset(p, line.batch);
     needed &=
         later.begin <= piece && piece < later.end && token >= 0 && token < grid.tokens.value();
@@ -124,20 +107,12 @@ __global__ void __launch_bounds__(Pass::kThreads, 65536 / Pass::kThreads / Pass:
   for (int member = 0; member < members; ++member) {
     const int head = first_head + member;
     const Walk walk(lists, lists.matrix(line.batch, head));
-    PairRange pairs = walk.pairs(row), later = later_pieces(pairs, pieces);
-    if (!needed) {
-      pairs = {0, 0};
-    } else if (of_pieces) {
-      pairs.begin = (piece + 1) * pieces.length;
-      pairs.end = pairs.begin + lesser(pieces.length, pairs.end - pairs.begin);
-    } else if (later.begin < later.end) {
-      pairs.end = (later.begin + 1) * pieces.length;
-    }
+    const PairRange pairs = needed ? pieces.share(walk.pairs(row), piece) : PairRange{0, 0};
     pass.begin_head(head);
     absorb_pairs(pass, walk, row, pairs);
     pass.finish_sums();
     if (of_pieces || !pieces.count || !pieces.width) continue;
-    later = later_pieces(walk.pairs(row), pieces);  // again, to spare the loop's registers
+    const PairRange later = pieces.later(walk.pairs(row));  // anew, to spare the loop's registers
     _Pragma("unroll 4")
     for (int number = later.begin; number < later.end; ++number)
       pass.add_saved(saved(head, number));

@@ -34,11 +34,9 @@ cudaError_t run_pass(const typename Pass::Params& p, const Launch& launch, const
                      Slot slot = Slot::kByQuery) {
   const Grid grid = Pass::grid(p);
   const RowLists& lists = Pass::lists(p);
-  const int64_t pairs = int64_t{lists.num_entries} << lists.other_shift;
-  const Pieces pieces{scratch.data, scratch.pieces, Pass::saved_width(p),
-                      static_cast<int>(ceil_div<int64_t>(pairs, scratch.pieces + 1))};
+  const Pieces pieces = Pieces::of(lists, scratch.data, scratch.pieces, Pass::saved_width(p));
   const int64_t piece_teams = int64_t{grid.batch} * grid.heads() * pieces.count << lists.own_shift;
-  if (piece_teams * pieces.width * sizeof(typename Pass::Real) > scratch.bytes) {
+  if (piece_teams * pieces.width * int{sizeof(typename Pass::Real)} > scratch.bytes) {
     return cudaErrorInvalidValue;
   }
   const auto start = [&](bool of_pieces, int64_t teams) {

@@ -11,6 +11,9 @@ from .._plans.engines import Plan
 from .operands import Inputs, Options, Structure, batch_shape
 
 Direction = Literal["forward", "backward", "tangent"]
+WIDEST_ON_TENSOR_CORES = 256
+# As in cuda/hopper/latent_forward.cuh.
+LATENT_HEAD_SIZE, _LATENT_VALUE_SIZE = 576, 512
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,21 @@ class Call:
 
     @property
     def fits_tensor_cores(self) -> bool:
-        return self.platform == "cuda" and self.dtype.itemsize == 2 and self.head_size <= 256
+        return (
+            self.platform == "cuda"
+            and self.dtype.itemsize == 2
+            and self.head_size <= WIDEST_ON_TENSOR_CORES
+        )
+
+    @property
+    def is_latent(self) -> bool:
+        """Too wide for the other tensor-core kernels, but within Hopper's for latent heads."""
+        fits = (
+            WIDEST_ON_TENSOR_CORES < self.width <= LATENT_HEAD_SIZE
+            and (self.options.value_size or math.inf) <= _LATENT_VALUE_SIZE
+        )
+        is_allowed = self.options.cuda_kernels != "mma"
+        return self.platform == "cuda" and self.dtype.itemsize == 2 and fits and is_allowed
 
     @property
     def uses_tf32(self) -> bool:

@@ -102,7 +102,8 @@ class Options:
     # For the backward pass: for each table and then the sinks, None, or whether its gradient is
     # shared along each of the last leading axes. It is then summed as it is made.
     wanted: tuple[tuple[bool, ...] | None, ...] = ()
-    only_tables: bool = False  # the gradients of query, key and value are left undefined
+    # The output has no cotangent, and the gradients of query, key and value are left undefined.
+    only_tables: bool = False
     precision: jax.lax.Precision = jax.lax.Precision.HIGHEST
     backend: str | None = None
     devices: int = 1  # set by the lowering: how many XLA may split the call over

@@ -16,7 +16,7 @@ from .._plans.rows import RowPlan, count_pieces
 from .._plans.shortcuts import WORTHWHILE
 from .._plans.small_blocks import SmallBlocks, pair_cost
 from ..masks._boxes import TILE
-from .call import Call
+from .call import LATENT_HEAD_SIZE, Call
 
 # The GPU moves rows in 16-byte pieces.
 ROW_MULTIPLE = 8
@@ -31,14 +31,20 @@ _LARGEST_LINE = 1 / 80
 _SHORT_LIST, _LARGEST_LIST = 4096, 1 / 256
 # With fewer rows to a list, the row kernels are as quick as the gathering ones.
 _FEWEST_ROWS_GATHERED = 8
+# A pass by key over narrower blocks would leave most of each product empty.
+_NARROWEST_BY_KEY = 8
+# The gathering pass by key cuts its lists into about so many pieces, none with fewer rows than so.
+_ENOUGH_KEY_PIECES, _SHORTEST_KEY_PIECE = 1024, 2048
 # With more keys for each query, a copy of them costs more than XLA's gathering the queries could.
 _MOST_KEYS_COPIED = 8
-# Workspace::kNumbersPerQuery in cuda/launch.h.
-_NUMBERS_PER_QUERY = 5
+# Workspace::kNumbersPerQuery and KeySums::kGroup in cuda/workspace.h.
+_NUMBERS_PER_QUERY, _SUMMED_COLUMNS = 5, 32
 
 
 class Kernels(NamedTuple):
-    """On a GPU: "wgmma", "mma", "general" or "rows", and for gathered blocks "mma16" or "mma32"."""
+    """On a GPU: "wgmma", "mma", "general" or "rows", and for gathered blocks "mma16", "mma32"
+    or "latent". By key, "atomics" says that the pass by query makes those gradients too.
+    """
 
     by_query: str
     by_key: str  # the backward pass's second kernel
@@ -83,6 +89,11 @@ class Route:
     @property
     def gathers(self) -> bool:
         return self.way == "gathered blocks"
+
+    @property
+    def knows_places(self) -> bool:
+        """Whether the kernels walk the pattern's value layout, and tell a program their place."""
+        return self.way == "rows" or (self.gathers and _has_thin_entries(self.call))
 
     @property
     def is_by_row(self) -> bool:
@@ -219,37 +230,46 @@ def _count_splits(call: Call, parts: tuple[Part, ...], work_items: int) -> int:
 def _blocks_to_gather(call: Call) -> SmallBlocks | None:
     """For the kernels that run lists of small blocks on tensor cores."""
     plan, is_backward = call.plan, call.direction == "backward"
-    if not call.fits_tensor_cores or call.direction == "tangent":
+    if not (call.fits_tensor_cores or call.is_latent) or call.direction == "tangent":
+        return None
+    # The latent kernels have no backward pass but by atomics.
+    if call.is_latent and call.options.reproducible and call.options.is_differentiated:
         return None
     on_tiles = runs_on_tiles(call)
     # Decoding on tiles splits the keys, and an offset's queries find their own lines of tiles.
     if call.has_offset or (on_tiles and _is_decoding(call)):
         return None
-    # Only the row kernels know the places of single entries.
-    if call.has_sparse_bias and plan.rows is not None and min(plan.rows.block) == 1:
-        return None
-    blocks, together = plan.shortcuts.blocks, _heads_together(call)
+    blocks = None if _has_thin_entries(call) else plan.shortcuts.blocks
+    together = _heads_together(call)
     if blocks is None:
         if plan.rows is None or plan.rows.block[0] * together < _FEWEST_ROWS_GATHERED:
             return None
         cost = pair_cost(plan.rows.block[0] * together)
         cost = 0.4 * cost + 0.6 * pair_cost(plan.rows.block[1]) if is_backward else cost
-        if on_tiles and (plan.fill is None or cost * plan.fill.of_tiles > WORTHWHILE):
+        is_worthwhile = plan.fill is not None and cost * plan.fill.of_tiles <= WORTHWHILE
+        if on_tiles and not (is_worthwhile or call.is_latent):
             return None
         blocks = SmallBlocks(plan.rows)
 
     # Derivatives need large logits rounded as the forward pass had them, and the row kernels round
     # otherwise. For single keys they renew the statistics, which takes all of a row's keys.
     rows: RowPlan = blocks.rows
-    if call.options.is_partial and rows.block[1] == 1:
+    if call.options.is_partial and rows.block[1] == 1 and not _scatters(call, rows):
         return None
     if call.options.is_differentiated and not (is_backward or on_tiles):
         return _blocks_to_gather(replace(call, direction="backward"))
     pairs = call.for_each_device(call.heads) * rows.num_entries * math.prod(rows.block)
     limit = max(pairs / min(rows.block[0] * together, 64) * _LARGEST_LIST, _SHORT_LIST)
-    # A traced pattern's longest column is not known, and single keys' are cut into pieces.
-    by_key = is_backward and rows.by_key is not None and rows.block[1] > 1
-    return blocks if max(rows.longest[: 1 + by_key]) <= limit else None
+    return blocks if rows.longest[0] <= limit else None
+
+
+def _has_thin_entries(call: Call) -> bool:
+    """With a sparse bias. A table of their places by row and column would be too large."""
+    return call.has_sparse_bias and call.plan.rows is not None and min(call.plan.rows.block) == 1
+
+
+def _scatters(call: Call, rows: RowPlan) -> bool:
+    return rows.block[1] < _NARROWEST_BY_KEY and not call.options.reproducible
 
 
 def _heads_together(call: Call) -> int:
@@ -258,6 +278,9 @@ def _heads_together(call: Call) -> int:
 
 
 def _gathering(call: Call, blocks: SmallBlocks) -> Route:
+    if call.is_latent:
+        latent = Kernels("latent", "atomics", LATENT_HEAD_SIZE)
+        return _on_lists(call, "gathered blocks", Kernels("rows", "rows"), latent, blocks)
     size, (height, width) = _padded_head_size(call, smallest=64), blocks.rows.block
 
     def for_rows(rows: int, has_wgmma: bool) -> str:
@@ -269,7 +292,11 @@ def _gathering(call: Call, blocks: SmallBlocks) -> Route:
         return "mma16" if rows <= 16 or size == 256 else "mma32"
 
     portable, hopper = (
-        Kernels(for_rows(height * _heads_together(call), x), for_rows(width, x), size)
+        Kernels(
+            for_rows(height * _heads_together(call), x),
+            "atomics" if _scatters(call, blocks.rows) else for_rows(width, x),
+            size,
+        )
         for x in (False, call.options.cuda_kernels != "mma")
     )
     return _on_lists(call, "gathered blocks", portable, hopper, blocks)
@@ -286,9 +313,30 @@ def _on_lists(
     )
     rows = max(count * side for count, side in zip(pieces, blocks.rows.block, strict=True))
     widths = sum(-(-x // ROW_MULTIPLE) * ROW_MULTIPLE for x in (call.width, call.value_width))
-    return Route(
-        call, way, portable, hopper, blocks=blocks, pieces=pieces, scratch=heads * rows * widths
+    scratch = heads * rows * widths
+    if is_backward and hopper.by_key == "atomics":
+        scratch = max(scratch, _size_of_key_sums(call))
+    elif is_backward and hopper.by_key != "rows":
+        lists = heads // _heads_together(call)
+        pieces = 0, _count_key_pieces(call, blocks.rows)
+        scratch = lists * pieces[1] * max(blocks.rows.block[1], 16) * 2 * hopper.head_size
+    return Route(call, way, portable, hopper, blocks=blocks, pieces=pieces, scratch=scratch)
+
+
+def _size_of_key_sums(call: Call) -> int:
+    widths = (call.width,) if call.options.value_size else (call.width, call.value_width)
+    columns = sum(-(-x // _SUMMED_COLUMNS) * _SUMMED_COLUMNS for x in widths)
+    return call.examples * call.keys * call.key_heads * _key_repeats(call) * columns
+
+
+def _count_key_pieces(call: Call, rows: RowPlan) -> int:
+    """For each list by key that heads share."""
+    queries, together = rows.num_entries * rows.block[0], _heads_together(call)
+    in_piece = max(
+        call.for_each_device(call.heads) * queries // _ENOUGH_KEY_PIECES, _SHORTEST_KEY_PIECE
     )
+    length = max(in_piece // together, 64)
+    return queries // length if rows.longest[1] > 2 * length else 0
 
 
 def _key_repeats(call: Call) -> int:

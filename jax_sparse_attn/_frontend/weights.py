@@ -15,6 +15,7 @@ import numpy as np
 from jax.custom_batching import custom_vmap
 from jax.typing import ArrayLike
 
+from .._backends.call import WIDEST_ON_TENSOR_CORES
 from .._backends.merging import by_head, merge_parts
 from .._backends.operands import Inputs, Options, Outputs, Structure, accumulator_dtype, lowest
 from .._inputs import Shape, block_grid, checked_array, integer
@@ -113,10 +114,13 @@ def _weights(
 ) -> jax.Array:
     is_union, sides = len(problems) > 1, []
     for options, inputs, structure in operands_of_sides(mask, problems):
-        # With one value of zero, the products that have no part in the weights cost little.
-        zeros = jnp.zeros_like(inputs.key[..., :1])
-        options = replace(options, value_size=None, is_differentiated=True, is_partial=is_union)
-        options, inputs = amended(options, inputs._replace(value=zeros), partial(_probed, layout))
+        # With one value of zero, the products that have no part in the weights cost little. The
+        # kernels for wider heads read their values from the key.
+        if inputs.key.shape[-1] <= WIDEST_ON_TENSOR_CORES:
+            inputs = inputs._replace(value=jnp.zeros_like(inputs.key[..., :1]))
+            options = replace(options, value_size=None)
+        options = replace(options, is_differentiated=True, is_partial=is_union)
+        options, inputs = amended(options, inputs, partial(_probed, layout))
         sides.append((options, inputs, structure))
 
     if is_union:

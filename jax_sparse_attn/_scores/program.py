@@ -21,6 +21,7 @@ class Program:
     sums: tuple[Node, ...] = ()
     only_measures: bool = False  # the backward pass makes the sums, and no other gradient
     takes_maximum: bool = False  # the forward pass saves each row's largest logit, not one near it
+    ignores_values: bool = False  # in the backward pass, the output's gradient is zero
 
     @staticmethod
     def identity(dtype: Any) -> "Program":
@@ -46,7 +47,7 @@ class Program:
 
     def rewritten(self, rule: Callable[[Node, list[Node]], Node | None]) -> "Program":
         logit, keeps, survives, derivative, *sums = rewrite(self.outputs, rule)
-        flags = self.only_measures, self.takes_maximum
+        flags = self.only_measures, self.takes_maximum, self.ignores_values
         return Program(logit, keeps, survives, derivative, tuple(sums), *flags)
 
     def substituted(self, leaves: Mapping[Node, Node]) -> "Program":

@@ -35,6 +35,8 @@ def program_source(code: Code, is_narrow: bool) -> str:
         "bool kSurvives": survives is not None,
         "bool kReadsQuery": "query" in reads,
         "bool kReadsKey": "key" in reads,
+        "bool kReadsPlace": "place" in reads,
+        "bool kIgnoresValues": code.ignores_values,
         "bool kIsAdditive": not _is_changed(derivative)
         and all(x.args[2].depends <= {"direction"} and "score" not in x.depends for x in sums),
         "int kTables": 1 + max((x.data for x in code.operations if x.reads_table), default=-1),
@@ -62,7 +64,7 @@ def program_source(code: Code, is_narrow: bool) -> str:
             *writer.body(derivative, sums),
         )
     if sums:
-        kinds = "".join(f"n == {n} ? Along::{_along(x)} : " for n, x in enumerate(sums))
+        kinds = "".join(f"n == {n} ? Along::{_along(x, code)} : " for n, x in enumerate(sums))
         members.append(
             f"JSA_DEVICE static constexpr Along along(int n) {{ return {kinds}Along(); }}"
         )
@@ -175,9 +177,12 @@ def _literal(x: Node) -> str:
     return f"bit_cast<{_TYPES[str(x.dtype)]}>({bits})"
 
 
-def _along(x: Node) -> str:
+def _along(x: Node, code: Code) -> str:
     row, column, _ = x.args
     depends = (row.depends | column.depends) - {"load"}
     if depends <= {"key"} or depends == {"query"}:
         return "kQuery" if "query" in depends else "kKey"
+    # Only `attention_weights` ignores the values, and its columns are the same for all heads.
+    if code.ignores_values and "key" not in row.depends and "query" not in column.depends:
+        return "kSeparable"
     return "kDiagonal" if row.drift == column.drift == 0 else "kPair"

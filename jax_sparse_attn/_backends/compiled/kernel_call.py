@@ -113,6 +113,7 @@ def _attributes(route: Route, problem: KernelProblem) -> dict[str, Any]:
         "is_causal": options.is_causal,
         "allow_tf32": options.precision != jax.lax.Precision.HIGHEST,
         "reproducible": options.reproducible,
+        "value_is_key": options.value_size is not None,
         "keys_fall": program is not None and "key" in program.logit.depends,
         "shifts": np.int64(int.from_bytes(shifts, "little")),
         "kernels": route.kernels.by_query,

@@ -19,6 +19,7 @@ _MMA = "mma::{0}_pass::{0}_kernel<mma::{0}_pass::Config<{{T}}, {{size}}>{1}>"
 _PRODUCTS = "general::Products<{T}, {flag}>"
 _TEAM = "rows::GeneralTeam<{T}, {size}>"
 _AXES = {"by_query": "Axis::kQuery", "by_key": "Axis::kKey"}
+_PASSES = {"by_query": "kByQuery", "by_key": "kByKey", "scatter": "kScatter"}
 _GATHERING = {
     "wgmma": ("hopper/gathered", "hopper::Mma<{T}, {size}>"),
     "mma16": ("gathered/mma_sync", "gathered::Of16Rows<{T}, {size}>"),
@@ -44,6 +45,12 @@ def _templates() -> dict[str, tuple[str, str]]:
     }
     for name, (header, mma) in _GATHERING.items():
         found[f"gathered_{name}_forward"] = header, f"gathered::forward_kernel<{mma}, {{flag}}>"
+        for step, kind in _PASSES.items():
+            kernel = f"gathered::backward_kernel<{mma}, gathered::Pass::{kind}, {{flag}}>"
+            found[f"gathered_{name}_{step}"] = header, kernel
+    for step, name in (("forward", "forward"), ("by_query", "backward"), ("scatter", "backward")):
+        kernel = f"gathered::latent::{name}_pass::{name}_kernel<{{T}}, {{flag}}>"
+        found[f"gathered_latent_{step}"] = f"hopper/latent_{name}", kernel
     for side, axis in _AXES.items():
         found[f"mma_{side}"] = "mma/backward", _MMA.format("backward", f", {axis}")
         found[f"general_{side}"] = (
@@ -54,9 +61,6 @@ def _templates() -> dict[str, tuple[str, str]]:
             "rows/backward",
             f"rows::gather_kernel<rows::Backward<{_TEAM}, {axis}>>",
         )
-        for name, (header, mma) in _GATHERING.items():
-            kernel = f"gathered::backward_kernel<{mma}, {axis}, {{flag}}>"
-            found[f"gathered_{name}_{side}"] = header, kernel
     return found
 
 
@@ -86,7 +90,9 @@ def kernels_to_compile(route: Route, kernels: Kernels, program: Program | None, 
     by_query, by_key = named(kernels.by_query, "by_query"), named(kernels.by_key, "by_key")
     if program.only_measures:
         return by_query
-    if route.gathers and kernels.by_key == "rows":
+    if kernels.by_key == "atomics":
+        return named(kernels.by_query, "scatter")
+    if kernels.by_key == "rows" and kernels.by_query != "rows":
         return f"{by_query} {by_key} {named('rows', 'forward')}"
     sums_queries = kernels.by_key == "wgmma" and not (route.gathers or call.options.reproducible)
     return f"{_UNUSED if sums_queries else by_query} {by_key}"

@@ -56,7 +56,7 @@ class KernelProblem:
         structure: Structure,
     ) -> "KernelProblem":
         options, plan = route.call.options, structure.plan
-        if route.call.has_sparse_bias and route.way != "rows" and program is not None:
+        if route.call.has_sparse_bias and not route.knows_places and program is not None:
             program, tables = PlacedProgram(program, inputs.tables).by_block(
                 plan.rows, structure.offsets
             )

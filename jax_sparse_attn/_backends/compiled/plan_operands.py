@@ -25,12 +25,16 @@ def plan_operands(route: Route, problem: KernelProblem) -> Operands:
         problem.all_matrices, key_mask, masking.ranges, positions, *ids, mask_mod
     )
     sides: tuple[bool, ...] = (False, True) if route.call.direction == "backward" else (False,)
+    if route.kernels.by_key == "atomics":
+        sides = (False,)
     if isinstance(problem.plan, TilePlan):
         lists, tables = _of_tiles(problem, problem.plan, conditions, sides)
     else:
         lists, tables = _of_rows(route, problem, conditions, sides)
         # A lane of the gathering kernels has one streamed token, and reads its row of bits.
         sides = tuple(not x for x in sides) if route.gathers else (False,)
+        if route.kernels.by_query == "rows":
+            sides = tuple({*sides, False})
     for by_key in sides:
         for i, matrix in enumerate(problem.all_matrices):
             tables[_name(f"matrix{i}", by_key)] = (matrix.transposed() if by_key else matrix).words

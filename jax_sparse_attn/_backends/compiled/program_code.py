@@ -44,6 +44,7 @@ class Code(NamedTuple):
     derivative: int
     only_measures: int
     takes_maximum: int
+    ignores_values: int
     operations: tuple[Operation, ...]
 
 
@@ -79,7 +80,7 @@ def encode(
         )
 
     words = [numbers.get(x, -1) for x in program.outputs[:4]]
-    words += [program.only_measures, program.takes_maximum]
+    words += [program.only_measures, program.takes_maximum, program.ignores_values]
     for x in nodes:
         name, dtype, data = kinds.get(x, x.name), INT if x.dtype == BOOL else x.dtype, 0
         if x in kinds:
@@ -97,9 +98,9 @@ def decode(words: bytes) -> Code:
     numbers = np.frombuffer(words, np.int64)
     operations = tuple(
         Operation(_names()[code], TYPES[dtype], tuple(x for x in args if x >= 0), data)
-        for code, dtype, *args, data in numbers[6:].reshape(-1, 6).tolist()
+        for code, dtype, *args, data in numbers[7:].reshape(-1, 6).tolist()
     )
-    return Code._make((*numbers[:6].tolist(), operations))
+    return Code._make((*numbers[:7].tolist(), operations))
 
 
 def _names() -> list[str]:

@@ -1,25 +1,38 @@
 """The custom call that chooses keys. `common/selection_call.h` decodes what is passed here."""
 
+import math
+from typing import Any
+
 import jax
 
-from ..operands import Inputs
-from ..plain import xla_selection
+from ..operands import Inputs, accumulator_dtype
 from ..selection_operands import Criteria, SelectionOptions, chosen_type
-from .buffers import ByToken, Grid
+from .buffers import ByToken, Grid, Scratch
+from .call_operands import pad_rows
 from .custom_call import custom_call
+
+# A GPU scores lines of so many queries, as many as fit in so many numbers.
+_LINE, _SCORES_AT_ONCE = 64, 2**26
 
 
 def select(
     platform: str, options: SelectionOptions, inputs: Inputs, criteria: Criteria
 ) -> jax.Array:
-    if platform == "cuda":  # It has no kernel for this.
-        return xla_selection.select(options, inputs, criteria)
-    like = chosen_type(options, inputs, criteria)
+    like, dense = chosen_type(options, inputs, criteria), inputs[:2]
+    results: list[Any] = [like]
+    if platform == "cuda":
+        (queries, heads, _), (keys, key_heads, _) = (x.shape[-3:] for x in dense)
+        per_line = min(queries, _LINE) * (keys + 2 * heads // key_heads)
+        lines = math.prod(like.shape[:-2]) * -(-queries // _LINE)
+        size = per_line * min(max(_SCORES_AT_ONCE // per_line, 1), lines)
+        results.append(Scratch(0, accumulator_dtype(inputs.query.dtype), fixed=size))
+        dense = tuple(map(pad_rows, dense))
     (chosen,) = custom_call(
         "select_keys",
         Grid(options.devices, like.shape[:-3], like.shape[-3]),
-        [ByToken(inputs.query), ByToken(inputs.key), *criteria],
-        [like],
+        [*map(ByToken, dense), *criteria],
+        results,
+        allow_tf32=options.precision != jax.lax.Precision.HIGHEST,
         activation=options.activation or "",
         kernels=options.kernels(platform),
     )

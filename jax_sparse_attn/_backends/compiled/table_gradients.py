@@ -37,7 +37,7 @@ class TableGradients:
         moving = tuple((n, n) for n, x in enumerate(wanted.tables) if x is not None)
         program = derivatives.with_gradients(options.program, moving)
         if options.only_tables:
-            program = derivatives.only_sums(program)
+            program = replace(derivatives.only_sums(program), ignores_values=True)
         *batch, _, heads, _ = wanted.query.shape
         results, sums = list[_Result](), list[Node]()
         for table in dict.fromkeys(x.data for x in program.sums):

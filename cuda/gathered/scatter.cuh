@@ -1,0 +1,114 @@
+// The gradients of keys and values from the pass by query, added to float32 sums by atomics. A pass
+// by key would load every head's query for each entry of a list, which for narrow entries is far
+// more than the sums.
+#pragma once
+
+#include "cuda/gathered/walk.cuh"
+#include "cuda/mma/tile.cuh"
+
+namespace jsa::cuda::gathered {
+
+// A step's weights and the gradient of its scores.
+template <int kRows, int kStep>
+struct Squares {
+  mma::SharedTile<kRows, kStep> weights, d_scores;
+
+  // One warp's fragment of each.
+  template <int kSize>
+  JSA_DEVICE void write(const uint32_t (&own_weights)[kSize], const uint32_t (&own_d_scores)[kSize],
+                        int first_row, int first_column = 0) {
+    JSA_UNROLL
+    for (int i = 0; i < kSize; i += 4) {
+      const auto in = [&](const auto& tile) {
+        return [&](int row, int piece) {
+          return tile.address(first_row + row, first_column / 8 + i / 2 + piece);
+        };
+      };
+      store_matrices(own_weights + i, in(weights));
+      store_matrices(own_d_scores + i, in(d_scores));
+    }
+  }
+};
+
+JSA_DEVICE void add_four(float* sums, float a, float b, float c, float d) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums), "f"(a), "f"(b), "f"(c),
+               "f"(d));
+#else
+  add_atomically(sums[0], a), add_atomically(sums[1], b);
+  add_atomically(sums[2], c), add_atomically(sums[3], d);
+#endif
+}
+
+// 16 columns of a square, as the left operand of a product over all of its rows.
+template <typename T, int kRows>
+class Transposed {
+ public:
+  template <typename Square>
+  JSA_DEVICE Transposed(const Square& square, int first_column) {
+    JSA_UNROLL
+    for (int row = 0; row < kRows; row += 16) {
+      const int own = row + lane() / 16 * 8 + lane() % 8;
+      load_matrices<true>(left_[row / 16], square.address(own, first_column / 8 + lane() / 8 % 2));
+    }
+  }
+
+  template <typename Tile>
+  JSA_DEVICE void add_product(float (&sums)[KeySums::kGroup / 2], const Tile& tile,
+                              int column) const {
+    JSA_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t top = tile.address(lane() % 16, column / 8 + 2 * half + lane() / 16);
+      JSA_UNROLL
+      for (int row = 0; row < kRows; row += 16) {
+        uint32_t right[4];
+        load_matrices<true>(right, top + Tile::offset(row, 0));
+        mma::multiply_add_wide<T>(sums + 8 * half, left_[row / 16], right);
+      }
+    }
+  }
+
+ private:
+  uint32_t left_[kRows / 16][4];
+};
+
+// By all kWarps warps, which share out the keys and then the columns. `tokens` is as in a Step.
+template <typename T, int kWarps, int kRows, int kStep, typename QueryTile, typename OutTile>
+JSA_DEVICE void scatter(const RowBackwardParams& p, const Owned& owned, float scale,
+                        const Squares<kRows, kStep>& squares, const QueryTile& query,
+                        const OutTile& d_out, const int (&tokens)[kStep / 32]) {
+  constexpr int kFragments = kStep / 16, kSharers = greater(kWarps / kFragments, 1);
+  const KeySums layout(p);
+  const float boost = boost_of<float>(p);
+  const int key_head = p.key_head(owned.first_head), own_warp = warp();
+  JSA_LOOP
+  for (int fragment = own_warp % kFragments; fragment < kFragments; fragment += kWarps) {
+    const int held = fragment < 2 ? +tokens[0] : +tokens[kStep / 32 - 1];
+    float* rows[2];
+    JSA_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int token = __shfl_sync(kAllLanes, held, 16 * fragment + fragment_row(half));
+      rows[half] = token < 0 ? nullptr : layout.row(owned.batch, token, key_head) + lane() % 4 * 4;
+    }
+    const Transposed<T, kRows> weights(squares.weights, 16 * fragment);
+    const Transposed<T, kRows> d_scores(squares.d_scores, 16 * fragment);
+    JSA_LOOP
+    for (int column = own_warp / kFragments * layout.kGroup; column < layout.width();
+         column += kSharers * layout.kGroup) {
+      float sums[layout.kGroup / 2] = {};
+      if (column < p.key.width) d_scores.add_product(sums, query, column);
+      scale_rows(sums, {scale / boost, scale / boost});
+      if (unsigned(column - layout.value_start()) < unsigned(p.value.width))
+        weights.add_product(sums, d_out, column - layout.value_start());
+      scale_rows(sums, {boost, boost});
+      JSA_UNROLL
+      for (int n = 0; n < 4; ++n) {
+        const float* const own = sums + n / 2 * 8 + n % 2 * 2;
+        if (rows[n % 2])
+          add_four(rows[n % 2] + column + n / 2 * 16, own[0], own[1], own[4], own[5]);
+      }
+    }
+  }
+}
+
+}  // namespace jsa::cuda::gathered

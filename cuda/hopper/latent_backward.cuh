@@ -1,0 +1,121 @@
+// The backward pass of latent_forward.cuh, by query. Each of two warpgroups gathers and scores half
+// of a step's keys, and owns half the columns of the queries' gradient. Shared memory has room for
+// one step's keys, so the next ones arrive while the gradients of these are scattered.
+#pragma once
+
+#include "cuda/hopper/latent_forward.cuh"
+
+namespace jsa::cuda::gathered::latent::backward_pass {
+
+constexpr int kThreads = 2 * kGroupThreads, kHalfStep = 32;
+// A warpgroup has 256 of the values' columns, and so many of the rest.
+constexpr int kTailColumns = (kHeadSize - kValueSize) / 2;
+
+struct Storage {
+  SharedTile<kRows, kHeadSize> query;
+  SharedTile<kRows, kValueSize> d_out;
+  SharedTile<kHalfStep, kHeadSize> key[2];
+  Squares<kRows, 2 * kHalfStep> squares;
+  float shift[1][kRows], delta[1][kRows];
+  Statistics<float> large[1][kRows];
+};
+
+template <typename T, bool kMasked>
+__global__ void __launch_bounds__(kThreads, 1)
+    backward_kernel(const __grid_constant__ RowBackwardParams p,
+                    const Schedule<Axis::kQuery> schedule, const __grid_constant__ Tables tables) {
+  Storage& shared = shared_storage<Storage>();
+  const Owned owned = schedule.own(p);
+  const int group = warp() / 4, first_row = warp() % 4 * 16;
+  Walk<Axis::kQuery, kHalfStep, kMasked> walk(p, owned);
+  const Source keys(p.key, owned.batch);
+  const OwnRows rows(p, tables, owned, first_row);
+  const float scale = rows.heads[0].scale;
+
+  Step<kHalfStep> ahead;  // this warpgroup's half
+  int tokens_ahead[2];
+  const auto advance = [&] {
+    Step<kHalfStep> first, second;
+    if (!walk.next(first)) return false;
+    if (!walk.next(second)) second = {{-1}, {-1}, {0}, first.head, /*is_partial=*/true};
+    tokens_ahead[0] = first.tokens[0], tokens_ahead[1] = second.tokens[0];
+    ahead = first;
+    if (group) ahead = second;
+    return true;
+  };
+  const auto load_ahead = [&] {
+    StepCopy<kGroupThreads, kHalfStep>(ahead).start(shared.key[group], keys,
+                                                    p.key_head(owned.first_head));
+  };
+  const auto wait_for_own_copies = [] {
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    fence_async_proxy();
+  };
+  const auto sync_group = [&] { sync_named<kGroupThreads>(1 + group); };
+
+  start_copy_of_owned<kThreads>(shared.query, p.query, owned);
+  if (!Program::kIgnoresValues) start_copy_of_owned<kThreads>(shared.d_out, p.d_out, owned);
+  bool more = advance();
+  if (more) load_ahead();
+  prepare_queries<T, kRows, kThreads, kValueSize>(p, owned, shared, nullptr);
+  wait_for_own_copies();
+  __syncthreads();
+  const bool any_large = any_large_row<Axis::kQuery, kHalfStep / 2>(shared.shift[0] + first_row);
+
+  float d_query[kValueSize / 4] = {}, d_tail[kTailColumns / 2] = {};
+  JSA_LOOP
+  while (more) {
+    const Step<kHalfStep> step = ahead;
+    const int tokens[] = {tokens_ahead[0], tokens_ahead[1]};
+    KeptEntries<kHalfStep> kept = walk.kept(step, first_row);
+    float weights[kHalfStep / 2], d_scores[kHalfStep / 2] = {};
+    start_a_bt<T>(weights, shared.query, 0, shared.key[group]);
+    if (!Program::kIgnoresValues) start_a_bt<T>(d_scores, shared.d_out, 0, shared.key[group]);
+    more = advance();
+    wait_for_products<0>();
+    settle(weights);
+    settle(d_scores);
+    if (Program::kOnlyMeasures && more) sync_group(), load_ahead();
+    const GatheredScores<T, Pass::kScatter, kHalfStep> program({tables, rows, step});
+    pull_back(p, program, rows, weights, d_scores, kept, step.is_partial,
+              shared.shift[0] + first_row, shared.delta[0] + first_row,
+              any_large ? shared.large[0] + first_row : nullptr,
+              /*adds=*/true);
+    if (Program::kOnlyMeasures) {
+      wait_for_own_copies();
+      sync_group();
+      continue;
+    }
+
+    uint32_t packed_weights[kHalfStep / 4], packed[2][kHalfStep / 4];
+    pack<T>(packed_weights, weights);
+    pack<T>(packed[0], d_scores);
+    shared.squares.write(packed_weights, packed[0], first_row, group * kHalfStep);
+    __syncthreads();
+    JSA_UNROLL
+    for (int n = 0; n < kHalfStep / 8; ++n) {
+      auto& left = reinterpret_cast<uint32_t (&)[4]>(packed[n / 2][n % 2 * 4]);
+      shared.squares.d_scores.load_left(left, first_row, 0, 2 * n);
+    }
+    JSA_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      start_add_a_b<T>(d_query, packed[half], shared.key[half], group * kValueSize / 2);
+      start_add_a_b<T>(d_tail, packed[half], shared.key[half], kValueSize + group * kTailColumns);
+    }
+    wait_for_products<0>();
+    settle(d_query), settle(d_tail), settle(packed[0]), settle(packed[1]);
+    __syncthreads();
+    if (more) load_ahead();
+    scatter<T, kThreads / 32>(p, owned, scale, shared.squares, shared.query, shared.d_out, tokens);
+    wait_for_own_copies();
+    __syncthreads();
+  }
+
+  if (Program::kOnlyMeasures) return;
+  store_owned<T>(d_query, {scale, scale}, staging(shared), p.d_query, owned, first_row,
+                 group * kValueSize / 2);
+  store_owned<T>(d_tail, {scale, scale}, staging(shared), p.d_query, owned, first_row,
+                 kValueSize + group * kTailColumns);
+}
+
+}  // namespace jsa::cuda::gathered::latent::backward_pass

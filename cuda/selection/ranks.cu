@@ -1,0 +1,306 @@
+// Scores keys for select_keys. Keys are a fragment's rows and queries its columns, so the sum over
+// a group's heads stays in the accumulators' own registers.
+#include "cuda/device/softmax.cuh"
+#include "cuda/general/products.cuh"
+#include "cuda/mma/tile.cuh"
+#include "cuda/selection/chunk.cuh"
+
+namespace jsa::cuda::selection {
+namespace {
+
+constexpr int kWarps = mma::kWarps, kThreads = mma::kThreads;
+
+// An engine lives in shared memory. For each head, `run` calls `load(head)`, waits for the copies
+// which that starts, and calls `visit(head, products)`.
+
+// In 16 bits. A warp keeps its keys in registers while the heads go by.
+template <typename T_, int kHeadSize>
+struct OnTensorCores {
+  using T = T_;
+  static constexpr int kFragments = 2, kQueries = 64;
+
+  struct HeldKeys {
+    static constexpr int kPieces = kHeadSize / 8;
+    uint32_t held[kFragments][kPieces / 2][4];
+
+    JSA_DEVICE void load_left(uint32_t (&left)[4], int, int fragment, int piece) const {
+      memcpy(left, held[fragment][piece / 2], sizeof(left));
+    }
+  };
+
+  template <typename Load, typename Visit>
+  JSA_DEVICE void run(const SelectionParams& p, Line line, int first_key, int head, int heads,
+                      Load load, Visit visit) {
+    const auto start = [&](int next) {
+      query[next % 2].start_load(p.query, line.batch, line.first_query, next);
+      load(next);
+    };
+    __syncthreads();
+    key.start_load(p.key, line.batch, first_key, line.key_head);
+    start(head);
+    mma::wait_for_loads();
+    HeldKeys keys;
+    JSA_UNROLL
+    for (int i = 0; i < kFragments * keys.kPieces; i += 2) {
+      const int fragment = i / keys.kPieces, piece = i % keys.kPieces;
+      key.load_left(keys.held[fragment][piece / 2], 16 * kFragments * warp(), fragment, piece);
+    }
+    JSA_LOOP
+    for (const int last = head + heads - 1; head <= last; ++head) {
+      if (head < last) start(head + 1);
+      float products[kFragments][kQueries / 2];
+      mma::a_bt<T>(products, keys, 0, query[head % 2]);
+      visit(head, products);
+      mma::wait_for_loads();
+    }
+  }
+
+  mma::SharedTile<16 * kFragments * kWarps, kHeadSize> key;
+  mma::SharedTile<kQueries, kHeadSize> query[2];
+};
+
+template <typename Products>
+struct ForAnyShape {
+  using T = typename Products::T;
+  static constexpr int kFragments = 1, kQueries = Products::kChunk;
+
+  template <typename Load, typename Visit>
+  JSA_DEVICE void run(const SelectionParams& p, Line line, int first_key, int head, int heads,
+                      Load load, Visit visit) {
+    for (const int last = head + heads - 1; head <= last; ++head) {
+      typename Products::Fragment results[1];
+      load(head);
+      products.a_bt(results[0], {p.key, line.batch, first_key + 16 * warp(), line.key_head},
+                    {p.query, line.batch, line.first_query, head}, /*active=*/true);
+      mma::wait_for_loads();
+      visit(head, results);
+    }
+  }
+
+  Products products;
+};
+
+template <typename Engine>
+constexpr int kKeysAtOnce = 16 * Engine::kFragments * kWarps;
+
+template <typename Engine>
+struct Storage {
+  using Real = RealOf<typename Engine::T>;
+
+  Engine engine;
+  QueryMasking masking[Engine::kQueries];
+  // By query. The first axis is for the parity of the head, or for the warp.
+  alignas(16) Real weights[kWarps][Engine::kQueries], tops[kWarps][Engine::kQueries];
+
+  JSA_DEVICE static Storage& of(const SelectionParams& p, const Line& line) {
+    Storage& shared = mma::shared_storage<Storage>();
+    if (threadIdx.x < Engine::kQueries)
+      shared.masking[threadIdx.x] = QueryMasking::of(p, line, threadIdx.x);
+    __syncthreads();
+    return shared;
+  }
+};
+
+// The masking of a thread's entries.
+template <typename Engine>
+class KeptKeys {
+ public:
+  JSA_DEVICE KeptKeys(const SelectionParams& p, const Line& line, const QueryMasking* queries,
+                      int first_key)
+      : first_key_(first_key + 16 * Engine::kFragments * warp()) {
+    const int32_t* const ids = p.key_ids.of<int32_t>(line.batch, line.key_head);
+    const uint8_t* const mask = p.key_mask.of<uint8_t>(line.batch, line.key_head);
+    JSA_UNROLL
+    for (int row = 0; row < 2 * Engine::kFragments; ++row) {
+      const int own = key(row / 2, 2 * row), id = ids[p.key_ids.column(own)];
+      if (!mask[p.key_mask.column(own)]) continue;
+      JSA_UNROLL
+      for (int n = 0; n < Engine::kQueries / 4; ++n) {
+        const int entry = n / 2 * 4 + row % 2 * 2 + n % 2;
+        const QueryMasking query = queries[fragment_column(entry)];
+        bits_[row / 2] |= uint32_t(query.begin <= own && own < query.end && query.id == id)
+                          << entry;
+      }
+    }
+  }
+
+  JSA_DEVICE int key(int fragment, int entry) const {
+    return first_key_ + 16 * fragment + fragment_row(half_of(entry));
+  }
+
+  JSA_DEVICE bool has(int fragment, int entry) const { return bits_[fragment] >> entry & 1; }
+
+  JSA_DEVICE bool any_in_block() const {
+    return __syncthreads_or(bits_[0] || bits_[Engine::kFragments - 1]);
+  }
+
+ private:
+  int first_key_;
+  uint32_t bits_[Engine::kFragments] = {};
+};
+
+template <typename Real>
+JSA_DEVICE Real exponential(Real x) {
+  return power_of_two(x * Real(kLog2E));
+}
+
+template <typename Real>
+JSA_DEVICE Real* softmax_of(const Chunk& chunk, int line, int group, int member) {
+  return static_cast<Real*>(chunk.softmax) + (int64_t{line} * group + member) * 2 * chunk.height;
+}
+
+// For one head of a line: each query's weight over its softmax's denominator, and its largest
+// score.
+template <typename Engine>
+__global__ void __launch_bounds__(kThreads)
+    statistics_kernel(const __grid_constant__ SelectionParams p, const Chunk chunk) {
+  using Real = RealOf<typename Engine::T>;
+  constexpr int kColumns = Engine::kQueries / 4;
+  const Line line = chunk.line(blockIdx.y);
+  auto& shared = Storage<Engine>::of(p, line);
+  const int head = line.key_head * gridDim.x + blockIdx.x;
+  const Real scale = *p.scale.of<Real>(line.batch);
+  const auto join = [](Real& top, Real& sum, Real other_top, Real other_sum) {
+    const Real highest = fmax(top, other_top);
+    sum = sum * exponential(top - highest) + other_sum * exponential(other_top - highest);
+    top = highest;
+  };
+
+  Real top[kColumns], sum[kColumns] = {};
+  JSA_UNROLL
+  for (Real& x : top) x = kLowest<Real>;
+  for (int first_key = 0; first_key < p.key.tokens; first_key += kKeysAtOnce<Engine>) {
+    const KeptKeys<Engine> kept(p, line, shared.masking, first_key);
+    if (!kept.any_in_block()) continue;
+    const auto absorb = [&](int, auto& products) {
+      JSA_UNROLL
+      for (int n = 0; n < kColumns; ++n) {
+        Real logits[2 * Engine::kFragments], highest = kLowest<Real>, total = 0;
+        JSA_UNROLL
+        for (int row = 0; row < 2 * Engine::kFragments; ++row) {
+          const int entry = n / 2 * 4 + row % 2 * 2 + n % 2;
+          const Real logit = rounded_product(products[row / 2][entry], scale);
+          highest = fmax(highest, logits[row] = kept.has(row / 2, entry) ? logit : -INFINITY);
+        }
+        JSA_UNROLL
+        for (const Real logit : logits) total += exponential(logit - highest);
+        join(top[n], sum[n], highest, total);
+      }
+    };
+    shared.engine.run(p, line, first_key, head, 1, [](int) {}, absorb);
+  }
+
+  const int own = warp();
+  JSA_UNROLL
+  for (int n = 0; n < kColumns; ++n) {
+    JSA_UNROLL
+    for (int apart = 4; apart < 32; apart *= 2) {
+      join(top[n], sum[n], __shfl_xor_sync(kAllLanes, top[n], apart),
+           __shfl_xor_sync(kAllLanes, sum[n], apart));
+    }
+    const int column = fragment_column(n / 2 * 4 + n % 2);
+    if (lane() < 4) shared.tops[own][column] = top[n], shared.weights[own][column] = sum[n];
+  }
+  __syncthreads();
+  if (const int row = threadIdx.x; row < chunk.height) {
+    Real highest = kLowest<Real>, total = 0;
+    for (int w = 0; w < kWarps; ++w)
+      join(highest, total, shared.tops[w][row], shared.weights[w][row]);
+    Real* const results = softmax_of<Real>(chunk, blockIdx.y, gridDim.x, blockIdx.x);
+    results[row] =
+        p.weights.of<Real>(line.batch, head)[p.weights.row(line.first_query + row)] / total;
+    results[chunk.height + row] = highest;
+  }
+}
+
+// NaN ranks with infinity, -infinity with the lowest number, and -0 with 0.
+template <typename Real>
+JSA_DEVICE RankOf<Real> rank_of(Real score) {
+  constexpr RankOf<Real> kSign = RankOf<Real>{1} << (8 * sizeof(Real) - 1);
+  const Real bounded = isnan(score) ? Real(INFINITY) : fmax(score, kLowest<Real>);
+  const RankOf<Real> size = bit_cast<RankOf<Real>>(bounded) & ~kSign;
+  return bounded < 0 ? kSign - size : kSign + size;
+}
+
+template <typename Engine>
+__global__ void __launch_bounds__(kThreads)
+    ranks_kernel(const __grid_constant__ SelectionParams p, const Chunk chunk) {
+  using Real = RealOf<typename Engine::T>;
+  constexpr int kFragments = Engine::kFragments, kSize = Engine::kQueries / 2;
+  const Line line = chunk.line(blockIdx.y);
+  auto& shared = Storage<Engine>::of(p, line);
+  const int group = p.query.heads / p.key.heads, first_head = line.key_head * group;
+  const int first_key = blockIdx.x * kKeysAtOnce<Engine>;
+  const Real scale = *p.scale.of<Real>(line.batch);
+  const KeptKeys<Engine> kept(p, line, shared.masking, first_key);
+
+  const auto load = [&](int head) {
+    if (threadIdx.x >= Engine::kQueries) return;
+    const int row = lesser<int>(threadIdx.x, chunk.height - 1);
+    const Real* weight =
+        p.weights.of<Real>(line.batch, head) + p.weights.row(line.first_query + row);
+    if (p.activation == Activation::kSoftmax) {
+      weight = softmax_of<Real>(chunk, blockIdx.y, group, head - first_head) + row;
+      start_copy_of_one(shared.tops[head % 2][threadIdx.x], weight + chunk.height);
+    }
+    start_copy_of_one(shared.weights[head % 2][threadIdx.x], weight);
+  };
+  Real totals[kFragments][kSize] = {};
+  const auto add = [&](int head, auto& products) {
+    const auto add_as = [&](auto activate) {
+      const Real *const weights = shared.weights[head % 2] + fragment_column(0),
+                        *const tops = shared.tops[head % 2] + fragment_column(0);
+      JSA_UNROLL
+      for (int i = 0; i < kFragments * kSize; ++i) {
+        const int f = i % kFragments, entry = i / kFragments, step = entry / 4 * 8 + entry % 2;
+        const Real score = rounded_product(products[f][entry], scale);
+        totals[f][entry] += weights[step] * activate(score, tops[step]);
+      }
+    };
+    if (p.activation == Activation::kSoftmax) {
+      add_as([](Real score, Real top) { return exponential(score - top); });
+    } else {
+      const Real floor = p.activation == Activation::kRelu ? 0 : -INFINITY;
+      add_as([floor](Real score, Real) { return score < floor ? floor : score; });
+    }
+  };
+  if (kept.any_in_block()) shared.engine.run(p, line, first_key, first_head, group, load, add);
+
+  auto* const ranks = static_cast<RankOf<Real>*>(chunk.ranks);
+  JSA_UNROLL
+  for (int i = 0; i < kFragments * kSize; ++i) {
+    const int f = i / kSize, entry = i % kSize, row = fragment_column(entry);
+    if (row >= chunk.height || kept.key(f, entry) >= p.key.tokens) continue;
+    ranks[(int64_t{blockIdx.y} * chunk.height + row) * p.key.tokens + kept.key(f, entry)] =
+        kept.has(f, entry) ? rank_of(totals[f][entry]) : 0;
+  }
+}
+
+template <typename Engine>
+cudaError_t rank_with(const SelectionParams& p, const Chunk& chunk, const Launch& launch) {
+  const auto start = [&](auto kernel, int blocks) {
+    return start_kernel(kernel, dim3(blocks, chunk.lines), kThreads, sizeof(Storage<Engine>),
+                        launch, p, chunk);
+  };
+  if (p.activation == Activation::kSoftmax)
+    JSA_RETURN_IF_ERROR(start(kListed<statistics_kernel<Engine>>, p.query.heads / p.key.heads));
+  return start(kListed<ranks_kernel<Engine>>, ceil_div(p.key.tokens, kKeysAtOnce<Engine>));
+}
+
+}  // namespace
+
+cudaError_t rank_keys(const SelectionParams& p, const Chunk& chunk, const Launch& launch) {
+  return with_dtype(p.dtype, [&](auto element) {
+    using T = decltype(element);
+    if constexpr (sizeof(T) == 2) {
+      if (p.key.width <= 64) return rank_with<OnTensorCores<T, 64>>(p, chunk, launch);
+      if (p.key.width <= 128) return rank_with<OnTensorCores<T, 128>>(p, chunk, launch);
+    } else if constexpr (sizeof(T) == 4) {
+      if (!p.allow_tf32)
+        return rank_with<ForAnyShape<general::Products<T, false>>>(p, chunk, launch);
+    }
+    return rank_with<ForAnyShape<general::Products<T, sizeof(T) < 8>>>(p, chunk, launch);
+  });
+}
+
+}  // namespace jsa::cuda::selection
