@@ -26,6 +26,7 @@ class Case(NamedTuple):
     pattern: Callable[[Any], Any]  # from `lists`, inside jit
     lists: Any = None
     has_jvp: bool = False
+    is_latent: bool = False  # the values are the keys' first channels
 
 
 def window(shape: Any, keys: int, first: int = 0, has_jvp: bool = False) -> Case:
@@ -37,12 +38,13 @@ def window(shape: Any, keys: int, first: int = 0, has_jvp: bool = False) -> Case
     return Case(shape, keys_of, lambda _: mask, has_jvp=has_jvp)
 
 
-def chosen(shape: Any, count: int, block: int) -> Case:
+def chosen(shape: Any, count: int, block: int, all_choose_0: bool = False) -> Case:
     """Each query's own keys or blocks of keys, the same for a group of heads."""
     batch, tokens, _, key_heads = shape[:4]
     random, spacing = np.random.default_rng(0), tokens // block // count
     lists = random.integers(0, spacing, (batch, key_heads, tokens, count), np.int32)
     lists += spacing * np.arange(count, dtype=np.int32)
+    lists[..., 0] *= not all_choose_0
 
     def pattern(lists: Any) -> Any:
         if block == 1:
@@ -52,7 +54,7 @@ def chosen(shape: Any, count: int, block: int) -> Case:
     def keys_of(i: int) -> Any:
         return (block * lists[0, 0, i, :, None] + np.arange(block)).ravel()
 
-    return Case(shape, keys_of, pattern, lists)
+    return Case(shape, keys_of, pattern, lists, is_latent=shape[4] > 256)
 
 
 CASES: dict[str, Callable[[], Case]] = {
@@ -66,7 +68,14 @@ CASES: dict[str, Callable[[], Case]] = {
     "window_512_and_first_4": partial(window, (1, 2**16, 4, 4, 128, 128), 512, first=4),
     "top_512_of_16_heads": partial(chosen, (1, 8192, 32, 2, 128, 128), 512, 1),
     "top_512_of_64_heads": partial(chosen, (1, 8192, 64, 1, 128, 128), 512, 1),
+    "top_512_with_key_0": partial(chosen, (1, 8192, 32, 2, 128, 128), 512, 1, all_choose_0=True),
+    "top_2048_of_a_latent": partial(chosen, (1, 8192, 128, 1, 576, 512), 2048, 1),
     "16_blocks_of_16_heads": partial(chosen, (1, 16384, 32, 2, 128, 128), 16, 64),
+    "16_blocks_with_block_0": partial(
+        chosen, (1, 16384, 32, 2, 128, 128), 16, 64, all_choose_0=True
+    ),
+    "16_blocks_of_4_heads": partial(chosen, (1, 16384, 32, 8, 128, 128), 16, 64),
+    "8_blocks_of_1_head": partial(chosen, (1, 65536, 16, 16, 128, 128), 8, 128),
 }
 
 
@@ -97,8 +106,12 @@ def run_case(name: str, turns: Turns) -> list[str]:
             jax.random.normal(jax.random.key(seed), (batch, tokens, *size), "bfloat16")
             for seed, size in enumerate(sizes)
         ]
+        if case.is_latent:
+            arrays[2] = arrays[1][..., :Dv]
 
         def forward(lists: Any, q: Any, k: Any, v: Any, *_: Any) -> Any:
+            if case.is_latent:
+                return jsa.attention(q, k, None, case.pattern(lists), value_size=Dv)
             return jsa.attention(q, k, v, case.pattern(lists))
 
         def both(lists: Any, *x: Any) -> Any:

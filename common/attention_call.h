@@ -11,7 +11,7 @@ namespace jsa {
 
 struct AttentionAttributes {
   double scale, dropout_rate;
-  bool is_causal, allow_tf32, reproducible, keys_fall, value_is_key;
+  bool is_causal, allow_tf32, reproducible, keys_fall, gathers_queries, value_is_key;
   std::string_view program;                                      // see ProgramReader
   int32_t plan_rows, block_queries, block_keys;                  // of the pattern
   int32_t query_run, query_run_stride, key_run, key_run_stride;  // see Tensor
@@ -49,8 +49,11 @@ class AttentionCall : public CallBuffers {
     constexpr size_t kListArrays = kByRows ? kRowListArrays : 4, kFirstList = 3;
     const bool gathers = kByRows && on_gpu && attributes_.hopper_kernels != "rows";
     const bool only_gathers = gathers && attributes_.kernels != "rows";
+    const bool by_entry = only_gathers && attributes_.gathers_queries;
+    const bool has_pass_by_key =
+        kBackward && attributes_.key_kernels != "atomics" && attributes_.key_kernels != "none";
     const bool has_lists_by_key =
-        kBackward && !(only_gathers && attributes_.key_kernels == "atomics");
+        has_pass_by_key || by_entry || (kBackward && !(kByRows && on_gpu));
     const size_t operands = first_optional_operand_ =
         kFirstList + (1 + has_lists_by_key) * kListArrays + 5 * kBackward + 6 * kTangent;
     first_optional_result_ = kBackward ? 3 + kByRows : 3 - kTangent;
@@ -60,22 +63,28 @@ class AttentionCall : public CallBuffers {
     read_program(p);
     // The gathering kernels know a streamed token in each lane, and so read its row of bits.
     if (!only_gathers || has_lists_by_key) read_matrices(p, Axis::kQuery);
-    if (gathers || (kBackward && !kByRows)) read_matrices(p, Axis::kKey);
+    if (gathers ? !by_entry : kBackward && !kByRows) read_matrices(p, Axis::kKey);
     read_scores(p);
     read_lists(p.by_query, kFirstList, p, Axis::kQuery);
+    if constexpr (kByRows || kBackward) {
+      if (has_lists_by_key) read_lists(p.by_key, kFirstList + kListArrays, p, Axis::kKey);
+    }
     if constexpr (kByRows) {
       if (gathers) read_gathering(p.query_order, p, p.by_query, attributes_.heavy_queries);
+      require(!has_lists_by_key || p.by_key.num_entries == p.by_query.num_entries,
+              "the lists by key");
+      p.gathers_queries = by_entry;
+      require(!by_entry || (p.by_query.own_shift == 0 && p.by_query.other_shift >= 5),
+              "the block size");
     }
     if constexpr (kTangent) {
       read_tangents(p, operands - 6);
     } else if constexpr (kBackward) {
-      if (has_lists_by_key) read_lists(p.by_key, kFirstList + kListArrays, p, Axis::kKey);
       read_gradients(p, p, operands - 5);
       if constexpr (kByRows) {
-        require(p.d_key.heads == p.key.heads &&
-                    (!has_lists_by_key || p.by_key.num_entries == p.by_query.num_entries),
-                "the shapes by key");
-        if (only_gathers && has_lists_by_key && attributes_.key_kernels != "rows")
+        require(p.d_key.heads == p.key.heads, "d_key's heads");
+        require(p.only_measures || attributes_.key_kernels != "none", "the pass by key");
+        if (only_gathers && has_pass_by_key && attributes_.key_kernels != "rows")
           read_gathering(p.key_order, p, p.by_key, attributes_.heavy_keys);
         p.totals = full_result(3, p.log_sum.with_width(4), lse_type());
       }
@@ -325,16 +334,17 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(
     jsa::AttentionAttributes, JSA_MEMBER(AttentionAttributes, scale),
     JSA_MEMBER(AttentionAttributes, dropout_rate), JSA_MEMBER(AttentionAttributes, is_causal),
     JSA_MEMBER(AttentionAttributes, allow_tf32), JSA_MEMBER(AttentionAttributes, reproducible),
-    JSA_MEMBER(AttentionAttributes, keys_fall), JSA_MEMBER(AttentionAttributes, value_is_key),
-    JSA_MEMBER(AttentionAttributes, program), JSA_MEMBER(AttentionAttributes, plan_rows),
-    JSA_MEMBER(AttentionAttributes, block_queries), JSA_MEMBER(AttentionAttributes, block_keys),
-    JSA_MEMBER(AttentionAttributes, query_run), JSA_MEMBER(AttentionAttributes, query_run_stride),
-    JSA_MEMBER(AttentionAttributes, key_run), JSA_MEMBER(AttentionAttributes, key_run_stride),
-    JSA_MEMBER(AttentionAttributes, num_matrices), JSA_MEMBER(AttentionAttributes, value_width),
-    JSA_MEMBER(AttentionAttributes, shifts), JSA_MEMBER(AttentionAttributes, operands),
-    JSA_MEMBER(AttentionAttributes, num_tables), JSA_MEMBER(AttentionAttributes, num_sums),
-    JSA_MEMBER(AttentionAttributes, forms), JSA_MEMBER(AttentionAttributes, kernels),
-    JSA_MEMBER(AttentionAttributes, key_kernels), JSA_MEMBER(AttentionAttributes, hopper_kernels),
+    JSA_MEMBER(AttentionAttributes, keys_fall), JSA_MEMBER(AttentionAttributes, gathers_queries),
+    JSA_MEMBER(AttentionAttributes, value_is_key), JSA_MEMBER(AttentionAttributes, program),
+    JSA_MEMBER(AttentionAttributes, plan_rows), JSA_MEMBER(AttentionAttributes, block_queries),
+    JSA_MEMBER(AttentionAttributes, block_keys), JSA_MEMBER(AttentionAttributes, query_run),
+    JSA_MEMBER(AttentionAttributes, query_run_stride), JSA_MEMBER(AttentionAttributes, key_run),
+    JSA_MEMBER(AttentionAttributes, key_run_stride), JSA_MEMBER(AttentionAttributes, num_matrices),
+    JSA_MEMBER(AttentionAttributes, value_width), JSA_MEMBER(AttentionAttributes, shifts),
+    JSA_MEMBER(AttentionAttributes, operands), JSA_MEMBER(AttentionAttributes, num_tables),
+    JSA_MEMBER(AttentionAttributes, num_sums), JSA_MEMBER(AttentionAttributes, forms),
+    JSA_MEMBER(AttentionAttributes, kernels), JSA_MEMBER(AttentionAttributes, key_kernels),
+    JSA_MEMBER(AttentionAttributes, hopper_kernels),
     JSA_MEMBER(AttentionAttributes, hopper_key_kernels), JSA_MEMBER(AttentionAttributes, head_size),
     JSA_MEMBER(AttentionAttributes, hopper_head_size), JSA_MEMBER(AttentionAttributes, to_compile),
     JSA_MEMBER(AttentionAttributes, hopper_to_compile), JSA_MEMBER(AttentionAttributes, splits),

@@ -99,14 +99,14 @@ struct LineOrder {
 };
 
 struct RowParams : Problem {
-  RowLists by_query;
+  RowLists by_query, by_key;  // the latter only where a kernel reads them
+  bool gathers_queries;       // see cuda/gathered/entries.cuh
   LineOrder query_order;
   // If positive, the forward pass only renews log_sum and row_max, where |row_max| is above this.
   float renews_above;
 };
 
 struct RowBackwardParams : RowParams, Gradients {
-  RowLists by_key;
   LineOrder key_order;
   // What the pass by query leaves for the other: row_max, log_sum, delta and a spare number.
   Tensor totals;

@@ -28,4 +28,4 @@ add_kernels(jsa_portable "${portable_archs}"
   mma/forward.cu mma/backward.cu general/forward.cu general/backward.cu
   rows/forward.cu rows/backward.cu rows/products.cu rows/softmax.cu rows/transpose.cu
   blocks/products.cu packed/product.cu packed/very_sparse.cu mma/tangent.cu gathered/mma_sync.cu
-  gathered/key_sums.cu selection/ranks.cu selection/best_keys.cu)
+  gathered/key_sums.cu gathered/merge_entries.cu selection/ranks.cu selection/best_keys.cu)

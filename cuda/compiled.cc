@@ -83,7 +83,7 @@ cudaError_t start_compiled(Slot slot, dim3 blocks, int threads, int shared_bytes
   if (shared_bytes > 0) {
     JSA_RETURN_IF_ERROR(call(set_attribute, function,
                              CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                             launch.most_shared_bytes));
+                             launch.shared_limit(shared_bytes)));
   }
   return call(launch_kernel, function, blocks.x, blocks.y, blocks.z, threads, 1, 1, shared_bytes,
               launch.stream, arguments, nullptr);

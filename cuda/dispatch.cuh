@@ -54,9 +54,9 @@ template <typename... Parameters, typename... Arguments>
 cudaError_t start_kernel(Kernel<Parameters...> kernel, dim3 blocks, int threads, int shared_bytes,
                          const Launch& launch, const Arguments&... arguments) {
   if (shared_bytes > 0) {
-    // The limit is shared by all threads, so it is always the device's and never this call's.
-    const cudaError_t status = cudaFuncSetAttribute(
-        kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, launch.most_shared_bytes);
+    const cudaError_t status =
+        cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             launch.shared_limit(shared_bytes));
     if (status != cudaSuccess) return status;
   }
   kernel.function<<<blocks, threads, shared_bytes, launch.stream>>>(arguments...);

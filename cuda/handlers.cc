@@ -130,6 +130,8 @@ template <typename Params>
 ffi::Error gather(Pass pass, const Params& p, const cuda::Launch& launch, const Route& route) {
   const std::string_view name = pass == Pass::kByKey ? route.key_kernels : route.kernels;
   if (is_wide(p, route) || p.scores.offsets) return refuse(name);
+  if (p.gathers_queries && pass != Pass::kByKey && name != "wgmma" && name != "mma32")
+    return refuse(name);
 #ifdef JSA_HAS_HOPPER_KERNELS
   if (name == "wgmma") return to_error(cuda::hopper::gather(pass, p, launch));
   if (name == "latent") return to_error(cuda::gathered::latent::run(pass, p, launch));
@@ -167,26 +169,26 @@ ffi::Error run_on_rows(Params& p, cuda::Launch launch, const Route& route, const
     const cuda::Scratch all = scratch_of(call, pieces);
     return {static_cast<char*>(all.data) + kCounterBytes, all.bytes - kCounterBytes, all.pieces};
   };
-  const cuda::Scratch by_query = scratch(attributes.query_pieces);
+  const cuda::Scratch by_query = launch.scratch = scratch(attributes.query_pieces);
   const bool gathers = route.kernels != "rows";
   if (by_query.bytes < 0) return refuse(route.kernels);
   launch.workspace.counter = static_cast<int*>(call.workspace().untyped_data());
   if constexpr (std::is_same_v<Params, RowBackwardParams>) {
     p.keys_on_rows = route.key_kernels == "rows";
     const bool scatters = route.key_kernels == "atomics";
-    if (!(gathers || p.keys_on_rows) || !(scatters || p.by_key.offsets) ||
-        (route.kernels == "latent" && !scatters)) {
-      return refuse(route.key_kernels);
-    }
+    const bool has_pass =
+        scatters ? gathers && !p.gathers_queries
+                 : p.by_key.offsets && route.kernels != "latent" && (gathers || p.keys_on_rows);
+    if (!has_pass && !p.only_measures) return refuse(route.key_kernels);
     if (scatters && !p.only_measures) return scatter(p, launch, route, by_query);
     JSA_RETURN_IF_FAILED(gathers
                              ? gather(Pass::kByQuery, p, launch, route)
                              : to_error(cuda::rows::backward(Axis::kQuery, p, launch, by_query)));
     if (p.only_measures) return ffi::Error::Success();
-    launch.key_pieces = scratch(attributes.key_pieces);
+    launch.scratch = scratch(attributes.key_pieces);
     if (!p.keys_on_rows) return gather(Pass::kByKey, p, launch, route);
     if (gathers) JSA_RETURN_IF_FAILED(to_error(renew_large_rows(p, launch)));
-    return to_error(cuda::rows::backward(Axis::kKey, p, launch, launch.key_pieces));
+    return to_error(cuda::rows::backward(Axis::kKey, p, launch, launch.scratch));
   } else {
     return gathers ? gather(Pass::kForward, p, launch, route)
                    : to_error(cuda::rows::forward(p, launch, by_query));

@@ -45,9 +45,15 @@ struct Launch {
   int major;              // of the compute capability
   int head_size;          // that the tensor-core kernels pad to
   Workspace workspace;
-  Scratch key_pieces;  // for the gathering kernels
+  Scratch scratch;  // for the gathering kernels
   // For a call with a score program, these run in place of the kernels that CMake built.
   const CompiledKernels* compiled;
+
+  // A kernel's limit on dynamic shared memory is shared by all threads, so it is not this call's
+  // own. It leaves room for some static memory.
+  int shared_limit(int bytes) const {
+    return bytes > most_shared_bytes - 2048 ? most_shared_bytes : most_shared_bytes - 2048;
+  }
 };
 
 cudaError_t start_compiled(Slot slot, dim3 blocks, int threads, int shared_bytes,

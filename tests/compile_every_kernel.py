@@ -42,7 +42,13 @@ def with_every_part():
         }
 
     routes = "tiles", "wide tiles", "blocks of 64", "blocks of 32", "blocks of 16", "rows"
-    routes += "shared top-k", "top-k of 32 heads", "top-k of 64 heads", "latent top-k"
+    routes += (
+        "shared top-k",
+        "top-k of 32 heads",
+        "top-k of 64 heads",
+        "latent top-k",
+        "one head's blocks",
+    )
     requests = [x for name in routes for x in requests_on(name, keywords, np.ones(9, np.float32))]
     return {x[1].partition(",")[0]: x for x in requests}
 

@@ -126,6 +126,7 @@ class Oracle:
         self.scale = float(self.given.get("scale", D**-0.5))
         self.q, self.k, self.v = self.queries(call.inputs[0]), *map(self.keys, call.inputs[1:3])
         self.twins = self._twins()
+        self.is_latent = np.array_equal(self.k[..., : self.v.shape[-1]], self.v)
         self._read_pattern()
         self.logits, added = self._logits()
         self._softmax(self.logits, added)
@@ -180,6 +181,11 @@ class Oracle:
             lost = a.value.clip(-units.underflow * underflow, units.underflow * underflow)
             of_terms, variance = of_terms + lost**2, variance + (lost @ b) ** 2
         variance += of_terms @ (b * b)
+        if self.is_latent and not by_key:
+            # Values that are keys follow the weights, so a running sum may far outgrow the last.
+            half = b.shape[-2] // 2
+            running = a.value[..., :half] @ b[..., :half, :]
+            variance += units.wide**2 * total(a.value != 0) / 2 * running**2
         # A pair that is listed again adds the very same term, which rounds the same way each time.
         # So does a twin.
         again = self.further.mT if by_key else self.further + self.twins
@@ -347,7 +353,7 @@ class Oracle:
         own = unit * (
             4 + np.sqrt(total(weights != 0)) / 2 + np.minimum(abs(lse), self.units.whole_lse)
         )
-        # An absorbed logit is exact, but its distance from the best is still rounded as an exponent.
+        # An absorbed logit is exact, but its distance from the best is rounded as an exponent.
         exponent = unit * np.where(with_sink(self.absorbed, False), abs(gaps), 0)
         moved = np.minimum(rise + weights * (total(rise) + own + exponent), 1)
         most = np.minimum(weights + SPREAD * moved, 1)
@@ -386,6 +392,8 @@ class Oracle:
         logits = np.broadcast_to(self.logits, self.shape)
         top, most = (x.max(axis=(-2, -1)) for x in (logits, logits + SPREAD * self.logit_noise))
         rise = np.where(np.isfinite(top), most, 0) - np.where(np.isfinite(top), top, 0)
+        if 0 < self.given.get("softcap", 0) < 2**-60:  # The manual takes it as that.
+            rise = rise + 2**-60
         weights, noise = self.weights
         return {
             "max": Estimate(
@@ -422,6 +430,9 @@ class Oracle:
 
         centred = d_weights.value - delta
         d_logits = Estimate(p.value * centred, p.noise * abs(centred) + self.most * d_weights.noise)
+        if is_merged:  # What underflow takes from a side's cotangent meets that side's own weights.
+            flushed = lost * np.sqrt(squares(self.v)).mT * self.dropout * (self.most > 0)
+            d_logits = Estimate(d_logits.value, d_logits.noise + flushed)
         slope = self.cap_slope
         d_scores = Estimate(
             d_logits.value * slope.value,

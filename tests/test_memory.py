@@ -89,6 +89,11 @@ SCATTERED = (
 BLOCKS_64 = partial(listed_blocks, 64, 64), "bfloat16", {"D": 72}
 TOP_K = shared_top_k, "bfloat16", {"D": 8, "N": 9, "K": 1}
 LATENT = partial(listed_blocks, 1, 32, 7), "bfloat16", {"D": 296, "Dv": 264, "N": 9, "K": 1}
+ONE_BLOCK_EACH = (
+    lambda: BlockPattern.from_indices(lists(T, 5, count=7), (1, 64), (T, 4000), dynamic=True),
+    "bfloat16",
+    {"S": 4000, "D": 40, "N": 3, "K": 1},
+)
 # By the backward route on Hopper and what else is special: a pattern, a dtype, sizes, and keywords.
 CALLS = {
     "tiles, wgmma": (WINDOW, "bfloat16", {"D": 72}, dict),
@@ -128,6 +133,11 @@ CALLS = {
         "bfloat16",
         {"D": 8, "N": 32, "K": 1},
         dict,
+    ),
+    "gathered queries, wgmma": (*ONE_BLOCK_EACH, dict),
+    "gathered queries, wgmma: masking": (
+        *ONE_BLOCK_EACH,
+        lambda: masking(S=4000) | large(3) | {"is_causal": True},
     ),
     "gathered blocks, mma16 and atomics": (*TOP_K, masking),
     "gathered blocks, mma16 and atomics: functions": (*TOP_K, functions),
@@ -188,7 +198,7 @@ def test_every_kernel_of_attention(compiled, name):
     if compiled.environment.get("JSA_CUDA_KERNELS") == "mma":
         if "latent" in route:
             pytest.skip("only Hopper has these kernels")
-        route = route.replace("blocks, wgmma", "blocks, mma32").replace("wgmma", "mma")
+        route = route.replace("wgmma", "mma32" if "gathered" in route else "mma")
     assert (
         jsa.explain(*operands[0][:3], operands[1], device="sm_90", **keywords).backward_route
         == route

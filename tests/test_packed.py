@@ -244,7 +244,10 @@ def test_gradients_in_slabs_through_pack_and_of_scales(kernels, dtype, monkeypat
 
 def test_a_program_that_takes_a_packed_matrix_is_exported(kernels):
     x, w = normal(0, (2, 70)), sparse((5, 70))
-    export = jax.export.export(jax.jit(jsa.packed_matmul), disabled_checks=jsa.export_checks())
+    platform = {"gpu": "cuda"}.get(kernels.platform, kernels.platform)
+    export = jax.export.export(
+        jax.jit(jsa.packed_matmul), platforms=[platform], disabled_checks=jsa.export_checks()
+    )
     restored = jax.export.deserialize(export(x, jsa.pack(w)).serialize())
     assert_product(restored.call(x, jsa.pack(-w)), x, -w)
 

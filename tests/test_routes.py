@@ -158,6 +158,19 @@ ROUTES = {
         D=300,
         size=270,
     ),
+    "one head's blocks": route(
+        "gathered queries, wgmma", partial(listed_blocks, (1, 128), (300, 5000), 5), 300, 5000, D=72
+    ),
+    "three heads' blocks": route(
+        "gathered queries, wgmma",
+        partial(listed_blocks, (1, 32), (333, 2010), 3, 0),
+        333,
+        2010,
+        "float16",
+        N=6,
+        K=2,
+        D=200,
+    ),
     "a block that all keep": route(
         "gathered blocks, mma16",
         partial(listed_blocks, (1, 64), (700, 999), 2, 0),

@@ -346,3 +346,16 @@ def test_threads_call_at_once_on_every_device():
     with ThreadPoolExecutor(8) as pool:
         for number, results in enumerate(pool.map(run, range(len(devices)))):
             assert_close(results, expected[number % 3])
+
+
+def test_devices_add_up_a_narrow_bias_gradient_before_it_is_rounded():
+    mesh = jax.make_mesh((2,), ("x",), (AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+    *inputs, d_out, _ = make_inputs("float32", 20, 30, batch=(2,), D=8)
+    inputs, d_out = jax.device_put((inputs, d_out), jax.NamedSharding(mesh, P("x")))
+
+    @jax.jit
+    def gradient(inputs, d_out, bias):
+        return jax.vjp(lambda x: jsa.attention(*inputs, bias=x), bias)[1](d_out)[0]
+
+    narrow, wide = (gradient(inputs, d_out, np.zeros((20, 30), x)) for x in (jnp.bfloat16, "f4"))
+    np.testing.assert_array_equal(narrow, wide.astype(jnp.bfloat16))

@@ -140,6 +140,14 @@ def test_weights_from_a_large_lse_add_up_to_one(kernels):
     np.testing.assert_allclose(weights.sum(axis=-1), 1, atol=4e-6)
 
 
+@pytest.mark.parametrize("D", [16, 32, 64, 128])
+def test_large_scores_on_rows_are_rounded_as_in_the_forward_pass(kernels, D):
+    q, k = (1e5 * x for x in make_inputs("float32", 15, 47, D=D)[:2])
+    lists = np.random.default_rng(0).integers(0, 47, (15, 9))
+    weights = jsa.attention_weights(q, k, jsa.TopKPattern(lists, 47, dynamic=True))
+    np.testing.assert_allclose(weights.sum(axis=-1), 1, atol=1e-5)
+
+
 def test_the_weights_of_a_union(lowering):
     q, k, *_ = make_inputs("float32", T, S, batch=(2,), N=4, K=2, D=8)
     union, sinks = PATTERNS["top-k by key head"]() | masks.window(9), normal(0, 4)

@@ -12,6 +12,8 @@ class KeptEntries {
  public:
   KeptEntries() = default;
   JSA_DEVICE KeptEntries(uint32_t upper, uint32_t lower) : bits_{upper, lower} {}
+  JSA_DEVICE explicit KeptEntries(const Words<kColumns / 32> (&rows)[2])
+      : bits_{own_bits(rows[0]), own_bits(rows[1])} {}
 
   template <Axis kOwn>
   JSA_DEVICE void load(const Masking& masking, const TileMask& mask, Origin at) {
@@ -33,8 +35,7 @@ class KeptEntries {
             const int number = __ldg(streamed + at.streamed + 32 * w + lane());
             row.word[w] = __ballot_sync(kAllLanes, keeps(own, number));
           }
-          const uint32_t bits = own_bits(row);
-          bits_[0] &= bits, bits_[1] &= bits;
+          keep_columns(row.word);
         });
   }
 
@@ -45,6 +46,15 @@ class KeptEntries {
     take([&](int half) {
       return *reinterpret_cast<const Words<kColumns / 32>*>(bits + half * 8 * kWordsPerRow);
     });
+  }
+
+  // `words` have a bit for each column.
+  JSA_DEVICE void keep_columns(const uint32_t* words) {
+    Words<kColumns / 32> row;
+    JSA_UNROLL
+    for (int w = 0; w < kColumns / 32; ++w) row.word[w] = words[w];
+    const uint32_t bits = own_bits(row);
+    bits_[0] &= bits, bits_[1] &= bits;
   }
 
   // Drops the entries for which `keeps(entry)` is false.

@@ -31,8 +31,8 @@ class Source {
   const uint16_t* const start_;
 };
 
-template <int kThreads, typename Tile>
-JSA_DEVICE void start_copy_of_owned(Tile& tile, const Tensor& tensor, const Owned& owned) {
+template <int kThreads, typename Tile, typename Rows>
+JSA_DEVICE void start_copy_of_owned(Tile& tile, const Tensor& tensor, const Rows& owned) {
   const Source source(tensor, owned.batch);
   JSA_UNROLL
   for (int down = 0; down < Tile::kRows; down += kThreads / 8) {
@@ -69,9 +69,9 @@ class StepCopy {
 JSA_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // The rows that `key_mask` excludes are stored as zeros.
-template <typename T, int kSize>
+template <typename T, int kSize, typename Rows>
 JSA_DEVICE void store_owned(const float (&fragment)[kSize], const float (&factor)[2], char* staging,
-                            const Tensor& target, const Owned& owned, int first_row,
+                            const Tensor& target, const Rows& owned, int first_row,
                             int first_column = 0, const uint32_t* key_mask = nullptr) {
   T* const start = target.result_row<T>(owned.batch, 0, 0) + first_column;
   stage_fragment<T>(fragment, factor, staging, [&](int column, const auto& rows) {

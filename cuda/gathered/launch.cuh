@@ -34,17 +34,81 @@ cudaError_t launch_variant(const RowParams& forward, const Launch& launch) {
     if (kPass != Pass::kByKey) return start(whole);
 
     constexpr int kWidth = 2 * Mma::kRows * Mma::kHeadSize;
-    const Schedule<kOwn> of_pieces = whole.with_pieces(p, launch.key_pieces, kWidth, true);
-    if (of_pieces.blocks(p) * kWidth * int{sizeof(float)} > launch.key_pieces.bytes)
+    const Schedule<kOwn> of_pieces = whole.with_pieces(p, launch.scratch, kWidth, true);
+    if (of_pieces.blocks(p) * kWidth * int{sizeof(float)} > launch.scratch.bytes)
       return cudaErrorInvalidValue;
     JSA_RETURN_IF_ERROR(start(of_pieces));
-    return start(whole.with_pieces(p, launch.key_pieces, kWidth, false));
+    return start(whole.with_pieces(p, launch.scratch, kWidth, false));
   }
+}
+
+// Where entries leave their results, in the scratch memory.
+struct EntryResults {
+  Tensor rows, log_sum, row_max;
+};
+
+cudaError_t prepare_entries(const RowBackwardParams& p, const Launch& launch);
+cudaError_t merge_entries(const RowParams& p, const EntrySchedule& schedule,
+                          const EntryResults& parts, const Tensor& result, bool is_softmax,
+                          const Launch& launch);
+
+// Takes as many sets of heads at a time as the scratch memory has room for.
+template <typename Mma, typename Params>
+cudaError_t launch_on_entries(const Params& p, const Launch& launch) {
+  constexpr bool kIsForward = std::is_same_v<Params, RowParams>;
+  const int together = heads_together(p), sets = p.batch * (p.query.heads / together);
+  const int width = kIsForward ? p.out.width : p.query.width;
+  const int64_t rows = int64_t{p.by_query.num_entries} * together,
+                blocks = ceil_div<int64_t>(rows, Mma::kRows);
+  const int at_once = lesser<int64_t>(launch.scratch.bytes / (rows * (2 * width + 8)), 65535);
+  if (at_once == 0 || rows > INT32_MAX - Mma::kRows || blocks * at_once > INT32_MAX)
+    return cudaErrorInvalidValue;
+  const auto in_scratch = [&](int bytes_before, int columns) {
+    return Tensor{static_cast<char*>(launch.scratch.data) + at_once * rows * bytes_before,
+                  {},
+                  p.by_query.num_entries,
+                  together,
+                  columns};
+  };
+  const EntryResults parts{in_scratch(0, width), in_scratch(2 * width, 1),
+                           in_scratch(2 * width + 4, 1)};
+
+  Params of_entries = p;
+  if constexpr (!kIsForward) JSA_RETURN_IF_ERROR(prepare_entries(p, launch));
+  for (int first = 0; first < sets; first += at_once) {
+    const EntrySchedule schedule{first, lesser(at_once, sets - first), Divisor(together),
+                                 Divisor(p.query.heads / together), Divisor(blocks)};
+    const auto start = [&](auto kernel, int bytes, auto... more) {
+      return start_attention(Slot::kByQuery, kernel, schedule.blocks(p), Mma::kThreads, bytes,
+                             launch, of_entries, schedule, more...);
+    };
+    if constexpr (kIsForward) {
+      of_entries.out = parts.rows, of_entries.log_sum = parts.log_sum;
+      of_entries.row_max = parts.row_max, of_entries.scores.sinks = {};
+      JSA_RETURN_IF_ERROR(
+          start(kListed<forward_kernel<Mma, false, EntrySchedule>>, ForwardStorage<Mma>::bytes()));
+      JSA_RETURN_IF_ERROR(merge_entries(p, schedule, parts, p.out, /*is_softmax=*/true, launch));
+    } else {
+      of_entries.d_query = parts.rows;
+      JSA_RETURN_IF_ERROR(start(kListed<backward_kernel<Mma, Pass::kByQuery, false, EntrySchedule>>,
+                                sizeof(BackwardStorage<Mma>), launch.workspace.counter));
+      if (!p.only_measures)
+        JSA_RETURN_IF_ERROR(
+            merge_entries(p, schedule, parts, p.d_query, /*is_softmax=*/false, launch));
+    }
+  }
+  return cudaSuccess;
 }
 
 // Even unused, the code for masking costs these short loops a twentieth of their time.
 template <typename Mma, Pass kPass>
 cudaError_t launch_pass(const RowParams& p, const Launch& launch) {
+  // A route never gathers queries for 16 rows, but where that is all that fits.
+  if constexpr (Mma::kRows > 16 || Mma::kHeadSize == 256) {
+    if (p.gathers_queries && kPass == Pass::kForward) return launch_on_entries<Mma>(p, launch);
+    if (p.gathers_queries && kPass == Pass::kByQuery)
+      return launch_on_entries<Mma>(static_cast<const RowBackwardParams&>(p), launch);
+  }
   return p.masking.any_arrays() ? launch_variant<Mma, kPass, true>(p, launch)
                                 : launch_variant<Mma, kPass, false>(p, launch);
 }

@@ -13,14 +13,14 @@ struct OwnRows {
   HeadScores<float> heads[2];
 
   OwnRows() = default;
-  JSA_DEVICE OwnRows(const RowParams& p, const Tables& tables, const Owned& owned, int first_row,
+  template <typename Rows>
+  JSA_DEVICE OwnRows(const RowParams& p, const Tables& tables, const Rows& owned, int first_row,
                      Axis own = Axis::kQuery) {
     JSA_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int row = Program::kIsCompiled ? first_row + fragment_row(half) : 0;
       tokens[half] = owned.token(row);
-      places[half] = (greater(tokens[half], 0) & ((1 << owned.shift) - 1))
-                     << (own == Axis::kQuery ? p.by_query.other_shift : 0);
+      places[half] = owned.place(row, own == Axis::kQuery ? p.by_query.other_shift : 0);
       const int head = lesser(owned.head(row), p.query.heads - 1);
       heads[half] = HeadScores<float>::of(p, tables, owned.batch, head);
     }
@@ -92,8 +92,8 @@ class GatheredPairs {
 template <typename T, Pass kPass, int kRows>
 using GatheredScores = StepScores<T, axis_of(kPass), kRows, GatheredPairs<kPass, kRows>>;
 
-template <typename T>
-JSA_DEVICE OnlineSoftmax<T> softmax_of(const Problem& p, const Owned& owned, int first_row) {
+template <typename T, typename Rows>
+JSA_DEVICE OnlineSoftmax<T> softmax_of(const Problem& p, const Rows& owned, int first_row) {
   const auto sink = [&](int half) {
     const int head = owned.head(first_row + fragment_row(half));
     return sink_of<float>(p, owned.batch, lesser(head, p.query.heads - 1));
@@ -101,8 +101,8 @@ JSA_DEVICE OnlineSoftmax<T> softmax_of(const Problem& p, const Owned& owned, int
   return OnlineSoftmax<T>(sink(0), sink(1));
 }
 
-template <typename T>
-JSA_DEVICE void store_statistics(const Problem& p, const RowTotals<T>& totals, const Owned& owned,
+template <typename T, typename Rows>
+JSA_DEVICE void store_statistics(const Problem& p, const RowTotals<T>& totals, const Rows& owned,
                                  int first_row) {
   const int row = first_row + fragment_row(lane() % 2);
   totals.store_statistics(p, owned.batch, owned.token(row), owned.head(row));

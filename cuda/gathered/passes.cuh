@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cuda/gathered/copies.cuh"
+#include "cuda/gathered/entries.cuh"
 #include "cuda/gathered/pairs.cuh"
 #include "cuda/gathered/scatter.cuh"
 
@@ -29,13 +30,17 @@ struct ForwardStorage {
   typename Mma::template Tile<Mma::kStepRows> key[Mma::kKeyStages], value[2];
 };
 
+template <int kStages, int kRows>
+struct QueryNumbers {
+  float shift[kStages][kRows], delta[kStages][kRows];
+  Statistics<float> large[kStages][kRows];
+};
+
 template <typename Mma>
 struct BackwardStorage {
   typename Mma::template Tile<Mma::kRows> owned[2];
   typename Mma::template Tile<Mma::kStepRows> streamed[2][2];  // by stage, then by tensor
-  float shift[2][greater(Mma::kRows, Mma::kStepRows)];
-  float delta[2][greater(Mma::kRows, Mma::kStepRows)];
-  Statistics<float> large[2][greater(Mma::kRows, Mma::kStepRows)];
+  QueryNumbers<2, greater(Mma::kRows, Mma::kStepRows)> numbers;
 };
 
 template <typename Storage>
@@ -58,15 +63,16 @@ JSA_DEVICE void wait_for_copies() {
   __syncthreads();
 }
 
-template <typename Mma, bool kMasked>
+// `Work` is a Schedule or an EntrySchedule.
+template <typename Mma, bool kMasked, typename Work = Schedule<Axis::kQuery>>
 __global__ void __launch_bounds__(Mma::kThreads, Mma::blocks(Pass::kForward))
-    forward_kernel(const __grid_constant__ RowParams p, const Schedule<Axis::kQuery> schedule,
+    forward_kernel(const __grid_constant__ RowParams p, const Work schedule,
                    const __grid_constant__ Tables tables) {
   using T = typename Mma::T;
   constexpr int kFragments = Mma::kFragments, kStep = Mma::kStepRows;
   auto& shared = shared_storage<ForwardStorage<Mma>>();
-  const Owned owned = schedule.own(p);
-  Walk<Axis::kQuery, kStep, kMasked> walk(p, owned);
+  const auto owned = schedule.template own<Mma::kRows>(p);
+  auto walk = schedule.template walk<kStep, kMasked>(p, owned);
   start_copy_of_owned<Mma::kThreads>(shared.query(), p.query, owned);
   const Source keys(p.key, owned.batch), values(p.value, owned.batch);
   const int first_row = 16 * kFragments * warp(), key_head = p.key_head(owned.first_head);
@@ -130,8 +136,9 @@ __global__ void __launch_bounds__(Mma::kThreads, Mma::blocks(Pass::kForward))
   JSA_UNROLL
   for (int f = 0; f < kFragments; ++f) {
     const RowTotals<T> totals = softmax[f].totals(boost_of<float>(p));
-    store_owned<T>(out[f], totals.inverse, staging(shared), p.out, owned, first_row + 16 * f);
-    store_statistics(p, totals, owned, first_row + 16 * f);
+    store_owned<T>(out[f], totals.inverse, staging(shared), p.out, owned.results(),
+                   first_row + 16 * f);
+    store_statistics(p, totals, owned.results(), first_row + 16 * f);
   }
 }
 
@@ -188,6 +195,19 @@ JSA_DEVICE void prepare_queries(const RowBackwardParams& p, const Owned& owned, 
   }
 }
 
+// The same for entries, from `totals`: a query has many.
+template <typename T, int kRows, int kThreads, int kValueSize, typename Shared>
+JSA_DEVICE void prepare_queries(const RowBackwardParams& p, const OwnedEntries& owned,
+                                Shared& shared, int*) {
+  if (const int row = threadIdx.x; row < kRows) {
+    const int token = owned.token(row);
+    float* const shifts = shifts_of(p, owned.batch, owned.head(row));
+    shared.shift[0][row] = token < 0 ? INFINITY : shifts[token];
+    shared.delta[0][row] = token < 0 ? 0 : shifts[p.query.tokens + token];
+    shared.large[0][row] = token < 0 ? Statistics<float>{} : large_rows_of(p, shifts)[token];
+  }
+}
+
 // Two gradients of 256 columns do not fit in registers: each half gets its own block.
 template <typename Mma, Axis kOwn>
 constexpr int kGradientColumns = kOwn == Axis::kKey ? lesser(Mma::kHeadSize, 128) : Mma::kHeadSize;
@@ -215,11 +235,11 @@ JSA_DEVICE void exchange_pieces(const RowBackwardParams& p, const Schedule<Axis:
   });
 }
 
-template <typename Mma, Pass kPass, bool kMasked>
+template <typename Mma, Pass kPass, bool kMasked, typename Work = Schedule<axis_of(kPass)>>
 __global__ void __launch_bounds__(Mma::kThreads, Mma::blocks(kPass))
     backward_kernel(const __grid_constant__ RowBackwardParams p,
-                    const __grid_constant__ Schedule<axis_of(kPass)> schedule,
-                    int* any_large_in_call, const __grid_constant__ Tables tables) {
+                    const __grid_constant__ Work schedule, int* any_large_in_call,
+                    const __grid_constant__ Tables tables) {
   constexpr Axis kOwn = axis_of(kPass);
   using T = typename Mma::T;
   constexpr bool kOwnsKeys = kOwn == Axis::kKey;
@@ -227,9 +247,11 @@ __global__ void __launch_bounds__(Mma::kThreads, Mma::blocks(kPass))
   constexpr int kColumns = kGradientColumns<Mma, kOwn>;
   using Values = QueryValues<kOwn, float, kStep / 2>;
   auto& shared = shared_storage<BackwardStorage<Mma>>();
-  const Owned owned = schedule.own(p);
-  if (kOwnsKeys && owned.num_listed == 0) return;
-  Walk<kOwn, kStep, kMasked> walk(p, owned, &schedule.pieces);
+  const auto owned = schedule.template own<Mma::kRows>(p);
+  if constexpr (kOwnsKeys) {
+    if (owned.num_listed == 0) return;
+  }
+  auto walk = schedule.template walk<kStep, kMasked>(p, owned);
   start_copy_of_owned<Mma::kThreads>(shared.owned[0], kOwnsKeys ? p.key : p.query, owned);
   start_copy_of_owned<Mma::kThreads>(shared.owned[1], kOwnsKeys ? p.value : p.d_out, owned);
   const Source sources[] = {{kOwnsKeys ? p.query : p.key, owned.batch},
@@ -255,22 +277,22 @@ __global__ void __launch_bounds__(Mma::kThreads, Mma::blocks(kPass))
     const int token =
         greater(threadIdx.x < 32 ? +ahead.tokens[0] : +ahead.tokens[kStep / 32 - 1], 0);
     float* const shifts = shifts_of(p, owned.batch, ahead.head);
-    start_copy_of_one(shared.shift[stage][threadIdx.x], shifts + token);
-    start_copy_of_one(shared.delta[stage][threadIdx.x], shifts + token + p.query.tokens);
+    start_copy_of_one(shared.numbers.shift[stage][threadIdx.x], shifts + token);
+    start_copy_of_one(shared.numbers.delta[stage][threadIdx.x], shifts + token + p.query.tokens);
     if (any_large)
-      start_copy_of_one(shared.large[stage][threadIdx.x], large_rows_of(p, shifts) + token);
+      start_copy_of_one(shared.numbers.large[stage][threadIdx.x], large_rows_of(p, shifts) + token);
   };
   if (more) load_ahead(0);
   commit_copies();
   if (!kOwnsKeys)
     prepare_queries<T, Mma::kRows, Mma::kThreads, Mma::kHeadSize>(
-        p, owned, shared, kPass == Pass::kByQuery ? any_large_in_call : nullptr);
+        p, owned, shared.numbers, kPass == Pass::kByQuery ? any_large_in_call : nullptr);
   wait_for_copies<Mma, 0>();
   using Left = typename Mma::template Left</*kOfAll=*/2>;
   Left of_scores(shared.owned[0], first_row), of_d_weights(shared.owned[1], first_row);
   JSA_UNROLL
   for (int f = 0; !kOwnsKeys && f < kFragments; ++f)
-    any_large |= any_large_row<kOwn, kStep / 2>(shared.shift[0] + first_row + 16 * f);
+    any_large |= any_large_row<kOwn, kStep / 2>(shared.numbers.shift[0] + first_row + 16 * f);
   JSA_LOOP
   for (int stage = 0; more; stage ^= 1) {
     const Step<kStep> step = ahead;
@@ -278,7 +300,7 @@ __global__ void __launch_bounds__(Mma::kThreads, Mma::blocks(kPass))
     JSA_UNROLL
     for (int f = 0; f < kFragments; ++f) kept[f] = walk.kept(step, first_row + 16 * f);
     const auto& streamed = shared.streamed[stage];
-    const auto numbers = [&](const auto& of_stage, int f) {
+    const auto of_queries = [&](const auto& of_stage, int f) {
       return kOwnsKeys ? of_stage[stage] : of_stage[0] + first_row + 16 * f;
     };
     float weights[kFragments][kStep / 2], d_scores[kFragments][kStep / 2];
@@ -296,9 +318,10 @@ __global__ void __launch_bounds__(Mma::kThreads, Mma::blocks(kPass))
     for (int f = 0; !Program::kIsCompiled && f < kFragments; ++f) {
       if (__builtin_expect(step.is_partial | any_large, false)) {
         kept[f].drop_others(weights[f]);
-        if (any_large) shift_large_rows<T, kOwn>(weights[f], scale, numbers(shared.large, f), 0);
+        if (any_large)
+          shift_large_rows<T, kOwn>(weights[f], scale, of_queries(shared.numbers.large, f), 0);
       }
-      recompute_weights<T>(weights[f], scale, Values(numbers(shared.shift, f)));
+      recompute_weights<T>(weights[f], scale, Values(of_queries(shared.numbers.shift, f)));
     }
     if (!Program::kIgnoresValues) Mma::template wait<0>(d_scores);
     uint32_t packed_weights[kFragments][kStep / 4], packed_d_scores[kFragments][kStep / 4];
@@ -309,10 +332,10 @@ __global__ void __launch_bounds__(Mma::kThreads, Mma::blocks(kPass))
         const GatheredScores<T, kPass, kStep> program(
             {tables, kOwnsKeys ? rows[f].with_head(head) : rows[f], step});
         pull_back(p, program, rows[f], weights[f], d_scores[f], kept[f], step.is_partial,
-                  numbers(shared.shift, f), numbers(shared.delta, f),
-                  any_large ? numbers(shared.large, f) : nullptr, first_column == 0);
+                  of_queries(shared.numbers.shift, f), of_queries(shared.numbers.delta, f),
+                  any_large ? of_queries(shared.numbers.large, f) : nullptr, first_column == 0);
       } else {
-        pull_back_softmax(d_scores[f], weights[f], Values(numbers(shared.delta, f)));
+        pull_back_softmax(d_scores[f], weights[f], Values(of_queries(shared.numbers.delta, f)));
       }
       pack<T>(packed_d_scores[f], d_scores[f]);
       pack<T>(packed_weights[f], weights[f]);
@@ -347,7 +370,7 @@ __global__ void __launch_bounds__(Mma::kThreads, Mma::blocks(kPass))
   JSA_UNROLL
   for (int f = 0; f < kFragments; ++f) {
     store_owned<T>(gradient[f], {scale, scale}, staging(shared), kOwnsKeys ? p.d_key : p.d_query,
-                   owned, first_row + 16 * f, first_column, key_mask);
+                   owned.results(), first_row + 16 * f, first_column, key_mask);
     if (!kOwnsKeys) continue;
     store_owned<T>(d_value[f], {boost, boost}, staging(shared), p.d_value, owned,
                    first_row + 16 * f, first_column, key_mask);

@@ -26,6 +26,13 @@ struct Owned {
   }
 
   JSA_DEVICE int head(int row) const { return first_head + ((first_row + row) >> shift); }
+
+  // What the row adds to a place in the value layout.
+  JSA_DEVICE int place(int row, int other_shift) const {
+    return ((first_row + row) & ((1 << shift) - 1)) << other_shift;
+  }
+
+  JSA_DEVICE const Owned& results() const { return *this; }
 };
 
 // What a pass reads if its thread blocks own queries, or keys.
@@ -42,6 +49,9 @@ struct Side<Axis::kKey> {
   JSA_INLINE static const RowLists& lists(const Params& p) { return p.by_key; }
   JSA_INLINE static const LineOrder& order(const Params& p) { return p.key_order; }
 };
+
+template <Axis kOwn, int kRows, bool kMasked>
+class Walk;
 
 // Numbers the thread blocks: all heads' heavy lines first, then the rest head by head.
 template <Axis kOwn>
@@ -61,14 +71,14 @@ class Schedule : Side<kOwn> {
   // By key. The sums are [batch, heads that have a list of their own, count, slices, width].
   Schedule with_pieces(const Params& p, const Scratch& scratch, int width, bool of_pieces) const {
     Schedule other = *this;
-    other.pieces = Pieces::of(this->lists(p), scratch.data, scratch.pieces, width);
+    other.pieces_ = Pieces::of(this->lists(p), scratch.data, scratch.pieces, width);
     other.together_ = heads_together(p), other.of_pieces_ = of_pieces;
     return other;
   }
 
   JSA_INLINE int64_t saved_blocks(const Params& p, int batch, int head = 0, int piece = 0) const {
     const int64_t list = (int64_t{batch} * p.query.heads + head) / together_;
-    return (list * pieces.count + piece) * slices_.value();
+    return (list * pieces_.count + piece) * slices_.value();
   }
 
   // Calls `visit(sums)` for the piece that a block is to save, or for those that it is to add.
@@ -76,15 +86,15 @@ class Schedule : Side<kOwn> {
   JSA_DEVICE void for_each_piece(const Params& p, const Owned& owned, Visit visit) const {
     const RowLists& lists = this->lists(p);
     JSA_LOOP
-    for (int n = 0; pieces.count && n < owned.num_listed; n += together_) {
+    for (int n = 0; pieces_.count && n < owned.num_listed; n += together_) {
       const int head = owned.first_listed + n;
       const RowWalk<> walk(lists, lists.matrix(owned.batch, head));
       const PairRange range = of_pieces_ ? PairRange{owned.piece, owned.piece + 1}
-                                         : pieces.later(walk.pairs(owned.first_token));
+                                         : pieces_.later(walk.pairs(owned.first_token));
       JSA_LOOP
       for (int piece = range.begin; piece < range.end; ++piece) {
         const int64_t block = saved_blocks(p, owned.batch, head, piece) + int(blockIdx.x) % slices_;
-        visit(static_cast<float*>(pieces.sums) + block * pieces.width);
+        visit(static_cast<float*>(pieces_.sums) + block * pieces_.width);
       }
     }
   }
@@ -95,6 +105,7 @@ class Schedule : Side<kOwn> {
   }
 
   // It has no lists to walk if its piece starts in a line that is not cut.
+  template <int>
   JSA_DEVICE Owned own(const Params& p) const {
     if (kOwn == Axis::kKey && of_pieces_) return own_piece(p);
     const RowLists& lists = this->lists(p);
@@ -122,17 +133,20 @@ class Schedule : Side<kOwn> {
             kOwn == Axis::kKey ? query_heads_per_head_ : 1};
   }
 
-  Pieces pieces{};
+  template <int kRows, bool kMasked>
+  JSA_DEVICE Walk<kOwn, kRows, kMasked> walk(const Params& p, const Owned& owned) const {
+    return {p, owned, &pieces_};
+  }
 
  private:
   JSA_DEVICE Owned own_piece(const Params& p) const {
     const RowLists& lists = this->lists(p);
-    const int block = blockIdx.x, piece = block / slices_ % pieces.count;
-    const int list = block / slices_ / pieces.count, lists_per_example = p.query.heads / together_;
+    const int block = blockIdx.x, piece = block / slices_ % pieces_.count;
+    const int list = block / slices_ / pieces_.count, lists_per_example = p.query.heads / together_;
     const int batch = list / lists_per_example, head = list % lists_per_example * together_;
     const RowWalk<> walk(lists, lists.matrix(batch, head));
-    const int token = walk.line_of(pieces.first_entry(lists, piece)) << lists.own_shift;
-    const PairRange later = pieces.later(walk.pairs(token));
+    const int token = walk.line_of(pieces_.first_entry(lists, piece)) << lists.own_shift;
+    const PairRange later = pieces_.later(walk.pairs(token));
     return {batch,
             p.key_head(head),
             token,
@@ -145,6 +159,7 @@ class Schedule : Side<kOwn> {
             piece};
   }
 
+  Pieces pieces_{};
   int together_ = 1;
   bool of_pieces_ = false;
   int heads_per_block_, query_heads_per_head_, rows_per_block_;

@@ -111,7 +111,7 @@ class Consumer {
   JSA_DEVICE uint32_t step(uint32_t flags) {
     constexpr bool kAfterAnother = kKind != Kind::kOpening;
     constexpr bool kInSlices = kKind == Kind::kPlain && C::kSlicesValues;
-    if (!C::kMayMask) flags &= ~kMasked;
+    if (!C::kMayMask) flags &= ~(kMasked | kExcludes);
     const PostedStep& step = shared_.steps[step_place_];
     StagedTable<Axis::kQuery, C::kStepKeys> staged;
     if (staged.kIsUsed) staged.start_loads(tables_, step.scores(p_, tables_), origin(step));
@@ -134,6 +134,9 @@ class Consumer {
     const StepScores<T, Axis::kQuery, C::kStepKeys> program(
         {p_, tables_, step.scores(p_, tables_), at});
     if (flags & kMasked) program.narrow(kept);
+    const int value_row = warp_ % 4 * 32 + lane();
+    const bool is_excluded = (flags & kExcludes) && value_row < C::kStepKeys &&
+                             jsa::is_excluded(step.key_mask, at.streamed % kTile + value_row);
     const OwnRows finished_rows = rows_;
     RowTotals<T> finished;
     typename Target::Rows earlier_out = {};
@@ -186,7 +189,7 @@ class Consumer {
     } else if (kAfterAnother && rescale) {
       scale_rows(out_, correction);
     }
-    if ((flags & kMasked) && p_.masking.key_mask) clear_excluded_values(at);
+    if (flags & kExcludes) clear_value(value_row, is_excluded);
     return next_flags;
   }
 
@@ -195,15 +198,15 @@ class Consumer {
   }
 
   // A weight of zero does not stop a NaN inside a product. Each warpgroup clears all such rows.
-  JSA_DEVICE void clear_excluded_values(Origin at) {
+  JSA_DEVICE void clear_value(int row, bool is_excluded) {
     using Tile = typename C::ValueTile;
     shared_.value_ring.wait(value_place_);
-    const int row = warp_ % 4 * 32 + lane();
-    if (row < Tile::kRows && is_excluded(key_mask_bits(p_.masking, at.batch), at.streamed + row)) {
+    if (is_excluded) {
       JSA_LOOP
       for (int column = 0; column < Tile::kColumns; column += 8) {
+        // Each row starts at another piece, or they would all meet in one bank.
         *reinterpret_cast<uint4*>(shared_.value[value_place_.stage()].bytes +
-                                  Tile::offset(row, column)) = {};
+                                  Tile::offset(row, (column + 8 * row) % Tile::kColumns)) = {};
       }
     }
     fence_async_proxy();

@@ -16,8 +16,7 @@ struct Storage {
   SharedTile<kRows, kValueSize> d_out;
   SharedTile<kHalfStep, kHeadSize> key[2];
   Squares<kRows, 2 * kHalfStep> squares;
-  float shift[1][kRows], delta[1][kRows];
-  Statistics<float> large[1][kRows];
+  QueryNumbers<1, kRows> numbers;
 };
 
 template <typename T, bool kMasked>
@@ -25,7 +24,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     backward_kernel(const __grid_constant__ RowBackwardParams p,
                     const Schedule<Axis::kQuery> schedule, const __grid_constant__ Tables tables) {
   Storage& shared = shared_storage<Storage>();
-  const Owned owned = schedule.own(p);
+  const Owned owned = schedule.own<kRows>(p);
   const int group = warp() / 4, first_row = warp() % 4 * 16;
   Walk<Axis::kQuery, kHalfStep, kMasked> walk(p, owned);
   const Source keys(p.key, owned.batch);
@@ -57,10 +56,11 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (!Program::kIgnoresValues) start_copy_of_owned<kThreads>(shared.d_out, p.d_out, owned);
   bool more = advance();
   if (more) load_ahead();
-  prepare_queries<T, kRows, kThreads, kValueSize>(p, owned, shared, nullptr);
+  prepare_queries<T, kRows, kThreads, kValueSize>(p, owned, shared.numbers, nullptr);
   wait_for_own_copies();
   __syncthreads();
-  const bool any_large = any_large_row<Axis::kQuery, kHalfStep / 2>(shared.shift[0] + first_row);
+  const bool any_large =
+      any_large_row<Axis::kQuery, kHalfStep / 2>(shared.numbers.shift[0] + first_row);
 
   float d_query[kValueSize / 4] = {}, d_tail[kTailColumns / 2] = {};
   JSA_LOOP
@@ -78,8 +78,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (Program::kOnlyMeasures && more) sync_group(), load_ahead();
     const GatheredScores<T, Pass::kScatter, kHalfStep> program({tables, rows, step});
     pull_back(p, program, rows, weights, d_scores, kept, step.is_partial,
-              shared.shift[0] + first_row, shared.delta[0] + first_row,
-              any_large ? shared.large[0] + first_row : nullptr,
+              shared.numbers.shift[0] + first_row, shared.numbers.delta[0] + first_row,
+              any_large ? shared.numbers.large[0] + first_row : nullptr,
               /*adds=*/true);
     if (Program::kOnlyMeasures) {
       wait_for_own_copies();

@@ -132,7 +132,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     shared.weight_ring.init(2 * kGroupThreads, kGroupThreads);
   }
   __syncthreads();
-  const Owned owned = schedule.own(p);
+  const Owned owned = schedule.own<kRows>(p);
   // Every thread starts with 128 registers. With fewer than 176 for the values, ptxas runs their
   // products one by one.
   const int group = warp() / 4;

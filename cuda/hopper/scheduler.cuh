@@ -10,22 +10,24 @@
 namespace jsa::cuda::hopper {
 
 enum StepFlag : uint32_t {
-  kFirst = 1,    // of its work item
-  kLast = 2,     // of its work item
-  kPartial = 4,  // some pairs are dropped
-  kNothing = 8,  // stands in for an item with no tiles; it starts past the last place
-  kMasked = 16,  // not all of those are dropped by the plan
-  kLarge = 32,   // backward: its queries may have a large row; see saved_softmax.cuh
-  kEnd = 64,     // no step: the block's work is over
+  kFirst = 1,      // of its work item
+  kLast = 2,       // of its work item
+  kPartial = 4,    // some pairs are dropped
+  kNothing = 8,    // stands in for an item with no tiles; it starts past the last place
+  kMasked = 16,    // not all of those are dropped by the plan
+  kLarge = 32,     // backward: its queries may have a large row; see saved_softmax.cuh
+  kExcludes = 64,  // by query: key_mask excludes some keys of its tile
+  kEnd = 128,      // no step: the block's work is over
 };
 
 struct PostedStep : Step {
   int batch, own_start;
   uint32_t flags;
   float sink;
+  uint32_t key_mask[kWordsPerRow];  // with kExcludes
   // With a program, the head's HeadScores. The launcher sizes shared memory without knowing it, so
   // consumers work out any further tables' matrices themselves.
-  static constexpr int kMostMatrices = 11;
+  static constexpr int kMostMatrices = 7;
   float scale;
   int matrices[kMostMatrices];
 
@@ -36,6 +38,17 @@ struct PostedStep : Step {
     for (int n = 0; n < lesser(Program::kTables, kMostMatrices); ++n)
       scores.matrices[n] = matrices[n];
     return scores;
+  }
+
+  // Consumers would wait for these words. Returns the flags that they add.
+  JSA_DEVICE uint32_t post_key_mask(const Masking& masking) {
+    const auto words = *reinterpret_cast<const Words<kWordsPerRow>*>(key_mask_bits(masking, batch) +
+                                                                     start / kTile * kWordsPerRow);
+    memcpy(key_mask, &words, sizeof(words));
+    mask.by_pair =
+        masking.num_matrices || masking.ranges || masking.query_ids || masking.by_program;
+    return ~(words.word[0] & words.word[1] & words.word[2] & words.word[3]) ? kExcludes | kPartial
+                                                                            : 0;
   }
 
   JSA_DEVICE void post(const HeadScores<float>& scores) {
@@ -54,9 +67,10 @@ JSA_DEVICE void load_kept(KeptEntries<kColumns>& kept, const Problem& p, const P
                           uint32_t flags, Origin at, const uint32_t* plan_bits) {
   if (flags & kMasked) {
     kept.template load<kOwn>(p.masking, step.mask, at);
-  } else if (flags & kPartial) {
+  } else if ((flags & kPartial) && (!(flags & kExcludes) || step.mask.plan_bits)) {
     kept.load_plan_bits(plan_bits, at.own, at.streamed);
   }
+  if (flags & kExcludes) kept.keep_columns(step.key_mask + at.streamed % kTile / 32);
 }
 
 class StepQueue {
@@ -110,11 +124,13 @@ class StepQueue {
                         ? previous->scores(p, tables)
                         : HeadScores<float>::of(p, tables, item.batch, step.head));
         }
-        if (step.mask.partial()) flags |= kPartial;
-        if (step.mask.masked()) flags |= kMasked;
+        if (kOwn == Axis::kQuery && step.mask.by_pair && p.masking.key_mask)
+          flags |= slot.post_key_mask(p.masking);
+        if (slot.mask.partial()) flags |= kPartial;
+        if (slot.mask.masked()) flags |= kMasked;
         if (!(flags & kNothing) && !walk.next(step)) flags |= kLast;
         slot.flags = flags | always;
-        if (staged_bits && (flags & (kPartial | kMasked)) == kPartial) {
+        if (staged_bits && slot.mask.plan_bits && !(flags & kMasked)) {
           load_array(staged_bits[place.stage()], slot.mask.plan_bits, posted);
         }
         posted.arrive();

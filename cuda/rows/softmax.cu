@@ -65,8 +65,8 @@ JSA_DEVICE void merge_lanes(Total& total, int lanes, Real scale) {
   }
 }
 
-// A lane takes kRun adjacent values at a time: 8 of a block, or one entry.
-template <typename T, int kRun, bool kHasDirection>
+// A lane takes kRun adjacent values at a time: 8 of a block, or one pair.
+template <typename T, int kRun, bool kBlocks, bool kHasDirection>
 class Row {
   using Real = RealOf<T>;
   using Run = Vector<T, kRun>;
@@ -126,20 +126,20 @@ class Row {
   }
 
   const StepParams& p_;
-  const RowWalk<(kRun > 1)> walk_;
+  const RowWalk<kBlocks> walk_;
   const int token_;
   const PairRange pairs_;
   const T *const first_, *const second_;
   T* const result_;
 };
 
-template <typename T, int kRun, template <typename> class Step>
+template <typename T, int kRun, bool kBlocks, template <typename> class Step>
 __global__ void __launch_bounds__(kThreads)
     softmax_kernel(const __grid_constant__ StepParams p, Divisor tokens, int lanes,
                    unsigned num_rows) {
   using Real = RealOf<T>;
   using Total = Step<Real>;
-  using Row = Row<T, kRun, std::is_same_v<Total, Tangent<Real>>>;
+  using Row = Row<T, kRun, kBlocks, std::is_same_v<Total, Tangent<Real>>>;
   __shared__ bool is_long[kThreads];
   __shared__ Vector<char, sizeof(Total)> warp_totals[kWarps];
   const Real scale = p.scale;
@@ -187,10 +187,11 @@ cudaError_t launch_step(const StepParams& p, const Launch& launch) {
   while (lanes < 32 && 4 * lanes < average) lanes *= 2;
   return with_dtype(p.dtype, [&](auto element) {
     using T = decltype(element);
-    return start_kernel(
-        in_runs ? kListed<softmax_kernel<T, 8, Step>> : kListed<softmax_kernel<T, 1, Step>>,
-        ceil_div<int64_t>(rows, kThreads / lanes), kThreads, 0, launch, p,
-        Divisor(lists.padded_tokens()), lanes, rows);
+    return start_kernel(in_runs                    ? kListed<softmax_kernel<T, 8, true, Step>>
+                        : lists.are_single_pairs() ? kListed<softmax_kernel<T, 1, false, Step>>
+                                                   : kListed<softmax_kernel<T, 1, true, Step>>,
+                        ceil_div<int64_t>(rows, kThreads / lanes), kThreads, 0, launch, p,
+                        Divisor(lists.padded_tokens()), lanes, rows);
   });
 }
 

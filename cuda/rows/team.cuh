@@ -168,10 +168,12 @@ struct Team {
     return sum;
   }
 
+  // The farthest lanes first, so that a larger team only adds zeros, and rounds a product alike.
+  // The passes of one call may have different teams.
   template <int kCount>
   JSA_DEVICE static Real sum_over(Real value) {
     JSA_UNROLL
-    for (int step = 1; step < kCount; step *= 2) {
+    for (int step = kCount / 2; step > 0; step /= 2) {
       value += __shfl_xor_sync(kAllLanes, value, step);
     }
     return value;

@@ -144,6 +144,14 @@ JSA_DEVICE Real exponential(Real x) {
   return power_of_two(x * Real(kLog2E));
 }
 
+// These keep NaN.
+JSA_DEVICE double at_least(double x, double floor) { return x < floor ? floor : x; }
+
+JSA_DEVICE float at_least(float x, float floor) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(floor));
+  return x;
+}
+
 template <typename Real>
 JSA_DEVICE Real* softmax_of(const Chunk& chunk, int line, int group, int member) {
   return static_cast<Real*>(chunk.softmax) + (int64_t{line} * group + member) * 2 * chunk.height;
@@ -253,15 +261,17 @@ __global__ void __launch_bounds__(kThreads)
       JSA_UNROLL
       for (int i = 0; i < kFragments * kSize; ++i) {
         const int f = i % kFragments, entry = i / kFragments, step = entry / 4 * 8 + entry % 2;
-        const Real score = rounded_product(products[f][entry], scale);
-        totals[f][entry] += weights[step] * activate(score, tops[step]);
+        totals[f][entry] += weights[step] * activate(products[f][entry], tops[step]);
       }
     };
     if (p.activation == Activation::kSoftmax) {
-      add_as([](Real score, Real top) { return exponential(score - top); });
+      add_as([scale](Real product, Real top) {
+        return exponential(rounded_product(product, scale) - top);
+      });
     } else {
+      // The scale is positive, so here it changes no order.
       const Real floor = p.activation == Activation::kRelu ? 0 : -INFINITY;
-      add_as([floor](Real score, Real) { return score < floor ? floor : score; });
+      add_as([floor](Real product, Real) { return at_least(product, floor); });
     }
   };
   if (kept.any_in_block()) shared.engine.run(p, line, first_key, first_head, group, load, add);

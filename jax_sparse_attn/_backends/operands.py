@@ -167,7 +167,8 @@ def gradient_types(options: Options, inputs: Inputs, *others: Any) -> Inputs:
             return None
         flags = (False,) * (len(leading) - len(shared)) + shared
         sizes = (1 if flag else size for flag, size in zip(flags, leading, strict=True))
-        return jax.ShapeDtypeStruct((*sizes, *x.shape[-2:]), x.dtype)
+        # Not rounded yet, since devices may still have to add theirs.
+        return jax.ShapeDtypeStruct((*sizes, *x.shape[-2:]), accumulator_dtype(x.dtype))
 
     dense = (jax.ShapeDtypeStruct(batch + x.shape[-3:], x.dtype) for x in inputs[:3])
     *tables, sinks = itertools.starmap(

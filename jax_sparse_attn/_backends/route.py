@@ -31,6 +31,10 @@ _LARGEST_LINE = 1 / 80
 _SHORT_LIST, _LARGEST_LIST = 4096, 1 / 256
 # With fewer rows to a list, the row kernels are as quick as the gathering ones.
 _FEWEST_ROWS_GATHERED = 8
+# Gathering a query for a block of keys, and merging its result, costs about so many pairs on tiles.
+_COST_OF_AN_ENTRY = 400
+# In numbers: about so much scratch memory holds the results of gathered queries' entries.
+_ENTRY_RESULTS_AT_ONCE = 2**26
 # A pass by key over narrower blocks would leave most of each product empty.
 _NARROWEST_BY_KEY = 8
 # The gathering pass by key cuts its lists into about so many pieces, none with fewer rows than so.
@@ -43,7 +47,8 @@ _NUMBERS_PER_QUERY, _SUMMED_COLUMNS = 5, 32
 
 class Kernels(NamedTuple):
     """On a GPU: "wgmma", "mma", "general" or "rows", and for gathered blocks "mma16", "mma32"
-    or "latent". By key, "atomics" says that the pass by query makes those gradients too.
+    or "latent". By key, "atomics" says that the pass by query makes those gradients too,
+    and "none" that nobody wants them.
     """
 
     by_query: str
@@ -69,6 +74,7 @@ class Route:
     key_repeats: int = 1  # of the key heads, in case XLA splits the query heads further than those
     corrects_delta: bool = False  # see compiled/delta.py
     scratch: int = 0  # in numbers of the accumulators' dtype
+    whole_scratch: int = 0  # more, which each device needs however the call is split
 
     @property
     def is_compiled(self) -> bool:
@@ -88,7 +94,11 @@ class Route:
 
     @property
     def gathers(self) -> bool:
-        return self.way == "gathered blocks"
+        return self.way.startswith("gathered")
+
+    @property
+    def gathers_queries(self) -> bool:
+        return self.way == "gathered queries"
 
     @property
     def knows_places(self) -> bool:
@@ -242,9 +252,14 @@ def _blocks_to_gather(call: Call) -> SmallBlocks | None:
     blocks = None if _has_thin_entries(call) else plan.shortcuts.blocks
     together = _heads_together(call)
     if blocks is None:
-        if plan.rows is None or plan.rows.block[0] * together < _FEWEST_ROWS_GATHERED:
+        if plan.rows is None:
             return None
-        cost = pair_cost(plan.rows.block[0] * together)
+        if _gathers_queries(call, plan.rows):
+            cost = pair_cost(TILE) + _COST_OF_AN_ENTRY / plan.rows.block[1]
+        elif plan.rows.block[0] * together >= _FEWEST_ROWS_GATHERED:
+            cost = pair_cost(plan.rows.block[0] * together)
+        else:
+            return None
         cost = 0.4 * cost + 0.6 * pair_cost(plan.rows.block[1]) if is_backward else cost
         is_worthwhile = plan.fill is not None and cost * plan.fill.of_tiles <= WORTHWHILE
         if on_tiles and not (is_worthwhile or call.is_latent):
@@ -260,7 +275,15 @@ def _blocks_to_gather(call: Call) -> SmallBlocks | None:
         return _blocks_to_gather(replace(call, direction="backward"))
     pairs = call.for_each_device(call.heads) * rows.num_entries * math.prod(rows.block)
     limit = max(pairs / min(rows.block[0] * together, 64) * _LARGEST_LIST, _SHORT_LIST)
-    return blocks if rows.longest[0] <= limit else None
+    return blocks if rows.longest[0] <= limit or _gathers_queries(call, rows) else None
+
+
+def _gathers_queries(call: Call, rows: RowPlan) -> bool:
+    """Where a query's heads cannot fill a product, but the queries that choose a block can."""
+    (height, width), together = rows.block, _heads_together(call)
+    rows_per_block = together * rows.num_entries * width / call.keys
+    is_suited = height == 1 and rows.by_query.places is None and not call.is_latent
+    return is_suited and together < _FEWEST_ROWS_GATHERED and min(width, rows_per_block) >= 32
 
 
 def _has_thin_entries(call: Call) -> bool:
@@ -283,6 +306,8 @@ def _gathering(call: Call, blocks: SmallBlocks) -> Route:
         return _on_lists(call, "gathered blocks", Kernels("rows", "rows"), latent, blocks)
     size, (height, width) = _padded_head_size(call, smallest=64), blocks.rows.block
 
+    by_entry = _gathers_queries(call, blocks.rows)
+
     def for_rows(rows: int, has_wgmma: bool) -> str:
         # One key would fill one row of a product.
         if rows == 1:
@@ -293,19 +318,29 @@ def _gathering(call: Call, blocks: SmallBlocks) -> Route:
 
     portable, hopper = (
         Kernels(
-            for_rows(height * _heads_together(call), x),
+            ("wgmma" if x else "mma32")
+            if by_entry
+            else for_rows(height * _heads_together(call), x),
             "atomics" if _scatters(call, blocks.rows) else for_rows(width, x),
             size,
         )
         for x in (False, call.options.cuda_kernels != "mma")
     )
-    return _on_lists(call, "gathered blocks", portable, hopper, blocks)
+    if not by_entry:
+        return _on_lists(call, "gathered blocks", portable, hopper, blocks)
+    found = _on_lists(call, "gathered queries", portable, hopper, blocks)
+    together, width = _heads_together(call), -(-call.head_size // ROW_MULTIPLE) * ROW_MULTIPLE
+    per_set = blocks.rows.num_entries * together * (width // 2 + 2)
+    sets = min(max(_ENTRY_RESULTS_AT_ONCE // per_set, 1), call.examples * call.heads // together)
+    return replace(found, whole_scratch=sets * per_set)
 
 
 def _on_lists(
     call: Call, way: str, portable: Kernels, hopper: Kernels, blocks: SmallBlocks
 ) -> Route:
     heads, is_backward = call.examples * call.heads, call.direction == "backward"
+    if call.options.only_tables and call.platform == "cuda":
+        portable, hopper = (x._replace(by_key="none") for x in (portable, hopper))
     by_query, by_key = count_pieces(blocks.rows, heads, call.options.devices)
     pieces = (
         by_query * (portable.by_query == "rows"),
@@ -316,7 +351,7 @@ def _on_lists(
     scratch = heads * rows * widths
     if is_backward and hopper.by_key == "atomics":
         scratch = max(scratch, _size_of_key_sums(call))
-    elif is_backward and hopper.by_key != "rows":
+    elif is_backward and hopper.by_key not in ("rows", "none") and call.platform == "cuda":
         lists = heads // _heads_together(call)
         pieces = 0, _count_key_pieces(call, blocks.rows)
         scratch = lists * pieces[1] * max(blocks.rows.block[1], 16) * 2 * hopper.head_size

@@ -222,7 +222,7 @@ def _scratch_bytes(chosen: Route) -> int:
     rows, narrow = call.examples * call.heads * call.queries, call.dtype.itemsize
     keys = call.examples * call.key_heads * call.keys * (call.width + call.value_width)
     sizes = [
-        chosen.scratch * wide * (call.platform == "cuda"),
+        (chosen.scratch + chosen.whole_scratch) * wide * (call.platform == "cuda"),
         (chosen.splits > 1) * chosen.splits * rows * (call.value_width * narrow + 2 * wide),
         (chosen.group_splits > 1) * chosen.group_splits * keys * chosen.key_gradient_dtype.itemsize,
         (chosen.blocks is not None and call.direction == "backward") * rows * 4 * wide,
@@ -235,8 +235,11 @@ def _notes(chosen: Route, kept: int | None, computed: int) -> Iterator[str]:
     if not chosen.is_compiled:
         yield "Plain XLA is much slower than the CPU and CUDA kernels, which backend=None runs."
         return
-    if call.platform == "cuda" and not call.fits_tensor_cores:
-        yield "The fastest GPU kernels take bfloat16 or float16, and heads of at most 256."
+    if call.platform == "cuda" and not (call.fits_tensor_cores or chosen.gathers):
+        yield (
+            "The fastest GPU kernels take bfloat16 or float16, and heads of at most 256, or of 576 "
+            "with value_size and listed keys."
+        )
     if call.has_offset and call.queries > TILE and route(replace(call, has_offset=False)).gathers:
         yield "With no query_offset, this pattern would run as gathered blocks, which is faster."
     if call.platform == "cuda" and call.options.needs_nvrtc:

@@ -60,7 +60,8 @@ def call_kernels(
             names.append(name)
     results: list[Any] = [*map(ByToken, types), *sums]
     if on_gpu:
-        results.append(Scratch(route.scratch, accumulator_dtype(call.dtype), _COUNTER_WORDS))
+        fixed = _COUNTER_WORDS + route.whole_scratch
+        results.append(Scratch(route.scratch, accumulator_dtype(call.dtype), fixed))
     portable, hopper = (
         kernels_to_compile(route, kernels, problem.program, masks="indices" in tables)
         for kernels in (route.kernels, route.hopper_kernels)
@@ -113,6 +114,7 @@ def _attributes(route: Route, problem: KernelProblem) -> dict[str, Any]:
         "is_causal": options.is_causal,
         "allow_tf32": options.precision != jax.lax.Precision.HIGHEST,
         "reproducible": options.reproducible,
+        "gathers_queries": route.gathers_queries,
         "value_is_key": options.value_size is not None,
         "keys_fall": program is not None and "key" in program.logit.depends,
         "shifts": np.int64(int.from_bytes(shifts, "little")),

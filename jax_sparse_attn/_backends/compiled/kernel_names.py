@@ -20,6 +20,7 @@ _PRODUCTS = "general::Products<{T}, {flag}>"
 _TEAM = "rows::GeneralTeam<{T}, {size}>"
 _AXES = {"by_query": "Axis::kQuery", "by_key": "Axis::kKey"}
 _PASSES = {"by_query": "kByQuery", "by_key": "kByKey", "scatter": "kScatter"}
+_ENTRIES = "false, gathered::EntrySchedule"
 _GATHERING = {
     "wgmma": ("hopper/gathered", "hopper::Mma<{T}, {size}>"),
     "mma16": ("gathered/mma_sync", "gathered::Of16Rows<{T}, {size}>"),
@@ -45,6 +46,9 @@ def _templates() -> dict[str, tuple[str, str]]:
     }
     for name, (header, mma) in _GATHERING.items():
         found[f"gathered_{name}_forward"] = header, f"gathered::forward_kernel<{mma}, {{flag}}>"
+        found[f"entries_{name}_forward"] = header, f"gathered::forward_kernel<{mma}, {_ENTRIES}>"
+        kernel = f"gathered::backward_kernel<{mma}, gathered::Pass::kByQuery, {_ENTRIES}>"
+        found[f"entries_{name}_by_query"] = header, kernel
         for step, kind in _PASSES.items():
             kernel = f"gathered::backward_kernel<{mma}, gathered::Pass::{kind}, {{flag}}>"
             found[f"gathered_{name}_{step}"] = header, kernel
@@ -61,7 +65,7 @@ def _templates() -> dict[str, tuple[str, str]]:
             "rows/backward",
             f"rows::gather_kernel<rows::Backward<{_TEAM}, {axis}>>",
         )
-    return found
+    return {kind: x for kind, x in found.items() if not kind.startswith("entries_mma16")}
 
 
 KINDS = _templates()
@@ -79,6 +83,8 @@ def kernels_to_compile(route: Route, kernels: Kernels, program: Program | None, 
             size = max(1 << (-(-call.head_size * call.dtype.itemsize // 16) - 1).bit_length(), 8)
         elif family == "general":
             flag = call.dtype.itemsize == 2 or call.uses_tf32
+        elif route.gathers_queries and step != "by_key":
+            family = f"entries_{family}"
         elif route.gathers:
             family, flag = f"gathered_{family}", masks
         elif step == "by_query" and size == 192:

@@ -25,7 +25,7 @@ def plan_operands(route: Route, problem: KernelProblem) -> Operands:
         problem.all_matrices, key_mask, masking.ranges, positions, *ids, mask_mod
     )
     sides: tuple[bool, ...] = (False, True) if route.call.direction == "backward" else (False,)
-    if route.kernels.by_key == "atomics":
+    if route.kernels.by_key in ("atomics", "none"):
         sides = (False,)
     if isinstance(problem.plan, TilePlan):
         lists, tables = _of_tiles(problem, problem.plan, conditions, sides)
@@ -33,7 +33,9 @@ def plan_operands(route: Route, problem: KernelProblem) -> Operands:
         lists, tables = _of_rows(route, problem, conditions, sides)
         # A lane of the gathering kernels has one streamed token, and reads its row of bits.
         sides = tuple(not x for x in sides) if route.gathers else (False,)
-        if route.kernels.by_query == "rows":
+        if route.gathers_queries:
+            sides = (False,)
+        elif route.kernels.by_query == "rows":
             sides = tuple({*sides, False})
     for by_key in sides:
         for i, matrix in enumerate(problem.all_matrices):
@@ -78,4 +80,6 @@ def _of_rows(
             if conditions.drop_pairs:
                 indices = masked_indices(conditions, plan, RowLists(*arrays[:2]), by_key, has_sums)
                 tables[_name("indices", by_key)] = indices
+    if route.gathers_queries and True not in sides:
+        lists += row_operands(route.call.platform, route.call.options.devices, plan, by_key=True)
     return lists, tables
