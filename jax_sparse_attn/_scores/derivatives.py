@@ -58,6 +58,12 @@ def with_gradients(program: Program, moving: Moving) -> Program:
     return without_rules(replace(program, derivative=derivative, sums=sums))
 
 
+def less_row_means(program: Program, table: int) -> Program:
+    """For a program `with_tangent`. The table has a row for each query."""
+    mean = load(table, program.logit.dtype, QUERY, ZERO)
+    return replace(program, derivative=op("sub", program.derivative, mean))
+
+
 def only_sums(program: Program) -> Program:
     """Leaves out the scores' gradient, and so those of query, key and value."""
     return replace(program, derivative=_direction(program), only_measures=True)

@@ -87,14 +87,25 @@ def tangent(
     count = len(inputs.tables)
     numbers = tuple((n, count + n) for n, x in enumerate(d_inputs.tables) if x is not None)
     program = options.program and derivatives.with_tangent(options.program, numbers)
-    padded = padded._replace(tables=inputs.tables + d_inputs.tables)
     runner = PartRunner(chosen, axes=(0, 0))
-    types = tangent_types(_for_kernels(chosen), padded, structure, more)
-    results, _ = runner.run(program, padded, structure, more, types[:2])
-    d_out, d_lse = runner.fold(0, results, inputs.query.ndim - 3, _add_copies)
+    types = tangent_types(_for_kernels(chosen), padded, structure, more)[:2]
+
+    def run(program: Program | None, *further: Array) -> list[Array]:
+        given = padded._replace(tables=(*inputs.tables, *d_inputs.tables, *further))
+        results, _ = runner.run(program, given, structure, more, types)
+        return runner.fold(0, results, inputs.query.ndim - 3, _add_copies)
+
+    d_out, d_lse = run(program)
+    d_sinks = None if d_inputs.sinks is None else by_head(d_inputs.sinks)
+    if program is not None and numbers and not options.is_partial:
+        # Kernels round the logits' tangent, and a table's may have a mean far above its spread, as
+        # a gate's has. So they run again, with that mean taken from every logit and sink.
+        mean = d_lse
+        d_out, rest = run(derivatives.less_row_means(program, 2 * count), mean.mT[..., None])
+        d_lse, d_sinks = mean + rest, -mean if d_sinks is None else d_sinks - mean
     d_out = d_out[..., : chosen.call.value_width]
-    if d_inputs.sinks is not None:
-        change = sink_weights(inputs.sinks, outputs) * by_head(d_inputs.sinks)
+    if inputs.sinks is not None and d_sinks is not None:
+        change = sink_weights(inputs.sinks, outputs) * d_sinks
         d_out, d_lse = d_out - change[..., None] * outputs.out, d_lse + change
     like = tangent_types(*point)[:2]
     return Outputs(
