@@ -24,6 +24,8 @@ struct NoProgram {
   static constexpr bool kIsCompiled = false, kOnlyMeasures = false, kTakesMaximum = false;
   static constexpr bool kChangesScores = false, kKeeps = false, kSurvives = false;
   static constexpr bool kReadsQuery = false, kReadsKey = false, kReadsPlace = false;
+  // Kernels then keep no copies of their steps for special cases, which would be slow to compile.
+  static constexpr bool kIsLong = false;
   static constexpr bool kIgnoresValues = false;  // the output's gradient is zero
   // Its derivative and its sums need only the logit's gradient, as those of a bias do.
   static constexpr bool kIsAdditive = true;
@@ -77,7 +79,7 @@ using Program = NoProgram;
 constexpr bool kOnlyDrops =
     !(Program::kChangesScores || Program::kSurvives || Program::kSums || Program::kTakesMaximum);
 
-// The pass of the backward kernels that makes the sums.
+// The pass of the row kernels that makes the sums.
 constexpr Axis kSummedBy = Program::kOnlyMeasures ? Axis::kQuery : Axis::kKey;
 
 // Every attention kernel's last argument.

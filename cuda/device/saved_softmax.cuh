@@ -59,6 +59,12 @@ JSA_DEVICE int query_of(int entry) {
   return kOwn == Axis::kQuery ? fragment_row(half_of(entry)) : fragment_column(entry);
 }
 
+// The same, counted from the thread's first. The compiler knows these.
+template <Axis kOwn>
+JSA_DEVICE constexpr int queries_past_first(int entry) {
+  return kOwn == Axis::kQuery ? 8 * half_of(entry) : entry / 4 * 8 + entry % 2;
+}
+
 // A large row's shift would be rounded too coarsely, so it is 0, and the statistics come off the
 // scores instead. A logit is a score times `unit`.
 template <typename T, typename Real>
@@ -80,9 +86,7 @@ JSA_DEVICE void shift_large_rows(Real (&scores)[kSize], Real unit, const void* s
                                  int64_t first = 0) {
   const auto* const own =
       static_cast<const Statistics<Real>*>(statistics) + first + query_of<kOwn>(0);
-  shift_large_rows<T>(scores, unit, [own](int i) {
-    return own[kOwn == Axis::kQuery ? 8 * half_of(i) : i / 4 * 8 + i % 2];
-  });
+  shift_large_rows<T>(scores, unit, [own](int i) { return own[queries_past_first<kOwn>(i)]; });
 }
 
 template <typename T, Axis kOwn, typename Real, int kSize>

@@ -122,7 +122,7 @@ class StepScores {
     } else {
       center(p, gradient, Values(delta));
       Sums sums(pairs_, adds);
-      if (__builtin_expect(large != nullptr, false)) {
+      if (Program::kIsLong || __builtin_expect(large != nullptr, false)) {
         weigh</*kHasLarge=*/true>(products, gradient, kept, Values(shift), large, sums);
       } else {
         weigh</*kHasLarge=*/false>(products, gradient, kept, Values(shift), large, sums);
@@ -190,11 +190,14 @@ class StepScores {
   JSA_DEVICE void weigh(Fragment& products, Fragment& gradient, const Kept& kept,
                         const Values& shift, const Statistics<Real>* large, Sums& sums) const {
     const Real unit = Program::unit(scale());
+    const Statistics<Real>* const own = large + query_of<kOwn>(0);
     JSA_UNROLL
     for (int i = 0; i < kColumns / 2; ++i) {
       Real logit = Program::in_units(pairs_.at(i), products[i], scale());
       logit = kept.has(i) ? logit : -INFINITY;
-      if (kHasLarge) logit = shifted_if_large<T>(logit, unit, large[query_of<kOwn>(i)]);
+      if (kHasLarge)
+        logit = shifted_if_large<T>(logit, unit,
+                                    large ? own[queries_past_first<kOwn>(i)] : Statistics<Real>{});
       const Real weight = Base<T>::power(fma(logit, unit * Base<T>::kPerLogit, -shift[i]));
       gradient[i] = derive(i, products[i], weight, gradient[i], sums);
       products[i] = weight;

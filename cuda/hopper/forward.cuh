@@ -89,9 +89,10 @@ class Consumer {
     // Every block has at least one step.
     uint32_t flags = step<Kind::kOpening>(shared_.steps.wait(step_place_));
     while (!(flags & kEnd)) {
-      while (flags == 0) flags = step<Kind::kPlain>(0);
-      while (kOnlyDrops && flags == kPartial) flags = step<Kind::kPlain>(kPartial);
-      if (flags && !(flags & kEnd)) flags = step<Kind::kAny>(flags);
+      while (!Program::kIsLong && flags == 0) flags = step<Kind::kPlain>(0);
+      while (!Program::kIsLong && kOnlyDrops && flags == kPartial)
+        flags = step<Kind::kPlain>(kPartial);
+      if ((flags || Program::kIsLong) && !(flags & kEnd)) flags = step<Kind::kAny>(flags);
     }
     shared_.value_ring.wait(value_place_);
     start_add_a_b<T>(out_, weights_, values());

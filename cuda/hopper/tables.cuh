@@ -10,9 +10,6 @@ namespace jsa::cuda::hopper {
 // By a producer warp, which is some steps ahead of the consumers.
 template <Axis kOwn, int kOwnRows, int kStepRows>
 JSA_DEVICE void prefetch_tables(const Problem& p, const Tables& tables, const PostedStep& step) {
-#ifdef JSA_NO_WARM
-  return;
-#endif
   if (Program::kTables == 0 || (step.flags & kNothing)) return;
   constexpr bool kByQuery = kOwn == Axis::kQuery;
   constexpr int kQueries = kByQuery ? kOwnRows : kStepRows, kKeys = kByQuery ? kStepRows : kOwnRows;
@@ -53,12 +50,8 @@ class StagedTable {
   static constexpr int kPieces = kByQuery ? 8 : 2;
 
  public:
-#ifdef JSA_NO_STAGE
-  static constexpr bool kIsUsed = false;
-#else
   static constexpr bool kIsUsed =
       Program::kPairTable >= 0 && sizeof(typename Program::PairType) == 2 && kColumns % 64 == 0;
-#endif
 
   JSA_DEVICE void start_loads(const Tables& tables, const HeadScores<float>& head, Origin at) {
     if constexpr (kIsUsed) {

@@ -36,7 +36,7 @@ class Call:
     value_width: int
     has_offset: bool
     has_sparse_bias: bool
-    moves_tables: bool  # the backward pass makes the gradient of one
+    moves_tables: bool  # one has a tangent, or the backward pass makes its gradient
 
     @staticmethod
     def of(
@@ -51,6 +51,7 @@ class Call:
         (queries, heads, width), (keys, key_heads, _) = (
             x.shape[-3:] for x in (inputs.query, inputs.value)
         )
+        moving = more[-1].tables if direction == "tangent" else options.wanted[:-1]
         return Call(
             None if options.backend == "xla" else platform,
             direction,
@@ -66,7 +67,7 @@ class Call:
             options.value_width(inputs),
             structure.offsets is not None,
             options.program is not None and options.program.sparse_bias is not None,
-            any(x is not None for x in options.wanted[:-1]),
+            any(x is not None for x in moving),
         )
 
     @property

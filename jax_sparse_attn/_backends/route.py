@@ -161,7 +161,9 @@ def _suits_tiles(call: Call, fill: Fill) -> bool:
 
 def _has_tangent_kernel(call: Call) -> bool:
     on_tiles = runs_on_tiles(call) or _is_worth_reordering(call)
-    return call.fits_tensor_cores and on_tiles
+    # A table's tangent must have its row's mean taken out, which needs all of the row's keys.
+    lacks_mean = call.moves_tables and call.options.is_partial
+    return call.fits_tensor_cores and on_tiles and not lacks_mean
 
 
 def _is_worth_reordering(call: Call) -> bool:

@@ -97,7 +97,7 @@ def tangent(
 
     d_out, d_lse = run(program)
     d_sinks = None if d_inputs.sinks is None else by_head(d_inputs.sinks)
-    if program is not None and numbers and not options.is_partial:
+    if program is not None and numbers:
         # Kernels round the logits' tangent, and a table's may have a mean far above its spread, as
         # a gate's has. So they run again, with that mean taken from every logit and sink.
         mean = d_lse

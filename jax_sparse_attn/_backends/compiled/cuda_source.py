@@ -15,6 +15,8 @@ _LEAVES = {"query": "at.query", "key": "at.key", "place": "at.place", "direction
 _OF_A_PRODUCT = "const Pair& at, Real product, Real scale"
 # The softmax multiplies a unit by log2(e), and divides by it.
 _LARGEST_UNIT = 2.0**60
+# In operations: see kIsLong.
+_LONGEST_COPIED = 24
 
 
 def program_source(code: Code, is_narrow: bool) -> str:
@@ -36,6 +38,7 @@ def program_source(code: Code, is_narrow: bool) -> str:
         "bool kReadsQuery": "query" in reads,
         "bool kReadsKey": "key" in reads,
         "bool kReadsPlace": "place" in reads,
+        "bool kIsLong": len(ordered([logit, derivative, *sums])) > _LONGEST_COPIED,
         "bool kIgnoresValues": code.ignores_values,
         "bool kIsAdditive": not _is_changed(derivative)
         and all(x.args[2].depends <= {"direction"} and "score" not in x.depends for x in sums),

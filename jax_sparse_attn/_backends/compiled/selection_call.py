@@ -26,7 +26,7 @@ def select(
         lines = math.prod(like.shape[:-2]) * -(-queries // _LINE)
         size = per_line * min(max(_SCORES_AT_ONCE // per_line, 1), lines)
         results.append(Scratch(0, accumulator_dtype(inputs.query.dtype), fixed=size))
-        dense = tuple(map(pad_rows, dense))
+        dense = pad_rows(inputs.query), pad_rows(inputs.key)
     (chosen,) = custom_call(
         "select_keys",
         Grid(options.devices, like.shape[:-3], like.shape[-3]),
