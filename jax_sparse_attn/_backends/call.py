@@ -14,6 +14,8 @@ Direction = Literal["forward", "backward", "tangent"]
 WIDEST_ON_TENSOR_CORES = 256
 # As in cuda/hopper/latent_forward.cuh.
 LATENT_HEAD_SIZE, _LATENT_VALUE_SIZE = 576, 512
+# With more keys for each query, a copy of them costs more than XLA's gathering the queries could.
+_MOST_KEYS_COPIED = 8
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,17 @@ class Call:
     @property
     def group(self) -> int:
         return self.heads // self.key_heads
+
+    @property
+    def key_repeats(self) -> int:
+        """Of the key heads, in case XLA splits the query heads further than those."""
+        heads = math.lcm(self.key_heads, math.gcd(self.heads, self.options.devices))
+        return 1 if self.keys > _MOST_KEYS_COPIED * self.queries else heads // self.key_heads
+
+    @property
+    def heads_together(self) -> int:
+        """The query heads that share both a list and their keys."""
+        return math.gcd(self.group // self.key_repeats, self.heads // self.plan.batch_shape[-1])
 
     @property
     def head_size(self) -> int:

@@ -12,14 +12,14 @@ import numpy as np
 from .._inputs import Shape
 from .._plans.engines import Fill
 from .._plans.parts import Part
-from .._plans.rows import RowPlan, count_pieces
+from .._plans.rows import RowPlan
 from .._plans.shortcuts import WORTHWHILE
 from .._plans.small_blocks import SmallBlocks, pair_cost
 from ..masks._boxes import TILE
+from . import list_scratch
 from .call import LATENT_HEAD_SIZE, Call
+from .list_scratch import ROW_MULTIPLE
 
-# The GPU moves rows in 16-byte pieces.
-ROW_MULTIPLE = 8
 # About two work items for each multiprocessor of a large GPU.
 _ENOUGH_WORK_ITEMS = 256
 # Of a split of the keys, in tiles.
@@ -33,16 +33,10 @@ _SHORT_LIST, _LARGEST_LIST = 4096, 1 / 256
 _FEWEST_ROWS_GATHERED = 8
 # Gathering a query for a block of keys, and merging its result, costs about so many pairs on tiles.
 _COST_OF_AN_ENTRY = 400
-# In numbers: about so much scratch memory holds the results of gathered queries' entries.
-_ENTRY_RESULTS_AT_ONCE = 2**26
 # A pass by key over narrower blocks would leave most of each product empty.
 _NARROWEST_BY_KEY = 8
-# The gathering pass by key cuts its lists into about so many pieces, none with fewer rows than so.
-_ENOUGH_KEY_PIECES, _SHORTEST_KEY_PIECE = 1024, 2048
-# With more keys for each query, a copy of them costs more than XLA's gathering the queries could.
-_MOST_KEYS_COPIED = 8
-# Workspace::kNumbersPerQuery and KeySums::kGroup in cuda/workspace.h.
-_NUMBERS_PER_QUERY, _SUMMED_COLUMNS = 5, 32
+# Workspace::kNumbersPerQuery in cuda/workspace.h.
+_NUMBERS_PER_QUERY = 5
 
 
 class Kernels(NamedTuple):
@@ -71,7 +65,6 @@ class Route:
     packs_heads: bool = False  # GQA packing: a group's heads become further rows of one tile
     splits: int = 1  # split-K: each split takes every so-manyth tile, and XLA merges them
     group_splits: int = 1  # of each key head's query heads, whose gradients XLA then adds up
-    key_repeats: int = 1  # of the key heads, in case XLA splits the query heads further than those
     corrects_delta: bool = False  # see compiled/delta.py
     scratch: int = 0  # in numbers of the accumulators' dtype
     whole_scratch: int = 0  # more, which each device needs however the call is split
@@ -136,7 +129,7 @@ def route(call: Call) -> Route:
         found = _on_tiles(call, "tiles with long lines split", (shortcuts.split.part,))
     else:
         found = _on_tiles(call, "tiles", ())
-    return replace(found, key_repeats=_key_repeats(call), corrects_delta=_corrects_delta(found))
+    return replace(found, corrects_delta=_corrects_delta(found))
 
 
 def runs_on_tiles(call: Call) -> bool:
@@ -188,7 +181,7 @@ def _on_tiles(call: Call, way: str, parts: tuple[Part, ...]) -> Route:
     found = Route(call, way, *_tile_kernels(call), parts)
     lines = [x.tiles.lines for x in parts] or [(-(-call.queries // TILE), -(-call.keys // TILE))]
     if call.direction == "forward":
-        packs = not parts and call.group > 1 and _is_decoding(call) and _key_repeats(call) == 1
+        packs = not parts and call.group > 1 and _is_decoding(call) and call.key_repeats == 1
         work_items = call.for_each_device(call.key_heads if packs else call.heads) * lines[0][0]
         return replace(found, packs_heads=packs, splits=_count_splits(call, parts, work_items))
     if call.direction == "tangent" or call.platform != "cuda":
@@ -196,7 +189,7 @@ def _on_tiles(call: Call, way: str, parts: tuple[Part, ...]) -> Route:
 
     # A thread block adds up the query heads that share its keys, unless that leaves the GPU short
     # of work.
-    key_heads = call.key_heads * _key_repeats(call)
+    key_heads = call.key_heads * call.key_repeats
     work_items = call.for_each_device(key_heads) * min(keys for _, keys in lines)
     divisors = [n for n in range(1, call.heads + 1) if call.heads // key_heads % n == 0]
     splits = next((n for n in divisors if n * work_items >= _ENOUGH_WORK_ITEMS), divisors[-1])
@@ -252,7 +245,7 @@ def _blocks_to_gather(call: Call) -> SmallBlocks | None:
     if call.has_offset or (on_tiles and _is_decoding(call)):
         return None
     blocks = None if _has_thin_entries(call) else plan.shortcuts.blocks
-    together = _heads_together(call)
+    together = call.heads_together
     if blocks is None:
         if plan.rows is None:
             return None
@@ -282,7 +275,7 @@ def _blocks_to_gather(call: Call) -> SmallBlocks | None:
 
 def _gathers_queries(call: Call, rows: RowPlan) -> bool:
     """Where a query's heads cannot fill a product, but the queries that choose a block can."""
-    (height, width), together = rows.block, _heads_together(call)
+    (height, width), together = rows.block, call.heads_together
     rows_per_block = together * rows.num_entries * width / call.keys
     is_suited = height == 1 and rows.by_query.places is None and not call.is_latent
     return is_suited and together < _FEWEST_ROWS_GATHERED and min(width, rows_per_block) >= 32
@@ -297,17 +290,11 @@ def _scatters(call: Call, rows: RowPlan) -> bool:
     return rows.block[1] < _NARROWEST_BY_KEY and not call.options.reproducible
 
 
-def _heads_together(call: Call) -> int:
-    """The query heads that share both a list and their keys."""
-    return math.gcd(call.group // _key_repeats(call), call.heads // call.plan.batch_shape[-1])
-
-
 def _gathering(call: Call, blocks: SmallBlocks) -> Route:
     if call.is_latent:
         latent = Kernels("latent", "atomics", LATENT_HEAD_SIZE)
         return _on_lists(call, "gathered blocks", Kernels("rows", "rows"), latent, blocks)
     size, (height, width) = _padded_head_size(call, smallest=64), blocks.rows.block
-
     by_entry = _gathers_queries(call, blocks.rows)
 
     def for_rows(rows: int, has_wgmma: bool) -> str:
@@ -320,9 +307,7 @@ def _gathering(call: Call, blocks: SmallBlocks) -> Route:
 
     portable, hopper = (
         Kernels(
-            ("wgmma" if x else "mma32")
-            if by_entry
-            else for_rows(height * _heads_together(call), x),
+            ("wgmma" if x else "mma32") if by_entry else for_rows(height * call.heads_together, x),
             "atomics" if _scatters(call, blocks.rows) else for_rows(width, x),
             size,
         )
@@ -331,54 +316,26 @@ def _gathering(call: Call, blocks: SmallBlocks) -> Route:
     if not by_entry:
         return _on_lists(call, "gathered blocks", portable, hopper, blocks)
     found = _on_lists(call, "gathered queries", portable, hopper, blocks)
-    together, width = _heads_together(call), -(-call.head_size // ROW_MULTIPLE) * ROW_MULTIPLE
-    per_set = blocks.rows.num_entries * together * (width // 2 + 2)
-    sets = min(max(_ENTRY_RESULTS_AT_ONCE // per_set, 1), call.examples * call.heads // together)
-    return replace(found, whole_scratch=sets * per_set)
+    return replace(found, whole_scratch=list_scratch.entry_results(call, blocks.rows))
 
 
 def _on_lists(
     call: Call, way: str, portable: Kernels, hopper: Kernels, blocks: SmallBlocks
 ) -> Route:
-    heads, is_backward = call.examples * call.heads, call.direction == "backward"
     if call.options.only_tables and call.platform == "cuda":
         portable, hopper = (x._replace(by_key="none") for x in (portable, hopper))
-    by_query, by_key = count_pieces(blocks.rows, heads, call.options.devices)
-    pieces = (
-        by_query * (portable.by_query == "rows"),
-        by_key * (portable.by_key == "rows" and is_backward),
+    by_key = hopper.by_key if call.direction == "backward" and call.platform == "cuda" else "none"
+    pieces, scratch = list_scratch.on_rows(
+        call,
+        blocks.rows,
+        portable.by_query == "rows",
+        by_key != "none" and portable.by_key == "rows",
     )
-    rows = max(count * side for count, side in zip(pieces, blocks.rows.block, strict=True))
-    widths = sum(-(-x // ROW_MULTIPLE) * ROW_MULTIPLE for x in (call.width, call.value_width))
-    scratch = heads * rows * widths
-    if is_backward and hopper.by_key == "atomics":
-        scratch = max(scratch, _size_of_key_sums(call))
-    elif is_backward and hopper.by_key not in ("rows", "none") and call.platform == "cuda":
-        lists = heads // _heads_together(call)
-        pieces = 0, _count_key_pieces(call, blocks.rows)
-        scratch = lists * pieces[1] * max(blocks.rows.block[1], 16) * 2 * hopper.head_size
+    if by_key == "atomics":
+        scratch = max(scratch, list_scratch.key_sums(call))
+    elif by_key not in ("rows", "none"):
+        pieces, scratch = list_scratch.gathered_by_key(call, blocks.rows, hopper.head_size)
     return Route(call, way, portable, hopper, blocks=blocks, pieces=pieces, scratch=scratch)
-
-
-def _size_of_key_sums(call: Call) -> int:
-    widths = (call.width,) if call.options.value_size else (call.width, call.value_width)
-    columns = sum(-(-x // _SUMMED_COLUMNS) * _SUMMED_COLUMNS for x in widths)
-    return call.examples * call.keys * call.key_heads * _key_repeats(call) * columns
-
-
-def _count_key_pieces(call: Call, rows: RowPlan) -> int:
-    """For each list by key that heads share."""
-    queries, together = rows.num_entries * rows.block[0], _heads_together(call)
-    in_piece = max(
-        call.for_each_device(call.heads) * queries // _ENOUGH_KEY_PIECES, _SHORTEST_KEY_PIECE
-    )
-    length = max(in_piece // together, 64)
-    return queries // length if rows.longest[1] > 2 * length else 0
-
-
-def _key_repeats(call: Call) -> int:
-    times = math.lcm(call.key_heads, math.gcd(call.heads, call.options.devices)) // call.key_heads
-    return 1 if call.keys > _MOST_KEYS_COPIED * call.queries else times
 
 
 def _corrects_delta(found: Route) -> bool:

@@ -185,8 +185,8 @@ def _for_kernels(chosen: Route) -> Options:
 
 
 def _padded(chosen: Route, inputs: Inputs) -> Inputs:
-    if chosen.key_repeats > 1:
-        key, value = (jnp.repeat(x, chosen.key_repeats, axis=-2) for x in inputs[1:3])
+    if chosen.call.key_repeats > 1:
+        key, value = (jnp.repeat(x, chosen.call.key_repeats, axis=-2) for x in inputs[1:3])
         inputs = inputs._replace(key=key, value=value)
     if chosen.call.platform != "cuda":
         return inputs

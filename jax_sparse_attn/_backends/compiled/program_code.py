@@ -14,7 +14,7 @@ from ..._scores.nodes import BOOL, INT, KEY, QUERY, ZERO, Node, ordered
 from ..._scores.program import Program
 from ...masks._boxes import TILE
 from ..extensions import cpu_module
-from ..route import ROW_MULTIPLE
+from ..list_scratch import ROW_MULTIPLE
 from .call_operands import pad_to
 
 # As in `Type`.

@@ -1,0 +1,165 @@
+// Deals out the work of the gathering kernels. A thread block owns rows that share one list of
+// blocks: a line's queries in all heads that read the same list and keys, or a line's keys.
+#pragma once
+
+#include "cuda/device/fragment.cuh"
+#include "cuda/device/pieces.cuh"
+#include "cuda/workspace.h"
+
+namespace jsa::cuda::gathered {
+
+// A thread block's rows, numbered through the tokens and then the heads.
+struct Owned {
+  int batch, first_head;  // of the owned tensors
+  int first_token, first_row, rows, shift, tokens;
+  // By key: the query heads whose lists it walks, and its piece of those, or -1.
+  int first_listed = first_head, num_listed = 1, piece = -1;
+
+  // -1 for a row that is padding.
+  JSA_DEVICE int token(int row) const {
+    const int token = first_token + ((first_row + row) & ((1 << shift) - 1));
+    return first_row + row < rows && token < tokens ? token : -1;
+  }
+
+  JSA_DEVICE int head(int row) const { return first_head + ((first_row + row) >> shift); }
+
+  // What the row adds to a place in the value layout.
+  JSA_DEVICE int place(int row, int other_shift) const {
+    return ((first_row + row) & ((1 << shift) - 1)) << other_shift;
+  }
+
+  JSA_DEVICE const Owned& results() const { return *this; }
+};
+
+// What a pass reads if its thread blocks own queries, or keys.
+template <Axis kOwn>
+struct Side {
+  using Params = RowParams;
+  JSA_INLINE static const RowLists& lists(const Params& p) { return p.by_query; }
+  JSA_INLINE static const LineOrder& order(const Params& p) { return p.query_order; }
+};
+
+template <>
+struct Side<Axis::kKey> {
+  using Params = RowBackwardParams;
+  JSA_INLINE static const RowLists& lists(const Params& p) { return p.by_key; }
+  JSA_INLINE static const LineOrder& order(const Params& p) { return p.key_order; }
+};
+
+template <Axis kOwn, int kRows, bool kMasked>
+class Walk;
+
+// Numbers the thread blocks: all heads' heavy lines first, then the rest head by head.
+template <Axis kOwn>
+class Schedule : Side<kOwn> {
+  using Params = typename Side<kOwn>::Params;
+
+ public:
+  Schedule(const Params& p, int rows_per_block)
+      : heads_per_block_(kOwn == Axis::kKey ? 1 : heads_together(p)),
+        query_heads_per_head_(kOwn == Axis::kKey ? p.group.value() : 1),
+        rows_per_block_(rows_per_block),
+        slices_(ceil_div(heads_per_block_ << this->lists(p).own_shift, rows_per_block)),
+        sets_(p.query.heads / query_heads_per_head_ / heads_per_block_),
+        heavy_lines_(greater(this->order(p).heavy, 1)),
+        other_lines_(greater(this->lists(p).num_lines - this->order(p).heavy, 1)) {}
+
+  // By key. The sums are [batch, heads that have a list of their own, count, slices, width].
+  Schedule with_pieces(const Params& p, const Scratch& scratch, int width, bool of_pieces) const {
+    Schedule other = *this;
+    other.pieces_ = Pieces::of(this->lists(p), scratch.data, scratch.pieces, width);
+    other.together_ = heads_together(p), other.of_pieces_ = of_pieces;
+    return other;
+  }
+
+  JSA_INLINE int64_t saved_blocks(const Params& p, int batch, int head = 0, int piece = 0) const {
+    const int64_t list = (int64_t{batch} * p.query.heads + head) / together_;
+    return (list * pieces_.count + piece) * slices_.value();
+  }
+
+  // Calls `visit(sums)` for the piece that a block is to save, or for those that it is to add.
+  template <typename Visit>
+  JSA_DEVICE void for_each_piece(const Params& p, const Owned& owned, Visit visit) const {
+    const RowLists& lists = this->lists(p);
+    JSA_LOOP
+    for (int n = 0; pieces_.count && n < owned.num_listed; n += together_) {
+      const int head = owned.first_listed + n;
+      const RowWalk<> walk(lists, lists.matrix(owned.batch, head));
+      const PairRange range = of_pieces_ ? PairRange{owned.piece, owned.piece + 1}
+                                         : pieces_.later(walk.pairs(owned.first_token));
+      JSA_LOOP
+      for (int piece = range.begin; piece < range.end; ++piece) {
+        const int64_t block = saved_blocks(p, owned.batch, head, piece) + int(blockIdx.x) % slices_;
+        visit(static_cast<float*>(pieces_.sums) + block * pieces_.width);
+      }
+    }
+  }
+
+  int64_t blocks(const Params& p) const {
+    if (of_pieces_) return saved_blocks(p, p.batch);
+    return int64_t{p.batch} * sets_.value() * this->lists(p).num_lines * slices_.value();
+  }
+
+  // It has no lists to walk if its piece starts in a line that is not cut.
+  template <int>
+  JSA_DEVICE Owned own(const Params& p) const {
+    if (kOwn == Axis::kKey && of_pieces_) return own_piece(p);
+    const RowLists& lists = this->lists(p);
+    const LineOrder& order = this->order(p);
+    const int block = blockIdx.x, all_heavy = p.batch * sets_.value() * order.heavy;
+    const bool is_heavy = block / slices_ < all_heavy;
+    const int index = block / slices_ - (is_heavy ? 0 : all_heavy);
+    const Divisor& lines = is_heavy ? heavy_lines_ : other_lines_;
+    const int batch = index / lines / sets_, head = index / lines % sets_ * heads_per_block_;
+    const int rank = index % lines + (is_heavy ? 0 : order.heavy);
+    // With no order, the guess is that the pattern is causal.
+    int line = kOwn == Axis::kQuery ? lists.num_lines - 1 - rank : rank;
+    if (order.lines) {
+      line = order.lines.of<int32_t>(batch, head * query_heads_per_head_)[rank];
+      line = lesser(greater(line, 0), lists.num_lines - 1);
+    }
+    return {batch,
+            head,
+            line << lists.own_shift,
+            block % slices_ * rows_per_block_,
+            heads_per_block_ << lists.own_shift,
+            lists.own_shift,
+            lists.own_tokens,
+            head * (kOwn == Axis::kKey ? query_heads_per_head_ : 1),
+            kOwn == Axis::kKey ? query_heads_per_head_ : 1};
+  }
+
+  template <int kRows, bool kMasked>
+  JSA_DEVICE Walk<kOwn, kRows, kMasked> walk(const Params& p, const Owned& owned) const {
+    return {p, owned, &pieces_};
+  }
+
+ private:
+  JSA_DEVICE Owned own_piece(const Params& p) const {
+    const RowLists& lists = this->lists(p);
+    const int block = blockIdx.x, piece = block / slices_ % pieces_.count;
+    const int list = block / slices_ / pieces_.count, lists_per_example = p.query.heads / together_;
+    const int batch = list / lists_per_example, head = list % lists_per_example * together_;
+    const RowWalk<> walk(lists, lists.matrix(batch, head));
+    const int token = walk.line_of(pieces_.first_entry(lists, piece)) << lists.own_shift;
+    const PairRange later = pieces_.later(walk.pairs(token));
+    return {batch,
+            p.key_head(head),
+            token,
+            block % slices_ * rows_per_block_,
+            1 << lists.own_shift,
+            lists.own_shift,
+            lists.own_tokens,
+            head,
+            later.begin <= piece && piece < later.end ? together_ : 0,
+            piece};
+  }
+
+  Pieces pieces_{};
+  int together_ = 1;
+  bool of_pieces_ = false;
+  int heads_per_block_, query_heads_per_head_, rows_per_block_;
+  Divisor slices_, sets_, heavy_lines_, other_lines_;
+};
+
+}  // namespace jsa::cuda::gathered

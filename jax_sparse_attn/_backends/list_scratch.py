@@ -1,0 +1,55 @@
+"""Where the kernels that walk lists cut them into pieces, and the scratch memory that they take.
+
+Sizes are in numbers of the accumulators' dtype.
+"""
+
+from .._inputs import Shape
+from .._plans.rows import RowPlan, count_pieces
+from .call import Call
+
+# The GPU moves rows in 16-byte pieces.
+ROW_MULTIPLE = 8
+# KeySums::kGroup in cuda/workspace.h.
+_SUMMED_COLUMNS = 32
+# The gathering pass by key cuts its lists into about so many pieces, none with fewer rows than so.
+_ENOUGH_KEY_PIECES, _SHORTEST_KEY_PIECE = 1024, 2048
+_ENTRY_RESULTS_AT_ONCE = 2**26
+
+
+def on_rows(call: Call, rows: RowPlan, by_query: bool, by_key: bool) -> tuple[Shape, int]:
+    """The pieces of those passes that run on the row kernels, and the size of their sums."""
+    heads = call.examples * call.heads
+    counts = count_pieces(rows, heads, call.options.devices)
+    pieces = counts[0] * by_query, counts[1] * by_key
+    tokens = max(count * side for count, side in zip(pieces, rows.block, strict=True))
+    widths = sum(_padded(x, ROW_MULTIPLE) for x in (call.width, call.value_width))
+    return pieces, heads * tokens * widths
+
+
+def gathered_by_key(call: Call, rows: RowPlan, head_size: int) -> tuple[Shape, int]:
+    """The same for the gathering pass by key, whose pieces are of each list that heads share."""
+    queries, together = rows.num_entries * rows.block[0], call.heads_together
+    in_piece = call.for_each_device(call.heads) * queries // _ENOUGH_KEY_PIECES
+    length = max(max(in_piece, _SHORTEST_KEY_PIECE) // together, 64)
+    count = queries // length if rows.longest[1] > 2 * length else 0
+    lists = call.examples * call.heads // together
+    return (0, count), lists * count * max(rows.block[1], 16) * 2 * head_size
+
+
+def key_sums(call: Call) -> int:
+    """For a pass by query that adds to the keys' gradients."""
+    widths = (call.width,) if call.options.value_size else (call.width, call.value_width)
+    columns = sum(_padded(x, _SUMMED_COLUMNS) for x in widths)
+    return call.examples * call.keys * call.key_heads * call.key_repeats * columns
+
+
+def entry_results(call: Call, rows: RowPlan) -> int:
+    """For gathered queries, which take as many sets of heads at a time as this has room for."""
+    together, width = call.heads_together, _padded(call.head_size, ROW_MULTIPLE)
+    per_set = rows.num_entries * together * (width // 2 + 2)
+    sets = call.examples * call.heads // together
+    return per_set * min(max(_ENTRY_RESULTS_AT_ONCE // per_set, 1), sets)
+
+
+def _padded(width: int, multiple: int) -> int:
+    return -(-width // multiple) * multiple
