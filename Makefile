@@ -71,7 +71,7 @@ wheel:
 	PATH="$(TOOLS)/bin:$$PATH" auditwheel repair --wheel-dir dist $(TOOLS)/dist/*.whl
 	cp $(TOOLS)/dist/*.tar.gz dist
 
-BENCHMARKS ?= block sparse keywords masking scores selected serving shapes packed
+BENCHMARKS ?= block sparse keywords masking scores selected serving shapes science packed
 benchmark-gpu: $(INSTALLED)
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name $(ARGS) || exit; done
 
@@ -80,6 +80,7 @@ benchmark-cpu: $(INSTALLED)
 	$(BIN)/python -m benchmarks.scores cpu
 	JAX_PLATFORMS=cpu $(BIN)/python -m benchmarks.selected
 	JAX_PLATFORMS=cpu $(BIN)/python -m benchmarks.serving
+	JAX_PLATFORMS=cpu $(BIN)/python -m benchmarks.science
 	JAX_PLATFORMS=cpu $(BIN)/python -m benchmarks.packed
 
 $(BIN)/python:

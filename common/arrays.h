@@ -89,11 +89,16 @@ struct Tensor {
     return other;
   }
 
+  // Of a row's first element, for an index in this tensor's own batch.
+  JSA_INLINE int64_t row_index(int batch_index, int token, int head) const {
+    const int64_t token_index = int64_t{batch_index} * tokens + token;
+    return (token_index * heads + head) * pitch;
+  }
+
   // Results have the whole batch.
   template <typename T>
   JSA_INLINE T* result_row(int batch_index, int token, int head) const {
-    const int64_t token_index = int64_t{batch_index} * tokens + token;
-    return static_cast<T*>(data) + (token_index * heads + head) * pitch;
+    return static_cast<T*>(data) + row_index(batch_index, token, head);
   }
 
   template <typename T>

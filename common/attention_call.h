@@ -23,6 +23,8 @@ struct AttentionAttributes {
   std::string_view operands;
   int32_t num_tables,
       num_sums;  // of the program: the first optional operands, and the last results
+  // Results after the sums, or -1. Both edge features may have the same.
+  int32_t edge_key_result, edge_value_result;
   std::string_view forms;
 
   // The route: see jax_sparse_attn/_backends/route.py. On the CPU, `kernels` is an instruction set.
@@ -45,7 +47,10 @@ class AttentionCall : public CallBuffers {
   ffi::Error decode(Params& p, bool on_gpu = false) {
     constexpr bool kBackward = std::is_base_of_v<Gradients, Params>;
     constexpr bool kByRows = std::is_base_of_v<RowParams, Params>;
-    constexpr bool kTangent = std::is_same_v<TangentParams, Params>;
+    constexpr bool kTangent = std::is_base_of_v<Tangents, Params>;
+    constexpr bool kSecond = std::is_base_of_v<SecondOrder, Params>;
+    constexpr size_t kFurther = kSecond ? 2 : kBackward ? 5 : kTangent ? 3 : 0;
+    on_gpu_ = on_gpu;
     constexpr size_t kListArrays = kByRows ? kRowListArrays : 4, kFirstList = 3;
     const bool gathers = kByRows && on_gpu && attributes_.hopper_kernels != "rows";
     const bool only_gathers = gathers && attributes_.kernels != "rows";
@@ -54,9 +59,9 @@ class AttentionCall : public CallBuffers {
         kBackward && attributes_.key_kernels != "atomics" && attributes_.key_kernels != "none";
     const bool has_lists_by_key =
         has_pass_by_key || by_entry || (kBackward && !(kByRows && on_gpu));
-    const size_t operands = first_optional_operand_ =
-        kFirstList + (1 + has_lists_by_key) * kListArrays + 5 * kBackward + 6 * kTangent;
-    first_optional_result_ = kBackward ? 3 + kByRows : 3 - kTangent;
+    const size_t further = kFirstList + (1 + has_lists_by_key) * kListArrays;
+    first_optional_operand_ = further + kFurther;
+    first_optional_result_ = kTangent ? 2 : 3 + (kBackward && kByRows && !kSecond);
     if (!read_problem(p)) return error();
     if (!kByRows) read_addresses(p);
     read_masking(p);
@@ -73,14 +78,19 @@ class AttentionCall : public CallBuffers {
       if (gathers) read_gathering(p.query_order, p, p.by_query, attributes_.heavy_queries);
       require(!has_lists_by_key || p.by_key.num_entries == p.by_query.num_entries,
               "the lists by key");
+      if (!on_gpu) read_edges(p, kTangent || kSecond, kBackward);
       p.gathers_queries = by_entry;
       require(!by_entry || (p.by_query.own_shift == 0 && p.by_query.other_shift >= 5),
               "the block size");
     }
     if constexpr (kTangent) {
-      read_tangents(p, operands - 6);
+      read_tangents(p, p, further);
+    } else if constexpr (kSecond) {
+      read_second_order(p, p, p, further);
     } else if constexpr (kBackward) {
-      read_gradients(p, p, operands - 5);
+      read_outputs(p, further);
+      p.d_lse = shaped_like(operand(further + 4), p.log_sum, lse_type());
+      read_gradients(p, p, further + 3);
       if constexpr (kByRows) {
         require(p.d_key.heads == p.key.heads, "d_key's heads");
         require(p.only_measures || attributes_.key_kernels != "none", "the pass by key");
@@ -97,8 +107,8 @@ class AttentionCall : public CallBuffers {
     return error();
   }
 
-  // These last as long as this object, and so does the program.
-  const std::vector<ProgramReader::Sum>& sums() const { return program_.sums(); }
+  // The results that kernels add to. The program and the edges last as long as this object.
+  const std::vector<ProgramReader::Sum>& sums() const { return sums_; }
 
  private:
   void read_outputs(Problem& p, size_t first) {
@@ -107,13 +117,67 @@ class AttentionCall : public CallBuffers {
     p.row_max = shaped_like(operand(first + 2), p.row_max, lse_type());
   }
 
-  void read_tangents(TangentParams& p, size_t first) {
-    p.d_out = placed_result(0, p.out, data_type_);
-    p.d_lse = placed_result(1, p.log_sum, lse_type());
+  void read_direction(const Problem& p, Direction& along) {
+    const auto read = [&](std::string_view name, const Tensor& like) {
+      const int index = find(attributes_.operands, name);
+      require(index >= 0 || !on_gpu_, "a missing tangent");
+      if (index < 0) return Tensor{};
+      ++operands_read_;
+      return shaped_like(operand(first_optional_operand_ + index), like, data_type_);
+    };
+    along = {read("query_tangent", p.query), read("key_tangent", p.key),
+             read("value_tangent", p.value)};
+    require(!p.scores.program || p.scores.program->outputs.derivative >= 0, "the derivative");
+  }
+
+  void read_tangents(Problem& p, Tangents& t, size_t first) {
+    t.d_out = placed_result(0, p.out, on_gpu_ ? data_type_ : lse_type());
+    t.d_lse = placed_result(1, p.log_sum, lse_type());
+    if (!on_gpu_ && data_type_ != lse_type() && require(has_result(2), "a missing result"))
+      t.wide_out = placed_result(2, p.out, lse_type());
     read_outputs(p, first);
-    p.d_query = shaped_like(operand(first + 3), p.query, data_type_);
-    p.d_key = shaped_like(operand(first + 4), p.key, data_type_);
-    p.d_value = shaped_like(operand(first + 5), p.value, data_type_);
+    read_direction(p, t.along);
+  }
+
+  void read_second_order(Problem& p, Gradients& g, SecondOrder& s, size_t first) {
+    s.totals = shaped_like(operand(first), p.log_sum.with_width(SecondOrder::kColumns), lse_type());
+    read_gradients(p, g, first + 1);
+    read_direction(p, s.along);
+    if (const ScoreProgram* program = p.scores.program)
+      require(lesser(program->outputs.gradient, program->outputs.gradient_tangent) >= 0,
+              "the derivative");
+  }
+
+  void read_edges(RowParams& p, bool with_tangents, bool with_gradients) {
+    const auto checked = [&](const Table& t, const Tensor& like) {
+      require(!t || (p.by_query.are_single_pairs() && t.rows >= p.by_query.num_entries &&
+                     t.columns == like.width),
+              "the shape of edge features");
+      return t;
+    };
+    const auto read = [&](std::string_view name, const Tensor& like) {
+      return checked(optional(name, data_type_, p), like);
+    };
+    const auto read_gradient = [&](int number, const Tensor& like) {
+      const size_t index = first_optional_result_ + attributes_.num_sums + number;
+      if (number < 0 || !require(has_result(index), "a missing result")) return Table{};
+      const Buffer buffer = result(index);
+      if (number == 0) edges_.gradients_are_wide = buffer.element_type() != data_type_;
+      if (sums_.empty() || sums_.back().data != buffer.untyped_data())
+        sums_.push_back({buffer.untyped_data(), static_cast<int64_t>(buffer.size_bytes()), false});
+      return checked(
+          table(buffer, edges_.gradients_are_wide ? lse_type() : data_type_, p.query.heads), like);
+    };
+    edges_.key = read("edge_key", p.key);
+    edges_.value = read("edge_value", p.value);
+    if (with_tangents) {
+      edges_.key_tangent = read("edge_key_tangent", p.key);
+      edges_.value_tangent = read("edge_value_tangent", p.value);
+    }
+    if (with_gradients) {
+      edges_.d_key = read_gradient(attributes_.edge_key_result, p.key);
+      edges_.d_value = read_gradient(attributes_.edge_value_result, p.value);
+    }
   }
 
   void read_gathering(LineOrder& order, Problem& p, const RowLists& lists, int heavy) {
@@ -124,10 +188,8 @@ class AttentionCall : public CallBuffers {
     require(bool{indices} == p.masking.any_arrays(), "the masked indices");
   }
 
-  void read_gradients(Problem& p, Gradients& g, size_t first) {
-    read_outputs(p, first);
-    g.d_out = shaped_like(operand(first + 3), p.out, data_type_);
-    g.d_lse = shaped_like(operand(first + 4), p.log_sum, lse_type());
+  void read_gradients(Problem& p, Gradients& g, size_t d_out) {
+    g.d_out = shaped_like(operand(d_out), p.out, data_type_);
     g.d_query = placed_result(0, p.query, data_type_);
 
     Tensor key_like = p.key, value_like = p.value.with_width(p.value.width);
@@ -135,6 +197,7 @@ class AttentionCall : public CallBuffers {
     key_like.is_wide = value_like.is_wide = data_type_ == ffi::F16 && heads != p.key.heads;
     const ffi::DataType type = key_like.is_wide ? ffi::F32 : data_type_;
     require(heads > 0 && heads % p.key.heads == 0 && p.query.heads % heads == 0, "d_key's heads");
+    require(on_gpu_ || heads == p.key.heads, "d_key's heads");
     if (!failed()) g.heads_per_d_key = Divisor(p.query.heads / heads);
     g.d_key = placed_result(1, key_like, type);
     g.d_value = placed_result(2, value_like, type);
@@ -165,6 +228,7 @@ class AttentionCall : public CallBuffers {
     p.out = p.query.with_width(p.value.width);
     p.row_max = p.log_sum = p.query.with_width(1);
 
+    p.edges = &edges_;
     p.scale = attributes_.scale;
     p.allow_tf32 = attributes_.allow_tf32;
     p.reproducible = attributes_.reproducible;
@@ -287,6 +351,7 @@ class AttentionCall : public CallBuffers {
     for (int i = 0; i < attributes_.num_sums; ++i)
       add(result(first_optional_result_ + i), /*is_sum=*/true);
     if (!failed()) require(program_.read(attributes_.program, p), "the score program");
+    sums_ = program_.sums();
   }
 
   void read_scores(Problem& p) {
@@ -322,9 +387,11 @@ class AttentionCall : public CallBuffers {
 
   AttentionAttributes attributes_;
   ProgramReader program_;
+  Edges edges_{};
+  std::vector<ProgramReader::Sum> sums_;
   size_t first_optional_operand_ = 0, first_optional_result_ = 0;
   int operands_read_ = 0;  // of the optional ones
-  bool accumulates_ = false;
+  bool on_gpu_ = false, accumulates_ = false;
   ffi::DataType data_type_{};
 };
 
@@ -342,7 +409,8 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(
     JSA_MEMBER(AttentionAttributes, key_run_stride), JSA_MEMBER(AttentionAttributes, num_matrices),
     JSA_MEMBER(AttentionAttributes, value_width), JSA_MEMBER(AttentionAttributes, shifts),
     JSA_MEMBER(AttentionAttributes, operands), JSA_MEMBER(AttentionAttributes, num_tables),
-    JSA_MEMBER(AttentionAttributes, num_sums), JSA_MEMBER(AttentionAttributes, forms),
+    JSA_MEMBER(AttentionAttributes, num_sums), JSA_MEMBER(AttentionAttributes, edge_key_result),
+    JSA_MEMBER(AttentionAttributes, edge_value_result), JSA_MEMBER(AttentionAttributes, forms),
     JSA_MEMBER(AttentionAttributes, kernels), JSA_MEMBER(AttentionAttributes, key_kernels),
     JSA_MEMBER(AttentionAttributes, hopper_kernels),
     JSA_MEMBER(AttentionAttributes, hopper_key_kernels), JSA_MEMBER(AttentionAttributes, head_size),

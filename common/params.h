@@ -44,6 +44,17 @@ struct Scores {
   bool keys_fall;               // a query's tiles are taken from the last to the first
 };
 
+// What an entry of a plan by rows adds to its key and to its value: a row for each place in the
+// value layout. Any may be empty.
+struct Edges {
+  Table key, value;
+  Table key_tangent, value_tangent;
+  // Cleared first, and added to by key, so they have a matrix for each of the plan's and each key
+  // head. They may be one buffer.
+  Table d_key, d_value;
+  bool gradients_are_wide;  // in the type of sums, and not of the inputs
+};
+
 // A query's softmax is saved as two numbers: a weight is exp((logit - row_max) - log_sum). Their
 // sum, the lse, would round log_sum away beside large logits. row_max is a logit near the largest.
 // Both are kLowest for a query that keeps nothing.
@@ -58,7 +69,8 @@ struct Problem {
   Divisor group;  // the query heads that share a key head
   Masking masking;
   Scores scores;
-  double scale;  // positive
+  const Edges* edges;  // in host memory
+  double scale;        // positive
   bool allow_tf32, reproducible;
   bool accumulates;  // as all of its results do
   // Their gradients are added later, so a kernel may put both in the key's.
@@ -86,10 +98,30 @@ struct BackwardParams : AttentionParams, Gradients {
   TileLists by_key;
 };
 
-// Forward mode. The outputs are operands, and so are the tangents of query, key and value.
-struct TangentParams : AttentionParams {
-  Tensor d_query, d_key, d_value, d_out, d_lse;
+// The inputs' tangents. On the CPU, one with no data is zero.
+struct Direction {
+  Tensor query, key, value;
 };
+
+// Forward mode. The outputs are operands.
+struct Tangents {
+  Direction along;
+  Tensor d_out, d_lse;  // On the CPU, both have the type of sums.
+  Tensor wide_out;      // On the CPU, for 16-bit inputs: the output once more, not rounded.
+};
+
+struct TangentParams : AttentionParams, Tangents {};
+
+// Forward mode of the backward pass, with the outputs' gradients held fixed. The results are those
+// of Gradients, and `totals` stands in for the outputs and d_lse.
+struct SecondOrder {
+  enum Column { kRowMax, kLogSum, kDelta, kLseTangent, kDeltaTangent, kColumns };
+
+  Direction along;
+  Tensor totals;
+};
+
+struct SecondOrderParams : BackwardParams, SecondOrder {};
 
 // For the gathering kernels, and optional: the lines, longest first, and how many are far longer
 // than the rest.
@@ -114,6 +146,9 @@ struct RowBackwardParams : RowParams, Gradients {
       keys_on_rows;  // after a gathering pass by query, which otherwise leaves them in its own form
   float* key_sums;   // see KeySums in cuda/workspace.h
 };
+
+struct RowTangentParams : RowParams, Tangents {};
+struct RowSecondOrderParams : RowParams, Gradients, SecondOrder {};
 
 enum class StepKind { kSddmm, kSpmm, kSoftmax, kSoftmaxTangent };
 

@@ -12,6 +12,7 @@ namespace jsa {
 // clang-format off
 #define JSA_SPECIAL_OPERATIONS(X)                                                       \
   X(literal, , ) X(score, , ) X(direction, , ) X(query, , ) X(key, , ) X(place, , )     \
+  X(cotangent, , ) X(cotangent_tangent, , )                                             \
   X(load, , ) X(by_query, , ) X(by_key, , ) X(by_pair, , ) X(sum, , ) X(exact_sum, , )  \
   X(convert, , ) X(bitcast, , ) X(select, , )
 // clang-format on
@@ -41,11 +42,18 @@ struct Operation {
 };
 
 // When an operation is needed. One that is the same for all of a head's pairs has kOfHead alone.
-enum Stage : uint8_t { kLogit = 1, kKeeps = 2, kSurvives = 4, kDerivative = 8, kOfHead = 16 };
+enum Stage : uint8_t {
+  kLogit = 1,
+  kKeeps = 2,
+  kSurvives = 4,
+  kDerivative = 8,
+  kSecondOrder = 16,
+  kOfHead = 32
+};
 
 struct ScoreProgram {
   struct Outputs {
-    int64_t logit, keeps, survives, derivative;  // operations, or -1
+    int64_t logit, keeps, survives, derivative, gradient, gradient_tangent;  // operations, or -1
     int64_t only_measures, takes_maximum, ignores_values;
   } outputs;
   const Operation* operations;

@@ -35,8 +35,8 @@ class ProgramReader {
     memcpy(operations_.data(), code.data() + kHead, code.size() - kHead);
     const int count = operations_.size();
     const ScoreProgram::Outputs& outputs = program_.outputs;
-    for (const int64_t output :
-         {outputs.logit, outputs.keeps, outputs.survives, outputs.derivative}) {
+    for (const int64_t output : {outputs.logit, outputs.keeps, outputs.survives, outputs.derivative,
+                                 outputs.gradient, outputs.gradient_tangent}) {
       if (output < -1 || output >= count || outputs.logit < 0) return false;
     }
     for (int n = 0; n < count; ++n) {
@@ -107,8 +107,9 @@ class ProgramReader {
     const ScoreProgram::Outputs& outputs = program_.outputs;
     need(outputs.logit, kLogit), need(outputs.keeps, kKeeps), need(outputs.survives, kSurvives);
     need(outputs.derivative, kDerivative);
+    need(outputs.gradient, kSecondOrder), need(outputs.gradient_tangent, kSecondOrder);
     for (int n = count; n-- > 0;) {
-      if (is_sum(operations_[n])) need(n, kDerivative);
+      if (is_sum(operations_[n])) need(n, outputs.gradient < 0 ? kDerivative : kSecondOrder);
       for (const int64_t arg : operations_[n].args) need(arg, stages_[n]);
     }
     for (int n = 0; n < count; ++n) {

@@ -21,7 +21,7 @@ namespace jsa {
 
 // Of the calls' operands and attributes, which exported programs hold. Any change to them raises
 // this number, and CALL_VERSION in jax_sparse_attn/_backends/extensions.py.
-constexpr int32_t kCallVersion = 4;
+constexpr int32_t kCallVersion = 5;
 
 // A call's attributes are its "version", and the rest in a dictionary, "call".
 template <typename Attributes>
@@ -81,6 +81,7 @@ class CallBuffers {
   }
 
   bool failed() const { return !problem_.empty(); }
+  bool has_result(size_t index) const { return index < results_.size(); }
 
   int shift(int side) {
     const bool valid = side > 0 && side <= 8192 && !(side & (side - 1));

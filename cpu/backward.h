@@ -10,9 +10,8 @@
 
 namespace jsa::cpu::JSA_ISA {
 
-template <typename T>
+template <typename Real>
 class Backward {
-  using Real = typename T::Real;
   static constexpr int kWidth = kPanel<Real>;
 
  public:
@@ -42,12 +41,12 @@ class Backward {
       : p_(p),
         group_(p.query.heads / p.key.heads),
         pitch_(ceil_div(p.query.width, kWidth) * kWidth),
-        own_(arena, p.query.width),
-        own_values_(arena, p.value.width),
-        gradient_(arena, p.query.width),
-        d_value_(arena, p.value.width),
-        streamed_(arena, p.query.width),
-        streamed_values_(arena, p.value.width),
+        own_(arena, p.dtype, p.query.width),
+        own_values_(arena, p.dtype, p.value.width),
+        gradient_(arena, p.dtype, p.query.width),
+        d_value_(arena, p.dtype, p.value.width),
+        streamed_(arena, p.dtype, p.query.width),
+        streamed_values_(arena, p.dtype, p.value.width),
         weights_(arena.take<Real>(kTile * kWidth)),
         d_scores_(arena.take<Real>(kTile * kWidth)),
         scores_(p.scores.program ? arena.take<Real>(kTile * kWidth) : nullptr),
@@ -74,7 +73,7 @@ class Backward {
     for (int head = first_head; head < first_head + group_; ++head) {
       for (int place = 0; place < places; ++place, sums += pitch_) {
         if (const int token = p_.d_query.address(batch, place); token >= 0)
-          store_row<T>(p_.d_query, batch, token, head, sums, /*stride=*/1, scale);
+          store_row(p_.dtype, p_.d_query, batch, token, head, sums, /*stride=*/1, scale);
       }
     }
   }
@@ -201,11 +200,11 @@ class Backward {
   // weights of 0.
   void read_totals(TileOrigin queries, int count, int64_t first) {
     const int width = p_.out.width, batch = queries.batch, head = queries.head;
-    for_each_row<T>(p_.out, queries, count, [&](int row, const T* out) {
+    for_each_row<Real>(p_.dtype, p_.out, queries, count, [&](int row, const auto* out) {
       row_max_[first + row] = delta_[first + row] = 0, log_sum_[first + row] = kInfinity;
       const int token = queries.token(p_.out, row);
       if (!out || *p_.log_sum.row<Real>(batch, token, head) == kLowest<Real>) return;
-      const T* d_out = p_.d_out.row<T>(batch, token, head);
+      const auto* d_out = p_.d_out.row<std::remove_pointer_t<decltype(out)>>(batch, token, head);
       Real dot = 0;
       _Pragma("omp simd reduction(+ : dot)")
       for (int i = 0; i < width; ++i) {
@@ -219,21 +218,23 @@ class Backward {
 
   // The owned keys once more, as [panel of columns, key, lane].
   void load_key_columns(TileOrigin keys) {
-    for_each_row<T>(p_.key, keys, keys.rows_in(p_.key), [&](int row, const T* source) {
-      for (int first = 0; first < p_.key.width; first += kWidth) {
-        Real* __restrict target = key_columns_ + first * kTile + row * kWidth;
-        const int count = source ? lesser(kWidth, p_.key.width - first) : 0;
-        for (int lane = 0; lane < count; ++lane) target[lane] = source[first + lane].widen();
-        for (int lane = count; lane < kWidth; ++lane) target[lane] = 0;
-      }
-    });
+    for_each_row<Real>(p_.dtype, p_.key, keys, keys.rows_in(p_.key),
+                       [&](int row, const auto* source) {
+                         for (int first = 0; first < p_.key.width; first += kWidth) {
+                           Real* __restrict target = key_columns_ + first * kTile + row * kWidth;
+                           const int count = source ? lesser(kWidth, p_.key.width - first) : 0;
+                           for (int lane = 0; lane < count; ++lane)
+                             target[lane] = source[first + lane].widen();
+                           for (int lane = count; lane < kWidth; ++lane) target[lane] = 0;
+                         }
+                       });
   }
 
   const BackwardParams& p_;
   const int group_, pitch_;
   // By key: key and value, then query and d_out. By query: the other way round.
-  PanelTile<T> own_, own_values_, gradient_, d_value_;
-  RowTile<T> streamed_, streamed_values_;
+  PanelTile<Real> own_, own_values_, gradient_, d_value_;
+  RowTile<Real> streamed_, streamed_values_;
   Real *weights_, *d_scores_, *scores_;
   const int64_t num_rows_;
   Real *row_max_, *log_sum_, *delta_;

@@ -70,12 +70,30 @@ struct Float8 {
   }
 };
 
+template <typename Real>
+constexpr DType kDTypeOf = sizeof(Real) == 4 ? DType::kFloat32 : DType::kFloat64;
+
+// Calls `body(Real{})`, with the type that a dtype is computed in.
+template <typename Body>
+auto with_real(DType dtype, Body body) {
+  return dtype == DType::kFloat64 ? body(double{}) : body(float{});
+}
+
+// Calls `body(T{})`, for a dtype that is computed in Real. Passes that choose this late, as they
+// load and store, are compiled twice and not four times.
+template <typename Real, typename Body>
+JSA_INLINE auto with_element(DType dtype, Body body) {
+  if constexpr (sizeof(Real) == 4) {
+    if (dtype == DType::kBFloat16) return body(BFloat16{});
+    if (dtype == DType::kFloat16) return body(Float16{});
+  }
+  return body(Native<Real>{});
+}
+
 // Calls `body(T{})`.
 template <typename Body>
 auto with_dtype(DType dtype, Body body) {
-  if (dtype == DType::kBFloat16) return body(BFloat16{});
-  if (dtype == DType::kFloat16) return body(Float16{});
-  return dtype == DType::kFloat32 ? body(Native<float>{}) : body(Native<double>{});
+  return with_real(dtype, [&](auto real) { return with_element<decltype(real)>(dtype, body); });
 }
 
 }  // namespace jsa::cpu::JSA_ISA

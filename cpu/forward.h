@@ -6,9 +6,8 @@
 
 namespace jsa::cpu::JSA_ISA {
 
-template <typename T>
+template <typename Real>
 class Forward {
-  using Real = typename T::Real;
   static constexpr int kWidth = kPanel<Real>;
 
  public:
@@ -25,10 +24,10 @@ class Forward {
  private:
   Forward(const AttentionParams& p, Arena& arena)
       : p_(p),
-        query_(arena, p.query.width),
-        out_(arena, p.value.width),
-        key_(arena, p.key.width),
-        value_(arena, p.value.width),
+        query_(arena, p.dtype, p.query.width),
+        out_(arena, p.dtype, p.value.width),
+        key_(arena, p.dtype, p.key.width),
+        value_(arena, p.dtype, p.value.width),
         scores_(arena.take<Real>(kTile * kWidth)),
         maximum_(arena.take<Real>(kTile)),
         sum_(arena.take<Real>(kTile)),
@@ -113,8 +112,8 @@ class Forward {
   }
 
   const AttentionParams& p_;
-  PanelTile<T> query_, out_;
-  RowTile<T> key_, value_;
+  PanelTile<Real> query_, out_;
+  RowTile<Real> key_, value_;
   Real *scores_, *maximum_, *sum_;
   Interpreter interpreter_;
 };

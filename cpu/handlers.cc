@@ -85,22 +85,28 @@ ffi::Error find_kernels(std::string_view name, cpu::Kernels& kernels) {
                                      " kernels");
 }
 
-template <typename Params>
-ffi::Error run_passes(ffi::ThreadPool& pool, const Params& p, const cpu::Kernels& kernels) {
-  if constexpr (std::is_same_v<Params, BackwardParams>) {
-    if (p.d_key.heads != p.key.heads) {
-      return ffi::Error::InvalidArgument("jax_sparse_attn: d_key must have the heads of key");
-    }
-    return run(pool, p, kernels.backward(p, threads_of(pool)));
-  } else if constexpr (std::is_same_v<Params, RowBackwardParams>) {
-    JSA_RETURN_IF_FAILED(run(pool, p, kernels.row_backward(p, Axis::kQuery)));
-    if (p.only_measures) return ffi::Error::Success();
-    return run(pool, p, kernels.row_backward(p, Axis::kKey));
-  } else if constexpr (std::is_same_v<Params, RowParams>) {
-    return run(pool, p, kernels.row_forward(p));
+// `kernel` is a member of Kernels.
+template <typename Params, typename Kernel>
+ffi::Error run_passes(ffi::ThreadPool& pool, const Params& p, Kernel kernel) {
+  if constexpr (std::is_same_v<Kernel, cpu::TwoPasses<Params>>) {
+    JSA_RETURN_IF_FAILED(run(pool, p, kernel(p, Axis::kQuery)));
+    return p.only_measures ? ffi::Error::Success() : run(pool, p, kernel(p, Axis::kKey));
+  } else if constexpr (std::is_same_v<Params, BackwardParams>) {
+    return run(pool, p, kernel(p, threads_of(pool)));
   } else {
-    return run(pool, p, kernels.forward(p));
+    return run(pool, p, kernel(p));
   }
+}
+
+// On all threads, since a gradient for each entry is as large as anything that the call touches.
+ffi::Error clear(ffi::ThreadPool& pool, const ProgramReader::Sum& sum) {
+  using Sum = ProgramReader::Sum;
+  constexpr int64_t kChunk = 1 << 21;
+  const auto one_chunk = [](const Sum& sum, int64_t task, void*) {
+    const int64_t start = task * kChunk;
+    std::memset(static_cast<char*>(sum.data) + start, 0, lesser(kChunk, sum.bytes - start));
+  };
+  return run(pool, sum, cpu::Tasks<Sum>{ceil_div(sum.bytes, kChunk), 0, one_chunk});
 }
 
 template <typename Real>
@@ -109,7 +115,7 @@ void finish_exact_sums(const ProgramReader::Sum& sum) {
   for (size_t i = 0; i < sum.bytes / sizeof(*entries); ++i) entries[i].finish();
 }
 
-template <typename Params>
+template <typename Params, auto kKernel>
 ffi::Error attend(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
                   AttentionAttributes attributes) {
   Params p{};
@@ -117,8 +123,8 @@ ffi::Error attend(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remain
   AttentionCall call(operands, results, attributes);
   JSA_RETURN_IF_FAILED(call.decode(p));
   JSA_RETURN_IF_FAILED(find_kernels(attributes.kernels, kernels));
-  for (const auto& sum : call.sums()) std::memset(sum.data, 0, sum.bytes);
-  JSA_RETURN_IF_FAILED(run_passes(pool, p, kernels));
+  for (const auto& sum : call.sums()) JSA_RETURN_IF_FAILED(clear(pool, sum));
+  JSA_RETURN_IF_FAILED(run_passes(pool, p, kernels.*kKernel));
   for (const auto& sum : call.sums()) {
     if (!sum.is_exact) continue;
     p.dtype == DType::kFloat64 ? finish_exact_sums<double>(sum) : finish_exact_sums<float>(sum);
@@ -189,13 +195,23 @@ void* handler() {
   return reinterpret_cast<void*>(kHandler);
 }
 
+template <typename Params, auto kKernel>
+void* attention() {
+  return handler<attend<Params, kKernel>, AttentionAttributes>();
+}
+
 }  // namespace
 
 std::vector<Handler> handlers() {
-  return {{"tile_forward", handler<attend<AttentionParams>, AttentionAttributes>()},
-          {"tile_backward", handler<attend<BackwardParams>, AttentionAttributes>()},
-          {"row_forward", handler<attend<RowParams>, AttentionAttributes>()},
-          {"row_backward", handler<attend<RowBackwardParams>, AttentionAttributes>()},
+  using cpu::Kernels;
+  return {{"tile_forward", attention<AttentionParams, &Kernels::forward>()},
+          {"tile_backward", attention<BackwardParams, &Kernels::backward>()},
+          {"tile_tangent", attention<TangentParams, &Kernels::tangent>()},
+          {"tile_second_order", attention<SecondOrderParams, &Kernels::second_order>()},
+          {"row_forward", attention<RowParams, &Kernels::row_forward>()},
+          {"row_backward", attention<RowBackwardParams, &Kernels::row_backward>()},
+          {"row_tangent", attention<RowTangentParams, &Kernels::row_tangent>()},
+          {"row_second_order", attention<RowSecondOrderParams, &Kernels::row_second_order>()},
           {"sddmm", handler<step<StepKind::kSddmm>, StepAttributes>()},
           {"spmm", handler<step<StepKind::kSpmm>, StepAttributes>()},
           {"softmax", handler<step<StepKind::kSoftmax>, StepAttributes>()},

@@ -6,38 +6,58 @@
 #include "cpu/rows.h"
 #include "cpu/selection.h"
 #include "cpu/steps.h"
+#include "cpu/tangents.h"
+#include "cpu/tile_pairs.h"
 
 namespace jsa::cpu::JSA_ISA {
+namespace {
+
+template <template <typename> class Pass, template <typename, Axis> class Pairs, typename Params>
+Tasks<Params> by_query(const Params& p) {
+  return with_real(
+      p.dtype, [&](auto real) { return line_tasks<Pass<Pairs<decltype(real), Axis::kQuery>>>(p); });
+}
+
+template <template <typename> class Pass, template <typename, Axis> class Pairs, typename Params>
+Tasks<Params> on_side(const Params& p, Axis own) {
+  if (own == Axis::kQuery) return by_query<Pass, Pairs>(p);
+  return with_real(
+      p.dtype, [&](auto real) { return line_tasks<Pass<Pairs<decltype(real), Axis::kKey>>>(p); });
+}
+
+Tasks<StepParams> step(const StepParams& p, StepKind kind) {
+  return with_dtype(p.dtype, [&](auto element) {
+    using T = decltype(element);
+    if (kind == StepKind::kSddmm) return line_tasks<Steps<T, StepKind::kSddmm>>(p);
+    if (kind == StepKind::kSpmm) return line_tasks<Steps<T, StepKind::kSpmm>>(p);
+    if (kind == StepKind::kSoftmax) return line_tasks<Steps<T, StepKind::kSoftmax>>(p);
+    return line_tasks<Steps<T, StepKind::kSoftmaxTangent>>(p);
+  });
+}
+
+}  // namespace
 
 Kernels kernels() {
   return {[](const AttentionParams& p) {
-            return with_dtype(p.dtype,
-                              [&](auto element) { return Forward<decltype(element)>::tasks(p); });
+            return with_real(p.dtype, [&](auto real) { return Forward<decltype(real)>::tasks(p); });
           },
           [](const BackwardParams& p, int threads) {
-            return with_dtype(p.dtype, [&](auto element) {
-              return Backward<decltype(element)>::tasks(p, threads);
-            });
+            return with_real(
+                p.dtype, [&](auto real) { return Backward<decltype(real)>::tasks(p, threads); });
           },
-          [](const RowParams& p) {
-            return with_dtype(
-                p.dtype, [&](auto element) { return RowEngine<decltype(element)>::forward(p); });
-          },
-          [](const RowBackwardParams& p, Axis own) {
-            return with_dtype(p.dtype, [&](auto element) {
-              return RowEngine<decltype(element)>::backward(p, own);
-            });
-          },
-          [](const StepParams& p, StepKind kind) {
-            return with_dtype(
-                p.dtype, [&](auto element) { return Steps<decltype(element)>::tasks(p, kind); });
-          },
+          by_query<RowForward, RowPairs>,
+          on_side<RowBackward, RowPairs>,
+          by_query<Tangent, TilePairs>,
+          by_query<Tangent, RowPairs>,
+          on_side<BackwardTangent, TilePairs>,
+          on_side<BackwardTangent, RowPairs>,
+          step,
           [](const SelectionParams& p) {
             return with_dtype(p.dtype,
                               [&](auto element) { return Selection<decltype(element)>::tasks(p); });
           },
           [](const PagedParams& p) {
-            return p.dtype == DType::kFloat64 ? Paged<double>::tasks(p) : Paged<float>::tasks(p);
+            return with_real(p.dtype, [&](auto real) { return Paged<decltype(real)>::tasks(p); });
           },
           packed_product};
 }

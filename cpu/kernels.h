@@ -22,11 +22,19 @@ struct Tasks {
   void (*run)(const Params& p, int64_t task, void* scratch);
 };
 
+// Passes that run by query and then by key.
+template <typename Params>
+using TwoPasses = Tasks<Params> (*)(const Params& p, Axis own);
+
 struct Kernels {
   Tasks<AttentionParams> (*forward)(const AttentionParams& p);
   Tasks<BackwardParams> (*backward)(const BackwardParams& p, int threads);
   Tasks<RowParams> (*row_forward)(const RowParams& p);
-  Tasks<RowBackwardParams> (*row_backward)(const RowBackwardParams& p, Axis own);
+  TwoPasses<RowBackwardParams> row_backward;
+  Tasks<TangentParams> (*tangent)(const TangentParams& p);
+  Tasks<RowTangentParams> (*row_tangent)(const RowTangentParams& p);
+  TwoPasses<SecondOrderParams> second_order;
+  TwoPasses<RowSecondOrderParams> row_second_order;
   Tasks<StepParams> (*step)(const StepParams& p, StepKind kind);
   Tasks<SelectionParams> (*select_keys)(const SelectionParams& p);
   Tasks<PagedParams> (*paged)(const PagedParams& p);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/arena.h"
+#include "cpu/elements.h"
 #include "cpu/panel.h"
 
 namespace jsa::cpu::JSA_ISA {
@@ -21,49 +22,56 @@ JSA_INLINE void prefetch_row(const T* row, int width) {
 }
 
 // Calls `visit(row, its elements)` for `rows` places, with null for one that has no token.
-template <typename T, typename Visit>
-JSA_INLINE void for_each_row(const Tensor& tensor, TileOrigin origin, int rows, Visit visit) {
+template <typename Real, typename Visit>
+JSA_INLINE void for_each_row(DType dtype, const Tensor& tensor, TileOrigin origin, int rows,
+                             Visit visit) {
   constexpr int kRowsAhead = 8;
-  const T* const start = tensor.row<T>(origin.batch, 0, origin.head);
-  for (int row = 0; row < rows; ++row) {
-    const int token = origin.token(tensor, row);
-    const int ahead = greater(origin.token(tensor, row + kRowsAhead), 0);
-    prefetch_row(start + ahead * tensor.token_stride(), tensor.width);
-    visit(row, token < 0 ? nullptr : start + token * tensor.token_stride());
-  }
+  with_element<Real>(dtype, [&](auto element) {
+    const auto* const start = tensor.row<decltype(element)>(origin.batch, 0, origin.head);
+    for (int row = 0; row < rows; ++row) {
+      const int token = origin.token(tensor, row);
+      const int ahead = greater(origin.token(tensor, row + kRowsAhead), 0);
+      prefetch_row(start + ahead * tensor.token_stride(), tensor.width);
+      visit(row, token < 0 ? nullptr : start + token * tensor.token_stride());
+    }
+  });
 }
 
 // Stores a row whose sums lie `stride` apart. A result that accumulates keeps `earlier_share` of
 // what it held.
-template <typename T, typename Real>
-JSA_INLINE void store_row(const Tensor& tensor, int batch, int token, int head, const Real* sums,
-                          int stride, Real factor, Real earlier_share = 1) {
-  T* __restrict target = tensor.result_row<T>(batch, token, head);
-  const int width = tensor.width;
-  if (tensor.accumulates) {
-    for (int i = 0; i < width; ++i)
-      target[i] = T::round(sums[i * stride] * factor + target[i].widen() * earlier_share);
-  } else {
-    for (int i = 0; i < width; ++i) target[i] = T::round(sums[i * stride] * factor);
-  }
+template <typename Real>
+void store_row(DType dtype, const Tensor& tensor, int batch, int token, int head, const Real* sums,
+               int stride, Real factor, Real earlier_share = 1) {
+  with_element<Real>(dtype, [&](auto element) {
+    using T = decltype(element);
+    T* __restrict target = tensor.result_row<T>(batch, token, head);
+    const int width = tensor.width;
+    if (tensor.accumulates) {
+      for (int i = 0; i < width; ++i)
+        target[i] = T::round(sums[i * stride] * factor + target[i].widen() * earlier_share);
+    } else {
+      for (int i = 0; i < width; ++i) target[i] = T::round(sums[i * stride] * factor);
+    }
+  });
 }
 
 // Row-major, for the tokens that are streamed.
-template <typename T>
+template <typename Real>
 class RowTile {
-  using Real = typename T::Real;
-
  public:
   // The odd pitch spreads a column over the cache's sets.
-  RowTile(Arena& arena, int width) : pitch_(width + 16), data_(arena.take<Real>(kTile * pitch_)) {}
+  RowTile(Arena& arena, DType dtype, int width)
+      : dtype_(dtype), pitch_(width + 16), data_(arena.take<Real>(kTile * pitch_)) {}
 
-  void load(const Tensor& tensor, TileOrigin origin) {
+  JSA_ONE_COPY void load(const Tensor& tensor, TileOrigin origin) {
     const int width = tensor.width;
-    for_each_row<T>(tensor, origin, origin.rows_in(tensor), [&](int row, const T* source) {
-      Real* __restrict target = data_ + row * pitch_;
-      if (!source) return void(std::memset(target, 0, width * sizeof(Real)));
-      for (int column = 0; column < width; ++column) target[column] = source[column].widen();
-    });
+    for_each_row<Real>(dtype_, tensor, origin, origin.rows_in(tensor),
+                       [&](int row, const auto* source) {
+                         Real* __restrict target = data_ + row * pitch_;
+                         if (!source) return void(std::memset(target, 0, width * sizeof(Real)));
+                         for (int column = 0; column < width; ++column)
+                           target[column] = source[column].widen();
+                       });
   }
 
   // A weight of zero does not stop a NaN inside a product.
@@ -78,26 +86,27 @@ class RowTile {
   Strided<const Real> transposed(int first) const { return {data_ + first * pitch_, 1, pitch_}; }
 
  private:
+  DType dtype_;
   int pitch_;
   Real* data_;
 };
 
 // [panel, column, lane], for the tokens that are owned.
-template <typename T>
+template <typename Real>
 class PanelTile {
-  using Real = typename T::Real;
   static constexpr int kWidth = kPanel<Real>;
 
  public:
-  PanelTile(Arena& arena, int width) : width_(width), data_(arena.take<Real>(kTile * width)) {}
+  PanelTile(Arena& arena, DType dtype, int width)
+      : dtype_(dtype), width_(width), data_(arena.take<Real>(kTile * width)) {}
 
   void clear() { std::memset(data_, 0, kTile * width_ * sizeof(Real)); }
 
   // Lanes with no token are zero.
-  void load(const Tensor& tensor, TileOrigin origin) {
+  JSA_ONE_COPY void load(const Tensor& tensor, TileOrigin origin) {
     const int rows = origin.rows_in(tensor);
     if (rows < kTile || tensor.addresses) clear();
-    for_each_row<T>(tensor, origin, rows, [&](int row, const T* source) {
+    for_each_row<Real>(dtype_, tensor, origin, rows, [&](int row, const auto* source) {
       Real* __restrict target = lane(row);
       for (int column = 0; source && column < width_; ++column)
         target[column * kWidth] = source[column].widen();
@@ -107,8 +116,8 @@ class PanelTile {
   void store(const Tensor& tensor, TileOrigin origin, int row, Real factor,
              Real earlier_share = 1) const {
     if (const int token = origin.token(tensor, row); token >= 0)
-      store_row<T>(tensor, origin.batch, token, origin.head, lane(row), kWidth, factor,
-                   earlier_share);
+      store_row(dtype_, tensor, origin.batch, token, origin.head, lane(row), kWidth, factor,
+                earlier_share);
   }
 
   void store(const Tensor& tensor, TileOrigin origin, Real factor) const {
@@ -120,6 +129,7 @@ class PanelTile {
  private:
   Real* lane(int row) const { return panel(row / kWidth * kWidth) + row % kWidth; }
 
+  DType dtype_;
   int width_;
   Real* data_;
 };

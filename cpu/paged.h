@@ -72,7 +72,7 @@ class Paged {
       if (num_keys_ == kTile) absorb_tile();
     });
     if (num_keys_) absorb_tile();
-    with_dtype(p_.dtype, [&](auto element) { finish<decltype(element)>(); });
+    finish();
   }
 
   int rows() const { return item_.count * p_.heads_together; }
@@ -136,13 +136,13 @@ class Paged {
     sum_[row] += sum;
   }
 
-  template <typename T>
   void finish() const {
     for (int row = 0; row < rows(); ++row) {
       const Origin at = origin(row);
       const RowResult<Real> result(p_, batch_, at.own, at.head, maximum_[row], sum_[row]);
       result.store_statistics(p_, batch_, at.own, at.head);
-      store_row<T>(p_.out, batch_, at.own, at.head, out_ + row * out_pitch_, 1, result.factor);
+      store_row(p_.dtype, p_.out, batch_, at.own, at.head, out_ + row * out_pitch_, 1,
+                result.factor);
     }
   }
 

@@ -43,25 +43,22 @@ class PairScores {
         scale_(scale_of<Real>(p, pairs.at.batch)),
         may_drop_(may_drop && p.masking.by_program) {}
 
-  // Leaves the scores in `saved`, for `pull_back`. The scale is a pass of its own: fused with the
-  // softmax's subtraction, it would not cancel against a large maximum.
+  // Leaves the scores in `saved`, for the derivatives. The scale is a pass of its own: fused with
+  // the softmax's subtraction, it would not cancel against a large maximum.
   void to_logits(Real* entries, Real* saved = nullptr) const {
-    for (int i = 0; i < pairs_.count; i += kLanes<Real>) vector_at(entries + i) *= scale_;
+    scale_and_save(entries, saved, Code::k_score, kDerivative | kSecondOrder);
     if (!interpreter_) return;
-    if (saved && interpreter_.leaf<Real>(Code::k_score, kDerivative))
-      memcpy(saved, entries, pairs_.count * sizeof(Real));
     if (!may_drop_ && interpreter_.is_leaf(outputs().logit, Code::k_score)) return;
-    for_each_chunk(
-        kLogit | (may_drop_ ? kKeeps : 0), entries, nullptr, false, [&](int first, int count) {
-          memcpy(entries + first, interpreter_.values<Real>(outputs().logit), count * sizeof(Real));
-          if (may_drop_) keep(entries + first, outputs().keeps, count, 1, -kInfinity);
-        });
+    for_each_chunk(kLogit | (may_drop_ ? kKeeps : 0), {entries}, false, [&](int first, int count) {
+      take(entries + first, outputs().logit, count);
+      if (may_drop_) keep(entries + first, outputs().keeps, count, 1, -kInfinity);
+    });
   }
 
   // Clears what dropout drops, and multiplies the rest.
   void drop_out(Real* entries, Real factor = 1) const {
     if (!interpreter_ || outputs().survives < 0) return;
-    for_each_chunk(kSurvives, nullptr, nullptr, false, [&](int first, int count) {
+    for_each_chunk(kSurvives, {}, false, [&](int first, int count) {
       keep(entries + first, outputs().survives, count, factor, 0);
     });
   }
@@ -74,26 +71,67 @@ class PairScores {
     for (int i = 0; i < pairs_.count; ++i) gradient[i] = weights[i] == 0 ? 0 : gradient[i];
     const bool is_same = interpreter_.is_leaf(outputs().derivative, Code::k_direction);
     if (is_same && !(adds_sums && interpreter_.has_sums())) return;
-    for_each_chunk(kDerivative, saved, gradient, adds_sums, [&](int first, int count) {
-      const Real* const result = interpreter_.values<Real>(outputs().derivative);
-      if (!is_same) memcpy(gradient + first, result, count * sizeof(Real));
+    for_each_chunk(kDerivative, {saved, gradient}, adds_sums, [&](int first, int count) {
+      if (!is_same) take(gradient + first, outputs().derivative, count);
+    });
+  }
+
+  // From the products' tangent to the logits'. Leaves the scores' in `saved_tangent`.
+  void push_forward(const Real* saved, Real* tangent, Real* saved_tangent) const {
+    scale_and_save(tangent, saved_tangent, Code::k_direction, kSecondOrder);
+    if (!interpreter_ || interpreter_.is_leaf(outputs().derivative, Code::k_direction)) return;
+    for_each_chunk(kDerivative, {saved, tangent}, false, [&](int first, int count) {
+      take(tangent + first, outputs().derivative, count);
+    });
+  }
+
+  // From the logits' gradient and its tangent to the scores'.
+  void pull_back_tangent(const Real* saved, const Real* saved_tangent, Real* gradient,
+                         Real* tangent, bool adds_sums) const {
+    if (!interpreter_) return;
+    const bool is_same =
+        interpreter_.is_leaf(outputs().gradient, Code::k_cotangent) &&
+        interpreter_.is_leaf(outputs().gradient_tangent, Code::k_cotangent_tangent);
+    if (is_same && !(adds_sums && interpreter_.has_sums())) return;
+    const Leaves leaves{saved, saved_tangent, gradient, tangent};
+    for_each_chunk(kSecondOrder, leaves, adds_sums, [&](int first, int count) {
+      if (is_same) return;
+      take(gradient + first, outputs().gradient, count);
+      take(tangent + first, outputs().gradient_tangent, count);
     });
   }
 
  private:
+  struct Leaves {
+    const Real *score = nullptr, *direction = nullptr;
+    const Real *cotangent = nullptr, *cotangent_tangent = nullptr;
+  };
+
+  // The copy is made only if the program reads it as that leaf, in those Stages.
+  void scale_and_save(Real* entries, Real* copy, Code leaf, int stages) const {
+    for (int i = 0; i < pairs_.count; i += kLanes<Real>) vector_at(entries + i) *= scale_;
+    if (interpreter_ && copy && interpreter_.leaf<Real>(leaf, stages))
+      memcpy(copy, entries, pairs_.count * sizeof(Real));
+  }
+
+  void take(Real* entries, int64_t output, int count) const {
+    memcpy(entries, interpreter_.values<Real>(output), count * sizeof(Real));
+  }
+
   const ScoreProgram::Outputs& outputs() const { return interpreter_.outputs(); }
 
   // Runs those Stages, and then `visit(first, count)`.
   template <typename Visit>
-  void for_each_chunk(int stages, const Real* scores, const Real* direction, bool adds_sums,
-                      Visit visit) const {
+  void for_each_chunk(int stages, const Leaves& leaves, bool adds_sums, Visit visit) const {
     for (int first = 0; first < pairs_.count; first += kPairsAtOnce) {
       const int count = lesser(pairs_.count - first, kPairsAtOnce);
       const auto copy = [&](Code leaf, const Real* source) {
         Real* const target = interpreter_.leaf<Real>(leaf, stages);
         if (source && target) memcpy(target, source + first, count * sizeof(Real));
       };
-      copy(Code::k_score, scores), copy(Code::k_direction, direction);
+      copy(Code::k_score, leaves.score), copy(Code::k_direction, leaves.direction);
+      copy(Code::k_cotangent, leaves.cotangent);
+      copy(Code::k_cotangent_tangent, leaves.cotangent_tangent);
       pairs_.fill(interpreter_, stages, first, count);
       interpreter_.run(stages, pairs_.at.batch, pairs_.at.head, count, adds_sums);
       visit(first, count);

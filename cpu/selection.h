@@ -33,7 +33,7 @@ class Selection {
         group_(p.query.heads / p.key.heads),
         most_queries_(greater(lesser(kNumbersPerTask / p.key.width / group_, kQueriesPerTask), 1)),
         count_(lesser(p.chosen.columns, p.key.tokens)),
-        keys_(arena, p.key.width),
+        keys_(arena, p.dtype, p.key.width),
         rows_(arena.take<Real>(int64_t{most_queries_} * group_ * p.key.width)),
         weights_(arena.take<Real>(most_queries_ * group_)),
         tops_(arena.take<Real>(int64_t{most_queries_} * group_ * kLanes<Real>)),
@@ -206,7 +206,7 @@ class Selection {
   const SelectionParams& p_;
   const int group_, most_queries_, count_;
   int batch_ = 0, key_head_ = 0, first_query_ = 0, queries_ = 0;
-  PanelTile<T> keys_;
+  PanelTile<Real> keys_;
   Real *const rows_, *const weights_, *const tops_, *const sums_, *const scores_;
   Rank* const kept_;
   Best* const best_;

@@ -9,6 +9,7 @@
 #include "common/params.h"
 
 #define JSA_UNROLL _Pragma("GCC unroll 16")
+#define JSA_ONE_COPY __attribute__((noinline))
 
 namespace jsa::cpu::JSA_ISA {
 
@@ -107,6 +108,11 @@ JSA_INLINE Vector<Real> power_of_two(Vector<Real> x) {
   split_power<Real>(x, power, rest);
   // Cut off well above the denormals, which would slow the products that follow.
   return x < Real(26 - Simd<Real>::kExponentBias) ? Vector<Real>{} : power * rest + power;
+}
+
+template <typename Real>
+JSA_INLINE Vector<Real> exponential(Vector<Real> x) {
+  return power_of_two<Real>(x * Real(kLog2E));
 }
 
 // Through e^2x - 1, which keeps its relative accuracy near zero.

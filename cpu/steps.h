@@ -5,51 +5,49 @@
 
 namespace jsa::cpu::JSA_ISA {
 
-template <typename T>
+template <typename T, StepKind kKind>
 class Steps {
   using Real = typename T::Real;
-  using Rows = Gather<T>;
-  using Head = typename Rows::Head;
+  using Rows = HeadRows<Real>;
   using Pair = RowWalk<>::Pair;
 
-  struct Lines {
-    static int tokens(const StepParams& p) { return p.lists.padded_tokens(); }
-    static int heads(const StepParams&) { return 1; }
-  };
-
  public:
-  static Tasks<StepParams> tasks(const StepParams& p, StepKind kind) {
-    if (kind == StepKind::kSddmm) return line_tasks<Steps, StepParams, Lines, &Steps::sddmm>(p);
-    if (kind == StepKind::kSpmm) return line_tasks<Steps, StepParams, Lines, &Steps::spmm>(p);
-    if (kind == StepKind::kSoftmax) return line_tasks<Steps, StepParams, Lines, &Steps::softmax>(p);
-    return line_tasks<Steps, StepParams, Lines, &Steps::softmax_tangent>(p);
-  }
+  static RowLines lines(const StepParams& p) { return {p.batch, 1, p.lists.padded_tokens()}; }
 
-  Steps(const StepParams& p, Arena& arena)
-      : own_(arena.take<Real>(p.second.width)), rows_(arena, p.second.width) {}
+  Steps(const StepParams& p, Arena& arena) : own_(arena.take<Real>(p.second.width)) {}
+
+  void run(const StepParams& p, RowOrigin line) {
+    if constexpr (kKind == StepKind::kSddmm) sddmm(p, line);
+    if constexpr (kKind == StepKind::kSpmm) spmm(p, line);
+    if constexpr (kKind == StepKind::kSoftmax) softmax(p, line);
+    if constexpr (kKind == StepKind::kSoftmaxTangent) softmax_tangent(p, line);
+  }
 
  private:
   void sddmm(const StepParams& p, RowOrigin line) {
-    const Head others(p.second, line.batch, 0);
-    if (line.token < p.first.tokens) Rows::load(own_, p.first, line);
+    const Rows others(p.dtype, p.second, line.batch, 0);
+    if (line.token < p.first.tokens) Rows(p.dtype, p.first, line.batch, 0).load(own_, line.token);
     write_values(
         p, line, [&](Pair pair) { return others.prefetch(pair.token), true; },
-        [&] { rows_.dot(numbers_, own_, others); });
+        [&] {
+          std::memset(numbers_, 0, sizeof(numbers_));
+          others.add_dots(numbers_, own_, batch_.tokens, batch_.count);
+        });
   }
 
   void spmm(const StepParams& p, RowOrigin line) {
     if (line.token >= p.result.tokens) return;
-    const Head others(p.second, line.batch, 0);
+    const Rows others(p.dtype, p.second, line.batch, 0);
     const T* const values = p.first.row<T>(line.batch, 0, 0);
-    std::memset(own_, 0, others.width * sizeof(Real));
+    std::memset(own_, 0, p.second.width * sizeof(Real));
     const auto take = [&](Pair pair) {
       return pair.token >= 0 && (others.prefetch(pair.token), true);
     };
-    rows_.for_each_batch(walk(p, line), line.token, take, [&] {
-      for (int e = 0; e < rows_.count(); ++e) numbers_[e] = values[rows_.place(e)].widen();
-      rows_.add_weighted(own_, numbers_, others);
+    batch_.for_each(walk(p, line), line.token, take, [&] {
+      for (int e = 0; e < batch_.count; ++e) numbers_[e] = values[batch_.places[e]].widen();
+      others.add_weighted(own_, numbers_, batch_.tokens, batch_.count);
     });
-    Rows::store(p.result, line, own_, 1);
+    Rows(p.dtype, p.result, line.batch, 0).store(own_, line.token, 1);
   }
 
   void softmax(const StepParams& p, RowOrigin line) {
@@ -58,24 +56,25 @@ class Steps {
     const auto is_live = [&](Pair pair) {
       return pair.token >= 0 && values[pair.place].widen() != -kInfinity;
     };
-    const auto score = [&](int e) { return sign * values[rows_.place(e)].widen(); };
+    const auto score = [&](int e) { return sign * values[batch_.places[e]].widen(); };
     Real top = kLowest<Real>;
     const auto weigh = [&] {
-      for (int e = 0; e < rows_.count(); ++e) numbers_[e] = (score(e) - top) * scale;
-      rows_.exponentiate(numbers_);
+      for (int e = 0; e < batch_.count; ++e) numbers_[e] = (score(e) - top) * scale;
+      for (int e = 0; e < batch_.count; e += kLanes<Real>)
+        vector_at(numbers_ + e) = exponential<Real>(vector_at(numbers_ + e));
     };
 
     double total = 0;
-    rows_.for_each_batch(walk(p, line), line.token, is_live, [&] {
+    batch_.for_each(walk(p, line), line.token, is_live, [&] {
       const Real before = top;
-      for (int e = 0; e < rows_.count(); ++e) top = greater(top, score(e));
+      for (int e = 0; e < batch_.count; ++e) top = greater(top, score(e));
       if (total != 0 && top != before) total *= __builtin_exp((before - top) * scale);
       weigh();
-      for (int e = 0; e < rows_.count(); ++e) total += numbers_[e];
+      for (int e = 0; e < batch_.count; ++e) total += numbers_[e];
     });
     write_values(p, line, is_live, [&] {
       weigh();
-      for (int e = 0; e < rows_.count(); ++e) numbers_[e] /= Real(total);
+      for (int e = 0; e < batch_.count; ++e) numbers_[e] /= Real(total);
     });
   }
 
@@ -85,13 +84,13 @@ class Steps {
     const auto is_live = [&](Pair pair) {
       return pair.token >= 0 && weights[pair.place].widen() != 0;
     };
-    const auto at = [&](const T* values, int e) { return values[rows_.place(e)].widen(); };
+    const auto at = [&](const T* values, int e) { return values[batch_.places[e]].widen(); };
     double mean = 0;
-    rows_.for_each_batch(walk(p, line), line.token, is_live, [&] {
-      for (int e = 0; e < rows_.count(); ++e) mean += at(weights, e) * at(directions, e);
+    batch_.for_each(walk(p, line), line.token, is_live, [&] {
+      for (int e = 0; e < batch_.count; ++e) mean += at(weights, e) * at(directions, e);
     });
     write_values(p, line, is_live, [&] {
-      for (int e = 0; e < rows_.count(); ++e) {
+      for (int e = 0; e < batch_.count; ++e) {
         numbers_[e] = Real(p.scale) * at(weights, e) * (at(directions, e) - Real(mean));
       }
     });
@@ -110,17 +109,17 @@ class Steps {
       result[pair.place] = T{};
       return false;
     };
-    rows_.for_each_batch(walk(p, line), line.token, take, [&] {
+    batch_.for_each(walk(p, line), line.token, take, [&] {
       compute();
-      for (int e = 0; e < rows_.count(); ++e) result[rows_.place(e)] = T::round(numbers_[e]);
+      for (int e = 0; e < batch_.count; ++e) result[batch_.places[e]] = T::round(numbers_[e]);
     });
     if (line.token == 0)
       walk(p, line).for_each_uncovered(0, 1, [&](int64_t place) { result[place] = T{}; });
   }
 
   Real* own_;
-  Rows rows_;
-  alignas(kScratchAlignment) Real numbers_[Rows::kBatch] = {};
+  Batch batch_;
+  alignas(kScratchAlignment) Real numbers_[Batch::kCapacity] = {};
 };
 
 }  // namespace jsa::cpu::JSA_ISA

@@ -1,9 +1,9 @@
 """Dense `jax.numpy` versions of the library's operations, to check results against."""
 
+import functools
 import math
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +38,8 @@ def attention(
     mask: ArrayLike | None = None,
     bias: ArrayLike | None = None,
     sparse_bias: ArrayLike | None = None,
+    edge_key: ArrayLike | None = None,
+    edge_value: ArrayLike | None = None,
     alibi_slopes: ArrayLike | None = None,
     softcap: float | None = None,
     score_mod: Callable[..., Any] | None = None,
@@ -74,21 +76,40 @@ def attention(
         for axis, shape in enumerate([(sizes.queries, 1), (1, sizes.keys)])
     )
     offset, excess, low_bits = given.offsets or (jnp.zeros_like(t[..., :1, :]), 0, None)
-    scores = product("...tnd,...snd->...nts", q, k)
-    scores *= checked.scale if given.scale is None else given.scale
-    if checked.softcap:
-        scores = _capped(scores, checked.softcap)
-    if given.bias is not None:
-        scores += given.bias.astype(wide)
-    if given.slopes is not None:
-        scores -= given.slopes * (abs(offset.astype(wide) - (j - t).astype(wide)) + excess)
-    for condition in _conditions(checked, j - t <= offset, j):
-        scores = jnp.where(condition, scores, -jnp.inf)
+    conditions = _conditions(checked, j - t <= offset, j)
+
+    def with_keywords(products: jax.Array, pick: Callable[[Any], jax.Array]) -> jax.Array:
+        """`pick` brings a table over all pairs to the shape of `products`."""
+        scores = products * (checked.scale if given.scale is None else given.scale)
+        if checked.softcap:
+            scores = _capped(scores, checked.softcap)
+        if given.bias is not None:
+            scores += pick(given.bias.astype(wide))
+        if given.slopes is not None:
+            scores -= given.slopes * pick(abs(offset.astype(wide) - (j - t).astype(wide)) + excess)
+        for condition in conditions:
+            scores = jnp.where(pick(condition), scores, -jnp.inf)
+        return scores
+
+    products = product("...tnd,...snd->...nts", q, k)
     counts: Any = 1
     first = 0 if low_bits is None else low_bits.astype(np.int32)
-    if checked.score_mod is not None and given.sparse_bias is not None:
-        scores, counts = _modified_by_entry(checked, sizes, scores, offset, first)
+    has_edges = given.edge_key is not None or given.edge_value is not None
+    if has_edges or (checked.score_mod is not None and given.sparse_bias is not None):
+        entries = _Entries.of(checked, sizes, offset)
+        is_kept = functools.reduce(jnp.logical_and, map(entries.pick, conditions), entries.t >= 0)
+        own = entries.pick(products)
+        if given.edge_key is not None:
+            queries = entries.rows_of(q.swapaxes(-2, -3))
+            edges = entries.features(given.edge_key, is_kept)
+            own += product("...ed,...ed->...e", queries, edges)[..., None, :]
+        own = jnp.where(is_kept, with_keywords(own, entries.pick), -jnp.inf)
+        own = own if given.sparse_bias is None else own + given.sparse_bias
+        own = _modified(checked, own, entries.t + first, entries.j)
+        top, counts = _by_pair(products.shape[-2:], *(x[..., 0, :] for x in (*entries[:2], own)))
+        scores = jnp.where(counts == 0, -jnp.inf, top)
     else:
+        scores = with_keywords(products, lambda x: x)
         if checked.pattern is not None:
             sides = [
                 [_at_rows(x, checked, t, offset) for x in _pattern_terms(checked, side, sizes)]
@@ -108,13 +129,18 @@ def attention(
     shift = jax.lax.stop_gradient(jnp.where(is_empty, 0, maximum))
     exponentials = counts * jnp.exp(scores - shift)
     total = jnp.where(is_empty, 1, exponentials.sum(axis=-1, keepdims=True) + jnp.exp(sink - shift))
-    weights = exponentials / total
+    weights, dropout = exponentials / total, jnp.ones_like(total)
     if rate := checked.dropout_rate:
         by_query, by_key = draws(given.dropout_rng, sizes, low_bits, checked.broadcast_dropout)
         survives = by_query.mT * by_key >= np.uint32(rate * 2**32)
-        weights = jnp.where(survives, weights / (1 - rate), 0)
+        weights, dropout = (jnp.where(survives, x / (1 - rate), 0) for x in (weights, dropout))
 
-    out = product("...nts,...snd->...tnd", weights.astype(q.dtype), v).astype(q.dtype)
+    out = product("...nts,...snd->...tnd", weights.astype(q.dtype), v)
+    if given.edge_value is not None:
+        shares = jnp.exp(own - entries.pick(shift)) * entries.pick(dropout / total)
+        terms = shares.mT * entries.features(given.edge_value, is_kept).astype(wide)
+        out += entries.summed_by_query(terms).swapaxes(-2, -3)
+    out = out.astype(q.dtype)
     lse = jnp.where(is_empty, -jnp.inf, shift + jnp.log(total))
     largest = jax.lax.stop_gradient(scores).max(axis=(-2, -1), initial=-jnp.inf)
     more = [lse[..., 0].mT] * checked.return_lse + [largest] * checked.return_max
@@ -148,19 +174,40 @@ def _modified(checked: Arguments, scores: jax.Array, i: jax.Array, j: jax.Array)
     return jnp.where(kept, logits, -jnp.inf).reshape(scores.shape)
 
 
-def _modified_by_entry(
-    checked: Arguments, sizes: Sizes, scores: jax.Array, offset: jax.Array, first: Any
-) -> tuple[jax.Array, jax.Array]:
-    """Logits and factors as in `_pattern_terms`. Each of a pair's entries has its own score."""
-    rows, j = (x[..., None, :] for x in _entries(checked.pattern, sizes))
-    t = rows if checked.pattern_rows[0] is None else rows - offset.clip(-sizes.queries)
-    exists = (rows >= 0) & (t >= 0) & (t < sizes.queries)
-    t, j = jnp.where(exists, t, -1), jnp.where(exists, j, -1)
-    padded = jnp.pad(scores, [(0, 0)] * (scores.ndim - 2) + [(0, 1)] * 2, constant_values=-jnp.inf)
-    own = jnp.vectorize(lambda x, *at: x[at], signature="(t,s),(o,e),(o,e)->(o,e)")(padded, t, j)
-    logits = _modified(checked, own + checked.keywords.sparse_bias, t + first, j)
-    top, counts = _by_pair(scores.shape[-2:], *(x[..., 0, :] for x in (t, j, logits)))
-    return jnp.where(counts == 0, -jnp.inf, top), counts
+class _Entries(NamedTuple):
+    """A pattern's, for calls in which each of a pair's entries has a score of its own."""
+
+    t: jax.Array  # [..., N, 1, entries]: the query, or -1
+    j: jax.Array
+    sizes: Sizes
+
+    @staticmethod
+    def of(checked: Arguments, sizes: Sizes, offset: jax.Array) -> "_Entries":
+        rows, j = (x[..., None, :] for x in _entries(checked.pattern, sizes))
+        t = rows if checked.pattern_rows[0] is None else rows - offset.clip(-sizes.queries)
+        exists = (rows >= 0) & (t >= 0) & (t < sizes.queries)
+        return _Entries(jnp.where(exists, t, -1), jnp.where(exists, j, -1), sizes)
+
+    def pick(self, table: jax.Array) -> jax.Array:
+        """From what broadcasts to `[..., N, T, S]`. Padding gets 0."""
+        whole = jnp.broadcast_to(table, (*self.sizes.batch, *self.sizes[1:]))
+        padded = jnp.pad(whole, [(0, 0)] * (whole.ndim - 2) + [(0, 1)] * 2)
+        each = jnp.vectorize(lambda x, *at: x[at], signature="(t,s),(o,e),(o,e)->(o,e)")
+        picked: jax.Array = each(padded, self.t, self.j)
+        return picked
+
+    def rows_of(self, by_query: jax.Array) -> jax.Array:
+        """From `[..., N, T, D]` to `[..., N, entries, D]`."""
+        padded = jnp.pad(by_query, [(0, 0)] * (by_query.ndim - 2) + [(0, 1), (0, 0)])
+        return jnp.take_along_axis(padded, self.t.mT, axis=-2)
+
+    def features(self, edges: jax.Array, is_kept: jax.Array) -> jax.Array:
+        return jnp.where(is_kept.mT, _by_query_head(edges, self.sizes, 2), 0)
+
+    def summed_by_query(self, terms: jax.Array) -> jax.Array:
+        add = functools.partial(jax.ops.segment_sum, num_segments=self.sizes.queries)
+        sums: jax.Array = jnp.vectorize(add, signature="(e,d),(e)->(t,d)")(terms, self.t[..., 0, :])
+        return sums
 
 
 def _conditions(checked: Arguments, is_past: jax.Array, j: jax.Array) -> list[jax.Array]:
@@ -207,7 +254,7 @@ def _entries(pattern: Any, sizes: Sizes) -> list[jax.Array]:
 
 
 def _by_pair(shape: Any, *entries: jax.Array) -> tuple[jax.Array, jax.Array]:
-    each = jnp.vectorize(partial(_summed, shape), signature="(e),(e),(e)->(t,s),(t,s)")
+    each = jnp.vectorize(functools.partial(_summed, shape), signature="(e),(e),(e)->(t,s),(t,s)")
     logits, counts = each(*jnp.broadcast_arrays(*entries))
     return logits, counts
 

@@ -21,6 +21,18 @@ def widened(tree):
     return jax.tree.map(widen, tree)
 
 
+def in_halves(x, pattern):
+    """Half of the keys or values, and the other half for each of the pattern's entries."""
+    columns, leading = pattern.coords()[1], pattern.batch_shape
+    layout, half = columns.shape[len(leading) :], x * np.array(0.5, x.dtype)
+    index = jnp.array(columns.reshape(*leading, -1, 1), ndmin=x.ndim)
+    # The entries' gradients are summed in a wide type.
+    wide = jnp.promote_types(x.dtype, np.float32)
+    rest = (x.astype(wide) - half.astype(wide)).swapaxes(-2, -3)
+    edges = jnp.take_along_axis(rest, index, axis=-2).astype(x.dtype)
+    return half, edges.reshape(*edges.shape[:-2], *layout, -1)
+
+
 class Checker:
     """Compiles `program` once. `attention` is what is checked."""
 
@@ -64,6 +76,11 @@ class Checker:
         given |= of
         if "score_mod" in of:
             given["score_mod"] = lambda score, *at: score + of["score_mod"](*at)
+        for n, name in enumerate(("key", "value"), 1):
+            if name in program.edges:
+                arrays[n], given[f"edge_{name}"] = in_halves(arrays[n], pattern)
+        if program.is_latent and program.edges:
+            given["edge_value"] = given["edge_key"][..., : program.Dv]
         if program.is_latent:
             arrays[2], given["value_size"] = None, program.Dv
         return (*arrays, pattern), given

@@ -18,6 +18,8 @@ import numpy as np
 from call_transforms import TRANSFORMS
 from random_patterns import KINDS, Dice
 
+import jax_sparse_attn as jsa
+
 # The oracle takes about this many pairs of a case. A larger one is checked on some of its rows.
 MOST_PAIRS = 80_000
 MOST_ENTRIES = 500_000  # of a value layout, over all heads, where each is visited
@@ -69,6 +71,7 @@ class Program:
         self.Dv = min(self.Dv, self.D) if self.is_latent else self.Dv
         self.names = self._draw_names() if names is None else list(names)
         self._draw_pattern(dice, most_entries=math.inf if names else MOST_ENTRIES)
+        self.edges = self._draw_edges() if names is None else []
 
         # Those that are not traced reach the library as NumPy arrays or Python numbers.
         self.constants = {
@@ -89,8 +92,7 @@ class Program:
         decodes = dice.chance(0.15)
         most_pairs = MOST_PAIRS * (1 if self.transform.is_second_order else dice.one_of(1, 1, 1, 8))
         most_numbers = _MOST_NUMBERS * (1 + decodes) * (1 + self.on_gpu)
-        # Plain XLA, which is also the CPU's forward mode, is slow without its optimiser.
-        if not self.on_gpu and (self.backend.keyword or self.transform.has_directions):
+        if not self.on_gpu and self.backend.keyword:  # Plain XLA is slow without its optimiser.
             most_numbers /= 4
         head_size = dice.one_of(*[dice.one_of(16, 32, 64, 128)] * 3, *dice.choice(_HEAD_SIZES, 2))
         self.D = int(head_size)
@@ -168,6 +170,16 @@ class Program:
         if "sparse_bias" in self.names and not (self.layout and 0 < self.entries < most_entries):
             self.names.remove("sparse_bias")
 
+    def _draw_edges(self):
+        """The inputs of which half travels as edge features, so that the truth stays the same."""
+        dice, heads = Dice(self.seed, "edges"), (1, *self.leading)[-1]
+        is_listed = isinstance(self.pattern, (jsa.CSRPattern, jsa.TopKPattern))
+        fits = 0 < self.entries * max(self.D, self.Dv) < 8 * MOST_ENTRIES and heads <= self.K
+        if not (is_listed and fits and dice.chance(0.5)) or self.transform.devices:
+            return []
+        both = ["key", "value"]
+        return both if self.is_latent else dice.one_of(both, both, ["key"], ["value"])
+
     def _pattern_of(self, case):
         dice = Dice(self.seed, "pattern"), Dice(self.seed, "pattern", case)
         return self.kind.draw(*dice, self.leading, (self.height, self.S), self.is_dynamic)
@@ -182,7 +194,8 @@ class Program:
         return (
             f"{self.transform_name} in {', '.join(self.moving)}; {self.dtype} {sizes} "
             f"x64={self.x64} precision={self.precision} return_lse={self.returns_lse} "
-            f"return_max={self.returns_max} value_size={self.Dv if self.is_latent else None}\n"
+            f"return_max={self.returns_max} value_size={self.Dv if self.is_latent else None} "
+            f"edges={self.edges}\n"
             f"pattern: {self.drawn.text}, {self.pattern_way}, {self.drawn.counts.shape}"
         )
 

@@ -22,6 +22,10 @@ def every_kernel(backend, pattern, q, k, v, d_out):
     return with_gradients(jsa.attention) + with_gradients(in_three_steps)
 
 
+def damaged(pattern, rng, low, high):
+    return jax.tree.map(lambda x: rng.integers(low, high, x.shape).astype(x.dtype), pattern)
+
+
 def test_garbage_in_traced_indptr_and_indices_is_padding(lowering):
     rng, inputs = np.random.default_rng(0), make_inputs("float32", 2000, N=1, D=8)[:4]
     build = jax.jit(lambda *x: jsa.CSRPattern(*x, (2000, 2000)))
@@ -47,19 +51,36 @@ def test_leaves_that_bypass_the_constructor(kernels, name, dtype):
     inputs = make_inputs(dtype, *pattern.shape, D=8)[:4]
     before = jax.device_get(every_kernel(None, pattern, *inputs))
     for low, high in [(-3, 100), (-100, 20000), (-(2**31), 2**31)]:
-        leaves, tree = jax.tree.flatten(pattern)
-        damaged = tree.unflatten(rng.integers(low, high, x.shape).astype(x.dtype) for x in leaves)
-        jax.block_until_ready(every_kernel(None, damaged, *inputs))
+        jax.block_until_ready(every_kernel(None, damaged(pattern, rng, low, high), *inputs))
     # All but the fused gradient of the queries repeat bit for bit.
     after = jax.device_get(every_kernel(None, pattern, *inputs))
     jax.tree.map(np.testing.assert_array_equal, after[:1] + after[2:], before[:1] + before[2:])
 
 
+@pytest.mark.parametrize("name", ["coo", "long lines of blocks"])
+def test_the_same_leaves_at_second_order_and_with_edge_features(kernels, name):
+    pattern, rng = jax.device_get(PATTERNS[name]()), np.random.default_rng(0)
+    *x, d_out = make_inputs("float32", *pattern.shape, D=8)[:4]
+
+    @jax.jit
+    def run(pattern):
+        def attend(x):
+            edges = x[0][0, 0, 0] if name == "coo" else None
+            return jsa.attention(*x, pattern, edge_key=edges, edge_value=edges)
+
+        return jax.jvp(lambda y: jax.vjp(attend, y)[1](d_out), (x,), (x,))[1]
+
+    before = jax.device_get(run(pattern))
+    for low, high in [(-3, 100), (-100, 20000), (-(2**31), 2**31)]:
+        jax.block_until_ready(run(damaged(pattern, rng, low, high)))
+    jax.tree.map(partial(np.testing.assert_allclose, atol=1e-4), run(pattern), before)
+
+
 def test_garbage_in_the_addresses_of_reordered_tokens(kernels):
     mask, rng = masks.window(7, 7) | masks.strided(10), np.random.default_rng(0)
-    leaves, tree = jax.tree.flatten(jax.device_get(jsa.BlockPattern.from_mask(mask, (1280, 1280))))
+    whole = jax.device_get(jsa.BlockPattern.from_mask(mask, (1280, 1280)))
     q, k, v, d_out = make_inputs("bfloat16", 1280, N=1, D=8)[:4]
-    assert "reordered" in jsa.explain(q, k, v, tree.unflatten(leaves), device="sm_90").route
+    assert "reordered" in jsa.explain(q, k, v, whole, device="sm_90").route
 
     @jax.jit
     def run(pattern):
@@ -67,12 +88,10 @@ def test_garbage_in_the_addresses_of_reordered_tokens(kernels):
         out, pull_back = jax.vjp(attend, q, k, v)
         return out, pull_back(d_out)
 
-    before = np.array(run(tree.unflatten(leaves))[0])
+    before = np.array(run(whole)[0])
     for low, high in [(-3, 100), (-1500, 1500), (-(2**31), 2**31)]:
-        jax.block_until_ready(
-            run(tree.unflatten(rng.integers(low, high, x.shape).astype(x.dtype) for x in leaves))
-        )
-    np.testing.assert_array_equal(run(tree.unflatten(leaves))[0], before)
+        jax.block_until_ready(run(damaged(whole, rng, low, high)))
+    np.testing.assert_array_equal(run(whole)[0], before)
 
 
 @pytest.mark.parametrize("kind", ["masks", "blocks"])
@@ -86,5 +105,5 @@ def test_garbage_in_page_tables_and_lengths(backend, kind):
     assert not program.errors(x, run(x))
     for low, high in [(-3, 60), (-300, 3000), (2**31 - 9, 2**31), (-(2**31), 2**31)]:
         for names in ["page_table"], ["lengths"], ["query_lengths"], ["lengths", "query_lengths"]:
-            damaged = {name: rng.integers(low, high, x[name].shape, np.int32) for name in names}
-            assert (abs(run(x | damaged)[0]) < 129).all()
+            wrong = {name: rng.integers(low, high, x[name].shape, np.int32) for name in names}
+            assert (abs(run(x | wrong)[0]) < 129).all()

@@ -151,6 +151,7 @@ CALLS = {
         *TOP_K,
         lambda: masking() | large(9) | {"reproducible": True},
     ),
+    "gathered blocks, mma16 and rows: functions": (*TOP_K, partial(functions, exact=True)),
     "gathered blocks, latent and atomics": (*LATENT, lambda: {"value_size": 264}),
     "gathered blocks, latent and atomics: masking": (
         *LATENT,
@@ -211,6 +212,31 @@ def test_every_kernel_of_attention(compiled, name):
 
     expected = on_the_host(run(jsa.reference.attention), *operands)
     assert_near(jax.jit(run(jsa.attention))(*operands), expected, dtype)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["tiles, wgmma: an offset", "reordered tiles, wgmma", "gathered blocks, mma16 and atomics"],
+)
+def test_every_kernel_of_second_order(compiled, name):
+    if compiled.platform == "gpu":
+        pytest.skip("only the CPU has these kernels")
+    pattern, dtype, sizes, options = CALLS[name]
+    *x, d_out = make_inputs(dtype, **{"T": T, "S": S} | sizes)[:4]
+    pattern, keywords = jax.device_get(pattern()), options()
+
+    def run(attention, x):
+        def attend(x):
+            edges = x[0][0, :, :5] if isinstance(pattern, TopKPattern) else None
+            given = keywords | {"pattern": pattern, "edge_key": edges, "edge_value": edges}
+            return with_tables(attention)(*x, **given)
+
+        return jax.jvp(lambda y: jax.vjp(attend, y)[1](d_out), (x,), (x,))
+
+    results, expected = (
+        on_the_host(partial(run, f), x) for f in (jsa.attention, jsa.reference.attention)
+    )
+    assert_near(results, expected, dtype)
 
 
 @pytest.mark.parametrize(("dtype", "heads"), [("bfloat16", 9), ("float32", 1)])

@@ -141,3 +141,42 @@ def test_gencast():
     adjacent[faces[:, :, None], faces[:, None]] = 1
     kept = sparse.csgraph.shortest_path(adjacent) <= 3
     assert_same(jsa.attention, partial(dense, kept=kept), qkv(T), recipes.gencast(faces, 3))
+
+
+def padded_graphs():
+    """Senders and receivers of distinct edges, and each edge's pair as a one-hot matrix."""
+    rng = np.random.default_rng(0)
+    others = np.flatnonzero(1 - np.eye(12))
+    pairs = np.stack([[*13 * np.arange(12), *rng.permutation(others)[:48]] for _ in range(2)])
+    pairs[0, 50:] = -1
+    receivers, senders = (np.where(pairs < 0, -1, x) for x in np.divmod(pairs, 12))
+    return senders, receivers, np.float32(pairs[..., None] == np.arange(144)).reshape(2, -1, 12, 12)
+
+
+def over_neighbours(one_hot, scores, messages):
+    weights = jax.nn.softmax(jnp.where(one_hot.any(axis=1)[..., None], scores, -jnp.inf), axis=2)
+    return (weights[..., None] * messages).sum(axis=2)
+
+
+def test_transformer_conv():
+    *ends, one_hot = padded_graphs()
+
+    def by_pair(q, k, v, edges):
+        edges = jnp.einsum("bned,bets->btsnd", edges, one_hot)
+        scores = (q[:, :, None] * (k[:, None] + edges)).sum(axis=-1) * 8**-0.5
+        return over_neighbours(one_hot, scores, v[:, None] + edges)
+
+    assert_same(recipes.transformer_conv, by_pair, [*qkv(12), normal(3, (2, N, 60, 8))], *ends)
+
+
+def test_gatv2():
+    *ends, one_hot = padded_graphs()
+
+    def by_pair(targets, sources, edges, a):
+        hidden = targets[:, :, None] + sources[:, None]
+        hidden += jnp.einsum("bned,bets->btsnd", edges, one_hot)
+        scores = jnp.einsum("btsnd,nd->btsn", jax.nn.leaky_relu(hidden, 0.2), a)
+        return over_neighbours(one_hot, scores, sources[:, None])
+
+    arrays = [*qkv(12)[:2], normal(3, (2, N, 60, 8)), normal(4, (N, 8))]
+    assert_same(recipes.gatv2, by_pair, arrays, *ends)

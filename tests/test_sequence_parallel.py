@@ -371,7 +371,7 @@ def test_a_split_mask_and_split_biases_stay_split():
 @pytest.mark.parametrize(("rows", "offsets"), [(None, (0, 0)), (4096, (-4096, 4096))])
 def test_a_device_keeps_only_its_part_of_a_sparse_bias(rows, offsets):
     plan = jax.device_get(BlockPattern.from_mask(masks.causal(), (4096, 4096))._plan_with_places)
-    request = schedule.Request((4096, 4096), 4, rows=rows, offsets=offsets, has_sparse_bias=True)
+    request = schedule.Request((4096, 4096), 4, rows=rows, offsets=offsets, has_entries=True)
     # Of 528 blocks: those of the last queries, or of the first keys.
     assert schedule.make_schedule(plan, request).entries.kept == sum(range(25, 33))
 

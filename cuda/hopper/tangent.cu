@@ -10,7 +10,7 @@ cudaError_t tangent(const TangentParams& p, const Launch& launch) {
   return with_config<Config>(p, launch, [&](auto config) {
     using C = decltype(config);
     Problem tangents = p;
-    tangents.query = p.d_query, tangents.key = p.d_key, tangents.value = p.d_value;
+    tangents.query = p.along.query, tangents.key = p.along.key, tangents.value = p.along.value;
     TensorMaps maps, d_maps;
     JSA_RETURN_IF_ERROR(describe_tensors<C>(maps, p));
     JSA_RETURN_IF_ERROR(describe_tensors<C>(d_maps, tangents));

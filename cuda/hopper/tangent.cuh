@@ -193,13 +193,13 @@ __global__ void __launch_bounds__(kThreads, 1)
       },
       [&](int producer) {
         if (producer == 1) {
-          produce_pairs<Axis::kQuery>(p, {{p.query, maps.query}, {p.d_query, d_maps.query}},
+          produce_pairs<Axis::kQuery>(p, {{p.query, maps.query}, {p.along.query, d_maps.query}},
                                       shared.steps, shared.query, shared.query_ring);
         } else if (producer == 2) {
-          produce_pairs<Axis::kKey>(p, {{p.key, maps.key}, {p.d_key, d_maps.key}}, shared.steps,
+          produce_pairs<Axis::kKey>(p, {{p.key, maps.key}, {p.along.key, d_maps.key}}, shared.steps,
                                     shared.key, shared.key_ring);
         } else {
-          produce_pairs<Axis::kKey>(p, {{p.value, maps.value}, {p.d_value, d_maps.value}},
+          produce_pairs<Axis::kKey>(p, {{p.value, maps.value}, {p.along.value, d_maps.value}},
                                     shared.steps, shared.value, shared.value_ring);
         }
       },

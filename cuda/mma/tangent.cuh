@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(kThreads)
   const int head = item.first_head, own_row = 16 * warp();
   const auto head_scores = HeadScores<float>::of(p, tables, item.batch, head);
   shared.query.start_load(p.query, item.batch, item.own_start, head);
-  shared.d_query.start_load(p.d_query, item.batch, item.own_start, head);
+  shared.d_query.start_load(p.along.query, item.batch, item.own_start, head);
 
   Origin at{item.batch, head, item.own_start + own_row, 0};
   const auto load = [&](const Tensor& tensor, const Tensor& tangent) {
@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(kThreads)
   StepWalk<Axis::kQuery, kStepKeys> walk(p, p.by_query, item);
   for (Step step; walk.next(step);) {
     at.streamed = step.start;
-    load(p.key, p.d_key);
+    load(p.key, p.along.key);
     KeptEntries<kStepKeys> kept;
     if (step.mask.partial()) kept.load<Axis::kQuery>(p.masking, step.mask, at);
     const StepScores<T, Axis::kQuery, kStepKeys> program({p, tables, head_scores, at});
@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kThreads)
     a_bt<T>(d_scores, shared.d_query, own_row, shared.streamed);
     a_bt<T, /*kAdds=*/true>(d_scores, shared.query, own_row, shared.d_streamed);
 
-    load(p.value, p.d_value);
+    load(p.value, p.along.value);
     uint32_t weights[1][kStepKeys / 4], d_weights[1][kStepKeys / 4];
     sums.weigh(p, at, program, kept, step.mask.partial(), scores[0], d_scores[0], weights[0],
                d_weights[0]);

@@ -10,7 +10,7 @@ import numpy as np
 from .._plans.engines import Plan
 from .operands import Inputs, Options, Structure, batch_shape
 
-Direction = Literal["forward", "backward", "tangent"]
+Direction = Literal["forward", "backward", "tangent", "second_order"]
 WIDEST_ON_TENSOR_CORES = 256
 # As in cuda/hopper/latent_forward.cuh.
 LATENT_HEAD_SIZE, _LATENT_VALUE_SIZE = 576, 512
@@ -71,6 +71,10 @@ class Call:
             options.program is not None and options.program.sparse_bias is not None,
             any(x is not None for x in moving),
         )
+
+    @property
+    def makes_gradients(self) -> bool:
+        return self.direction in ("backward", "second_order")
 
     @property
     def group(self) -> int:

@@ -11,7 +11,7 @@ import jax
 _OLDEST_JAXLIB = (0, 10, 2)
 # Exported programs hold the calls' operands and attributes, and the plans' arrays. Any change to
 # those raises this number, and kCallVersion in common/xla_buffers.h.
-CALL_VERSION = 4
+CALL_VERSION = 5
 
 
 def target_name(call: str) -> str:
@@ -71,8 +71,8 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
 
 
 def _targets() -> list[str]:
-    """Those of CUDA too, which a build without its kernels can still lower for."""
-    return [*map(target_name, (*cpu_module().handlers(), "tile_tangent"))]
+    """Those of CUDA are among them."""
+    return [*map(target_name, cpu_module().handlers())]
 
 
 def chosen_cpu_kernels() -> str:

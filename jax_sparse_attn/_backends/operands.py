@@ -23,7 +23,7 @@ class Inputs(NamedTuple):
     query: Any  # [..., T, N, D]
     key: Any  # [..., S, K, D]
     value: Any  # [..., S, K, Dv]
-    tables: tuple[Any, ...] = ()  # those that the score program reads
+    tables: tuple[Any, ...] = ()  # those that the score program reads, and edge features
     sinks: Any = None  # [..., N, 1, 1]
 
 
@@ -92,6 +92,8 @@ class Options:
     # If set, the value operand is the key, of which only so many channels are read.
     value_size: int | None = None
     program: Program | None = None
+    # The tables `[..., K or 1, entries, width]` that add to the key and to the value.
+    edges: tuple[int | None, int | None] = (None, None)
     takes_maximum: bool = False  # row_max must be each row's largest logit
     dropout_rate: float = 0.0  # the program says which weights survive
     reproducible: bool = False
@@ -104,6 +106,8 @@ class Options:
     wanted: tuple[tuple[bool, ...] | None, ...] = ()
     # The output has no cotangent, and the gradients of query, key and value are left undefined.
     only_tables: bool = False
+    # For second order: the transpose. It differs only where a custom_jvp rule is not a gradient.
+    is_transposed: bool = False
     precision: jax.lax.Precision = jax.lax.Precision.HIGHEST
     backend: str | None = None
     devices: int = 1  # set by the lowering: how many XLA may split the call over
@@ -113,6 +117,15 @@ class Options:
     @property
     def needs_nvrtc(self) -> bool:
         return self.program is not None or self.takes_maximum
+
+    @property
+    def has_edges(self) -> bool:
+        return self.edges != (None, None)
+
+    def edges_of(self, inputs: Inputs) -> tuple[Any, Any]:
+        """Or their tangents. Either may be None."""
+        key, value = (None if n is None else inputs.tables[n] for n in self.edges)
+        return key, value
 
     def value_width(self, inputs: Inputs) -> int:
         return int(self.value_size or inputs.value.shape[-1])
@@ -160,11 +173,11 @@ def tangent_types(options: Options, inputs: Inputs, *others: Any) -> Outputs:
 
 def gradient_types(options: Options, inputs: Inputs, *others: Any) -> Inputs:
     batch = batch_shape(inputs, *others)
-    leading = (*batch, inputs.query.shape[-2])
 
     def table(x: Any, shared: tuple[bool, ...] | None) -> jax.ShapeDtypeStruct | None:
         if shared is None:
             return None
+        leading = (*batch, x.shape[-3])
         flags = (False,) * (len(leading) - len(shared)) + shared
         sizes = (1 if flag else size for flag, size in zip(flags, leading, strict=True))
         # Not rounded yet, since devices may still have to add theirs.
@@ -178,7 +191,9 @@ def gradient_types(options: Options, inputs: Inputs, *others: Any) -> Inputs:
 
 
 def sum_to_type(x: jax.Array, like: Any) -> jax.Array:
-    """Adds up the axes that `like` broadcasts along."""
+    """Adds up the axes that `like` broadcasts along, and the heads that share one of a table's."""
+    if x.ndim >= 3 and 1 < like.shape[-3] < x.shape[-3]:
+        x = x.reshape(*x.shape[:-3], like.shape[-3], -1, *x.shape[-2:]).sum(axis=-3)
     axes = tuple(axis for axis, size in enumerate(like.shape) if size != x.shape[axis])
     return (x.sum(axis=axes, keepdims=True) if axes else x).astype(like.dtype)
 

@@ -107,7 +107,7 @@ class Route:
 
 def route(call: Call) -> Route:
     """The first of these ways that suits the call."""
-    if call.platform is None or (call.direction == "tangent" and not _has_tangent_kernel(call)):
+    if not _has_kernels(call):
         plain, on_tiles = (
             Kernels("plain XLA", "plain XLA"),
             runs_on_tiles(replace(call, platform=None)),
@@ -152,7 +152,13 @@ def _suits_tiles(call: Call, fill: Fill) -> bool:
     return fill.suits_tiles(call.platform, call.dtype, call.head_size)
 
 
-def _has_tangent_kernel(call: Call) -> bool:
+def _has_kernels(call: Call) -> bool:
+    if call.platform != "cuda":
+        return call.platform is not None
+    if call.options.has_edges or call.direction == "second_order":
+        return False
+    if call.direction != "tangent":
+        return True
     on_tiles = runs_on_tiles(call) or _is_worth_reordering(call)
     # A table's tangent must have its row's mean taken out, which needs all of the row's keys.
     lacks_mean = call.moves_tables and call.options.is_partial

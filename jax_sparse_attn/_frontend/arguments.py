@@ -12,10 +12,12 @@ from jax.lax import Precision
 
 from .._backends.operands import accumulator_dtype
 from .._inputs import checked_array, integer, is_traced, matrix_shape
+from .._patterns.csr import CSRPattern
 from .._patterns.pattern import Pattern
+from .._patterns.top_k import TopKPattern
 from .._patterns.union import PatternUnion, sides_of
 from ..masks import Mask
-from .keywords import Keywords, Sizes, check_keywords, python_number
+from .keywords import Keywords, Sizes, check_keywords, edge_table, python_number
 
 MAX_HEAD_SIZE = 576
 DTYPES = ("bfloat16", "float16", "float32", "float64")
@@ -73,7 +75,9 @@ def check_arguments(
     rate, given["dropout_rng"] = _dropout(given["dropout_rate"], given["dropout_rng"])
     layout = pattern._value_layout if isinstance(pattern, Pattern) else None
     sizes = Sizes.of(query, key)
-    stays_narrow = in_chunks and isinstance(pattern, Pattern) and pattern._is_grouped
+    edges = _edges(given, key, value_size or (key if value is None else value).shape[-1], pattern)
+    given |= edges
+    stays_narrow = in_chunks and not edges and isinstance(pattern, Pattern) and pattern._is_grouped
     if stays_narrow and given["sparse_bias"] is not None:
         layout = _own_layout(checked_array("sparse_bias", given["sparse_bias"]), pattern)
     keywords = check_keywords(sizes, query.dtype, layout, given)
@@ -112,6 +116,26 @@ def _value(value: Any, size: Any, key: jax.Array) -> tuple[jax.Array | None, int
             f"value_size must be at most the key's {key.shape[-1]} channels, got {size}"
         )
     return None, size
+
+
+def _edges(
+    given: dict[str, Any], key: jax.Array, value_width: int, pattern: Any
+) -> dict[str, jax.Array]:
+    """The tables of those that were given. One array that serves as both gives one table."""
+    tables: dict[str, jax.Array] = {}
+    for name, width in (("edge_key", key.shape[-1]), ("edge_value", value_width)):
+        if given[name] is None:
+            continue
+        if not isinstance(pattern, (CSRPattern, TopKPattern)):
+            raise TypeError(
+                f"{name} has a vector for each entry of a CSRPattern or TopKPattern, but pattern "
+                f"is {type(pattern).__name__}: list its pairs with CSRPattern.from_mask or from_coo"
+            )
+        if tables and given[name] is given["edge_key"] and width == key.shape[-1]:
+            tables[name] = tables["edge_key"]
+        else:
+            tables[name] = edge_table(name, given[name], key, pattern._value_layout, width)
+    return tables
 
 
 def _checked_function(name: str, parameters: str, function: Any) -> Any:

@@ -39,6 +39,8 @@ def attention(
     mask: ArrayLike | None = None,
     bias: ArrayLike | None = None,
     sparse_bias: ArrayLike | None = None,
+    edge_key: ArrayLike | None = None,
+    edge_value: ArrayLike | None = None,
     alibi_slopes: ArrayLike | None = None,
     softcap: float | None = None,
     score_mod: Callable[..., Any] | None = None,
@@ -57,9 +59,9 @@ def attention(
 
     A pair is kept if the pattern and every keyword keep it. A query with no kept key gives output
     0, lse -inf (or its sink) and zero gradients. Array keywords may change without a recompile.
-    Differentiable in query, key, value, scale, both biases, the slopes, the sinks and what
-    `score_mod` closes over, in forward and reverse mode, to any order. Below, B is the batch axes,
-    i a query's position and j a key's.
+    Differentiable in query, key, value, scale, both biases, the edge features, the slopes, the
+    sinks and what `score_mod` closes over, in forward and reverse mode, to any order. Below, B is
+    the batch axes, i a query's position and j a key's.
 
     Args:
       query: `[..., T, N, D]`, in bfloat16, float16, float32 or float64.
@@ -84,6 +86,9 @@ def attention(
         floats here, or in `key_mask`, raise, or give NaN where they are traced.
       bias: broadcasts to `[B, N, T, S]`, and is added to the scores; -inf masks.
       sparse_bias: the same for each stored entry: broadcasts to `[B, N, *value layout]`.
+      edge_key: a vector for each entry of a CSRPattern or TopKPattern, which then sees
+        `key[j] + edge_key[entry]`. It broadcasts to `[B, K, *value layout, D]`.
+      edge_value: the same for the value, with Dv channels.
       alibi_slopes: `[N]`: adds `-slope * abs(i - j)`.
       softcap: scores become `softcap * tanh(score / softcap)`, before those three are added.
       score_mod: a JAX function of the scalars `(score, b, h, i, j)`, applied after all of those.

@@ -232,6 +232,9 @@ def _scratch_bytes(chosen: Route) -> int:
 
 def _notes(chosen: Route, kept: int | None, computed: int) -> Iterator[str]:
     call = chosen.call
+    if call.platform == "cuda" and call.options.has_edges:
+        yield "A GPU has no kernels for edge features, and plain XLA is much slower."
+        return
     if not chosen.is_compiled:
         yield "Plain XLA is much slower than the CPU and CUDA kernels, which backend=None runs."
         return

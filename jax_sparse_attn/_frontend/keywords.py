@@ -51,6 +51,8 @@ class Keywords(NamedTuple):
     mask: Any  # bool [..., N, T, S]
     bias: Any  # [..., N, T, S]
     sparse_bias: Any  # [..., N, 1, stored entries]
+    edge_key: Any  # [..., K, stored entries, D]
+    edge_value: Any
     slopes: Any  # [..., N, 1, 1]
     sinks: Any
     dropout_rng: Any  # only if the rate is not 0
@@ -100,6 +102,8 @@ def check_keywords(
         sparse_bias=None
         if given["sparse_bias"] is None
         else _stored(floats("sparse_bias", given["sparse_bias"]), sizes, layout),
+        edge_key=given["edge_key"],
+        edge_value=given["edge_value"],
         slopes=by_head("alibi_slopes"),
         sinks=by_head("sinks"),
         dropout_rng=given["dropout_rng"],
@@ -226,6 +230,18 @@ def _stored(values: jax.Array, sizes: Sizes, layout: tuple[int, ...] | None) -> 
     values = _broadcastable("sparse_bias", values, "[B, N, *value layout]", shape)
     leading = values.shape[: -len(layout)]
     return jnp.broadcast_to(values, leading + layout).reshape(*leading, 1, np.prod(layout))
+
+
+def edge_table(name: str, value: Any, like: Any, layout: tuple[int, ...], width: int) -> jax.Array:
+    """`like` is the key."""
+    array, (*batch, _, heads, _) = checked_array(name, value), like.shape
+    if array.dtype == bool or jnp.iscomplexobj(array):
+        raise TypeError(f"{name} must hold real numbers, got dtype {array.dtype}")
+    meaning, shape = "[B, K, *value layout, channels]", (*batch, heads, *layout, width)
+    array = _broadcastable(name, array, meaning, shape).astype(like.dtype)
+    leading = array.shape[: len(batch) + 1]
+    whole = jnp.broadcast_to(array, (*leading, *layout, width))
+    return whole.reshape(*leading, math.prod(layout), width)
 
 
 def python_number(name: str, value: Any) -> float:

@@ -66,9 +66,12 @@ class Problem:
         pattern, keywords = sides_of(checked.pattern)[side], checked.keywords
         query, scale = _fold_scale(checked.query, checked.scale)
         source: Plan | GroupedLists | None = None
+        edges = keywords.edge_key, keywords.edge_value
+        if has_edges := any(x is not None for x in edges):
+            keywords = keywords._replace(edge_value=None if edges[0] is edges[1] else edges[1])
         if isinstance(pattern, Pattern):
-            with_places |= keywords.sparse_bias is not None
-            source = pattern._grouped if in_chunks else None
+            with_places |= keywords.sparse_bias is not None or has_edges
+            source = pattern._grouped if in_chunks and not has_edges else None
             source = source or (pattern._plan_with_places if with_places else pattern._plan)
         has_rows = pattern is not None or (checked.is_causal and keywords.offsets is None)
         # A mask takes the cut into its plan, which then orders its rows by their true cost.
@@ -78,6 +81,11 @@ class Problem:
             is_causal=checked.is_causal and not in_plan,
             pattern_has_rows=has_rows,
             value_size=checked.value_size,
+            # Until `operands` has the tables, these count from edge_key.
+            edges=(
+                None if edges[0] is None else 0,
+                None if edges[1] is None else int(edges[0] is not edges[1]),
+            ),
             takes_maximum=checked.return_max,
             dropout_rate=checked.dropout_rate,
             reproducible=checked.reproducible,
@@ -125,8 +133,12 @@ class Problem:
                 last = tokens + jnp.minimum(near, sizes.keys - tokens)
                 options, masking = replace(options, is_causal=False), masking.up_to(last)
         program, tables = self.scoring.program(options, given, sizes, near, beyond)
+        of_key, of_value = (None if n is None else len(tables) + n for n in options.edges)
+        if options.has_edges:
+            tables = (*tables, given.edge_key, given.edge_value)
         inputs = Inputs(query, self.key, value, tables, sinks)
-        return replace(options, program=program), inputs, Structure(None, masking, rows, scale)
+        options = replace(options, program=program, edges=(of_key, of_value))
+        return options, inputs, Structure(None, masking, rows, scale)
 
     def results(self, parts: Sequence[tuple[Outputs, Any]], sinks: jax.Array | None) -> Any:
         """Those of `attention`, from `attend`'s on disjoint keys, and any sinks that they lack.

@@ -74,7 +74,9 @@ def attention_weights(
     """
     for name in keywords.keys() & {"return_lse", "return_max"}:
         raise TypeError(f"attention_weights does not take {name}: ask attention for that")
-    checked = checked_call(query, key, None, pattern, **keywords | {"value_size": 1})
+    checked = checked_call(
+        query, key, None, pattern, **keywords | {"value_size": 1, "edge_value": None}
+    )
     checked = checked._replace(dropout_rate=0.0)
     layout = _layout_of(checked.query, checked.key, pattern, sum_heads, pool)
     if lse is not None:

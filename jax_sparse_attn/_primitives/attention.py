@@ -1,8 +1,9 @@
-"""Attention as three primitives.
+"""Attention as five primitives.
 
 `forward`'s JVP is `tangent`, and `tangent` and `backward` are each other's transposes. So `grad`
 runs one forward and one backward kernel, and keeps only the inputs, the output and two
-numbers for each query.
+numbers for each query. As the inputs move, `tangent` changes by `second_tangent`, and `backward`
+by `second_order`. Those two are bilinear, and transpose to each other and to themselves.
 """
 
 from dataclasses import replace
@@ -14,8 +15,14 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
-from .._backends.compiled import attention_calls, delta, nvrtc
-from .._backends.merging import by_head, merge_parts
+from .._backends.call import Call, Direction
+from .._backends.compiled import attention_calls, delta, nvrtc, tangent_calls
+from .._backends.merging import (
+    by_head,
+    cotangent_through_merge,
+    merge_parts,
+    tangent_through_merge,
+)
 from .._backends.operands import (
     Inputs,
     Options,
@@ -27,16 +34,22 @@ from .._backends.operands import (
     output_types,
     tangent_types,
 )
-from .._backends.plain import xla
+from .._backends.plain import xla, xla_second_order
+from .._backends.route import route
+from .product_rule import by_formula, product_rule
 from .shared_gradients import summed_in_turns
-from .tree_primitive import Rule, TreePrimitive, any_empty, filled, is_sought, leaves_like
+from .tree_primitive import Rule, TreePrimitive, any_empty, filled, is_sought
 
 _CHECKPOINT_NAME = "jax_sparse_attn.attention"
 checkpoint_policy = jax.checkpoint_policies.save_only_these_names(_CHECKPOINT_NAME)
 
+# The derivatives take the inputs, the structure and the outputs, and then their linear operands:
+# a tangent of the inputs, or a cotangent of the outputs. The last two also take a direction.
 forward = TreePrimitive("sparse_attention", output_types, leading_rank)
 tangent = TreePrimitive("sparse_attention_tangent", tangent_types, leading_rank)
 backward = TreePrimitive("sparse_attention_backward", gradient_types, leading_rank)
+second_tangent = TreePrimitive("sparse_attention_second_tangent", tangent_types, leading_rank)
+second_order = TreePrimitive("sparse_attention_second_order", gradient_types, leading_rank)
 
 
 def as_residuals(outputs: Outputs) -> Outputs:
@@ -83,36 +96,6 @@ def _forward_jvp(options: Options, primals: Any, tangents: Any) -> tuple[Outputs
     return outputs, tangent(options, *primals, outputs, d_inputs)
 
 
-def _linear_map_jvp(
-    primitive: TreePrimitive, formula: Rule, options: Options, primals: Any, tangents: Any
-) -> tuple[Any, Any]:
-    """The product rule: the map itself on the last operand's tangent, plus the map's own change."""
-    inputs, structure, outputs, linear = primals
-    d_inputs, _, d_outputs, d_linear = tangents
-    results = primitive(options, *primals)
-    terms = []
-    if jax.tree.leaves(d_linear):
-        terms.append(primitive(options, inputs, structure, outputs, d_linear))
-
-    point, structure_of_point = jax.tree.flatten((inputs, outputs))
-    direction = leaves_like((inputs, outputs), (d_inputs, d_outputs))
-    moving = [index for index, dx in enumerate(direction) if dx is not None]
-
-    def as_function_of_point(*moved: jax.Array) -> Any:
-        replaced = dict(zip(moving, moved, strict=True))
-        leaves = [replaced.get(index, fixed) for index, fixed in enumerate(point)]
-        moved_inputs, moved_outputs = jax.tree.unflatten(structure_of_point, leaves)
-        trees = moved_inputs, structure, moved_outputs, linear
-        return primitive.on_shards(formula, options, *trees)
-
-    if moving:
-        at, along = [point[i] for i in moving], [direction[i] for i in moving]
-        terms.append(jax.jvp(as_function_of_point, at, along)[1])
-    if not terms:
-        return results, jax.tree.map(lambda _: None, results)
-    return results, terms[0] if len(terms) == 1 else jax.tree.map(jnp.add, *terms)
-
-
 def _empty_forward(options: Options, inputs: Inputs, *rest: Any) -> Outputs | None:
     if not any_empty(inputs, rest):
         return None
@@ -121,65 +104,135 @@ def _empty_forward(options: Options, inputs: Inputs, *rest: Any) -> Outputs | No
     return Outputs(filled(inputs.query, out), empty, empty)
 
 
-def _zeros_if_empty(types: Rule, options: Options, inputs: Inputs, *rest: Any) -> Any:
+def zeros_if_empty(types: Rule, options: Options, inputs: Inputs, *rest: Any) -> Any:
     if not any_empty(inputs, rest):
         return None
     return jax.tree.map(partial(filled, inputs.query), types(options, inputs, *rest))
 
 
-def _whole_backward(rule: Rule, *operands: Any) -> Inputs:
-    """`rule`, extended to cotangents that are None."""
-    outputs, given = operands[-2:]
-    pairs = zip(outputs[:2], given[:2], strict=True)
+def _with_zeros(rule: Rule, options: Options, *trees: Any) -> Inputs:
+    """A rule for gradients, extended to cotangents that are None."""
+    pairs = zip(trees[2][:2], trees[3][:2], strict=True)
     d_outputs = Outputs(*(jnp.zeros_like(x) if dx is None else dx for x, dx in pairs))
-    gradients: Inputs = rule(*operands[:-1], d_outputs)
+    gradients: Inputs = rule(options, *trees[:3], d_outputs, *trees[4:])
     return gradients
 
 
-def _plain_backward(options: Options, *trees: Any) -> Inputs:
-    return summed_in_turns(partial(xla.backward, forward), options, *trees)
+def _kernel_gradients(rule: Rule, platform: str, options: Options, *trees: Any) -> Inputs:
+    on_platform = partial(rule, platform)
+    # Only then do kernels keep each example's gradients apart.
+    if options.reproducible or options.has_edges:
+        on_platform = partial(summed_in_turns, on_platform)
+    return _with_zeros(on_platform, options, *trees)
 
 
-def _kernel_backward(platform: str, options: Options, *trees: Any) -> Inputs:
-    if options.reproducible:  # Only then do kernels keep each example's gradients apart.
-        return summed_in_turns(partial(delta.backward, platform), options, *trees)
-    return delta.backward(platform, options, *trees)
+_plain_tangent = partial(xla.tangent, forward)
+_plain_backward = partial(_with_zeros, partial(summed_in_turns, partial(xla.backward, forward)))
 
 
-def unless_nvrtc_is_missing(kernel: Rule, plain: Rule) -> Rule:
+def _plain_second_order(options: Options, *trees: Any) -> Any:
+    if not options.is_transposed:
+        return xla_second_order.along(_plain_backward, options, *trees)
+    rule = partial(xla_second_order.gradient_of_tangent, _plain_tangent)
+    return _with_zeros(rule, options, *trees)
+
+
+def as_routed(direction: Direction, kernel: Rule, plain: Rule) -> Rule:
     def rule(platform: str, options: Options, *trees: Any) -> Any:
         if platform == "cuda" and options.needs_nvrtc and nvrtc.is_missing_on_a_gpu():
-            return plain(replace(options, backend="xla"), *trees)
-        return kernel(platform, options, *trees)
+            options = replace(options, backend="xla")
+        if route(Call.of(platform, direction, options, *trees)).is_compiled:
+            return kernel(platform, options, *trees)
+        return plain(options, *trees)
 
     return rule
 
 
-def _define_linear_map(primitive: TreePrimitive, types: Rule, plain: Rule, kernel: Rule) -> None:
-    when_empty = partial(_zeros_if_empty, types)
-    primitive.define_backends(plain, unless_nvrtc_is_missing(kernel, plain), when_empty)
-    primitive.define_jvp(
-        partial(_linear_map_jvp, primitive, lambda *x: when_empty(*x) or plain(*x))
-    )
+def _tangent_of_part(options: Options, *trees: Any) -> Outputs:
+    """A partial call's, from that of its own softmax."""
+    (inputs, structure, whole, d_inputs), options = trees, replace(options, is_partial=False)
+    own = forward(options, inputs, structure)
+    moved = tangent_through_merge(own, whole, tangent(options, inputs, structure, own, d_inputs))
+    return moved._replace(out=moved.out.astype(own.out.dtype))
 
 
-def _tangent_transpose(options: Options, *trees: Any) -> Any:
-    *point, d_inputs, d_outputs = trees
-    tables = *d_inputs.tables, d_inputs.sinks
+def _backward_of_part(options: Options, *trees: Any) -> Any:
+    (inputs, structure, whole, d_whole), options = trees, replace(options, is_partial=False)
+    own = forward(options, inputs, structure)
+    d_out, d_lse, _ = cotangent_through_merge(own, whole, d_whole)
+    return backward(options, inputs, structure, own, Outputs(d_out.astype(own.out.dtype), d_lse))
+
+
+def _first_order_jvp(first: TreePrimitive, second: TreePrimitive, of_part: Rule) -> Rule:
+    def change(options: Options, primals: Any, tangents: Any) -> Any:
+        if options.is_partial:  # Its outputs are not a function of its own inputs.
+            return by_formula(first, of_part, options, primals, tangents)
+        if not jax.tree.leaves(tangents[0]):
+            return None
+        return second(replace(options, is_transposed=False), *primals, tangents[0])
+
+    return partial(product_rule, first, change)
+
+
+def _define_second(primitive: TreePrimitive, types: Rule, plain: Rule, kernel: Rule) -> None:
+    when_empty = partial(zeros_if_empty, types)
+    primitive.define_backends(plain, kernel, when_empty)
+    change = partial(by_formula, primitive, lambda *x: when_empty(*x) or plain(*x))
+    primitive.define_jvp(partial(product_rule, primitive, change))
+
+
+def _seeking(options: Options, sought: Inputs, is_transposed: bool = False) -> Options:
+    tables = *sought.tables, sought.sinks
     wanted = tuple(tuple(n == 1 for n in x.shape[:-2]) if is_sought(x) else None for x in tables)
-    return backward(replace(options, wanted=wanted, only_tables=False), *point, d_outputs)
+    return replace(options, wanted=wanted, only_tables=False, is_transposed=is_transposed)
+
+
+def _second_order_in_cotangent(options: Options, *trees: Any) -> Any:
+    *point, _, direction, weights = trees
+    pair = (direction, weights) if options.is_transposed else (weights, direction)
+    return second_tangent(options, *point, *pair)
 
 
 forward.define_jvp(_forward_jvp)
 forward.define_backends(
-    xla.forward, unless_nvrtc_is_missing(attention_calls.forward, xla.forward), _empty_forward
+    xla.forward, as_routed("forward", attention_calls.forward, xla.forward), _empty_forward
 )
-_define_linear_map(tangent, tangent_types, partial(xla.tangent, forward), attention_calls.tangent)
-_define_linear_map(
-    backward,
-    gradient_types,
-    partial(_whole_backward, _plain_backward),
-    partial(_whole_backward, _kernel_backward),
+
+tangent.define_backends(
+    _plain_tangent,
+    as_routed("tangent", tangent_calls.tangent, _plain_tangent),
+    partial(zeros_if_empty, tangent_types),
 )
-tangent.define_transpose(_tangent_transpose)
+tangent.define_jvp(_first_order_jvp(tangent, second_tangent, _tangent_of_part))
+tangent.define_transpose(lambda x, *y: backward(_seeking(x, y[3]), *y[:3], y[4]))
+
+backward.define_backends(
+    _plain_backward,
+    as_routed("backward", partial(_kernel_gradients, delta.backward), _plain_backward),
+    partial(zeros_if_empty, gradient_types),
+)
+backward.define_jvp(
+    _first_order_jvp(backward, second_order, partial(_with_zeros, _backward_of_part))
+)
 backward.define_transpose(lambda *x: tangent(*x[:-2], x[-1]))
+
+_plain_second_tangent = partial(xla_second_order.along, _plain_tangent)
+_define_second(
+    second_tangent, tangent_types, _plain_second_tangent, lambda _, *x: _plain_second_tangent(*x)
+)
+second_tangent.define_transpose(
+    lambda x, *y: second_order(_seeking(x, y[3]), *y[:3], y[5], y[4]),
+    lambda x, *y: second_order(_seeking(x, y[4], is_transposed=True), *y[:3], y[5], y[3]),
+)
+
+_kernel_second_order = partial(_kernel_gradients, tangent_calls.second_order)
+_define_second(
+    second_order,
+    gradient_types,
+    _plain_second_order,
+    as_routed("second_order", _kernel_second_order, _plain_second_order),
+)
+second_order.define_transpose(
+    _second_order_in_cotangent,
+    lambda x, *y: second_order(_seeking(x, y[4], not x.is_transposed), *y[:4], y[5]),
+)

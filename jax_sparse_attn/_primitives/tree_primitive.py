@@ -89,31 +89,34 @@ class TreePrimitive:
 
         ad.primitive_jvps[self._primitive] = flat_rule
 
-    def define_transpose(self, rule: Rule) -> None:
-        """For a primitive that is linear in its last tree.
+    def define_transpose(self, *rules: Rule) -> None:
+        """For a primitive that is linear in each of its last trees, with a rule for each of those.
 
-        `rule(options, *trees, cotangents)` returns cotangents for that tree, which may have the
+        `rule(options, *trees, cotangents)` returns cotangents for its tree, which may have the
         whole batch. In place of the operands that it is to find, it sees their ShapeDtypeStructs.
         """
 
         def flat_rule(cotangents: Any, *leaves: Any, options: Any, tree: Any) -> Any:
             if all(type(x) is ad.Zero for x in cotangents):
                 return [None] * len(leaves)
-            *fixed, linear = tree.unflatten(leaves)
             trees = tree.unflatten(
                 jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) if ad.is_undefined_primal(x) else x
                 for x in leaves
             )
-            results = rule(
+            at = next(n for n, x in enumerate(trees) if any(map(is_sought, jax.tree.leaves(x))))
+            results = rules[at - len(trees)](
                 options, *trees, self._as_results(_zeros_as_none(cotangents), options, trees)
             )
-            sought, found = (leaves_like(trees[-1], x, counts_none=True) for x in (linear, results))
-            return [None] * len(jax.tree.leaves(fixed)) + [
-                resharded(sum_to_type(result, x.aval), x.aval.sharding)
+            pairs = zip(
+                *(leaves_like(trees[at], x, True) for x in (trees[at], results)), strict=True
+            )
+            first = len(jax.tree.leaves(trees[:at]))
+            found = dict(enumerate((result for x, result in pairs if x is not None), first))
+            return [
+                resharded(sum_to_type(found[n], x.aval), x.aval.sharding)
                 if ad.is_undefined_primal(x)
                 else None
-                for x, result in zip(sought, found, strict=True)
-                if x is not None
+                for n, x in enumerate(leaves)
             ]
 
         ad.primitive_transposes[self._primitive] = flat_rule

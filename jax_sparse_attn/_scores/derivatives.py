@@ -1,6 +1,7 @@
 """A kernel's program, with the derivative that JAX makes of the logit."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -29,33 +30,75 @@ def without_rules(program: Program) -> Program:
 
 @functools.lru_cache(maxsize=64)
 def with_tangent(program: Program, moving: Moving) -> Program:
-    loads, tables = _moving_loads(program, moving), dict(moving)
-    tangents = [_direction(program), *(load(tables[x.data], x.dtype, *x.args) for x in loads)]
+    loads = _moving_loads(program, moving)
 
     def push_forward(logit: Any, point: list[Any], direction: list[Any]) -> Any:
         return jax.jvp(logit, point, direction)[1]
 
-    (derivative,) = _derived(push_forward, program, loads, tangents)
+    (derivative,) = _derived(push_forward, program, loads, _tangents(program, loads, moving))
     return without_rules(replace(program, derivative=derivative))
 
 
 @functools.lru_cache(maxsize=64)
 def with_gradients(program: Program, moving: Moving) -> Program:
-    loads, results = _moving_loads(program, moving), dict(moving)
+    loads = _moving_loads(program, moving)
 
     def pull_back(logit: Any, point: list[Any], direction: list[Any]) -> Any:
         return jax.vjp(logit, *point)[1](*direction)
 
-    direction = _direction(program)
+    direction = [_direction(program)]
     derivative, *terms = (
-        _cleared_where_zero(x, direction) for x in _derived(pull_back, program, loads, [direction])
+        _cleared_where_zero(x, direction) for x in _derived(pull_back, program, loads, direction)
     )
-    sums = tuple(
-        node("sum", derivative.dtype, (*x.args, convert(term, derivative.dtype)), results[x.data])
-        for x, term in zip(loads, terms, strict=True)
-        if term.value != 0
-    )
+    sums = _sums(program, loads, terms, moving)
     return without_rules(replace(program, derivative=derivative, sums=sums))
+
+
+@functools.lru_cache(maxsize=64)
+def with_second_order(
+    program: Program, moving: Moving, tangents: Moving, is_transposed: bool
+) -> Program:
+    """The sums are those of `with_gradients`, differentiated along `tangents`."""
+    loads = _moving_loads(program, (*moving, *tangents))
+    has_tangent = [True, *(x.data in dict(tangents) for x in loads)]
+    cotangents = [node(name, program.logit.dtype) for name in ("cotangent", "cotangent_tangent")]
+
+    def both(logit: Any, point: list[Any], given: list[Any]) -> Any:
+        cotangent, d_cotangent, *direction = given
+
+        def push_forward(function: Any, *everywhere: Any) -> Any:
+            def of_some(*some: Any) -> Any:
+                moved = iter(some)
+                pairs = zip(everywhere, has_tangent, strict=True)
+                return function(*(next(moved) if moves else x for x, moves in pairs))
+
+            return jax.jvp(of_some, [*itertools.compress(everywhere, has_tangent)], direction)
+
+        def pull_back(weight: Any, *everywhere: Any) -> Any:
+            return jax.vjp(logit, *everywhere)[1](weight)
+
+        if is_transposed:
+            changes = jax.vjp(functools.partial(push_forward, logit), *point)[1](
+                (d_cotangent, cotangent)
+            )
+        else:
+            bent = push_forward(functools.partial(pull_back, cotangent), *point)[1]
+            changes = map(jax.lax.add, pull_back(d_cotangent, *point), bent)
+        return pull_back(cotangent, *point)[0], *changes
+
+    along = _tangents(program, [*itertools.compress(loads, has_tangent[1:])], tangents)
+    gradient, tangent, *terms = (
+        _cleared_where_zero(x, cotangents)
+        for x in _derived(both, program, loads, cotangents + along)
+    )
+    second = replace(
+        program,
+        derivative=with_tangent(program, tangents).derivative,
+        gradient=gradient,
+        gradient_tangent=tangent,
+        sums=_sums(program, loads, terms, moving),
+    )
+    return without_rules(second)
 
 
 def less_row_means(program: Program, table: int) -> Program:
@@ -66,7 +109,8 @@ def less_row_means(program: Program, table: int) -> Program:
 
 def only_sums(program: Program) -> Program:
     """Leaves out the scores' gradient, and so those of query, key and value."""
-    return replace(program, derivative=_direction(program), only_measures=True)
+    derivative = _direction(program) if program.gradient is None else program.derivative
+    return replace(program, derivative=derivative, only_measures=True)
 
 
 def with_row_sums(program: Program) -> Program:
@@ -76,11 +120,29 @@ def with_row_sums(program: Program) -> Program:
     return without_rules(only_sums(replace(program, sums=(total,))))
 
 
-def _cleared_where_zero(x: Node, direction: Node) -> Node:
+def _cleared_where_zero(x: Node, factors: list[Node]) -> Node:
     """A dropped pair's gradient is 0, and may meet a derivative of NaN."""
-    if x.depends <= {"direction"}:
+    if x.depends <= {factor.name for factor in factors}:
         return x
-    return op("select", op("eq", direction, 0), 0, x)
+    zeros = (op("eq", factor, 0) for factor in factors)
+    return op("select", functools.reduce(functools.partial(op, "bitwise_and"), zeros), 0, x)
+
+
+def _tangents(program: Program, loads: list[Node], moving: Moving) -> list[Node]:
+    """Of the score, and of the loads."""
+    tables = dict(moving)
+    return [_direction(program), *(load(tables[x.data], x.dtype, *x.args) for x in loads)]
+
+
+def _sums(
+    program: Program, loads: list[Node], terms: list[Node], moving: Moving
+) -> tuple[Node, ...]:
+    dtype, results = program.logit.dtype, dict(moving)
+    return tuple(
+        node("sum", dtype, (*x.args, convert(term, dtype)), results[x.data])
+        for x, term in zip(loads, terms, strict=True)
+        if x.data in results and term.value != 0
+    )
 
 
 def _argument(x: Node, args: list[Node]) -> Node | None:

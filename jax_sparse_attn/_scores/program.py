@@ -17,6 +17,10 @@ class Program:
     # Only in a kernel's program, and linear in the leaf "direction". Forward mode takes the score's
     # tangent to the logit's. Reverse mode takes the logit's gradient to the score's, and to `sums`.
     derivative: Node | None = None
+    # In second order, `derivative` is forward mode's. These take the leaves "cotangent" and
+    # "cotangent_tangent", the logit's gradient and its tangent, to the score's, and to `sums`.
+    gradient: Node | None = None
+    gradient_tangent: Node | None = None
     # Each adds its third operand to a row and column of the result that it names.
     sums: tuple[Node, ...] = ()
     only_measures: bool = False  # the backward pass makes the sums, and no other gradient
@@ -29,7 +33,8 @@ class Program:
 
     @property
     def outputs(self) -> tuple[Node | None, ...]:
-        return self.logit, self.keeps, self.survives, self.derivative, *self.sums
+        derivatives = self.derivative, self.gradient, self.gradient_tangent
+        return self.logit, self.keeps, self.survives, *derivatives, *self.sums
 
     @property
     def loads(self) -> list[Node]:
@@ -46,9 +51,9 @@ class Program:
         return any(row is QUERY for row, _ in indices), any(column is KEY for _, column in indices)
 
     def rewritten(self, rule: Callable[[Node, list[Node]], Node | None]) -> "Program":
-        logit, keeps, survives, derivative, *sums = rewrite(self.outputs, rule)
+        logit, keeps, survives, derivative, gradient, tangent, *sums = rewrite(self.outputs, rule)
         flags = self.only_measures, self.takes_maximum, self.ignores_values
-        return Program(logit, keeps, survives, derivative, tuple(sums), *flags)
+        return Program(logit, keeps, survives, derivative, gradient, tangent, tuple(sums), *flags)
 
     def substituted(self, leaves: Mapping[Node, Node]) -> "Program":
         return self.rewritten(lambda x, _: leaves.get(x))

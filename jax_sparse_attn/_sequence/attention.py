@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +23,7 @@ from .._patterns.top_k import TopKPattern
 from .._patterns.union import PatternUnion
 from .._plans.engines import Plan
 from .._primitives.tree_primitive import any_empty
+from .._scores.program import Program
 from ..masks import Mask
 from ..masks._boxes import TILE
 from .exchange import PairTable, map_inputs, map_outputs, map_structure, rebalance
@@ -104,6 +106,7 @@ def _request(checked: Arguments, devices: int, offsets: Any) -> Request:
             known = saturate(integers("query_offset", offsets)).clip(low, high)
             low, high = int(known.min()), int(known.max())
     tables = [x for x in map(PairTable.of, (keywords.mask, keywords.bias)) if x.is_full]
+    by_entry = keywords.sparse_bias, keywords.edge_key, keywords.edge_value
     return Request(
         shape=(queries, keys),
         devices=devices,
@@ -111,7 +114,7 @@ def _request(checked: Arguments, devices: int, offsets: Any) -> Request:
         rows=rows,
         offsets=(low // TILE * TILE, -(-high // TILE) * TILE),  # Nearby ones share a program.
         is_causal=checked.is_causal,
-        has_sparse_bias=keywords.sparse_bias is not None and keywords.sparse_bias.size > 0,
+        has_entries=any(x is not None and x.size > 0 for x in by_entry),
         tables=sum(x.values.nbytes for x in tables) / (2 * query.nbytes),
     )
 
@@ -128,7 +131,7 @@ def _plan_of(pattern: Mask | Pattern, problem: Problem, request: Request) -> Pla
     on_host: Any = jax.device_get(pattern)
     if pattern._is_grouped:
         on_host = jax.device_get(TopKPattern(on_host._grouped.by_query(), keys))
-    plan: Plan = on_host._plan_with_places if request.has_sparse_bias else on_host._plan
+    plan: Plan = on_host._plan_with_places if request.has_entries else on_host._plan
     return plan
 
 
@@ -176,15 +179,21 @@ def _masking(
 
 
 def _with_tables_to_split(options: Options, inputs: Inputs, schedule: Schedule) -> Inputs:
-    def to_split(number: int, values: jax.Array) -> PairTable:
-        assert options.program is not None
-        if number == options.program.sparse_bias and schedule.entries is not None:
-            height, width = schedule.steps[0].plan.rows.block
-            *leading, pairs = values.shape
-            missing = schedule.keys.devices * schedule.entries.share * height * width - pairs
-            padded = jnp.pad(values, [(0, 0)] * len(leading) + [(0, missing)])
-            return PairTable(padded, False, False, is_stored=True)
-        table = PairTable(values, *options.program.token_axes(number))
+    program = options.program or Program.identity(np.float32)
+
+    def to_split(number: int, values: jax.Array | None) -> PairTable:
+        if values is None:
+            return PairTable.of(None)
+        is_edges = number in options.edges
+        if is_edges and schedule.entries is None:  # The pattern has no entries.
+            return PairTable(values, False, False)
+        if schedule.entries is not None and (is_edges or number == program.sparse_bias):
+            width = values.shape[-1] if is_edges else math.prod(schedule.steps[0].plan.rows.block)
+            flat = jax.lax.collapse(values, -2)[..., None, :]
+            missing = schedule.keys.devices * schedule.entries.share * width - flat.shape[-1]
+            padded = jnp.pad(flat, [(0, 0)] * (flat.ndim - 1) + [(0, missing)])
+            return PairTable(padded, False, False, is_stored=True, has_vectors=is_edges)
+        table = PairTable(values, *program.token_axes(number))
         # The gradient of any other is a sum over the steps.
         is_narrow = values.dtype == jnp.bfloat16 and not table.is_full
         return replace(table, values=values.astype(np.float32)) if is_narrow else table

@@ -16,8 +16,8 @@ from .._backends.compiled import attention_calls
 from .._backends.merging import cotangent_through_merge, tangent_through_merge
 from .._backends.operands import Inputs, Options, Outputs, Structure, leading_rank, output_types
 from .._backends.route import route
-from .._primitives.attention import forward, unless_nvrtc_is_missing
-from .._primitives.tree_primitive import Rule, TreePrimitive, any_empty, filled
+from .._primitives.attention import as_routed, forward, zeros_if_empty
+from .._primitives.tree_primitive import Rule, TreePrimitive
 
 
 def needs_correction(options: Options, inputs: Inputs, d_inputs: Inputs) -> bool:
@@ -64,18 +64,15 @@ def _linear_map(name: str, types: Rule, plain: Rule, kernel: Rule) -> TreePrimit
     """Of its last operand. The others' tangents are left out, as the steps' total is always 0."""
     primitive = TreePrimitive(f"sparse_attention_{name}", types, leading_rank)
 
-    def when_empty(options: Options, inputs: Inputs, *rest: Any) -> Any:
-        if not any_empty(inputs, rest):
-            return None
-        return jax.tree.map(partial(filled, inputs.query), types(options, inputs, *rest))
-
     def jvp(options: Options, primals: Any, tangents: Any) -> tuple[Outputs, Outputs]:
         results = primitive(options, *primals)
         if not jax.tree.leaves(tangents[-1]):
             return results, Outputs(None, None)
         return results, primitive(options, *primals[:-1], tangents[-1])
 
-    primitive.define_backends(plain, unless_nvrtc_is_missing(kernel, plain), when_empty)
+    primitive.define_backends(
+        plain, as_routed("backward", kernel, plain), partial(zeros_if_empty, types)
+    )
     primitive.define_jvp(jvp)
     return primitive
 

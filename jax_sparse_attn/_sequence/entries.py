@@ -1,6 +1,6 @@
-"""Brings each device the entries of a sparse bias that its steps use, and no others.
+"""Brings each device only those entries of a sparse bias, or of edge features, that it uses.
 
-The bias arrives cut into equal shares, in the order of the pattern's value layout.
+Each arrives cut into equal shares, in the order of the pattern's value layout.
 """
 
 from dataclasses import dataclass, field
@@ -32,7 +32,7 @@ class Entries:
     kept: int = field(metadata={"static": True})  # and the most that one ends with
 
     def deliver(self, mesh_axis: str, table: jax.Array) -> jax.Array:
-        """Inside shard_map: from a share `[..., N, 1, pairs]` to `[..., N, kept, bq * bk]`."""
+        """Inside shard_map: from a share `[..., N, 1, pairs]` to `[..., N, kept, width]`."""
         own = table.reshape(*table.shape[:-2], self.share, -1)
         kept = jnp.zeros_like(own, shape=(*own.shape[:-2], self.kept, own.shape[-1]))
         for delivery in self.deliveries:

@@ -33,6 +33,7 @@ class PairTable:
     has_rows: bool = field(metadata={"static": True})
     has_columns: bool = field(metadata={"static": True})
     is_stored: bool = field(default=False, metadata={"static": True})  # see entries.py
+    has_vectors: bool = field(default=False, metadata={"static": True})  # as edge features do
 
     @staticmethod
     def of(table: jax.Array | None) -> "PairTable":
@@ -151,7 +152,7 @@ class Exchange:
         taken = _moved(given, -3, query=self.take_queries, key=take_keys, value=take_keys)
         query, key, value = jax.tree.map(lambda x: x.astype(like.query.dtype), taken[:3])
         tables = tuple(
-            self._take_entries(x.values, heads=like.query.shape[-2])
+            self._take_entries(x, heads=like.query.shape[-2])
             if x.is_stored
             else self._with_own_columns(x).moved(self.take_queries, self.take_keys).values
             for x in given.tables
@@ -165,16 +166,17 @@ class Exchange:
         columns = table.values.at[..., _positions(self.keys, self.step.keys)]
         return replace(table, values=columns.get(mode="clip", wrap_negative_indices=False))
 
-    def _take_entries(self, kept: jax.Array | None, heads: int) -> jax.Array | None:
-        if kept is None:
+    def _take_entries(self, table: PairTable, heads: int) -> jax.Array | None:
+        if (kept := table.values) is None:
             return None
         slots = self.step.entries
-        if slots.shape[-2] > 1:  # A plan may have the key heads, which a table may not.
+        if slots.shape[-2] > 1:  # A plan and edge features may each have the key heads.
+            kept = kept if kept.shape[-3] == 1 else kept.repeat(heads // kept.shape[-3], axis=-3)
             slots = jnp.repeat(slots, heads // slots.shape[-2], axis=-2)
         taken = jnp.take_along_axis(kept, slots[..., None], axis=-2, mode="clip")
         if self.step.shift and not self.schedule.reach.is_fixed:
             taken = send_on(self.mesh_axis, taken, self.step.shift, self.step.messages[0].receivers)
-        return jax.lax.collapse(taken, -2)[..., None, :]
+        return taken if table.has_vectors else jax.lax.collapse(taken, -2)[..., None, :]
 
     def _offsets(self, offsets: jax.Array | None) -> jax.Array | None:
         """The row of the step's first query, counted from the first row of the step's plan."""

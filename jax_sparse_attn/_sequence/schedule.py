@@ -33,7 +33,7 @@ class Request(NamedTuple):
     rows: int | None = None  # the plan's, if `query_offset` moves along them
     offsets: tuple[int, int] = (0, 0)  # bounds on `query_offset`
     is_causal: bool = False
-    has_sparse_bias: bool = False
+    has_entries: bool = False
     tables: float = 0.0  # the bytes of a dense mask and bias, for each byte of query and output
 
 
@@ -155,7 +155,7 @@ def make_schedule(plan: Plan, request: Request) -> Schedule:
     shifts = [n for n in range(devices) if any(x.pairs for x in meetings[n])] or [0]
     steps = [_step(plan, n, meetings[n], reach, queries, keys) for n in shifts]
     entries = None
-    if request.has_sparse_bias:
+    if request.has_entries:
         assert plan.rows is not None
         used = [x.entries if reach.is_fixed else np.roll(x.entries, -x.shift, 0) for x in steps]
         entries, kept = plan_entries(used, plan.rows.num_entries)

@@ -11,7 +11,7 @@ from ..._plans.parts import Order, Part
 from ..._scores.program import Program
 from ..operands import Inputs, Structure
 from ..route import Route
-from .kernel_call import call_kernels
+from .kernel_call import Derivative, call_kernels
 from .kernel_problem import KernelProblem
 
 Array = jax.Array
@@ -46,15 +46,16 @@ class PartRunner:
         program: Program | None,
         inputs: Inputs,
         structure: Structure,
-        more: Sequence[Array],
         types: Sequence[jax.ShapeDtypeStruct],
+        derivative: Derivative,
         empty: Sequence[Any] = (0, 0, 0),
-        sums: Sequence[jax.ShapeDtypeStruct] = (),
     ) -> tuple[list[Array], list[Array]]:
-        """The results, which still have their spill, and the program's `sums`.
+        """The results, which still have their spill, and the derivative's sums.
 
-        Sinks go to the first call.
+        Sinks go to the first call. A program finds the tables' tangents after the tables.
         """
+        if derivative.direction is not None:
+            inputs = inputs._replace(tables=(*inputs.tables, *derivative.direction.tables))
         rank = inputs.query.ndim - 3
         types = [
             x.update(
@@ -75,7 +76,7 @@ class PartRunner:
             problem = replace(
                 problem, addresses=self._past_earlier_spill(problem.addresses, number)
             )
-            arrays = call_kernels(self._route, problem, more, types, sums, results)
+            arrays = call_kernels(self._route, problem, types, derivative, results)
             results, terms = arrays[: len(types)], arrays[len(types) :]
             totals = [*map(jnp.add, totals, terms)] if totals else terms
             inputs = inputs._replace(sinks=None)

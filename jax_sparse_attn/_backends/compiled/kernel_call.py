@@ -1,7 +1,7 @@
 """One custom call for attention. `common/attention_call.h` decodes what is passed here."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ import numpy as np
 
 from ..._plans.rows import RowPlan
 from ...masks._boxes import TILE
-from ..operands import accumulator_dtype
+from ..operands import Inputs, accumulator_dtype
 from ..route import Route
 from .buffers import ByToken, Grid, Scratch
 from .call_operands import pad_to
@@ -24,26 +24,40 @@ from .program_code import encode
 _COUNTER_WORDS = 64
 
 
+class Derivative(NamedTuple):
+    """What a derivative's call has beside the forward pass's."""
+
+    operands: Sequence[jax.Array] = ()  # by query
+    direction: Inputs | None = None
+    sums: Sequence[jax.ShapeDtypeStruct] = ()  # the program's, and then the edges' gradients
+    edge_results: tuple[int, int] = (-1, -1)  # as in TableGradients
+
+
 def call_kernels(
     route: Route,
     problem: KernelProblem,
-    more: Sequence[jax.Array],
     types: Sequence[jax.ShapeDtypeStruct],
-    sums: Sequence[jax.ShapeDtypeStruct],
+    derivative: Derivative,
     earlier: Sequence[jax.Array],
 ) -> list[jax.Array]:
-    """`more` are a derivative's operands. Returns arrays of `types` and then of `sums`.
+    """Returns arrays of `types`, and then the derivative's sums.
 
     The former are joined with `earlier`, if there are any. Under split-K they have a further batch
     axis.
     """
     call, inputs, rank = route.call, problem.inputs, problem.inputs.query.ndim - 3
+    more, direction, sums, edge_results = derivative
     assert call.platform is not None
     call.options.kernels(call.platform)  # Raises if they were not built.
     batch, (lists, tables) = types[0].shape[:rank], plan_operands(route, problem)
     on_gpu = call.platform == "cuda"
     code, read = encode(problem.program, inputs.tables, on_gpu, on_gpu and route.blocks is None)
     tables = {f"table{n}": x for n, x in enumerate(read)} | _keyword_tables(problem) | tables
+    tables |= _edges(problem, inputs, "")
+    if direction is not None:
+        dense = zip(direction._fields[:3], direction, strict=False)
+        tables |= {f"{name}_tangent": ByToken(x) for name, x in dense if x is not None}
+        tables |= _edges(problem, direction, "_tangent")
     tables = {name: x for name, x in tables.items() if x is not None}
     operands = [*map(ByToken, inputs[:3]), *lists, *map(ByToken, more), *tables.values()]
     addresses = dict(zip(("query_addresses", "key_addresses"), problem.addresses, strict=True))
@@ -76,7 +90,9 @@ def call_kernels(
         operands="".join(f"{name} " for name in names + ["earlier"] * len(earlier)),
         program=code,
         num_tables=np.int32(len(read)),
-        num_sums=np.int32(len(sums)),
+        num_sums=np.int32(len(sums) - 1 - max(edge_results)),
+        edge_key_result=np.int32(edge_results[0]),
+        edge_value_result=np.int32(edge_results[1]),
         to_compile=portable,
         hopper_to_compile=hopper,
         **_attributes(route, problem),
@@ -123,6 +139,12 @@ def _attributes(route: Route, problem: KernelProblem) -> dict[str, Any]:
         "hopper_kernels": route.hopper_kernels.by_query,
         "hopper_key_kernels": route.hopper_kernels.by_key,
     }
+
+
+def _edges(problem: KernelProblem, given: Inputs, suffix: str) -> dict[str, Any]:
+    pairs = zip(("key", "value"), problem.options.edges_of(given), strict=True)
+    dtype = problem.inputs.query.dtype
+    return {f"edge_{name}{suffix}": x.astype(dtype) for name, x in pairs if x is not None}
 
 
 def _keyword_tables(problem: KernelProblem) -> dict[str, Any]:

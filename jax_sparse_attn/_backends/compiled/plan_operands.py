@@ -24,7 +24,7 @@ def plan_operands(route: Route, problem: KernelProblem) -> Operands:
     conditions = Conditions(
         problem.all_matrices, key_mask, masking.ranges, positions, *ids, mask_mod
     )
-    sides: tuple[bool, ...] = (False, True) if route.call.direction == "backward" else (False,)
+    sides: tuple[bool, ...] = (False, True) if route.call.makes_gradients else (False,)
     if route.kernels.by_key in ("atomics", "none"):
         sides = (False,)
     if isinstance(problem.plan, TilePlan):

@@ -42,6 +42,8 @@ class Code(NamedTuple):
     keeps: int
     survives: int
     derivative: int
+    gradient: int
+    gradient_tangent: int
     only_measures: int
     takes_maximum: int
     ignores_values: int
@@ -79,7 +81,7 @@ def encode(
             f"distance, and the most is {_MOST_TABLES}: combine some outside the functions"
         )
 
-    words = [numbers.get(x, -1) for x in program.outputs[:4]]
+    words = [numbers.get(x, -1) for x in program.outputs[:6]]
     words += [program.only_measures, program.takes_maximum, program.ignores_values]
     for x in nodes:
         name, dtype, data = kinds.get(x, x.name), INT if x.dtype == BOOL else x.dtype, 0
@@ -98,9 +100,9 @@ def decode(words: bytes) -> Code:
     numbers = np.frombuffer(words, np.int64)
     operations = tuple(
         Operation(_names()[code], TYPES[dtype], tuple(x for x in args if x >= 0), data)
-        for code, dtype, *args, data in numbers[7:].reshape(-1, 6).tolist()
+        for code, dtype, *args, data in numbers[9:].reshape(-1, 6).tolist()
     )
-    return Code._make((*numbers[:7].tolist(), operations))
+    return Code._make((*numbers[:9].tolist(), operations))
 
 
 def _names() -> list[str]:

@@ -1,6 +1,6 @@
-"""Where the backward kernels add up the gradients of the program's tables."""
+"""Where the backward kernels add up the gradients of the program's tables and the edge features."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from ..._scores import derivatives
 from ..._scores.nodes import KEY, PLACE, QUERY, ZERO, Node, node
 from ..._scores.program import Program
+from ..call import Call
 from ..operands import Inputs, Options, accumulator_dtype
 
 # The size of ExactSum in common/sums.h.
@@ -21,7 +22,8 @@ EXACT_SUM_BYTES = {"float32": 96, "float64": 688}
 class _Result:
     table: int
     shape: tuple[int, ...]
-    words: int  # for each entry: 1 unless the sum is exact
+    dtype: np.dtype[Any]
+    words: int = 1  # for each entry: 1 unless the sum is exact
 
 
 @dataclass(frozen=True)
@@ -29,13 +31,39 @@ class TableGradients:
     program: Program | None
     results: tuple[_Result, ...]
     wanted: tuple[Any, ...]  # the type of each table's gradient, or None
+    # Which of the results after the program's is that of edge_key, and of edge_value, or -1.
+    edge_results: tuple[int, int] = (-1, -1)
 
     @staticmethod
-    def of(options: Options, inputs: Inputs, wanted: Inputs) -> "TableGradients":
-        if options.program is None:
-            return TableGradients(None, (), wanted.tables)
+    def of(
+        call: Call,
+        inputs: Inputs,
+        wanted: Inputs,
+        differentiate: Callable[..., Program] = derivatives.with_gradients,
+    ) -> "TableGradients":
+        found = TableGradients(None, (), wanted.tables)
+        if call.options.program is not None:
+            found = TableGradients._of_program(call.options, inputs, wanted, differentiate)
+        edges = [
+            n for n, x in enumerate(wanted.tables) if n in call.options.edges and x is not None
+        ]
+        # No two tasks may add to one entry. With one head to each, it can be rounded at once.
+        heads = max(call.key_heads * call.key_repeats, call.plan.batch_shape[-1])
+        heads = max(heads, *(wanted.tables[n].shape[-3] for n in edges), 1)
+        leading = (*wanted.query.shape[:-3], heads)
+        is_final = all(wanted.tables[n].shape[:-2] == leading for n in edges)
+        is_narrow = is_final and heads == call.heads and call.direction == "backward"
+        dtype = call.dtype if is_narrow else accumulator_dtype(call.dtype)
+        results = (_Result(n, leading + wanted.tables[n].shape[-2:], dtype) for n in edges)
+        key, value = (edges.index(n) if n in edges else -1 for n in call.options.edges)
+        return replace(found, results=(*found.results, *results), edge_results=(key, value))
+
+    @staticmethod
+    def _of_program(
+        options: Options, inputs: Inputs, wanted: Inputs, differentiate: Callable[..., Program]
+    ) -> "TableGradients":
         moving = tuple((n, n) for n, x in enumerate(wanted.tables) if x is not None)
-        program = derivatives.with_gradients(options.program, moving)
+        program = differentiate(options.program, moving)
         if options.only_tables:
             program = replace(derivatives.only_sums(program), ignores_values=True)
         *batch, _, heads, _ = wanted.query.shape
@@ -51,7 +79,7 @@ class TableGradients:
                 # Exact sums for each pair would be too large. Each pair gets a place of its own.
                 shape, is_exact = (*batch, heads, *shape[-2:]), False
             sums += [_sum(x, len(results), is_exact) for x in own]
-            results.append(_Result(table, shape, _words(program, is_exact)))
+            results.append(_Result(table, shape, program.logit.dtype, _words(program, is_exact)))
         return TableGradients(replace(program, sums=tuple(sums)), tuple(results), wanted.tables)
 
     @staticmethod
@@ -59,21 +87,21 @@ class TableGradients:
         """For a table `[..., N, T, 1]` of the logits' gradient. `like` is `[..., T, N]`."""
         program = derivatives.with_row_sums(options.program or Program.identity(like.dtype))
         *batch, queries, heads = like.shape
-        result = _Result(0, (*batch, heads, queries, 1), _words(program, options.reproducible))
+        words = _words(program, options.reproducible)
+        result = _Result(0, (*batch, heads, queries, 1), like.dtype, words)
         sums = (_sum(program.sums[0], 0, options.reproducible),)
         wanted = like.update(shape=result.shape)
         return TableGradients(replace(program, sums=sums), (result,), (wanted,))
 
     @property
     def types(self) -> list[jax.ShapeDtypeStruct]:
-        dtype = self.program and accumulator_dtype(self.program.logit.dtype)
         shapes = [(*x.shape[:-1], x.shape[-1] * x.words) for x in self.results]
         if any(shape[-1] > np.iinfo(np.int32).max for shape in shapes):
             raise ValueError(
                 "an array that score_mod indexes is too large for reproducible gradients: pass "
                 "one with an entry for each pair as bias="
             )
-        return [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+        return [*map(jax.ShapeDtypeStruct, shapes, (x.dtype for x in self.results))]
 
     def finish(self, sums: Sequence[jax.Array]) -> tuple[Any, ...]:
         """Each table's gradient, which may still have axes to be summed."""

@@ -35,7 +35,7 @@ from ..operands import (
     without_excluded_keys,
 )
 from ..route import runs_on_tiles
-from .xla_walks import Tiles, Walk, broadcasting_vmap
+from .xla_walks import Tiles, Walk, WithEdges, broadcasting_vmap
 
 Array = jax.Array
 Carry = TypeVar("Carry")
@@ -53,6 +53,11 @@ class Head:
 
     def fold(self, step: Callable[[Carry, "Step"], Carry], start: Carry) -> Carry:
         return self.walk.fold(lambda carry, tiles: step(carry, Step(self, tiles)), start)
+
+    def keys_and_values(self, inputs: Inputs) -> tuple[WithEdges, WithEdges]:
+        """Or their tangents."""
+        key, value = map(WithEdges, inputs[1:3], self.options.edges_of(inputs))
+        return key, value
 
     def zero_rows(self, width: int) -> Array:
         return jnp.zeros_like(self.inputs.query, shape=(len(self.inputs.query), width))
@@ -93,13 +98,13 @@ class Step:
     """The logits of one step's tiles, and their derivatives."""
 
     def __init__(self, head: Head, tiles: Tiles) -> None:
-        (query, key, *_), options, structure = head.inputs, head.options, head.structure
+        query, options, structure = head.inputs.query, head.options, head.structure
         self._program = program = options.program or Program.identity(query.dtype)
         self._read, self._score = read_from(head.inputs.tables), node("score", query.dtype)
         self._values = {QUERY: tiles.queries, KEY: tiles.keys, PLACE: tiles.pair_places}
         self.tiles = tiles = tiles.cut(self._conditions(head, tiles))
         self.scale = options.scale if structure.scale is None else structure.scale[0, 0]
-        scores = tiles.scores(query, key) * self.scale
+        scores = tiles.scores(query, head.keys_and_values(head.inputs)[0]) * self.scale
         # Rounded for the reason in `_apply_unfused`.
         self._values[self._score] = jnp.maximum(scores, lowest(scores))
         self._is_alive = tiles.kept & (self._value_of(program.logit) != -jnp.inf)
@@ -124,7 +129,7 @@ class Step:
         d_logits: Array = jax.jvp(function, point, [d_scores, *direction])[1]
         return d_logits
 
-    def pull_back(self, d_logits: Array, sums: Sequence[Any]) -> tuple[Array, tuple[Any, ...]]:
+    def pull_back(self, d_logits: Array, sums: Sequence[Any]) -> tuple[Array, list[Any]]:
         """The scores' gradient, and the tables' added to those `sums` that are not None."""
         loads, sums = [x for x in self._loads if sums[x.data] is not None], [*sums]
         function, point = self._as_function_of(loads)
@@ -134,7 +139,7 @@ class Step:
             sums[x.data] = (
                 sums[x.data].at[index].add(terms, mode="clip", wrap_negative_indices=False)
             )
-        return d_scores, tuple(sums)
+        return d_scores, sums
 
     def _conditions(self, head: Head, tiles: Tiles) -> list[Array]:
         masking, conditions = head.structure.masking, []
@@ -234,12 +239,12 @@ def backward(
 
 
 def _forward(head: Head) -> Outputs:
-    maximum, sink = head.maximum_and_sink()
+    (maximum, sink), (_, value) = head.maximum_and_sink(), head.keys_and_values(head.inputs)
 
     def accumulate(sums: tuple[Array, Array], step: Step) -> tuple[Array, Array]:
         weights = step.weights(maximum)
         return (
-            step.tiles.add_to_rows(sums[0], weights * step.dropout, head.inputs.value),
+            step.tiles.add_to_rows(sums[0], weights * step.dropout, value),
             step.tiles.add_row_sums(sums[1], weights),
         )
 
@@ -249,13 +254,13 @@ def _forward(head: Head) -> Outputs:
 
 
 def _tangent(head: Head, d_inputs: Inputs) -> Outputs:
-    query, key, value = head.inputs[:3]
+    (key, value), (d_key, d_value) = map(head.keys_and_values, (head.inputs, d_inputs))
 
     def d_logits(step: Step) -> Array:
         terms = [
             step.tiles.pair_products(a, b) * step.scale
-            for a, b in ((d_inputs.query, key), (query, d_inputs.key))
-            if a is not None and b is not None
+            for a, b in ((d_inputs.query, key), (head.inputs.query, d_key))
+            if a is not None and not b.is_zero
         ]
         return step.push_forward(sum(terms, jnp.zeros_like(step.logits)), d_inputs.tables)
 
@@ -263,15 +268,15 @@ def _tangent(head: Head, d_inputs: Inputs) -> Outputs:
 
     def accumulate(d_out: Array, step: Step) -> Array:
         tiles, weights = step.tiles, softmax(step) * step.dropout
-        if d_inputs.value is not None:
-            d_out = tiles.add_to_rows(d_out, weights, d_inputs.value)
+        if not d_value.is_zero:
+            d_out = tiles.add_to_rows(d_out, weights, d_value)
         return tiles.add_to_rows(d_out, weights * (d_logits(step) - tiles.at_rows(d_lse)), value)
 
-    return Outputs(head.fold(accumulate, head.zero_rows(value.shape[-1])), d_lse)
+    return Outputs(head.fold(accumulate, head.zero_rows(value.rows.shape[-1])), d_lse)
 
 
 def _backward(head: Head, d_outputs: Outputs) -> Inputs:
-    (query, key, value), d_out = head.inputs[:3], d_outputs.out
+    query, d_out, (key, value) = head.inputs.query, d_outputs.out, head.keys_and_values(head.inputs)
 
     def d_weights(step: Step) -> Array:
         products: Array = step.tiles.pair_products(d_out, value) * step.dropout
@@ -285,17 +290,23 @@ def _backward(head: Head, d_outputs: Outputs) -> Inputs:
         # The lse of a query that keeps nothing may get a cotangent of NaN.
         d_logits = weights * jnp.where(jnp.isneginf(step.logits), 0, centred)
         d_scores, tables = step.pull_back(d_logits, sums.tables)
-        d_products = d_scores * step.scale
+        d_products, dropped = d_scores * step.scale, weights * step.dropout
+        for n, *factors in zip(
+            head.options.edges, (d_products, dropped), (query, d_out), strict=True
+        ):
+            if n is not None and tables[n] is not None:
+                tables[n] = tiles.add_to_edges(tables[n], *factors)
         return Inputs(
             tiles.add_to_rows(sums.query, d_products, key),
             tiles.add_to_columns(sums.key, d_products, query),
-            tiles.add_to_columns(sums.value, weights * step.dropout, d_out),
-            tables,
+            tiles.add_to_columns(sums.value, dropped, d_out),
+            tuple(tables),
         )
 
     *wanted, wants_sinks = head.options.wanted
     pairs = zip(head.inputs.tables, wanted, strict=True)
-    like = Inputs(query, key, value, tuple(None if shared is None else x for x, shared in pairs))
+    tables = tuple(None if shared is None else x for x, shared in pairs)
+    like = head.inputs._replace(tables=tables, sinks=None)
     zeros: Inputs = jax.tree.map(jnp.zeros_like, like)
     gradients = head.fold(accumulate, zeros)
     if wants_sinks is None:

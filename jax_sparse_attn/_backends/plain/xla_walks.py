@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +33,17 @@ _PAIRS_PER_TILE = 2**18
 _PAST_END = np.iinfo(np.int32).max
 
 
+class WithEdges(NamedTuple):
+    """Keys or values, and what each entry adds to its own. None is zero."""
+
+    rows: Any  # [S, width]
+    edges: Any  # [entries, width]
+
+    @property
+    def is_zero(self) -> bool:
+        return self.rows is None and self.edges is None
+
+
 @dataclass(frozen=True)
 class Tiles:
     """The tiles of one step. Padding has an index past the end: it reads 0 and adds nothing."""
@@ -57,8 +68,13 @@ class Tiles:
     def at_rows(self, x: Array) -> Array:
         return x.at[self.rows].get(mode="fill", fill_value=0)
 
-    def at_columns(self, x: Array) -> Array:
-        return x.at[self.columns].get(mode="fill", fill_value=0)
+    def at_columns(self, x: Array | WithEdges) -> Array:
+        if not isinstance(x, WithEdges):
+            return x.at[self.columns].get(mode="fill", fill_value=0)
+        terms = [] if x.rows is None else [self.at_columns(x.rows)]
+        if x.edges is not None:
+            terms.append(self.at_places(x.edges[:, None]))
+        return reduce(jnp.add, terms)
 
     def by_query(self, vector: Array) -> Array:
         return self.at_rows(vector)[:, :, None]
@@ -85,11 +101,11 @@ class Tiles:
     def _product(self, spec: str, a: Array, b: Array) -> Array:
         return jnp.einsum(spec, a, b, precision=self.options.precision)
 
-    def pair_products(self, by_query: Array, by_key: Array) -> Array:
+    def pair_products(self, by_query: Array, by_key: Array | WithEdges) -> Array:
         products = self._product("tid,tjd->tij", self.at_rows(by_query), self.at_columns(by_key))
         return jnp.where(self.kept, products, 0)
 
-    def scores(self, query: Array, key: Array) -> Array:
+    def scores(self, query: Array, key: WithEdges) -> Array:
         """`pair_products`, fused with nothing, so that every scan sums them in the same order."""
         factors = jax.lax.optimization_barrier((self.at_rows(query), self.at_columns(key)))
         products = jax.lax.optimization_barrier(self._product("tid,tjd->tij", *factors))
@@ -98,13 +114,16 @@ class Tiles:
     def add_row_sums(self, total: Array, pairs: Array) -> Array:
         return total.at[self.rows].add(pairs.sum(axis=-1, keepdims=True), mode="drop")
 
-    def add_to_rows(self, total: Array, pairs: Array, by_key: Array) -> Array:
+    def add_to_rows(self, total: Array, pairs: Array, by_key: Array | WithEdges) -> Array:
         terms = self._product("tij,tjd->tid", pairs, self.at_columns(by_key))
         return total.at[self.rows].add(terms, mode="drop")
 
     def add_to_columns(self, total: Array, pairs: Array, by_query: Array) -> Array:
         terms = self._product("tij,tid->tjd", pairs, self.at_rows(by_query))
         return total.at[self.columns].add(terms, mode="drop")
+
+    def add_to_edges(self, total: Array, pairs: Array, by_query: Array) -> Array:
+        return total.at[self.places].add((pairs * self.at_rows(by_query))[:, 0], mode="drop")
 
 
 def at(table: Array, *indices: Any) -> Array:

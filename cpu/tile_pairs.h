@@ -1,0 +1,166 @@
+// The pairs of a line of tiles, a panel at a time, with the same operations as RowPairs. A pass
+// that is written in those runs on both engines.
+#pragma once
+
+#include "cpu/packing.h"
+#include "cpu/scores.h"
+
+namespace jsa::cpu::JSA_ISA {
+
+template <typename RealType, Axis kOwnAxis>
+class TilePairs {
+ public:
+  using Real = RealType;
+  using Line = TileOrigin;
+  static constexpr Axis kOwn = kOwnAxis;
+  static constexpr int kWidth = kPanel<Real>, kCapacity = kTile * kWidth;
+
+  // A task is one line, longest first.
+  struct Lines {
+    const TileLists& lists;
+    int batch, heads, group;
+
+    int64_t count_tasks() const { return int64_t{batch} * heads * lists.num_lines; }
+
+    template <typename Visit>
+    void for_each(int64_t task, Visit visit) const {
+      const int head = task / lists.num_lines % heads, example = task / lists.num_lines / heads;
+      const int line = line_by_rank(lists, example, head * group, task % lists.num_lines);
+      visit(Line{example, line * kTile, head});
+    }
+  };
+
+  template <typename Params>
+  static Lines lines(const Params& p) {
+    if constexpr (kOwn == Axis::kQuery) {
+      return {p.by_query, p.batch, p.query.heads, 1};
+    } else {
+      return {p.by_key, p.batch, p.key.heads, p.query.heads / p.key.heads};
+    }
+  }
+
+  // The rows of a tensor by query or by key. One with no data is zero. Tiles have no edges.
+  template <Axis kSide>
+  struct Operand {
+    const Tensor& tensor;
+    std::conditional_t<kSide == kOwn, PanelTile<Real>, RowTile<Real>> tile;
+
+    Operand(Arena& arena, DType dtype, const Tensor& tensor, const Table& = {})
+        : tensor(tensor), tile(arena, dtype, tensor.width) {}
+    explicit operator bool() const { return tensor.data; }
+
+    void reach(Axis side, TileOrigin origin) {
+      if (side == kSide && *this) tile.load(tensor, origin);
+    }
+  };
+
+  // A row for each owned token.
+  struct Sums {
+    const Tensor& result;
+    PanelTile<Real> tile;
+
+    Sums(Arena& arena, DType dtype, const Tensor& result, const Table& = {})
+        : result(result), tile(arena, dtype, result.width) {}
+
+    void reach(Axis side, TileOrigin) {
+      if (side == kOwn) tile.clear();
+    }
+    void store(Line line, Real factor = 1) const { tile.store(result, line, factor); }
+  };
+
+  template <typename Params>
+  TilePairs(const Params& p, Arena& arena)
+      : p_(p), lines_(lines(p)), interpreter_(p, arena, kPairsAtOnce) {}
+
+  // Clears the Sums among the operands, and calls `visit(scores)` on each step.
+  template <typename Visit, typename... Operands>
+  void for_each_step(Line line, Visit visit, Operands&... operands) {
+    const Tensor& others = kOwn == Axis::kQuery ? p_.key : p_.query;
+    const int own_rows = line.rows_in(kOwn == Axis::kQuery ? p_.query : p_.key);
+    (operands.reach(kOwn, line), ...);
+    for (int head = line.head * lines_.group; head < (line.head + 1) * lines_.group; ++head) {
+      TileWalk<kOwn> walk(p_, lines_.lists, line.batch, head, line.place / kTile);
+      int tile;
+      for (TileMask mask; walk.next(tile, mask);) {
+        const TileOrigin streamed{line.batch, tile * kTile,
+                                  kOwn == Axis::kQuery ? p_.key_head(head) : head};
+        (operands.reach(opposite(kOwn), streamed), ...);
+        for (row_ = 0; row_ < own_rows; row_ += kWidth) {
+          const Origin at{line.batch, head, line.place + row_, streamed.place};
+          kept_ = PanelMask<Real>::template of<kOwn>(p_.masking, mask, at);
+          kept_.for_each_span(streamed.rows_in(others), [&](int first, int tokens) {
+            first_ = first, tokens_ = tokens;
+            visit(PanelScores<Real, kOwn>(p_, interpreter_,
+                                          {{at.batch, head, at.own, at.streamed + first}, count()},
+                                          mask.by_pair));
+          });
+        }
+      }
+    }
+  }
+
+  // Of the step's entries.
+  int count() const { return tokens_ * kWidth; }
+
+  void drop_others(Real* logits) const { kept_.drop_others(logits, first_, tokens_); }
+
+  template <Into kInto = Into::kOverwrite>
+  void dot(Real* entries, const Operand<Axis::kQuery>& a, const Operand<Axis::kKey>& b) const {
+    if (!a || !b) {
+      if (kInto == Into::kOverwrite) std::memset(entries, 0, count() * sizeof(Real));
+    } else if constexpr (kOwn == Axis::kQuery) {
+      multiply<kInto>(entries, b.tile.rows(first_), a.tile.panel(row_), tokens_, a.tensor.width);
+    } else {
+      multiply<kInto>(entries, a.tile.rows(first_), b.tile.panel(row_), tokens_, a.tensor.width);
+    }
+  }
+
+  // One column of the queries' numbers, for the vector of entries at `index`.
+  Vector<Real> of_query(const Operand<Axis::kQuery>& numbers, int column, int index) const {
+    if constexpr (kOwn == Axis::kQuery) {
+      return vector_at(numbers.tile.panel(row_) + column * kWidth + index % kWidth);
+    } else {
+      return splat(numbers.tile.rows(first_ + index / kWidth).data[column]);
+    }
+  }
+
+  // `factor` is what the sums will be stored with.
+  void add_weighted(Sums& sums, const Real* weights, const Operand<opposite(kOwn)>& rows,
+                    Real /*factor*/ = 1) const {
+    if (!rows || !sums.result.data) return;
+    multiply<Into::kAdd>(sums.tile.panel(row_), rows.tile.transposed(first_), weights,
+                         sums.result.width, tokens_);
+  }
+
+  // To sums of one column.
+  void add_up(Sums& sums, const Real* entries) const {
+    for (int lane = 0; lane < kWidth; lane += kLanes<Real>) {
+      Vector<Real> total = {};
+      for (int i = lane; i < count(); i += kWidth) total += vector_at(entries + i);
+      vector_at(sums.tile.panel(row_) + lane) += total;
+    }
+  }
+
+  // After the last step: `target` = `function(target, scalar, row)`, for each token and column.
+  template <typename Row, typename Function>
+  void update(Sums& target, const Sums& scalars, const Row& rows, Function function) const {
+    const int width = target.result.width;
+    for (int row = 0; row < kTile; row += kWidth) {
+      Real* __restrict const results = target.tile.panel(row);
+      const Real *const scalar = scalars.tile.panel(row), *const others = rows.tile.panel(row);
+      for (int i = 0; i < width * kWidth; i += kWidth) {
+        for (int lane = 0; lane < kWidth; ++lane)
+          results[i + lane] = function(results[i + lane], scalar[lane], others[i + lane]);
+      }
+    }
+  }
+
+ private:
+  const AttentionParams& p_;
+  const Lines lines_;
+  Interpreter interpreter_;
+  PanelMask<Real> kept_;
+  int row_ = 0, first_ = 0, tokens_ = 0;  // the panel's first row, and its streamed tokens
+};
+
+}  // namespace jsa::cpu::JSA_ISA
