@@ -32,6 +32,7 @@ from examples import (
     serve_gpt2,
     t5,
     train_data_parallel,
+    train_force_field,
     train_retrieval,
 )
 from examples import train_graph_attention as graph_example
@@ -69,6 +70,25 @@ def test_the_graph_example_learns_from_neighbours():
     losses = list(graph_example.train(points, graph, 60))
     # A node that saw only its own reading could not do better than 0.9.
     assert np.mean(losses[-10:]) < 0.5
+
+
+def test_the_force_field_learns_unseen_forces_that_are_the_slope_of_its_energy(monkeypatch):
+    field = train_force_field
+    monkeypatch.setattr(field, "LAYERS", 1)
+    seen, (x, forces) = field.make_data(range(2), 8), field.make_data(range(2, 3), 8)
+    first, *_, last = field.train(*seen, 50)
+    before, after = (field.force_error(params, x, forces) for params in (first, last))
+    assert after < 0.4 * min(before, np.sqrt(np.mean(forces**2)))
+
+    # With a pair right at the cutoff, the differences span a change of lists, and show any jump.
+    edge = x[0].astype(np.float64)
+    gaps = edge[1:] - edge[0]
+    gap = gaps[abs(np.linalg.norm(gaps, axis=1) - field.CUTOFF).argmin()]
+    edge[0] += gap * (1 - field.CUTOFF / np.linalg.norm(gap))
+    assert field.finite_difference_error(last, edge) < 1e-6
+
+    with pytest.raises(ValueError, match="neighbours, but CAPACITY is only 32"):
+        field.force_error(last, x / 2, forces)
 
 
 def test_chosen_blocks_learn_to_retrieve_what_a_window_cannot():
