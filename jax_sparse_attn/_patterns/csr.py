@@ -44,7 +44,7 @@ class CSRPattern(Pattern):
             indices=(index_array("indices", indices, ("nnz",)), 1),
         )
         offsets = _checked_offsets(offsets, shape[0], keys.shape[-1])
-        if is_traced(offsets, keys):
+        if is_traced(offsets, keys) or (offsets[..., -1] == keys.shape[-1]).all():
             keys = in_range("indices", keys, shape[1], "keys", dynamic)
         else:
             covered = np.arange(keys.shape[-1]) < offsets[..., -1:]

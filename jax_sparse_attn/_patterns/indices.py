@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._inputs import MAX_LENGTH, integer_array, is_traced
-from .._plans.rows import array_module
+from .._plans.rows import aligned_empty, array_module
 
 
 def integers(name: str, value: Any) -> Any:
@@ -36,10 +36,14 @@ def in_range(name: str, indices: Any, count: int, what: str, dynamic: bool) -> A
         narrow = saturate(indices)
         return array_module(narrow).where((narrow >= 0) & (narrow < count), narrow, -1)
     require_in_range(name, indices, count, what, ". With dynamic=True, any other is padding")
-    return indices.astype(np.int32)
+    narrow = aligned_empty(indices.shape)
+    narrow[...] = indices
+    return narrow
 
 
 def require_in_range(name: str, indices: np.ndarray, count: int, what: str, more: str = "") -> None:
+    if not indices.size or -1 <= indices.min() <= indices.max() < count:
+        return
     if (where := first_true((indices < -1) | (indices >= count))) is not None:
         raise ValueError(
             f"{name}{list(where)} is {indices[where]}, but there are {count} {what}: "

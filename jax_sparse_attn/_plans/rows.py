@@ -4,6 +4,7 @@ It also describes a pattern's value layout, for which an entry may be a whole bl
 `common/row_walk.h` reads what this file writes.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,6 +22,9 @@ _SHORT_LINE = 512
 # About twice the teams that a large GPU runs at once: no piece then sets the time.
 _ENOUGH_PIECES = 32768
 _SHORTEST_PIECE = 256
+# Long lists are planned so many entries at a time, which keeps the temporary arrays in cache.
+ENTRIES_PER_STEP = 2**16
+_ALIGNMENT = 64  # of XLA's buffers on the CPU, in bytes
 
 
 class RowLists(NamedTuple):
@@ -107,6 +111,8 @@ def for_each_matrix(function: Callable[..., Any], *arrays: Any) -> Any:
         # XLA would take minutes to fold a sum or a sort of constants.
         return function(*jax.lax.optimization_barrier(arrays))
     results = [function(*(x[index] for x in arrays)) for index in np.ndindex(leading)]
+    if len(results) == 1:
+        return jax.tree.map(lambda x: x.reshape(leading + x.shape), results[0])
     # An empty batch still needs its results' shapes.
     examples = results or [function(*(np.zeros(x.shape[-1], x.dtype) for x in arrays))]
     return jax.tree.map(lambda *x: stack_padded(x, leading, 0), *examples)
@@ -121,27 +127,60 @@ def count_up_to(values: Any, size: int) -> Any:
 
 def entry_lines(lists: RowLists) -> Any:
     """The line of each entry, or -1 for padding."""
-    xp = array_module(lists)
 
     def one_matrix(offsets: Any, indices: Any) -> Any:
-        line = count_up_to(offsets, len(indices)) - 1
-        return xp.where((line < len(offsets) - 1) & (indices >= 0), line, -1)
+        if array_module(offsets, indices) is jnp:
+            line = count_up_to(offsets, len(indices)) - 1
+            return jnp.where((line < len(offsets) - 1) & (indices >= 0), line, -1)
+        lines = np.pad(np.arange(len(offsets) - 1, dtype=np.int32), 1, constant_values=-1)
+        line = lines.repeat(np.diff(offsets, prepend=0, append=len(indices)))
+        if indices.min(initial=0) < 0:
+            line[indices < 0] = -1
+        return line
 
     return for_each_matrix(one_matrix, lists.offsets, lists.indices)
 
 
 def compress(lines: Any, others: Any, num_lines: int) -> RowLists:
     """Sorts entries by line, stably. -1 in either array is padding."""
-    xp = array_module(lines, others)
 
-    def one_matrix(lines: Any, others: Any) -> RowLists:
+    def on_device(lines: Any, others: Any) -> RowLists:
         kept = (lines >= 0) & (others >= 0)
-        lines, others = xp.where(kept, lines, num_lines), xp.where(kept, others, -1)
-        order = xp.argsort(lines, stable=True).astype(np.int32)
+        lines, others = jnp.where(kept, lines, num_lines), jnp.where(kept, others, -1)
+        order = jnp.argsort(lines, stable=True).astype(np.int32)
         return RowLists(count_up_to(lines + 1, num_lines + 1), others[order], order)
 
+    on_host = functools.partial(_compress_on_host, num_lines=num_lines)
+    one_matrix = on_host if array_module(lines, others) is np else on_device
     compressed: RowLists = for_each_matrix(one_matrix, lines, others)
     return compressed
+
+
+def _compress_on_host(lines: Ints, others: Ints, num_lines: int) -> RowLists:
+    """Sorts each entry's line and number as one integer: NumPy's stable argsort has no SIMD."""
+    count = len(lines)
+    steps = [slice(x, x + ENTRIES_PER_STEP) for x in range(0, count, ENTRIES_PER_STEP)]
+    # Fresh memory costs more than the sort, so the two results overwrite what is sorted.
+    results = aligned_empty((2, count + -count % (_ALIGNMENT // 4)))
+    numbers, (places, indices) = results.ravel().view(np.int64)[:count], results[:, :count]
+    for step in steps:
+        line = np.where((lines[step] | others[step]) >= 0, lines[step], num_lines)
+        numbers[step] = line.astype(np.int64) << 32 | np.arange(*step.indices(count))
+    numbers.sort()
+    offsets = numbers.searchsorted(np.arange(num_lines + 1) << 32).astype(np.int32)
+    for step in steps:
+        places[step] = numbers[step].astype(np.int32)
+    for step in steps:
+        indices[step] = others.take(places[step])
+    indices[offsets[-1] :] = -1
+    return RowLists(offsets, indices, places)
+
+
+def aligned_empty(shape: tuple[int, ...]) -> Ints:
+    """An int32 array that JAX can put on the CPU without a copy."""
+    size = 4 * math.prod(shape)
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(np.int32).reshape(shape)
 
 
 def transpose(lists: RowLists, num_others: int) -> RowLists:
