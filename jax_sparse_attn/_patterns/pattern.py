@@ -104,7 +104,8 @@ class Pattern(ABC):
     def _as_union(self) -> PatternUnion:
         contents, stored = self._contents, self._contents.stored
         # Blocks never repeat, and nor do entries that were planned as tiles.
-        if stored.block != (1, 1) or stored.bits is not None or contents.tiles is not None:
+        is_tiled = contents.tiles is not None or contents.shortcuts.parts
+        if stored.block != (1, 1) or stored.bits is not None or is_tiled:
             return PatternUnion((self,))
         if (distinct := without_repeats(stored, contents.list_length)) is stored:
             return PatternUnion((self,))

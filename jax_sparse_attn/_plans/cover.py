@@ -34,7 +34,7 @@ def cover(mask: Mask, shape: Shape) -> Cover:
     grid = block_grid(shape, (TILE, TILE))
     origin = np.zeros(1 if min(shape) else 0, np.int64)
     pending = [Boxes(origin, origin, TILE << max(max(grid) - 1, 0).bit_length(), shape)]
-    catalogue = _Catalogue()
+    catalogue = Catalogue()
     squares = [np.empty((4, 0), np.int32)]
     runs = 0
     while pending:
@@ -71,7 +71,7 @@ def _corner_bits(mask: Mask, boxes: Boxes) -> TileBits:
     )
 
 
-class _Catalogue:
+class Catalogue:
     """Gives each distinct bit mask one slot."""
 
     def __init__(self) -> None:

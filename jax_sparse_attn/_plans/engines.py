@@ -6,6 +6,7 @@ may be on either side of it carries both plans, and the route picks.
 """
 
 import functools
+import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,12 +17,12 @@ from .._inputs import Shape
 from .._progress import announced
 from ..masks import Mask
 from ..masks._boxes import TILE
-from ..masks._mask import stack
-from ..masks._tables import Blocks
 from .cover import FULL
+from .entry_tiles import count_tiles, has_repeats, plan_entry_tiles
 from .limits import MOST_BIT_MASKS
-from .rows import RowPlan, entry_lines, from_row_major, plan_rows
-from .shortcuts import Shortcuts, find_shortcuts
+from .reorder import Reordering, clustered_part
+from .rows import RowPlan, from_row_major, plan_rows
+from .shortcuts import FEWEST_TILES, WORTHWHILE, Shortcuts, find_shortcuts, shortcuts_of
 from .tile_blocks import touched_blocks
 from .tiles import TilePlan, plan_tiles, reshape_leading
 
@@ -32,6 +33,8 @@ _EVEN_FILL_CPU = 0.09
 
 # The CPU's tile kernels skip each part of this many queries by keys that keeps nothing.
 _CPU_CELL = (16, 8)
+# Whatever they skip, a tile takes this share of a whole one's time.
+_CPU_TILE_OVERHEAD = 0.2
 # Listing a rule's pairs takes about a second for every 2^22, so there are limits: where every
 # device would use the list, and where only some would.
 _MOST_PAIRS_LISTED = 2**25
@@ -52,6 +55,11 @@ class Fill(NamedTuple):
         sizes = _EVEN_FILL_GPU_16_BITS if np.dtype(dtype).itemsize == 2 else {}
         even = next((x for size, x in sizes.items() if size >= head_size), _EVEN_FILL_GPU_WIDE)
         return self.of_tiles >= even
+
+    @property
+    def on_cpu(self) -> float:
+        """That of tiles with no empty cell which take a CPU as long."""
+        return 1 / (_CPU_TILE_OVERHEAD / self.of_tiles + (1 - _CPU_TILE_OVERHEAD) / self.of_cells)
 
     def verdicts(self) -> list[bool]:
         """Whether tiles suit any 16-bit GPU call, CPU calls, and wider GPU calls."""
@@ -111,14 +119,21 @@ def estimated_fill(share: float, block: Shape) -> Fill:
 
 
 def plan_beside(
-    tiles: TilePlan, shape: Shape, rows: RowPlan | None = None, mask: Mask | None = None
+    tiles: TilePlan,
+    shape: Shape,
+    rows: RowPlan | None = None,
+    mask: Mask | None = None,
+    clusters: Reordering | None = None,
 ) -> Plan:
     """Keeps what some device would use. Without `rows`, lists the pairs if there are few enough.
 
     `mask` is the rule that the tiles came from, whose structure may show a better order of tokens.
+    A graph has `clusters` instead.
     """
     pairs, fill = measure(tiles, shape)
-    shortcuts = find_shortcuts(tiles, shape, pairs, mask)
+    if clusters and clusters.fill_on_cpu and WORTHWHILE * clusters.fill_on_cpu < fill.on_cpu:
+        clusters = clusters._replace(fill_on_cpu=0.0)
+    shortcuts = find_shortcuts(tiles, shape, pairs, mask, clusters)
     places = fill.verdicts()
     places[0] |= fill.of_keys >= 0.5
     limit = _MOST_PAIRS_LISTED_IN_CASE if any(places) else _MOST_PAIRS_LISTED
@@ -134,22 +149,25 @@ def plan_beside(
 
 def plan_entries(rows: RowPlan) -> Plan:
     """The plan of concrete lists of single pairs."""
-    lines, keys = entry_lines(rows.by_query), rows.by_query.indices
-    matrices = [
-        (lines[i][lines[i] >= 0], keys[i][lines[i] >= 0]) for i in np.ndindex(rows.batch_shape)
-    ]
-    tiles = sum(_count_distinct(queries // TILE, keys // TILE) for queries, keys in matrices)
-    fill = sum(len(queries) for queries, _ in matrices) / max(tiles, 1) / TILE**2
-    is_too_large = tiles > MOST_BIT_MASKS
+    pairs = sum(int(lists.offsets[-1]) for lists in rows.matrices(by_key=True))
     # A bit cannot count a key twice.
-    if (
-        is_too_large
-        or fill < min(_EVEN_FILL_GPU_16_BITS.values())
-        or any(_count_distinct(*matrix) < len(matrix[0]) for matrix in matrices)
-    ):
+    if not pairs or has_repeats(rows):
         return Plan(None, rows)
-    rule = stack([Blocks(*matrix, rows.shape, (1, 1)) for matrix in matrices], rows.batch_shape)
-    return plan_beside(plan_tiles(rule, rows.shape), rows.shape, rows)
+    # On more tiles than this, every device is quicker on rows.
+    most = min(int(pairs / TILE**2 / min(_EVEN_FILL_GPU_16_BITS.values())), MOST_BIT_MASKS)
+    count = count_tiles(rows, most)
+    cost = min(count, most) + math.prod(rows.batch_shape) * -(-rows.shape[0] // TILE)
+    # One line of queries is decoding, which GQA packing and split-K serve in the keys' own order.
+    may_reorder = cost >= FEWEST_TILES and rows.shape[0] > TILE
+    clusters = clustered_part(rows, pairs, WORTHWHILE * cost) if may_reorder else None
+    if clusters is not None:
+        fill = measure(clusters.parts[0].tiles, rows.shape)[1]
+        clusters = clusters._replace(fill_on_cpu=fill.on_cpu)
+        # Few calls are left to the graph's own tiles, so those must beat rows at every head size.
+        most = min(int(pairs / TILE**2 / max(_EVEN_FILL_GPU_16_BITS.values())), most)
+    if count > most or (tiles := plan_entry_tiles(rows, most)) is None:
+        return Plan(None, rows, shortcuts=shortcuts_of(clusters, pairs, cost))
+    return plan_beside(tiles, rows.shape, rows, clusters=clusters)
 
 
 def measure(plan: TilePlan, shape: Shape) -> tuple[int, Fill]:
@@ -168,8 +186,3 @@ def measure(plan: TilePlan, shape: Shape) -> tuple[int, Fill]:
     touched = int(counts.sum()) * TILE**2, total(cells, TILE**2 // cell_pairs) * cell_pairs
     of_tiles, of_cells = (pairs / size if size else 1.0 for size in touched)
     return pairs, Fill(of_tiles, of_cells, of_tiles * TILE / min(max(shape[0], 1), TILE))
-
-
-def _count_distinct(rows: Any, columns: Any) -> int:
-    numbers = np.sort(rows.astype(np.int64) << 32 | columns)
-    return int(np.count_nonzero(np.diff(numbers, prepend=-1)))

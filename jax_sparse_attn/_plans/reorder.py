@@ -1,10 +1,14 @@
-"""Splits a mask into disjoint parts, each with its tokens in an order that fills its tiles.
+"""Puts tokens in an order that fills tiles: for each disjoint part of a mask, or for a graph.
 
 Costs are in the time of one tile on a GPU, in 16 bits.
 """
 
 import functools
+import math
+from dataclasses import replace
+from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from .._inputs import Shape
@@ -12,20 +16,33 @@ from .._numpy import Ints
 from ..masks._boxes import TILE, Layout, unpack_bits
 from ..masks._mask import Complement, Mask, intersect, unite
 from ..masks._reordered import Reordered
+from .clusters import clustered_orders, shared_keys
 from .cover import FULL
+from .entry_tiles import plan_entry_tiles
+from .limits import MOST_BIT_MASKS
 from .long_lines import split_long_lines
 from .parts import Order, Part
+from .rows import RowPlan
 from .tile_blocks import runs_of
 from .tiles import TilePlan, plan_tiles, tile_cost
 
 # For each line of tiles: to load it by address, and to join its result with an earlier one.
 _GATHER_COST, _MERGE_COST = 0.5, 1.5
+# A tile whose tokens come row by row, by cp.async, over one that TMA loads. It is a cautious guess,
+# which `benchmarks.engines` can measure.
+_IRREGULAR_TILE_COST = 1.5
 # A reordered mask is evaluated pair by pair, at about 10,000 tiles a second.
 _MOST_TILES_EVALUATED = 2**17
 
 
-def reordered_parts(mask: Mask, tiles: TilePlan, shape: Shape) -> tuple[tuple[Part, ...], float]:
-    """Of an unbatched mask whose plan is `tiles`, and their cost. There may be none."""
+class Reordering(NamedTuple):
+    parts: tuple[Part, ...]
+    cost: float
+    fill_on_cpu: float | None = None  # if the CPU's differs from what the cost implies
+
+
+def reordered_parts(mask: Mask, tiles: TilePlan, shape: Shape) -> Reordering | None:
+    """Of an unbatched mask whose plan is `tiles`."""
     terms, moved, unmoved = mask._terms(), [], []
     for term in terms:
         layout = term._layout(shape)
@@ -36,7 +53,7 @@ def reordered_parts(mask: Mask, tiles: TilePlan, shape: Shape) -> tuple[tuple[Pa
         else:
             moved.append((term, layout))
     if not moved or sum(layout.tiles for _, layout in moved) > 2 * tile_cost(tiles):
-        return (), np.inf
+        return None
 
     parts = []
     if unmoved:
@@ -49,7 +66,33 @@ def reordered_parts(mask: Mask, tiles: TilePlan, shape: Shape) -> tuple[tuple[Pa
         unmoved.append(term)
     gathered = sum(x.addresses.shape[-1] for part in parts for x in (part.queries, part.keys) if x)
     moving = (_GATHER_COST * gathered + _MERGE_COST * (len(parts) - 1) * shape[0]) / TILE
-    return tuple(parts), sum(tile_cost(part.tiles) for part in parts) + moving
+    return Reordering(tuple(parts), sum(tile_cost(part.tiles) for part in parts) + moving)
+
+
+def clustered_part(rows: RowPlan, pairs: int, limit: float) -> Reordering | None:
+    """Of lists of so many distinct single pairs, if it costs no more than `limit`.
+
+    All matrices share one order, which is found from the one with most pairs.
+    """
+    both = zip(rows.matrices(), rows.matrices(by_key=True), strict=True)
+    lists = max(both, key=lambda x: x[1].offsets[-1])
+    matrices = math.prod(rows.batch_shape)
+    for_lines = matrices * (-(-rows.shape[0] // TILE) + _GATHER_COST * sum(rows.shape) / TILE)
+    most = min(int((limit - for_lines) / _IRREGULAR_TILE_COST), MOST_BIT_MASKS)
+    # In any order, a query takes a row of some tile, and tiles are hardly fuller than the share of
+    # keys that related queries have in common. That refuses a random graph after a few lists.
+    queries = np.count_nonzero(np.diff(rows.by_query.offsets))
+    if queries > most * TILE or pairs > most * TILE**2 * shared_keys(*lists):
+        return None
+    orders = clustered_orders(*lists)
+    if (tiles := plan_entry_tiles(rows, most, orders)) is None:
+        return None
+    part = _part(tiles, rows.shape, *map(Order.of, orders, rows.shape))
+    by_query, by_key = jax.tree.map(
+        lambda x: np.broadcast_to(x, rows.batch_shape + x.shape), (part.queries, part.keys)
+    )
+    cost = _IRREGULAR_TILE_COST * int(tiles.by_query.runs[..., 1].sum()) + for_lines
+    return Reordering((replace(part, queries=by_query, keys=by_key),), cost)
 
 
 def _part(

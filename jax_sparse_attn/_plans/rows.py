@@ -61,6 +61,12 @@ class RowPlan:
     def num_entries(self) -> int:
         return int(self.by_query.indices.shape[-1])
 
+    def matrices(self, by_key: bool = False) -> list[RowLists]:
+        """Each matrix's lists, without their places, in row-major order."""
+        lists = self.by_key if by_key else self.by_query
+        assert lists is not None
+        return [RowLists(lists.offsets[i], lists.indices[i]) for i in np.ndindex(self.batch_shape)]
+
 
 def plan_rows(
     lists: RowLists, shape: Shape, block: Shape = (1, 1), bits: BlockBits | None = None
@@ -139,6 +145,19 @@ def entry_lines(lists: RowLists) -> Any:
         return line
 
     return for_each_matrix(one_matrix, lists.offsets, lists.indices)
+
+
+def entries_of(lists: RowLists, lines: Ints) -> tuple[Ints, Ints]:
+    """For each entry of these lines of a concrete matrix: which of them it is in, and its index."""
+    starts = lists.offsets[lines]
+    counts = lists.offsets[lines + 1] - starts
+    owners = np.arange(len(lines), dtype=np.int32).repeat(counts)
+    entries = (starts - counts.cumsum() + counts).repeat(counts)
+    entries += np.arange(len(entries))
+    indices = lists.indices.take(entries)
+    if indices.min(initial=0) >= 0:
+        return owners, indices
+    return owners[indices >= 0], indices[indices >= 0]
 
 
 def compress(lines: Any, others: Any, num_lines: int) -> RowLists:

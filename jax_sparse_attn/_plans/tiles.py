@@ -68,7 +68,7 @@ def plan_tiles(mask: Mask, shape: Shape) -> TilePlan:
     mask._check_shape(shape)
     # An empty batch still needs its arrays' trailing shapes.
     planned = mask._matrices() or [~full()]
-    distinct = {matrix: _both_lists(cover(matrix, shape)) for matrix in dict.fromkeys(planned)}
+    distinct = {matrix: both_lists(cover(matrix, shape)) for matrix in dict.fromkeys(planned)}
     return stack_lists([distinct[matrix] for matrix in planned], mask._batch_shape)
 
 
@@ -101,7 +101,7 @@ def tile_cost(plan: TilePlan) -> int:
     return int(plan.by_query.runs[..., 1].sum(dtype=np.int64) + plan.by_query.order.size)
 
 
-def _both_lists(found: Cover) -> tuple[TileLists, TileLists]:
+def both_lists(found: Cover) -> tuple[TileLists, TileLists]:
     transposed = np.empty_like(found.bits)
     for start in range(0, len(transposed), 64):
         piece = unpack_bits(found.bits[start : start + 64])
