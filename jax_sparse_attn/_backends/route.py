@@ -113,12 +113,12 @@ def route(call: Call) -> Route:
             runs_on_tiles(replace(call, platform=None)),
         )
         return Route(call, "tiles" if on_tiles else "rows", plain, plain)
-    shortcuts = call.plan.shortcuts
-    if _is_worth_reordering(call):
+    shortcuts, blocks = call.plan.shortcuts, _blocks_to_gather(call)
+    if blocks is None and _is_worth_reordering(call):
         found = _on_tiles(
             call, "reordered tiles", tuple(_with_long_lines_split(call, x) for x in shortcuts.parts)
         )
-    elif (blocks := _blocks_to_gather(call)) is not None:
+    elif blocks is not None:
         found = _gathering(call, blocks)
     elif not runs_on_tiles(call):
         assert call.plan.rows is not None
@@ -170,8 +170,8 @@ def _is_worth_reordering(call: Call) -> bool:
     plan, shortcuts, reached = call.plan, call.plan.shortcuts, 1.0
     if shortcuts.parts and call.has_offset:
         reached = min(call.queries / plan.padded_rows, 1)
-    fill = shortcuts.parts_fill * reached
-    return shortcuts.parts_cost <= WORTHWHILE * reached and _suits_tiles(call, Fill(fill, fill))
+    fill = Fill(shortcuts.parts_fill * reached, shortcuts.parts_fill_on_cpu * reached)
+    return shortcuts.parts_cost <= WORTHWHILE * reached and _suits_tiles(call, fill)
 
 
 def _has_long_line(call: Call, shares: tuple[float, float]) -> bool:
@@ -246,11 +246,16 @@ def _blocks_to_gather(call: Call) -> SmallBlocks | None:
     # The latent kernels have no backward pass but by atomics.
     if call.is_latent and call.options.reproducible and call.options.is_differentiated:
         return None
-    on_tiles = runs_on_tiles(call)
+    on_tiles, fill = runs_on_tiles(call), plan.fill.of_tiles if plan.fill else None
+    # The planner weighed its parts against blocks, but could not know how many heads share a list.
+    if reorders := _is_worth_reordering(call):
+        if plan.rows is None or plan.rows.block != (1, 1):
+            return None
+        on_tiles, fill = True, plan.shortcuts.parts_fill
     # Decoding on tiles splits the keys, and an offset's queries find their own lines of tiles.
     if call.has_offset or (on_tiles and _is_decoding(call)):
         return None
-    blocks = None if _has_thin_entries(call) else plan.shortcuts.blocks
+    blocks = None if reorders or _has_thin_entries(call) else plan.shortcuts.blocks
     together = call.heads_together
     if blocks is None:
         if plan.rows is None:
@@ -262,7 +267,7 @@ def _blocks_to_gather(call: Call) -> SmallBlocks | None:
         else:
             return None
         cost = 0.4 * cost + 0.6 * pair_cost(plan.rows.block[1]) if is_backward else cost
-        is_worthwhile = plan.fill is not None and cost * plan.fill.of_tiles <= WORTHWHILE
+        is_worthwhile = fill is not None and cost * fill <= WORTHWHILE
         if on_tiles and not (is_worthwhile or call.is_latent):
             return None
         blocks = SmallBlocks(plan.rows)
