@@ -247,7 +247,7 @@ def _notes(chosen: Route, kept: int | None, computed: int) -> Iterator[str]:
         yield "With no query_offset, this pattern would run as gathered blocks, which is faster."
     if call.platform == "cuda" and call.options.needs_nvrtc:
         yield "NVRTC compiles these kernels at their first call, and they are then cached on disk."
-    if kept and call.queries >= TILE and computed > 4 * kept:
+    if kept and call.queries >= TILE and computed > 4 * kept and chosen.way != "reordered tiles":
         yield (
             f"Only {kept / computed:.1%} of the computed pairs are kept. Order the tokens so "
             "that kept pairs lie together, or build the pattern from jsa.masks, whose structure "
