@@ -9,6 +9,7 @@ import pytest
 from oracle import (
     assert_as_accurate,
     assert_conforms,
+    assert_near,
     coin_flips,
     count_listed,
     exact_results,
@@ -17,11 +18,13 @@ from oracle import (
     normal,
     plain_results,
     results_of,
+    way_of,
 )
 
 import jax_sparse_attn as jsa
-from jax_sparse_attn import BlockPattern, TopKPattern, masks
+from jax_sparse_attn import BlockPattern, CSRPattern, TopKPattern, masks
 from jax_sparse_attn._backends import route
+from jax_sparse_attn._plans import reorder
 from jax_sparse_attn._plans.engines import cached_plan
 from jax_sparse_attn._plans.tile_blocks import touched_blocks
 
@@ -118,6 +121,106 @@ def assert_like_plain_xla(mask, shape, dtype, tolerance):
 
 def test_reordered_parts_take_keywords(kernels):
     assert_like_plain_xla(*REORDERED["strided, wide"], "float32", 1e-5)
+
+
+def nearest(shape=(2000, 2000), count=60):
+    """Each query's nearest keys, among random points of a square."""
+    queries, keys = (np.random.default_rng(0).random((n, 2)) @ [1, 1j] for n in shape)
+    return np.argpartition(abs(queries[:, None] - keys), count)[:, :count]
+
+
+def flags_of(lists, keys):
+    """`[..., T, S]`, for lists with no repeats."""
+    kept = np.zeros((*lists.shape[:-1], keys + 1), bool)
+    np.put_along_axis(kept, lists, True, axis=-1)
+    return kept[..., :keys]
+
+
+def mesh(shape=(2000, 2000)):
+    return flags_of(nearest(shape), shape[1])
+
+
+def shuffled(kept):
+    rng = np.random.default_rng(1)
+    return kept[rng.permutation(len(kept))][:, rng.permutation(kept.shape[1])]
+
+
+def mesh_with_hubs_and_isolated_nodes():
+    kept = np.pad(mesh(), (0, 300))
+    kept[7, :2000] = kept[:2000, 11] = True
+    return shuffled(kept)
+
+
+def communities():
+    labels = np.repeat(np.arange(12), np.arange(70, 190, 10))
+    return shuffled((labels[:, None] == labels) & coin_flips(0, (len(labels),) * 2, 0.4))
+
+
+GRAPHS = {
+    "mesh": mesh,
+    "bipartite": partial(mesh, (2500, 1700)),
+    "hubs and isolated nodes": mesh_with_hubs_and_isolated_nodes,
+    "communities": communities,
+    "directed chain": lambda: shuffled(masks.window(50).to_dense((2000, 2000))),
+}
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_clusters_keep_each_edge_once_in_few_tiles(name):
+    kept = GRAPHS[name]()
+    pattern = CSRPattern.from_dense(kept)
+    assert way_of(pattern) == way_of(pattern, "sm_90", "bfloat16") == "reordered tiles"
+    (part,) = jax.device_get(pattern._plan.shortcuts.parts)
+    assert np.array_equal(np.sort(pairs_of(part, kept.shape)), np.flatnonzero(kept))
+    assert part.tiles.max_tiles < 0.5 * np.prod(part.tiles.lines)
+
+
+def test_graphs_that_cannot_gain_are_not_searched_for_clusters(monkeypatch):
+    monkeypatch.setattr(reorder, "clustered_orders", lambda *_: pytest.fail("searched"))
+    for kept in (coin_flips(0, (2000, 2000), x) for x in (0.01, 0.2)):
+        CSRPattern.from_dense(kept)
+    CSRPattern.from_mask(masks.window(50), (2000, 2000))
+    lists = nearest()
+    lists[700, 0] = lists[700, -1]
+    assert way_of(TopKPattern(lists, 2000)) == "rows"
+
+
+def test_examples_with_different_graphs_keep_their_order():
+    pattern = CSRPattern.from_dense(np.stack([mesh(), shuffled(mesh()), shuffled(mesh().T)]))
+    assert not pattern._plan.shortcuts.parts
+
+
+def test_clusters_leave_lists_that_many_heads_share_to_the_gathering_kernels():
+    pattern = TopKPattern(nearest(), 2000)
+    for heads, way in ((2, "reordered tiles"), (64, "gathered blocks")):
+        q, k = (jax.ShapeDtypeStruct((1, 2000, n, 64), "bfloat16") for n in (heads, 1))
+        assert jsa.explain(q, k, k, pattern, device="sm_90").route.startswith(way)
+
+
+def test_clusters_conform_with_a_padded_graph_for_each_head(kernels):
+    lists = np.stack([nearest((1500, 1900))] * 2)[None]
+    lists[0, 0, :, ::3] = lists[0, :, 200:400] = -1
+    pattern, inputs = TopKPattern(lists, 1900), make_inputs("float32", 1500, 1900, D=16)
+    assert way_of(pattern) == "reordered tiles"
+    kept = flags_of(lists, 1900) & np.tri(1500, 1900, dtype=bool)
+    assert_conforms(kernels, inputs, kept, pattern, is_causal=True)
+
+
+def test_clusters_keep_positions_and_edge_values_in_the_given_order(kernels, tmp_path):
+    edges = np.random.default_rng(0).permutation(np.argwhere(mesh()))
+    jsa.save(tmp_path / "graph", CSRPattern.from_coo(*edges.T, (2000, 2000)))
+    pattern, (q, k, v, *_) = jsa.load(tmp_path / "graph"), make_inputs("bfloat16", 2000, D=16)
+    by_position = {
+        "query_offset": 40,
+        "key_mask": coin_flips(0, (1, 2000), 0.9),
+        "score_mod": lambda score, b, h, i, j: score + (i % 7) * (j % 5) / 8,
+        "mask_mod": lambda b, h, i, j: (i + 2 * j) % 11 > 0,
+    }
+    by_edge = {"sparse_bias": normal(0, len(edges))}
+    for way, keywords in (("reordered tiles", by_position), ("rows", by_edge)):
+        assert jsa.explain(q, k, v, pattern, **keywords).route.startswith(way)
+        attend = (partial(x, **keywords) for x in (kernels.attention, jsa.reference.attention))
+        assert_near(*(jax.jit(x)(q, k, v, pattern) for x in attend), "bfloat16")
 
 
 LONG_LINES = (

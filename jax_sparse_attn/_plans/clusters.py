@@ -44,7 +44,7 @@ def shared_keys(by_query: RowLists, by_key: RowLists) -> float:
         owners, listed = entries_of(by_query, pair)
         in_both = np.count_nonzero(np.diff(np.sort(listed)) == 0)
         shares.append((in_both - 1) / max(int(owners.searchsorted(1)) - 1, 1))
-    return float(np.mean(shares or [0]))
+    return float(np.mean(shares)) if shares else 0.0
 
 
 def clustered_orders(by_query: RowLists, by_key: RowLists) -> Orders:
@@ -81,9 +81,11 @@ class _Side:
     def sample(self, other: "_Side", nodes: Ints, count: int, rng: np.random.Generator) -> Ints:
         """`[count, nodes]`: neighbours from all along each list, or else the node itself."""
         lines = nodes - self._first
-        shares = (np.arange(count)[:, None] + rng.random(len(lines))) / count
-        entries = self._lists.offsets[lines] + (shares * self._degrees[lines]).astype(np.intp)
-        found = self._lists.indices.take(entries, mode="clip").astype(np.intp)
+        strides = self._degrees[lines] / count
+        firsts = self._lists.offsets[lines] + strides * rng.random(len(lines))
+        # Node by node, so that the lists are read in order.
+        entries = (firsts[:, None] + strides[:, None] * np.arange(count)).astype(np.intp)
+        found = self._lists.indices.take(entries, mode="clip").T.astype(np.intp, order="C")
         is_usable = self._is_usable[lines] & other._is_usable.take(found)
         return np.where(is_usable, other._first + found, nodes)
 

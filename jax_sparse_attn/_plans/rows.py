@@ -24,6 +24,8 @@ _ENOUGH_PIECES = 32768
 _SHORTEST_PIECE = 256
 # Long lists are planned so many entries at a time, which keeps the temporary arrays in cache.
 ENTRIES_PER_STEP = 2**16
+# From this length on, copying a line as a slice is quicker than gathering its entries.
+_WORTH_A_SLICE = 256
 _ALIGNMENT = 64  # of XLA's buffers on the CPU, in bytes
 
 
@@ -149,12 +151,14 @@ def entry_lines(lists: RowLists) -> Any:
 
 def entries_of(lists: RowLists, lines: Ints) -> tuple[Ints, Ints]:
     """For each entry of these lines of a concrete matrix: which of them it is in, and its index."""
-    starts = lists.offsets[lines]
-    counts = lists.offsets[lines + 1] - starts
+    starts, stops = lists.offsets[lines], lists.offsets[lines + 1]
+    counts = stops - starts
     owners = np.arange(len(lines), dtype=np.int32).repeat(counts)
-    entries = (starts - counts.cumsum() + counts).repeat(counts)
-    entries += np.arange(len(entries))
-    indices = lists.indices.take(entries)
+    if len(owners) > _WORTH_A_SLICE * len(lines):
+        indices = np.concatenate([lists.indices[x] for x in map(slice, starts, stops)])
+    else:
+        shifts = (stops - counts.cumsum()).repeat(counts)
+        indices = lists.indices.take(shifts + np.arange(len(owners)))
     if indices.min(initial=0) >= 0:
         return owners, indices
     return owners[indices >= 0], indices[indices >= 0]
