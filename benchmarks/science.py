@@ -1,9 +1,10 @@
-"""Times forward mode, second derivatives and edge features, in float32.
+"""Times forward mode, second derivatives, meshes in any order and edge features, in float32.
 
 Results are checked first. On a GPU, times are the device's.
 """
 
 import argparse
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy.spatial import KDTree
 
 import jax_sparse_attn as jsa
 from jax_sparse_attn import masks
@@ -62,12 +64,28 @@ def all_orders(attend: Function, shape: tuple[int, ...], *fixed: Any) -> list[st
     return [f"{times[0]:.3g}", f"{times[1]:.3g}", *ratios]
 
 
-def nearest_on_a_sphere(tokens: int, count: int) -> jsa.TopKPattern:
-    """Of points in random order."""
-    (points,) = normal(2, (tokens, 3))
-    points /= jnp.linalg.norm(points, axis=-1, keepdims=True)
-    chosen = jsa.select_keys(points[:, None], points[:, None], count, precision="highest")
-    return jsa.TopKPattern(np.asarray(chosen[0]), tokens)
+def nearest_on_a_sphere(nodes: int, count: int) -> np.ndarray:
+    """`[nodes, count]`, among random points in random order."""
+    points = np.random.default_rng(0).standard_normal((nodes, 3))
+    points /= np.linalg.norm(points, axis=-1, keepdims=True)
+    return np.sort(KDTree(points).query(points, count, workers=-1)[1]).astype(np.int32)
+
+
+def shuffled_mesh(nodes: int, count: int) -> list[str]:
+    """A dynamic pattern is never reordered."""
+    lists, seconds = nearest_on_a_sphere(nodes, count), []
+    arguments = np.arange(nodes + 1) * count, lists.ravel(), (nodes, nodes)
+    for _ in range(3):
+        start = time.perf_counter()
+        planned = jax.block_until_ready(jsa.CSRPattern(*arguments))
+        seconds.append(time.perf_counter() - start)
+    x, patterns = normal(0, *[(1, nodes, 2, 64)] * 3), [planned]
+    patterns.append(jsa.CSRPattern(*arguments, dynamic=True))
+    calls = [compiled(jsa.attention, *x, pattern) for pattern in patterns]
+    require(are_close(calls[0](), calls[1]()), "a reordered mesh")
+    fill = lists.size * 2 / jsa.explain(*x, planned).computed_pairs
+    times = (f"{ms:.3g}" for ms in milliseconds(calls))
+    return [f"{nodes:,} x {count}", f"{np.median(seconds):.2f}", f"{fill:.0%}", *times]
 
 
 def transformer_conv() -> list[str]:
@@ -104,8 +122,9 @@ def transformer_conv() -> list[str]:
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     tokens = 16384 if jax.default_backend() == "gpu" else 4096
-    window, nearest = masks.window(255), nearest_on_a_sphere(4 * tokens, 32)
-    shape, of_graph = (1, tokens, 8, 64), (1, 4 * tokens, 8, 32)
+    window, nodes = masks.window(255), 4 * tokens
+    nearest = jsa.TopKPattern(nearest_on_a_sphere(nodes, 32), nodes)
+    shape, of_graph = (1, tokens, 8, 64), (1, nodes, 8, 32)
     cases = {
         "causal": (partial(jsa.attention, is_causal=True), shape),
         "a window of 256": (jsa.attention, shape, window),
@@ -115,6 +134,9 @@ def main() -> None:
     }
     header = ["forward, ms", "gradient, ms", "`jvp`", "`jvp` of `grad`", "`grad` of `grad`"]
     print_markdown(["case", *header], [[name, *all_orders(*x)] for name, x in cases.items()])
+    header = ["nodes x edges", "planning, s", "fill", "forward, ms", "in the given order, ms"]
+    meshes = (10242, 800), (40962, 800), (163842, 800), (163842, 100)
+    print_markdown(header, [shuffled_mesh(*x) for x in meshes])
     header = ["gradient of", "ours, ms", "segment sums, ms", "ratio"]
     print_markdown(header, [["TransformerConv", *transformer_conv()]])
 
