@@ -1,4 +1,6 @@
 // The only CPU file that sees XLA: decodes a call and spreads its tasks over XLA's threads.
+#include <sys/mman.h>
+
 #include <atomic>
 #include <condition_variable>
 #include <cstdlib>
@@ -98,6 +100,21 @@ ffi::Error run_passes(ffi::ThreadPool& pool, const Params& p, Kernel kernel) {
   }
 }
 
+// XLA's large results are fresh memory. Faulting it in by small pages can take as long as a sparse
+// call's arithmetic.
+void ask_for_huge_pages([[maybe_unused]] ffi::RemainingRets results) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 1 << 21;
+  for (size_t i = 0; i < results.size(); ++i) {
+    const ffi::AnyBuffer buffer = **results.get<ffi::AnyBuffer>(i);
+    const auto start = reinterpret_cast<uintptr_t>(buffer.untyped_data());
+    const uintptr_t first = (start + kHugePage - 1) & -kHugePage;
+    const uintptr_t last = (start + buffer.size_bytes()) & -kHugePage;
+    if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+  }
+#endif
+}
+
 // On all threads, since a gradient for each entry is as large as anything that the call touches.
 ffi::Error clear(ffi::ThreadPool& pool, const ProgramReader::Sum& sum) {
   using Sum = ProgramReader::Sum;
@@ -123,6 +140,7 @@ ffi::Error attend(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remain
   AttentionCall call(operands, results, attributes);
   JSA_RETURN_IF_FAILED(call.decode(p));
   JSA_RETURN_IF_FAILED(find_kernels(attributes.kernels, kernels));
+  ask_for_huge_pages(results);
   for (const auto& sum : call.sums()) JSA_RETURN_IF_FAILED(clear(pool, sum));
   JSA_RETURN_IF_FAILED(run_passes(pool, p, kernels.*kKernel));
   for (const auto& sum : call.sums()) {

@@ -1,5 +1,7 @@
 """CSRPattern and TopKPattern: constructors, value layouts, and indices that arrive traced."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -56,6 +58,17 @@ def test_coo_keeps_the_order_given_and_counts_repeats(build):
     np.testing.assert_array_equal(dense, [[6, 0, 0, 2], [0, 0, 0, 0], [0, 5, 0, 0]])
     np.testing.assert_array_equal(pattern.take(dense), [5, 2, 0, 5, 0, 6])
     np.testing.assert_array_equal(pattern.to_dense(), dense != 0)
+
+
+@pytest.mark.parametrize("count", [2**15 - 1, 2**15, 2**15 + 1])
+def test_traced_coo_where_rows_times_entries_pass_31_bits(count):
+    rng, side = np.random.default_rng(0), 2**16 - 1
+    ends = np.stack([rng.choice([-1, 0, 7, side - 1], count), rng.integers(side, size=count)])
+    ends[0, -1] = -1
+    build = partial(CSRPattern.from_coo, shape=(side, side))
+    traced, concrete = jax.jit(build)(*ends), build(*ends)
+    np.testing.assert_array_equal(traced.indices, concrete.indices)
+    assert_coords(traced, *concrete.coords())
 
 
 @pytest.mark.parametrize("layout", ["csr", "coo", "csc", "lil", "dok", "bsr"])

@@ -29,7 +29,7 @@ from .tiles import TilePlan, plan_tiles, reshape_leading
 # Where forward with backward costs the same on both engines, from `benchmarks.engines`.
 _EVEN_FILL_GPU_16_BITS = {32: 0.034, 64: 0.023, 128: 0.018, 256: 0.024}  # by head size
 _EVEN_FILL_GPU_WIDE = 0.28
-_EVEN_FILL_CPU = 0.09
+_EVEN_FILL_CPU = 0.09  # a little lower, since rows lose more once the keys leave the cache
 
 # The CPU's tile kernels skip each part of this many queries by keys that keeps nothing.
 _CPU_CELL = (16, 8)

@@ -170,7 +170,13 @@ def compress(lines: Any, others: Any, num_lines: int) -> RowLists:
     def on_device(lines: Any, others: Any) -> RowLists:
         kept = (lines >= 0) & (others >= 0)
         lines, others = jnp.where(kept, lines, num_lines), jnp.where(kept, others, -1)
-        order = jnp.argsort(lines, stable=True).astype(np.int32)
+        if 0 < (count := len(lines)) <= np.iinfo(np.int32).max // (num_lines + 1):
+            # XLA sorts one array four times as fast as a pair of them.
+            order = (
+                jnp.sort(lines * count + jnp.arange(count, dtype=np.int32), stable=False) % count
+            )
+        else:
+            order = jnp.argsort(lines, stable=True).astype(np.int32)
         return RowLists(count_up_to(lines + 1, num_lines + 1), others[order], order)
 
     on_host = functools.partial(_compress_on_host, num_lines=num_lines)
