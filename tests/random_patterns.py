@@ -272,6 +272,18 @@ def reordered(form, data, leading, shape, dynamic):
     return of_rule(rule, repr(rule), shape)
 
 
+def clusters(form, data, leading, shape, dynamic):
+    """A shuffled ring, of which each matrix keeps other edges."""
+    length, (queries, keys) = form.one_of(40, 64), map(form.permutation, shape)
+    ring = keys[(queries[:, None] * shape[1] // shape[0] + np.arange(length)) % shape[1]]
+    lists = np.where(data.random((*leading, *ring.shape)) < 0.1, -1, ring).astype(np.int32)
+    return Drawn(
+        f"TopKPattern of {length} neighbours in a shuffled ring",
+        lambda: TopKPattern(lists, shape[1]),
+        count_lists(lists, shape[1]),
+    )
+
+
 def small_blocks(form, data, leading, shape, dynamic):
     size = form.one_of((16, 16), (32, 32), (64, 64), (128, 16), (32, 64))
     rule = form.one_of(None, masks.window(900, 700))
@@ -311,6 +323,7 @@ KINDS = {
     "grouped top-k": Kind(grouped_top_k, 5),
     "union": Kind(union, 8, False),
     "reordered": Kind(reordered, 3, False, False, (3000, 3600)),
+    "clusters": Kind(clusters, 3, True, False, (1700, 2100)),
     "small blocks": Kind(small_blocks, 4, True, False, (900, 1300)),
     "long lines": Kind(long_lines, 2, False, False, (5500, 5900), ("gpu",)),
 }
