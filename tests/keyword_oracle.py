@@ -281,6 +281,9 @@ class Oracle:
     def _scores(self):
         self.products = self.dot(self.q, self.k)
         scores, noise = self.scale * self.products.value, abs(self.scale) * self.products.noise
+        if abs(self.scale) < 2**-8 and self.units.underflow > 1e-20:
+            # In float16, the query takes all but about 2^-8 of a traced scale, and may underflow.
+            noise = noise + 2**-7 * self.units.underflow * np.sqrt(squares(self.k)).mT
         self.cap_slope = Estimate(1.0, 0.0)
         if cap := self.given.get("softcap"):
             tanh = np.tanh(scores / cap)

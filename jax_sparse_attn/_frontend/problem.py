@@ -254,7 +254,8 @@ def _fold_scale(query: jax.Array, scale: float) -> tuple[jax.Array, float]:
 def take_out_scale(query: jax.Array, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The same for a traced scale.
 
-    The query's factor is a power of two, so it rounds nothing, yet it carries every derivative.
+    The query's factor is a power of two, so it rounds only subnormal numbers, yet it carries every
+    derivative.
     """
     fixed = jax.lax.stop_gradient(scale)
     # The scale's gradient comes from the query's, which must not leave float16's narrow range.
