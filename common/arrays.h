@@ -150,18 +150,18 @@ struct TileLists : Matrices {
   const int32_t* offsets;
   const Run* runs;
   Table bits;  // a row for each slot
-  int num_lines, num_runs;
+  int num_block_rows, num_runs;
 };
 
 // The same for a plan by rows; see jax_sparse_attn/_plans/rows.py. An entry is a block of
-// 2^own_shift by 2^other_shift pairs, and a line here is a line of blocks.
+// 2^own_shift by 2^other_shift pairs, and a block row here is a block row of blocks.
 struct RowLists : Matrices {
   const int32_t* offsets;
   const int32_t* indices;
   const int32_t* places;  // null if the entries are in the order of the value layout
   const int32_t* slots;   // null if every block keeps all of its pairs
   const uint32_t* bits;
-  int num_lines, num_entries, num_slots;
+  int num_block_rows, num_entries, num_slots;
   int own_tokens, other_tokens, own_shift, other_shift;
   Axis own;
 
@@ -170,7 +170,7 @@ struct RowLists : Matrices {
   // Whether a block's rows are made of runs of eight pairs.
   JSA_INLINE bool have_runs() const { return (own == Axis::kQuery ? other_shift : own_shift) >= 3; }
   JSA_INLINE int words_per_block() const { return ceil_div(1 << block_shift(), 32); }
-  JSA_INLINE int padded_tokens() const { return num_lines << own_shift; }
+  JSA_INLINE int padded_tokens() const { return num_block_rows << own_shift; }
 };
 
 // One bit for each block of 2^row_shift owned by 2^column_shift streamed tokens, 32 to a column.

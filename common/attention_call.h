@@ -32,8 +32,8 @@ struct AttentionAttributes {
   int32_t head_size, hopper_head_size;
   std::string_view to_compile,
       hopper_to_compile;                     // the kernels for the program: see cuda/compiled.h
-  int32_t splits, query_pieces, key_pieces;  // see params.h and cuda/launch.h
-  int32_t heavy_queries, heavy_keys;         // see LineOrder
+  int32_t splits, query_chunks, key_chunks;  // see params.h and cuda/launch.h
+  int32_t heavy_queries, heavy_keys;         // see BlockRowOrder
 };
 
 class AttentionCall : public CallBuffers {
@@ -180,9 +180,9 @@ class AttentionCall : public CallBuffers {
     }
   }
 
-  void read_gathering(LineOrder& order, Problem& p, const RowLists& lists, int heavy) {
-    require(heavy >= 0 && heavy <= lists.num_lines, "the heavy lines");
-    order = {optional(sided("lines", lists.own), ffi::S32, p, 1, lists.num_lines), heavy};
+  void read_gathering(BlockRowOrder& order, Problem& p, const RowLists& lists, int heavy) {
+    require(heavy >= 0 && heavy <= lists.num_block_rows, "the heavy block rows");
+    order = {optional(sided("block_rows", lists.own), ffi::S32, p, 1, lists.num_block_rows), heavy};
     const Table& indices = side(p, lists.own).indices =
         optional(sided("indices", lists.own), ffi::S32, p, 1, lists.num_entries);
     require(bool{indices} == p.masking.any_arrays(), "the masked indices");
@@ -235,14 +235,14 @@ class AttentionCall : public CallBuffers {
     p.value_is_key = attributes_.value_is_key;
     p.splits = attributes_.splits;
     require(p.splits > 0 && p.splits <= 1024 && !(p.splits & (p.splits - 1)), "the splits");
-    require_few_lines(p);
+    require_few_block_rows(p);
     return !failed();
   }
 
-  void require_few_lines(const Problem& p) {
-    const int64_t lines = ceil_div(std::max(p.query.places(), p.key.places()), kTile);
-    require(int64_t{p.batch} * p.query.heads <= INT_MAX / 4 / lines,
-            "more than 2^29 lines of tiles");
+  void require_few_block_rows(const Problem& p) {
+    const int64_t block_rows = ceil_div(std::max(p.query.places(), p.key.places()), kTile);
+    require(int64_t{p.batch} * p.query.heads <= INT_MAX / 4 / block_rows,
+            "more than 2^29 block rows");
   }
 
   // A table has two rows: the tokens that operands are read from, and those that results go to.
@@ -265,11 +265,11 @@ class AttentionCall : public CallBuffers {
     read("query_addresses", attributes_.query_run, attributes_.query_run_stride,
          {&p.query, &p.out, &p.log_sum, &p.row_max});
     read("key_addresses", attributes_.key_run, attributes_.key_run_stride, {&p.key, &p.value});
-    require_few_lines(p);
+    require_few_block_rows(p);
     p.accumulates = accumulates_ = find(attributes_.operands, "earlier") >= 0;
   }
 
-  // With addresses, a result may have further tokens, for the copies of long lines.
+  // With addresses, a result may have further tokens, for the copies of long block rows.
   Tensor placed_result(size_t index, Tensor like, ffi::DataType type) {
     if (like.addresses) like.tokens = size(result(index), 0), like.addresses += like.num_addresses;
     like.accumulates = accumulates_;
@@ -367,10 +367,10 @@ class AttentionCall : public CallBuffers {
   void read_lists(TileLists& l, size_t first, Problem& p, Axis own) {
     const Buffer runs = operand(first + 2);
     const int64_t matrices = read_leading_axes(l, operand(first), p.query.heads);
-    l.num_lines = ceil_div((own == Axis::kQuery ? p.query : p.key).places(), kTile);
+    l.num_block_rows = ceil_div((own == Axis::kQuery ? p.query : p.key).places(), kTile);
     l.num_runs = size(runs, 1);
-    l.order = words<int32_t>(operand(first), matrices, l.num_lines);
-    l.offsets = words<int32_t>(operand(first + 1), matrices, l.num_lines + 1);
+    l.order = words<int32_t>(operand(first), matrices, l.num_block_rows);
+    l.offsets = words<int32_t>(operand(first + 1), matrices, l.num_block_rows + 1);
     l.runs = words<Run>(runs, matrices, l.num_runs);
     l.bits = table(operand(first + 3), ffi::U32, p.query.heads);
     require(l.bits.columns == kTile * kWordsPerRow, "the plan's bit masks");
@@ -416,5 +416,5 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(
     JSA_MEMBER(AttentionAttributes, hopper_key_kernels), JSA_MEMBER(AttentionAttributes, head_size),
     JSA_MEMBER(AttentionAttributes, hopper_head_size), JSA_MEMBER(AttentionAttributes, to_compile),
     JSA_MEMBER(AttentionAttributes, hopper_to_compile), JSA_MEMBER(AttentionAttributes, splits),
-    JSA_MEMBER(AttentionAttributes, query_pieces), JSA_MEMBER(AttentionAttributes, key_pieces),
+    JSA_MEMBER(AttentionAttributes, query_chunks), JSA_MEMBER(AttentionAttributes, key_chunks),
     JSA_MEMBER(AttentionAttributes, heavy_queries), JSA_MEMBER(AttentionAttributes, heavy_keys));

@@ -7,11 +7,11 @@ namespace jsa {
 
 enum class PageType { kAsQuery, kFloat8, kInt8 };
 
-// Adjacent queries of one sequence, in one line of the pattern.
+// Adjacent queries of one sequence, in one block row of the pattern.
 struct WorkItem {
   int32_t first, count;
   int32_t sequence, position, length;  // the position is the first query's
-  int32_t line;
+  int32_t block_row;
 };
 
 // The tokens of `key` and `value` are slots: the places in all pages.

@@ -123,23 +123,23 @@ struct SecondOrder {
 
 struct SecondOrderParams : BackwardParams, SecondOrder {};
 
-// For the gathering kernels, and optional: the lines, longest first, and how many are far longer
-// than the rest.
-struct LineOrder {
-  Table lines;
+// For the gathering kernels, and optional: the block rows, longest first, and how many are far
+// longer than the rest.
+struct BlockRowOrder {
+  Table block_rows;
   int heavy;
 };
 
 struct RowParams : Problem {
   RowLists by_query, by_key;  // the latter only where a kernel reads them
   bool gathers_queries;       // see cuda/gathered/entries.cuh
-  LineOrder query_order;
+  BlockRowOrder query_order;
   // If positive, the forward pass only renews log_sum and row_max, where |row_max| is above this.
   float renews_above;
 };
 
 struct RowBackwardParams : RowParams, Gradients {
-  LineOrder key_order;
+  BlockRowOrder key_order;
   // What the pass by query leaves for the other: row_max, log_sum, delta and a spare number.
   Tensor totals;
   bool
@@ -166,7 +166,7 @@ struct StepParams {
 struct TransposeParams {
   RowLists lists;
   int64_t matrices;
-  int num_lines;
+  int num_block_rows;
   int32_t *offsets, *indices, *places;
 };
 

@@ -9,8 +9,8 @@ struct PairRange {
   int begin, end;
 };
 
-// One matrix, by query or by key. A token's pairs are numbered through the blocks of its line, so
-// with blocks of one pair the numbers are those of the entries. Without kBlocks, they must be.
+// One matrix, by query or by key. A token's pairs are numbered through the blocks of its block row,
+// so with blocks of one pair the numbers are those of the entries. Without kBlocks, they must be.
 template <bool kBlocks = true>
 class RowWalk {
  public:
@@ -24,33 +24,35 @@ class RowWalk {
   JSA_INLINE RowWalk(const RowLists& lists, int64_t matrix)
       : lists_(lists),
         matrix_(matrix),
-        offsets_(lists.offsets + matrix * (lists.num_lines + 1)),
+        offsets_(lists.offsets + matrix * (lists.num_block_rows + 1)),
         indices_(lists.indices + matrix * lists.num_entries) {}
 
-  JSA_INLINE int offset(int line) const { return within(offsets_[line], lists_.num_entries); }
+  JSA_INLINE int offset(int block_row) const {
+    return within(offsets_[block_row], lists_.num_entries);
+  }
 
   // None for a negative token.
   JSA_INLINE PairRange pairs(int token) const {
     if (kBlocks && token < 0) return {0, 0};
-    const int line = token >> own_shift(), begin = offset(line);
-    return {begin << other_shift(), greater(offset(line + 1), begin) << other_shift()};
+    const int block_row = token >> own_shift(), begin = offset(block_row);
+    return {begin << other_shift(), greater(offset(block_row + 1), begin) << other_shift()};
   }
 
-  // The last line that starts at or before `entry`.
-  JSA_INLINE int line_of(int entry) const {
-    int line = 0;
-    for (int above = lists_.num_lines; above - line > 1;) {
-      const int middle = line + (above - line) / 2;
-      (offsets_[middle] <= entry ? line : above) = middle;
+  // The last block row that starts at or before `entry`.
+  JSA_INLINE int block_row_of(int entry) const {
+    int block_row = 0;
+    for (int above = lists_.num_block_rows; above - block_row > 1;) {
+      const int middle = block_row + (above - block_row) / 2;
+      (offsets_[middle] <= entry ? block_row : above) = middle;
     }
-    return line;
+    return block_row;
   }
 
-  // The same, at once where all lines are equally long, as top-k lists are.
-  JSA_INLINE int line_near(int entry) const {
-    const int guess =
-        lesser(entry / greater(lists_.num_entries / lists_.num_lines, 1), lists_.num_lines - 1);
-    return offsets_[guess] <= entry && entry < offsets_[guess + 1] ? guess : line_of(entry);
+  // The same, at once where all block rows are equally long, as top-k lists are.
+  JSA_INLINE int block_row_near(int entry) const {
+    const int guess = lesser(entry / greater(lists_.num_entries / lists_.num_block_rows, 1),
+                             lists_.num_block_rows - 1);
+    return offsets_[guess] <= entry && entry < offsets_[guess + 1] ? guess : block_row_of(entry);
   }
 
   JSA_INLINE Pair pair(int token, int number) const {
@@ -90,21 +92,22 @@ class RowWalk {
     return kept_bits(first.place) & ((1u << lesser(lists_.other_tokens - first.token, 8)) - 1);
   }
 
-  // Calls `visit(place)` for a share of the places of the entries that no line covers.
+  // Calls `visit(place)` for a share of the places of the entries that no block row covers.
   template <typename Visit>
   JSA_INLINE void for_each_uncovered(int64_t share, int64_t shares, Visit visit) const {
     const int shift = own_shift() + other_shift(), first = offset(0);
-    const int covered = greater(offset(lists_.num_lines) - first, 0);
+    const int covered = greater(offset(lists_.num_block_rows) - first, 0);
     for (int64_t i = share; i < int64_t{lists_.num_entries - covered} << shift; i += shares) {
       const int entry = (i >> shift) + (i >> shift < first ? 0 : covered);
       visit(int64_t{place_of(entry)} << shift | (i & ((1 << shift) - 1)));
     }
   }
 
-  // The entry's line on the other axis, or `other_lines` for padding.
-  JSA_INLINE int other_line(int entry, int other_lines) const {
-    const bool covered = offset(0) <= entry && entry < offset(lists_.num_lines);
-    return covered && checked(indices_[entry], other_lines) >= 0 ? indices_[entry] : other_lines;
+  // The entry's block row on the other axis, or `other_block_rows` for padding.
+  JSA_INLINE int block_column(int entry, int other_block_rows) const {
+    const bool covered = offset(0) <= entry && entry < offset(lists_.num_block_rows);
+    return covered && checked(indices_[entry], other_block_rows) >= 0 ? indices_[entry]
+                                                                      : other_block_rows;
   }
 
   JSA_INLINE int place_of(int entry) const {

@@ -28,10 +28,10 @@ class RowResult {
       : factor(p.scores.boost), row_max_(top), total_(total) {
     if (const Real sink = sink_of<Real>(p, batch, head); sink != -INFINITY) join(sink, 0);
     if (p.out.accumulates) {
-      earlier_share = join(*p.row_max.result_row<Real>(batch, token, head),
-                           *p.log_sum.result_row<Real>(batch, token, head));
+      earlier_factor = join(*p.row_max.result_row<Real>(batch, token, head),
+                            *p.log_sum.result_row<Real>(batch, token, head));
     }
-    if (total_ != 0) factor /= total_, earlier_share /= total_;
+    if (total_ != 0) factor /= total_, earlier_factor /= total_;
   }
 
   JSA_INLINE void store_statistics(const Problem& p, int batch, int token, int head) const {
@@ -40,8 +40,8 @@ class RowResult {
         total_ == 0 ? kLowest<Real> : Real(log(total_));
   }
 
-  Real factor;             // for the weighted values
-  Real earlier_share = 0;  // for what `out` holds
+  Real factor;              // for the weighted values
+  Real earlier_factor = 0;  // for what `out` holds
 
  private:
   // Returns the other softmax's sum, relative to the new maximum.

@@ -9,7 +9,7 @@ struct StepAttributes {
   double scale;
   bool by_key;
   int32_t queries, keys, block_queries, block_keys;
-  int32_t pieces;  // see cuda/launch.h
+  int32_t chunks;  // see cuda/launch.h
   std::string_view kernels, forms;
 };
 
@@ -48,11 +48,11 @@ class StepCall : public CallBuffers {
     const int batch = begin(kRowListArrays, 3, /*trailing_rank=*/2);
     if (failed()) return error();
     const int heads = size(result(0), 0);
-    p.num_lines = size(result(0), 1) - 1;
-    p.lists = row_lists(0, Axis::kQuery, {size(operand(0), 1) - 1, p.num_lines, 1, 1}, heads);
+    p.num_block_rows = size(result(0), 1) - 1;
+    p.lists = row_lists(0, Axis::kQuery, {size(operand(0), 1) - 1, p.num_block_rows, 1, 1}, heads);
     require(p.lists.batch.identity && p.lists.heads == heads, "the leading axes");
     p.matrices = int64_t{batch} * heads;
-    p.offsets = words<int32_t>(result(0), p.matrices, p.num_lines + 1);
+    p.offsets = words<int32_t>(result(0), p.matrices, p.num_block_rows + 1);
     p.indices = words<int32_t>(result(1), p.matrices, p.lists.num_entries);
     p.places = words<int32_t>(result(2), p.matrices, p.lists.num_entries);
     return error();
@@ -65,7 +65,7 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(
     jsa::StepAttributes, JSA_MEMBER(StepAttributes, scale), JSA_MEMBER(StepAttributes, by_key),
     JSA_MEMBER(StepAttributes, queries), JSA_MEMBER(StepAttributes, keys),
     JSA_MEMBER(StepAttributes, block_queries), JSA_MEMBER(StepAttributes, block_keys),
-    JSA_MEMBER(StepAttributes, pieces), JSA_MEMBER(StepAttributes, kernels),
+    JSA_MEMBER(StepAttributes, chunks), JSA_MEMBER(StepAttributes, kernels),
     JSA_MEMBER(StepAttributes, forms));
 XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jsa::TransposeAttributes,
                                       JSA_MEMBER(TransposeAttributes, forms));

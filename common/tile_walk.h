@@ -1,4 +1,4 @@
-// Reads a plan: which tiles a line meets, and which pairs each of them keeps.
+// Reads a plan: which tiles a block row meets, and which pairs each of them keeps.
 // Every index is clamped, so that no plan can make a kernel leave its buffers.
 #pragma once
 
@@ -18,23 +18,23 @@ struct TileMask {
   JSA_INLINE bool partial() const { return plan_bits || masked(); }
 };
 
-// The line with the rank-th longest list.
-JSA_INLINE int line_by_rank(const TileLists& lists, int batch, int query_head, int rank) {
-  const int line = lists.order[lists.matrix(batch, query_head) * lists.num_lines + rank];
-  return lesser(greater(line, 0), lists.num_lines - 1);
+// The block row with the rank-th longest list.
+JSA_INLINE int block_row_by_rank(const TileLists& lists, int batch, int query_head, int rank) {
+  const int block_row = lists.order[lists.matrix(batch, query_head) * lists.num_block_rows + rank];
+  return lesser(greater(block_row, 0), lists.num_block_rows - 1);
 }
 
-// The tiles of one line, less those that the masking empties. They come in rising order, or in
+// The tiles of one block row, less those that the masking empties. They come in rising order, or in
 // falling order for a bias such as ALiBi: a softmax that meets the nearest keys first keeps its
 // maximum.
 template <Axis kOwn>
 class TileWalk {
  public:
   JSA_INLINE TileWalk(const AttentionParams& p, const TileLists& lists, int batch, int query_head,
-                      int line)
-      : p_(&p), line_(line), num_slots_(lists.bits.rows), split_(batch & (p.splits - 1)) {
+                      int block_row)
+      : p_(&p), block_row_(block_row), num_slots_(lists.bits.rows), split_(batch & (p.splits - 1)) {
     const int64_t matrix = lists.matrix(batch, query_head);
-    const int32_t* offsets = lists.offsets + matrix * (lists.num_lines + 1) + line;
+    const int32_t* offsets = lists.offsets + matrix * (lists.num_block_rows + 1) + block_row;
     const int first_run = lesser(greater(offsets[0], 0), lists.num_runs);
     run_ = lists.runs + matrix * lists.num_runs + first_run;
     runs_left_ = lesser(greater(offsets[1], 0), lists.num_runs) - first_run;
@@ -60,7 +60,7 @@ class TileWalk {
 
     constexpr int kTileWords = kTile * kWordsPerRow;
     mask.plan_bits = slot_ < 0 ? nullptr : bits_ + int64_t{slot_} * kTileWords;
-    mask.diagonal = p_->masking.is_causal && tile == line_;
+    mask.diagonal = p_->masking.is_causal && tile == block_row_;
     mask.by_pair = code != kWhole;
     if (code < kWhole && slot_ < 0 && p_->masking.quarter_bits) {
       mask.plan_bits = p_->masking.quarter_bits + code * kTileWords;
@@ -75,9 +75,9 @@ class TileWalk {
   JSA_INLINE void start_run(Run run) {
     const bool is_causal = p_->masking.is_causal;
     int limit = ceil_div((kOwn == Axis::kQuery ? p_->key : p_->query).places(), kTile);
-    if (is_causal && kOwn == Axis::kQuery) limit = lesser(limit, line_ + 1);
+    if (is_causal && kOwn == Axis::kQuery) limit = lesser(limit, block_row_ + 1);
     const int first = lesser(greater(run.first, 0), limit);
-    next_ = is_causal && kOwn == Axis::kKey ? greater(first, line_) : first;
+    next_ = is_causal && kOwn == Axis::kKey ? greater(first, block_row_) : first;
     next_ += (split_ - next_) & (p_->splits - 1);
     int count = lesser(greater(run.count, 0), limit - first);
     if (codes_) {
@@ -119,7 +119,7 @@ class TileWalk {
   const Run* run_;
   const uint32_t* bits_;
   const uint8_t* codes_ = nullptr;
-  int line_, num_slots_, split_, runs_left_;
+  int block_row_, num_slots_, split_, runs_left_;
   int next_ = 0, end_ = 0, mirror_ = 0, slot_ = 0, to_number_ = 0;
 };
 

@@ -179,11 +179,11 @@ class CallBuffers {
       std::swap(l.own_shift, l.other_shift);
     }
     const int64_t matrices = read_leading_axes(l, operand(first), heads);
-    l.num_lines = ceil_div(l.own_tokens, 1 << l.own_shift);
+    l.num_block_rows = ceil_div(l.own_tokens, 1 << l.own_shift);
     l.num_entries = size(operand(first + 1), 1);
     require(l.num_entries > 0 && int64_t{l.num_entries} << l.other_shift <= kLongest,
             "the number of entries");
-    l.offsets = words<int32_t>(operand(first), matrices, l.num_lines + 1);
+    l.offsets = words<int32_t>(operand(first), matrices, l.num_block_rows + 1);
     l.indices = words<int32_t>(operand(first + 1), matrices, l.num_entries);
     if (operand(first + 2).element_count()) {
       l.places = words<int32_t>(operand(first + 2), matrices, l.num_entries);

@@ -23,16 +23,16 @@ class Arena {
   size_t used_ = 0;
 };
 
-// Tasks that run a Pass on each of its lines.
+// Tasks that run a Pass on each owner of results: a token, or a tile of tokens.
 template <typename Pass, typename Params>
-Tasks<Params> line_tasks(const Params& p) {
+Tasks<Params> owner_tasks(const Params& p) {
   Arena arena;
   Pass{p, arena};
-  return {Pass::lines(p).count_tasks(), arena.used(),
+  return {Pass::owners(p).count_tasks(), arena.used(),
           [](const Params& p, int64_t task, void* scratch) {
             Arena arena(scratch);
             Pass pass(p, arena);
-            Pass::lines(p).for_each(task, [&](auto line) { pass.run(p, line); });
+            Pass::owners(p).for_each(task, [&](auto owner) { pass.run(p, owner); });
           }};
 }
 

@@ -2,7 +2,7 @@
 //
 // Where there are enough key heads to keep the threads busy, a task is a whole key head: it walks
 // the plan by key, and sums the queries' gradient on the way, in five products a tile. Otherwise
-// each line of tiles is a task, by key and again by query, which takes seven.
+// each block row is a task, by key and again by query, which takes seven.
 #pragma once
 
 #include "cpu/packing.h"
@@ -17,12 +17,12 @@ class Backward {
  public:
   static Tasks<BackwardParams> tasks(const BackwardParams& p, int threads) {
     const int64_t key_heads = int64_t{p.batch} * p.key.heads;
-    const int64_t query_lines = int64_t{p.batch} * p.query.heads * p.by_query.num_lines;
-    if (p.only_measures) return tasks</*kWholeHeads=*/false>(p, query_lines);
+    const int64_t query_block_rows = int64_t{p.batch} * p.query.heads * p.by_query.num_block_rows;
+    if (p.only_measures) return tasks</*kWholeHeads=*/false>(p, query_block_rows);
     if (5 * ceil_div<int64_t>(key_heads, threads) * threads <= 7 * key_heads) {
       return tasks</*kWholeHeads=*/true>(p, key_heads);
     }
-    return tasks</*kWholeHeads=*/false>(p, key_heads * p.by_key.num_lines + query_lines);
+    return tasks</*kWholeHeads=*/false>(p, key_heads * p.by_key.num_block_rows + query_block_rows);
   }
 
  private:
@@ -33,7 +33,7 @@ class Backward {
     return {count, arena.used(), [](const BackwardParams& p, int64_t task, void* scratch) {
               Arena arena(scratch);
               Backward backward(p, arena, kWholeHeads);
-              kWholeHeads ? backward.run_head(task) : backward.run_line(task);
+              kWholeHeads ? backward.run_head(task) : backward.run_block_row(task);
             }};
   }
 
@@ -65,8 +65,8 @@ class Backward {
       read_totals({batch, 0, first_head + member}, places, int64_t{member} * places);
     }
     std::memset(d_query_, 0, num_rows_ * pitch_ * sizeof(Real));
-    for (int line = 0; line < p_.by_key.num_lines; ++line)
-      own_keys({batch, line * kTile, key_head});
+    for (int block_row = 0; block_row < p_.by_key.num_block_rows; ++block_row)
+      own_keys({batch, block_row * kTile, key_head});
 
     const Real* sums = d_query_;
     const Real scale = scale_of<Real>(p_, batch);
@@ -78,17 +78,19 @@ class Backward {
     }
   }
 
-  void run_line(int64_t task) {
+  void run_block_row(int64_t task) {
     const int64_t key_tasks =
-        p_.only_measures ? 0 : int64_t{p_.batch} * p_.key.heads * p_.by_key.num_lines;
+        p_.only_measures ? 0 : int64_t{p_.batch} * p_.key.heads * p_.by_key.num_block_rows;
     const bool by_key = task < key_tasks;
     const TileLists& lists = by_key ? p_.by_key : p_.by_query;
     const int heads = by_key ? p_.key.heads : p_.query.heads;
     if (!by_key) task -= key_tasks;
-    const int head = task / lists.num_lines % heads, batch = task / lists.num_lines / heads;
-    const int line =
-        line_by_rank(lists, batch, by_key ? head * group_ : head, task % lists.num_lines);
-    by_key ? own_keys({batch, line * kTile, head}) : own_queries({batch, line * kTile, head});
+    const int head = task / lists.num_block_rows % heads,
+              batch = task / lists.num_block_rows / heads;
+    const int block_row =
+        block_row_by_rank(lists, batch, by_key ? head * group_ : head, task % lists.num_block_rows);
+    by_key ? own_keys({batch, block_row * kTile, head})
+           : own_queries({batch, block_row * kTile, head});
   }
 
   void own_keys(TileOrigin keys) {

@@ -14,7 +14,7 @@ class Forward {
   static Tasks<AttentionParams> tasks(const AttentionParams& p) {
     Arena arena;
     Forward{p, arena};
-    return {int64_t{p.batch} * p.query.heads * p.by_query.num_lines, arena.used(),
+    return {int64_t{p.batch} * p.query.heads * p.by_query.num_block_rows, arena.used(),
             [](const AttentionParams& p, int64_t task, void* scratch) {
               Arena arena(scratch);
               Forward(p, arena).run(task);
@@ -34,16 +34,16 @@ class Forward {
         interpreter_(p, arena, kPairsAtOnce) {}
 
   void run(int64_t task) {
-    const int lines = p_.by_query.num_lines;
-    const int head = task / lines % p_.query.heads, batch = task / lines / p_.query.heads;
-    const int line = line_by_rank(p_.by_query, batch, head, task % lines);
-    const TileOrigin origin{batch, line * kTile, head};
+    const int block_rows = p_.by_query.num_block_rows;
+    const int head = task / block_rows % p_.query.heads, batch = task / block_rows / p_.query.heads;
+    const int block_row = block_row_by_rank(p_.by_query, batch, head, task % block_rows);
+    const TileOrigin origin{batch, block_row * kTile, head};
     const int queries = origin.rows_in(p_.query);
     query_.load(p_.query, origin);
     out_.clear();
     for (int row = 0; row < kTile; ++row) maximum_[row] = kLowest<Real>, sum_[row] = 0;
 
-    TileWalk<Axis::kQuery> walk(p_, p_.by_query, batch, head, line);
+    TileWalk<Axis::kQuery> walk(p_, p_.by_query, batch, head, block_row);
     int tile;
     for (TileMask mask; walk.next(tile, mask);) {
       const TileOrigin keys{batch, tile * kTile, p_.key_head(head)};
@@ -74,7 +74,7 @@ class Forward {
       if (token < 0) continue;
       const RowResult<Real> result(p_, batch, token, head, maximum_[row], sum_[row]);
       result.store_statistics(p_, batch, token, head);
-      out_.store(p_.out, origin, row, result.factor, result.earlier_share);
+      out_.store(p_.out, origin, row, result.factor, result.earlier_factor);
     }
   }
 

@@ -11,7 +11,7 @@ struct RowOrigin {
 };
 
 // A task is a stretch of one head's tokens.
-struct RowLines {
+struct RowOwners {
   static constexpr int kPerTask = 64;
   int batch, heads, tokens;
 
@@ -32,15 +32,15 @@ struct Batch {
   int tokens[kCapacity];
   int64_t places[kCapacity];
 
-  // Collects the pairs of `line` that `take(pair)` accepts, and may renumber, and calls `visit` on
+  // Collects the pairs of `row` that `take(pair)` accepts, and may renumber, and calls `visit` on
   // each batch.
   template <typename Take, typename Visit>
-  JSA_INLINE void for_each(const RowWalk<>& walk, int line, Take take, Visit visit) {
-    const PairRange range = walk.pairs(line);
+  JSA_INLINE void for_each(const RowWalk<>& walk, int row, Take take, Visit visit) {
+    const PairRange range = walk.pairs(row);
     for (int number = range.begin; number < range.end;) {
       int taken = 0;
       for (; taken < kCapacity && number < range.end; ++number) {
-        RowWalk<>::Pair pair = walk.pair(line, number);
+        RowWalk<>::Pair pair = walk.pair(row, number);
         if (take(pair)) tokens[taken] = pair.token, places[taken++] = pair.place;
       }
       if ((count = taken)) visit();

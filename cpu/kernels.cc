@@ -14,24 +14,25 @@ namespace {
 
 template <template <typename> class Pass, template <typename, Axis> class Pairs, typename Params>
 Tasks<Params> by_query(const Params& p) {
-  return with_real(
-      p.dtype, [&](auto real) { return line_tasks<Pass<Pairs<decltype(real), Axis::kQuery>>>(p); });
+  return with_real(p.dtype, [&](auto real) {
+    return owner_tasks<Pass<Pairs<decltype(real), Axis::kQuery>>>(p);
+  });
 }
 
 template <template <typename> class Pass, template <typename, Axis> class Pairs, typename Params>
 Tasks<Params> on_side(const Params& p, Axis own) {
   if (own == Axis::kQuery) return by_query<Pass, Pairs>(p);
   return with_real(
-      p.dtype, [&](auto real) { return line_tasks<Pass<Pairs<decltype(real), Axis::kKey>>>(p); });
+      p.dtype, [&](auto real) { return owner_tasks<Pass<Pairs<decltype(real), Axis::kKey>>>(p); });
 }
 
 Tasks<StepParams> step(const StepParams& p, StepKind kind) {
   return with_dtype(p.dtype, [&](auto element) {
     using T = decltype(element);
-    if (kind == StepKind::kSddmm) return line_tasks<Steps<T, StepKind::kSddmm>>(p);
-    if (kind == StepKind::kSpmm) return line_tasks<Steps<T, StepKind::kSpmm>>(p);
-    if (kind == StepKind::kSoftmax) return line_tasks<Steps<T, StepKind::kSoftmax>>(p);
-    return line_tasks<Steps<T, StepKind::kSoftmaxTangent>>(p);
+    if (kind == StepKind::kSddmm) return owner_tasks<Steps<T, StepKind::kSddmm>>(p);
+    if (kind == StepKind::kSpmm) return owner_tasks<Steps<T, StepKind::kSpmm>>(p);
+    if (kind == StepKind::kSoftmax) return owner_tasks<Steps<T, StepKind::kSoftmax>>(p);
+    return owner_tasks<Steps<T, StepKind::kSoftmaxTangent>>(p);
   });
 }
 

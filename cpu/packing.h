@@ -37,18 +37,18 @@ JSA_INLINE void for_each_row(DType dtype, const Tensor& tensor, TileOrigin origi
   });
 }
 
-// Stores a row whose sums lie `stride` apart. A result that accumulates keeps `earlier_share` of
+// Stores a row whose sums lie `stride` apart. A result that accumulates keeps `earlier_factor` of
 // what it held.
 template <typename Real>
 void store_row(DType dtype, const Tensor& tensor, int batch, int token, int head, const Real* sums,
-               int stride, Real factor, Real earlier_share = 1) {
+               int stride, Real factor, Real earlier_factor = 1) {
   with_element<Real>(dtype, [&](auto element) {
     using T = decltype(element);
     T* __restrict target = tensor.result_row<T>(batch, token, head);
     const int width = tensor.width;
     if (tensor.accumulates) {
       for (int i = 0; i < width; ++i)
-        target[i] = T::round(sums[i * stride] * factor + target[i].widen() * earlier_share);
+        target[i] = T::round(sums[i * stride] * factor + target[i].widen() * earlier_factor);
     } else {
       for (int i = 0; i < width; ++i) target[i] = T::round(sums[i * stride] * factor);
     }
@@ -114,10 +114,10 @@ class PanelTile {
   }
 
   void store(const Tensor& tensor, TileOrigin origin, int row, Real factor,
-             Real earlier_share = 1) const {
+             Real earlier_factor = 1) const {
     if (const int token = origin.token(tensor, row); token >= 0)
       store_row(dtype_, tensor, origin.batch, token, origin.head, lane(row), kWidth, factor,
-                earlier_share);
+                earlier_factor);
   }
 
   void store(const Tensor& tensor, TileOrigin origin, Real factor) const {

@@ -24,7 +24,7 @@ void for_each_key(const PagedParams& p, int batch, int head, const WorkItem& ite
       visit(PagedKey{position, slot, bits});
   };
   if (p.entry_width) {
-    const int32_t* const list = p.lists.of<int32_t>(batch, head) + p.lists.index(item.line, 0);
+    const int32_t* const list = p.lists.of<int32_t>(batch, head) + p.lists.index(item.block_row, 0);
     for (int n = 0; n < p.lists.columns; ++n) {
       const int64_t first = int64_t{list[n]} * p.entry_width;
       const int64_t end = lesser<int64_t>(first + p.entry_width, lesser(limit, p.listed_keys));
@@ -35,10 +35,10 @@ void for_each_key(const PagedParams& p, int batch, int head, const WorkItem& ite
   }
 
   const int32_t* const offsets = p.offsets.of<int32_t>(batch, head);
-  const int line = p.offsets.column(item.line),
-            end = lesser(offsets[p.offsets.column(line + 1)], p.runs.rows);
+  const int block_row = p.offsets.column(item.block_row),
+            end = lesser(offsets[p.offsets.column(block_row + 1)], p.runs.rows);
   const int first_row = lesser(item.position % kTile, kTile - item.count);
-  for (int n = greater(offsets[line], 0); n < end; ++n) {
+  for (int n = greater(offsets[block_row], 0); n < end; ++n) {
     const int32_t* const run = p.runs.of<int32_t>(batch, head) + p.runs.index(n, 0);
     const int64_t first = int64_t{greater(run[0], 0)} * kTile,
                   stop = lesser<int64_t>(first + int64_t{run[1]} * kTile, limit);

@@ -14,11 +14,11 @@ class RowPairs {
 
  public:
   using Real = RealType;
-  using Line = RowOrigin;
+  using Owner = RowOrigin;
   static constexpr Axis kOwn = kOwnAxis;
   static constexpr int kCapacity = Batch::kCapacity;
 
-  static RowLines lines(const Problem& p) {
+  static RowOwners owners(const Problem& p) {
     const Tensor& own = kOwn == Axis::kQuery ? p.query : p.key;
     return {p.batch, own.heads, own.tokens};
   }
@@ -82,30 +82,31 @@ class RowPairs {
       if (kOwn == Axis::kKey) edge_rows.prefetch(pair.place);
     }
 
-    void store(Line line, Real factor = 1) const { rows.store(own, line.token, factor); }
+    void store(Owner owner, Real factor = 1) const { rows.store(own, owner.token, factor); }
   };
 
   RowPairs(const RowParams& p, Arena& arena) : p_(p), interpreter_(p, arena, kCapacity) {}
 
   // Clears the Sums among the operands, and calls `visit(scores)` on each step.
   template <typename Visit, typename... Operands>
-  void for_each_step(Line line, Visit visit, Operands&... operands) {
+  void for_each_step(Owner owner, Visit visit, Operands&... operands) {
     const RowLists& lists = kOwn == Axis::kQuery ? p_.by_query : p_.by_key;
     const int group = kOwn == Axis::kQuery ? 1 : p_.group.value();
     const int row = kOwn == Axis::kQuery
-                        ? pattern_row(lists, query_offset(p_, line.batch), line.token)
-                        : line.token;
-    for (int head = line.head * group; head < (line.head + 1) * group; ++head) {
-      if (line.batch != at_.batch || head != at_.head) (operands.reach(p_, line.batch, head), ...);
-      if (head == line.head * group) (operands.begin(line.token), ...);
-      at_ = {line.batch, line.token, head};
-      const PairRules<kOwn> rules(p_, line.batch, head, line.token);
+                        ? pattern_row(lists, query_offset(p_, owner.batch), owner.token)
+                        : owner.token;
+    for (int head = owner.head * group; head < (owner.head + 1) * group; ++head) {
+      if (owner.batch != at_.batch || head != at_.head)
+        (operands.reach(p_, owner.batch, head), ...);
+      if (head == owner.head * group) (operands.begin(owner.token), ...);
+      at_ = {owner.batch, owner.token, head};
+      const PairRules<kOwn> rules(p_, owner.batch, head, owner.token);
       const auto take = [&](Pair& pair) __attribute__((always_inline)) {
         if ((pair.token = rules.look_up(p_, pair.token)) < 0) return false;
         (operands.prefetch(pair), ...);
         return true;
       };
-      batch_.for_each({lists, lists.matrix(line.batch, head)}, row, take, [&] {
+      batch_.for_each({lists, lists.matrix(owner.batch, head)}, row, take, [&] {
         visit(
             PairScores<Real, Entries>(p_, interpreter_, {at_, batch_, count()}, /*may_drop=*/true));
       });

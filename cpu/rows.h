@@ -11,7 +11,7 @@ class RowForward {
   using Real = typename Pairs::Real;
 
  public:
-  static constexpr auto lines = Pairs::lines;
+  static constexpr auto owners = Pairs::owners;
 
   RowForward(const RowParams& p, Arena& arena)
       : pairs_(p, arena),
@@ -62,7 +62,7 @@ class RowBackward {
   enum Column { kRowMax, kLogSum, kDelta };  // of the totals
 
  public:
-  static constexpr auto lines = Pairs::lines;
+  static constexpr auto owners = Pairs::owners;
 
   RowBackward(const RowBackwardParams& p, Arena& arena)
       : pairs_(p, arena),
@@ -74,8 +74,8 @@ class RowBackward {
         gradient_(arena, p.dtype, kByKey ? p.d_key : p.d_query, p.edges->d_key),
         d_value_(arena, p.dtype, p.d_value, p.edges->d_value) {}
 
-  void run(const RowBackwardParams& p, RowOrigin line) {
-    const Real scale = scale_of<Real>(p, line.batch);
+  void run(const RowBackwardParams& p, RowOrigin owner) {
+    const Real scale = scale_of<Real>(p, owner.batch);
     const auto step = [&](const auto& scores) {
       pull_back_softmax(p, scores);
       if constexpr (kByKey) {
@@ -86,10 +86,10 @@ class RowBackward {
         pairs_.add_weighted(gradient_, d_scores_, key_);
       }
     };
-    if (!kByKey) store_totals(p, line);
-    pairs_.for_each_step(line, step, query_, d_out_, totals_, key_, value_, gradient_, d_value_);
-    if (!p.only_measures) gradient_.store(line, scale);
-    if (kByKey) d_value_.store(line);
+    if (!kByKey) store_totals(p, owner);
+    pairs_.for_each_step(owner, step, query_, d_out_, totals_, key_, value_, gradient_, d_value_);
+    if (!p.only_measures) gradient_.store(owner, scale);
+    if (kByKey) d_value_.store(owner);
   }
 
  private:

@@ -19,8 +19,8 @@ class Selection {
  public:
   static Tasks<SelectionParams> tasks(const SelectionParams& p) {
     Arena arena;
-    const int lines = ceil_div(p.query.tokens, Selection(p, arena).most_queries_);
-    return {int64_t{p.batch} * p.key.heads * lines, arena.used(),
+    const int block_rows = ceil_div(p.query.tokens, Selection(p, arena).most_queries_);
+    return {int64_t{p.batch} * p.key.heads * block_rows, arena.used(),
             [](const SelectionParams& p, int64_t task, void* scratch) {
               Arena arena(scratch);
               Selection(p, arena).run(task);
@@ -45,10 +45,10 @@ class Selection {
         best_keys_(arena.take<int32_t>(int64_t{most_queries_} * Best::capacity(count_))) {}
 
   void run(int64_t task) {
-    const int lines = ceil_div(p_.query.tokens, most_queries_);
-    batch_ = task / lines / p_.key.heads, key_head_ = task / lines % p_.key.heads;
+    const int block_rows = ceil_div(p_.query.tokens, most_queries_);
+    batch_ = task / block_rows / p_.key.heads, key_head_ = task / block_rows % p_.key.heads;
     // Under a causal mask the last queries take longest, so they start first.
-    first_query_ = (lines - 1 - task % lines) * most_queries_;
+    first_query_ = (block_rows - 1 - task % block_rows) * most_queries_;
     queries_ = lesser(most_queries_, p_.query.tokens - first_query_);
     load_queries();
 

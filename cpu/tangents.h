@@ -12,8 +12,8 @@ template <typename Pairs>
 class MovingLogits {
  public:
   template <typename Params>
-  static auto lines(const Params& p) {
-    return Pairs::lines(p);
+  static auto owners(const Params& p) {
+    return Pairs::owners(p);
   }
 
  protected:
@@ -37,7 +37,7 @@ class MovingLogits {
 
   // Calls `visit(scores)` with the logits in weights_, and their tangents in logit_tangents_.
   template <typename Visit, typename... Operands>
-  void for_each_step(typename Pairs::Line line, Visit visit, Operands&... operands) {
+  void for_each_step(typename Pairs::Owner owner, Visit visit, Operands&... operands) {
     const auto step = [&](const auto& scores) {
       pairs_.dot(weights_, query_, key_);
       scores.to_logits(weights_, scores_);
@@ -47,7 +47,7 @@ class MovingLogits {
       scores.push_forward(scores_, logit_tangents_, score_tangents_);
       visit(scores);
     };
-    pairs_.for_each_step(line, step, query_, query_tangent_, key_, key_tangent_, value_,
+    pairs_.for_each_step(owner, step, query_, query_tangent_, key_, key_tangent_, value_,
                          value_tangent_, operands...);
   }
 
@@ -83,7 +83,7 @@ class Tangent : public MovingLogits<Pairs> {
         wide_out_(arena, kDTypeOf<Real>, p.wide_out) {}
 
   template <typename Params>
-  void run(const Params& p, typename Pairs::Line line) {
+  void run(const Params& p, typename Pairs::Owner owner) {
     const auto step = [&](const auto& scores) {
       for (int i = 0; i < pairs_.count(); i += kLanes<Real>) {
         Vector<Real>&weight = vector_at(weights_ + i), &tangent = vector_at(logit_tangents_ + i);
@@ -98,7 +98,7 @@ class Tangent : public MovingLogits<Pairs> {
       pairs_.add_weighted(by_values_, weights_, this->value_tangent_);
       pairs_.add_weighted(wide_out_, weights_, this->value_);
     };
-    this->for_each_step(line, step, out_, row_max_, log_sum_, d_lse_, by_weights_, by_values_,
+    this->for_each_step(owner, step, out_, row_max_, log_sum_, d_lse_, by_weights_, by_values_,
                         wide_out_);
     // Where one key has all the weight, the difference is then exactly 0, however large L' is.
     pairs_.update(by_weights_, d_lse_, out_, [](Real sum, Real d_lse, Real out) {
@@ -106,9 +106,9 @@ class Tangent : public MovingLogits<Pairs> {
     });
     pairs_.update(by_weights_, d_lse_, by_values_,
                   [](Real sum, Real, Real by_values) { return sum + by_values; });
-    by_weights_.store(line);
-    d_lse_.store(line);
-    if (p.wide_out.data) wide_out_.store(line);
+    by_weights_.store(owner);
+    d_lse_.store(owner);
+    if (p.wide_out.data) wide_out_.store(owner);
   }
 
  private:
@@ -137,8 +137,8 @@ class BackwardTangent : public MovingLogits<Pairs> {
         d_score_tangents_(arena.take<Real>(Pairs::kCapacity)) {}
 
   template <typename Params>
-  void run(const Params& p, typename Pairs::Line line) {
-    const Real scale = scale_of<Real>(p, line.batch);
+  void run(const Params& p, typename Pairs::Owner owner) {
+    const Real scale = scale_of<Real>(p, owner.batch);
     const auto step = [&](const auto& scores) {
       pull_back_softmax(scores, p.scores.boost);
       scores.pull_back_tangent(this->scores_, this->score_tangents_, d_scores_, d_score_tangents_,
@@ -153,9 +153,9 @@ class BackwardTangent : public MovingLogits<Pairs> {
         pairs_.add_weighted(gradient_, d_scores_, this->key_tangent_);
       }
     };
-    this->for_each_step(line, step, d_out_, totals_, gradient_, d_value_);
-    if (!p.only_measures) gradient_.store(line, scale);
-    if (kByKey) d_value_.store(line);
+    this->for_each_step(owner, step, d_out_, totals_, gradient_, d_value_);
+    if (!p.only_measures) gradient_.store(owner, scale);
+    if (kByKey) d_value_.store(owner);
   }
 
  private:

@@ -1,4 +1,4 @@
-// The pairs of a line of tiles, a panel at a time, with the same operations as RowPairs. A pass
+// The pairs of a block row, a panel at a time, with the same operations as RowPairs. A pass
 // that is written in those runs on both engines.
 #pragma once
 
@@ -11,27 +11,29 @@ template <typename RealType, Axis kOwnAxis>
 class TilePairs {
  public:
   using Real = RealType;
-  using Line = TileOrigin;
+  using Owner = TileOrigin;
   static constexpr Axis kOwn = kOwnAxis;
   static constexpr int kWidth = kPanel<Real>, kCapacity = kTile * kWidth;
 
-  // A task is one line, longest first.
-  struct Lines {
+  // A task is one block row, longest first.
+  struct Owners {
     const TileLists& lists;
     int batch, heads, group;
 
-    int64_t count_tasks() const { return int64_t{batch} * heads * lists.num_lines; }
+    int64_t count_tasks() const { return int64_t{batch} * heads * lists.num_block_rows; }
 
     template <typename Visit>
     void for_each(int64_t task, Visit visit) const {
-      const int head = task / lists.num_lines % heads, example = task / lists.num_lines / heads;
-      const int line = line_by_rank(lists, example, head * group, task % lists.num_lines);
-      visit(Line{example, line * kTile, head});
+      const int head = task / lists.num_block_rows % heads,
+                example = task / lists.num_block_rows / heads;
+      const int block_row =
+          block_row_by_rank(lists, example, head * group, task % lists.num_block_rows);
+      visit(Owner{example, block_row * kTile, head});
     }
   };
 
   template <typename Params>
-  static Lines lines(const Params& p) {
+  static Owners owners(const Params& p) {
     if constexpr (kOwn == Axis::kQuery) {
       return {p.by_query, p.batch, p.query.heads, 1};
     } else {
@@ -65,28 +67,28 @@ class TilePairs {
     void reach(Axis side, TileOrigin) {
       if (side == kOwn) tile.clear();
     }
-    void store(Line line, Real factor = 1) const { tile.store(result, line, factor); }
+    void store(Owner owner, Real factor = 1) const { tile.store(result, owner, factor); }
   };
 
   template <typename Params>
   TilePairs(const Params& p, Arena& arena)
-      : p_(p), lines_(lines(p)), interpreter_(p, arena, kPairsAtOnce) {}
+      : p_(p), owners_(owners(p)), interpreter_(p, arena, kPairsAtOnce) {}
 
   // Clears the Sums among the operands, and calls `visit(scores)` on each step.
   template <typename Visit, typename... Operands>
-  void for_each_step(Line line, Visit visit, Operands&... operands) {
+  void for_each_step(Owner owner, Visit visit, Operands&... operands) {
     const Tensor& others = kOwn == Axis::kQuery ? p_.key : p_.query;
-    const int own_rows = line.rows_in(kOwn == Axis::kQuery ? p_.query : p_.key);
-    (operands.reach(kOwn, line), ...);
-    for (int head = line.head * lines_.group; head < (line.head + 1) * lines_.group; ++head) {
-      TileWalk<kOwn> walk(p_, lines_.lists, line.batch, head, line.place / kTile);
+    const int own_rows = owner.rows_in(kOwn == Axis::kQuery ? p_.query : p_.key);
+    (operands.reach(kOwn, owner), ...);
+    for (int head = owner.head * owners_.group; head < (owner.head + 1) * owners_.group; ++head) {
+      TileWalk<kOwn> walk(p_, owners_.lists, owner.batch, head, owner.place / kTile);
       int tile;
       for (TileMask mask; walk.next(tile, mask);) {
-        const TileOrigin streamed{line.batch, tile * kTile,
+        const TileOrigin streamed{owner.batch, tile * kTile,
                                   kOwn == Axis::kQuery ? p_.key_head(head) : head};
         (operands.reach(opposite(kOwn), streamed), ...);
         for (row_ = 0; row_ < own_rows; row_ += kWidth) {
-          const Origin at{line.batch, head, line.place + row_, streamed.place};
+          const Origin at{owner.batch, head, owner.place + row_, streamed.place};
           kept_ = PanelMask<Real>::template of<kOwn>(p_.masking, mask, at);
           kept_.for_each_span(streamed.rows_in(others), [&](int first, int tokens) {
             first_ = first, tokens_ = tokens;
@@ -157,7 +159,7 @@ class TilePairs {
 
  private:
   const AttentionParams& p_;
-  const Lines lines_;
+  const Owners owners_;
   Interpreter interpreter_;
   PanelMask<Real> kept_;
   int row_ = 0, first_ = 0, tokens_ = 0;  // the panel's first row, and its streamed tokens

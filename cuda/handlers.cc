@@ -90,9 +90,9 @@ ffi::Error check_padding(std::initializer_list<int> widths) {
   return ffi::Error::InvalidArgument("jax_sparse_attn: rows must be padded to 8 elements");
 }
 
-cuda::Scratch scratch_of(const CallBuffers& call, int pieces) {
+cuda::Scratch scratch_of(const CallBuffers& call, int chunks) {
   return {call.workspace().untyped_data(), int64_t(call.workspace().size_bytes()),
-          greater(pieces, 0)};
+          greater(chunks, 0)};
 }
 
 template <typename Params>
@@ -165,11 +165,11 @@ template <typename Params>
 ffi::Error run_on_rows(Params& p, cuda::Launch launch, const Route& route, const CallBuffers& call,
                        const AttentionAttributes& attributes) {
   constexpr int kCounterBytes = cuda::Workspace::kCounterBytes;
-  const auto scratch = [&](int pieces) -> cuda::Scratch {
-    const cuda::Scratch all = scratch_of(call, pieces);
-    return {static_cast<char*>(all.data) + kCounterBytes, all.bytes - kCounterBytes, all.pieces};
+  const auto scratch = [&](int chunks) -> cuda::Scratch {
+    const cuda::Scratch all = scratch_of(call, chunks);
+    return {static_cast<char*>(all.data) + kCounterBytes, all.bytes - kCounterBytes, all.chunks};
   };
-  const cuda::Scratch by_query = launch.scratch = scratch(attributes.query_pieces);
+  const cuda::Scratch by_query = launch.scratch = scratch(attributes.query_chunks);
   const bool gathers = route.kernels != "rows";
   if (by_query.bytes < 0) return refuse(route.kernels);
   launch.workspace.counter = static_cast<int*>(call.workspace().untyped_data());
@@ -185,7 +185,7 @@ ffi::Error run_on_rows(Params& p, cuda::Launch launch, const Route& route, const
                              ? gather(Pass::kByQuery, p, launch, route)
                              : to_error(cuda::rows::backward(Axis::kQuery, p, launch, by_query)));
     if (p.only_measures) return ffi::Error::Success();
-    launch.scratch = scratch(attributes.key_pieces);
+    launch.scratch = scratch(attributes.key_chunks);
     if (!p.keys_on_rows) return gather(Pass::kByKey, p, launch, route);
     if (gathers) JSA_RETURN_IF_FAILED(to_error(renew_large_rows(p, launch)));
     return to_error(cuda::rows::backward(Axis::kKey, p, launch, launch.scratch));
@@ -238,7 +238,7 @@ ffi::Error step(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Remaining
     return to_error((kSddmm ? cuda::blocks::sddmm : cuda::blocks::spmm)(p, launch));
   }
   const auto on_rows = kSddmm ? cuda::rows::sddmm : cuda::rows::spmm;
-  return to_error(on_rows(p, launch, scratch_of(call, attributes.pieces)));
+  return to_error(on_rows(p, launch, scratch_of(call, attributes.chunks)));
 }
 
 ffi::Error transpose(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,

@@ -19,18 +19,18 @@ struct Workspace {
   float* d_query;    // Hopper's running sums: blocks of 16 queries, in accumulator order
 };
 
-// Room for the partial sums of long lines, which are cut into at most `pieces` + 1 parts.
+// Room for the partial sums of long block rows, which are cut into at most `chunks` + 1 parts.
 struct Scratch {
   void* data;
   int64_t bytes;
-  int pieces;
+  int chunks;
 };
 
 // Up to here, float32 holds an lse far more exactly than 16 bits hold a weight.
 constexpr float kLargeLogitIn16Bits = 256;
 
 JSA_INLINE int64_t padded_queries(const AttentionParams& p) {
-  return int64_t{p.by_query.num_lines} * kTile;
+  return int64_t{p.by_query.num_block_rows} * kTile;
 }
 
 // Where a query's entry is in the workspace's per-query arrays.

@@ -290,7 +290,7 @@ def small_blocks(form, data, leading, shape, dynamic):
     return of_layout(data, leading, shape, dynamic, size, form.one_of(0.05, 0.08), rule, rule)
 
 
-def long_lines(form, data, leading, shape, dynamic):
+def long_rows(form, data, leading, shape, dynamic):
     layout = np.zeros(grid_of(shape, (128, 128)), bool)
     layout[form.one_of(0, -1)] = form.chance(0.7)
     layout[:, form.one_of(0, -1)] |= form.chance(0.7) or not layout.any()
@@ -325,5 +325,5 @@ KINDS = {
     "reordered": Kind(reordered, 3, False, False, (3000, 3600)),
     "clusters": Kind(clusters, 3, True, False, (1700, 2100)),
     "small blocks": Kind(small_blocks, 4, True, False, (900, 1300)),
-    "long lines": Kind(long_lines, 2, False, False, (5500, 5900), ("gpu",)),
+    "long rows": Kind(long_rows, 2, False, False, (5500, 5900), ("gpu",)),
 }

@@ -116,7 +116,7 @@ def reordered(name):
 
 
 def tiles_of_parts(pattern):
-    return [int(x.tiles.by_query.runs[..., 1].sum()) for x in pattern._plan.shortcuts.parts]
+    return [int(x.tiles.by_query.runs[..., 1].sum()) for x in pattern._plan.shortcuts.subplans]
 
 
 def saved_and_loaded(pattern, folder):
@@ -125,8 +125,8 @@ def saved_and_loaded(pattern, folder):
 
 
 def assert_attends_as(pattern, rule):
-    if parts := jax.device_get(pattern._plan.shortcuts.parts):  # which not every device runs
-        assert_keep_each_pair_once(parts, rule, (LENGTH, LENGTH))
+    if subplans := jax.device_get(pattern._plan.shortcuts.subplans):  # which not every device runs
+        assert_keep_each_pair_once(subplans, rule, (LENGTH, LENGTH))
     # With equal scores, each output is the mean of the kept values.
     q, v = np.zeros((LENGTH, 1, 1), np.float32), normal(0, (LENGTH, 4))
     kept = rule.to_dense((LENGTH, LENGTH))

@@ -42,7 +42,7 @@ def test_garbage_in_traced_indptr_and_indices_is_padding(lowering):
         ("dynamic hubs", "bfloat16"),
         ("coo", "float32"),
         ("masked blocks of 16", "bfloat16"),
-        ("long lines of blocks", "float32"),
+        ("long rows of blocks", "float32"),
     ],
 )
 def test_leaves_that_bypass_the_constructor(kernels, name, dtype):
@@ -57,7 +57,7 @@ def test_leaves_that_bypass_the_constructor(kernels, name, dtype):
     jax.tree.map(np.testing.assert_array_equal, after[:1] + after[2:], before[:1] + before[2:])
 
 
-@pytest.mark.parametrize("name", ["coo", "long lines of blocks"])
+@pytest.mark.parametrize("name", ["coo", "long rows of blocks"])
 def test_the_same_leaves_at_second_order_and_with_edge_features(kernels, name):
     pattern, rng = jax.device_get(PATTERNS[name]()), np.random.default_rng(0)
     *x, d_out = make_inputs("float32", *pattern.shape, D=8)[:4]

@@ -113,7 +113,7 @@ ROUTES = {
         1280,
         1280,
     ),
-    "long lines": route("tiles with long lines split, wgmma", lambda: GLOBAL, 5600, 5600, N=1),
+    "long rows": route("tiles with long rows split, wgmma", lambda: GLOBAL, 5600, 5600, N=1),
     "blocks of 64": route("gathered blocks, wgmma", partial(stored_blocks, 64), 1100, 1250, D=64),
     "blocks of 32": route(
         "gathered blocks, mma32",

@@ -57,33 +57,33 @@ REORDERED = {
 }
 
 
-def pairs_of(part, shape):
-    """The pairs that a part keeps, as indices into the flattened matrix."""
+def pairs_of(subplan, shape):
+    """The pairs that a subplan keeps, as indices into the flattened matrix."""
     places = [
         n if x is None else x.addresses.shape[-1]
-        for x, n in zip((part.queries, part.keys), shape, strict=True)
+        for x, n in zip((subplan.queries, subplan.keys), shape, strict=True)
     ]
-    rows, columns = touched_blocks(part.tiles.matrices()[0], tuple(places), (1, 1)).T
-    rows = rows if part.queries is None else part.queries.addresses[0, rows]
-    columns = columns if part.keys is None else part.keys.addresses[0, columns]
+    rows, columns = touched_blocks(subplan.tiles.matrices()[0], tuple(places), (1, 1)).T
+    rows = rows if subplan.queries is None else subplan.queries.addresses[0, rows]
+    columns = columns if subplan.keys is None else subplan.keys.addresses[0, columns]
     return rows * np.int64(shape[1]) + columns
 
 
-def assert_keep_each_pair_once(parts, mask, shape):
-    pairs = np.concatenate([pairs_of(part, shape) for part in parts])
+def assert_keep_each_pair_once(subplans, mask, shape):
+    pairs = np.concatenate([pairs_of(subplan, shape) for subplan in subplans])
     assert np.array_equal(np.sort(pairs), np.flatnonzero(mask.to_dense(shape)))
 
 
 @pytest.mark.parametrize("name", REORDERED)
-def test_reordered_parts_keep_each_pair_once(name):
+def test_reordered_subplans_keep_each_pair_once(name):
     mask, shape = REORDERED[name]
-    parts = cached_plan(mask, shape).shortcuts.parts
-    assert parts
-    assert_keep_each_pair_once(parts, mask, shape)
+    subplans = cached_plan(mask, shape).shortcuts.subplans
+    assert subplans
+    assert_keep_each_pair_once(subplans, mask, shape)
 
 
 @pytest.mark.parametrize("name", ["strided, wide", "summaries", "global tokens"])
-def test_reordered_parts_conform(kernels, name):
+def test_reordered_subplans_conform(kernels, name):
     mask, shape = REORDERED[name]
     inputs = make_inputs("bfloat16", *shape, N=1, D=16)
     assert_conforms(kernels, inputs, mask.to_dense(shape), mask)
@@ -119,7 +119,7 @@ def assert_like_plain_xla(mask, shape, dtype, tolerance):
         np.testing.assert_allclose(a, b, atol=tolerance * abs(b).max())
 
 
-def test_reordered_parts_take_keywords(kernels):
+def test_reordered_subplans_take_keywords(kernels):
     assert_like_plain_xla(*REORDERED["strided, wide"], "float32", 1e-5)
 
 
@@ -170,9 +170,9 @@ def test_clusters_keep_each_edge_once_in_few_tiles(name):
     kept = GRAPHS[name]()
     pattern = CSRPattern.from_dense(kept)
     assert way_of(pattern) == way_of(pattern, "sm_90", "bfloat16") == "reordered tiles"
-    (part,) = jax.device_get(pattern._plan.shortcuts.parts)
-    assert np.array_equal(np.sort(pairs_of(part, kept.shape)), np.flatnonzero(kept))
-    assert part.tiles.max_tiles < 0.5 * np.prod(part.tiles.lines)
+    (subplan,) = jax.device_get(pattern._plan.shortcuts.subplans)
+    assert np.array_equal(np.sort(pairs_of(subplan, kept.shape)), np.flatnonzero(kept))
+    assert subplan.tiles.max_tiles < 0.5 * np.prod(subplan.tiles.block_rows)
 
 
 def test_graphs_that_cannot_gain_are_not_searched_for_clusters(monkeypatch):
@@ -187,7 +187,7 @@ def test_graphs_that_cannot_gain_are_not_searched_for_clusters(monkeypatch):
 
 def test_examples_with_different_graphs_keep_their_order():
     pattern = CSRPattern.from_dense(np.stack([mesh(), shuffled(mesh()), shuffled(mesh().T)]))
-    assert not pattern._plan.shortcuts.parts
+    assert not pattern._plan.shortcuts.subplans
 
 
 def test_clusters_leave_lists_that_many_heads_share_to_the_gathering_kernels():
@@ -223,25 +223,25 @@ def test_clusters_keep_positions_and_edge_values_in_the_given_order(kernels, tmp
         assert_near(*(jax.jit(x)(q, k, v, pattern) for x in attend), "bfloat16")
 
 
-LONG_LINES = (
+LONG_ROWS = (
     masks.window(60, 60) | masks.blocks(np.eye(1, 44) + np.eye(44, 1, -43), 128),
     (5600,) * 2,
 )
 
 
-def test_long_lines_are_cut_into_pieces_that_keep_each_pair_once():
-    mask, shape = LONG_LINES
+def test_long_rows_are_split_into_chunks_that_keep_each_pair_once():
+    mask, shape = LONG_ROWS
     split = cached_plan(mask, shape).shortcuts.split
-    assert_keep_each_pair_once([split.part], mask, shape)
-    assert split.part.tiles.longest <= 16 < cached_plan(mask, shape).tiles.longest
+    assert_keep_each_pair_once([split.subplan], mask, shape)
+    assert split.subplan.tiles.longest <= 16 < cached_plan(mask, shape).tiles.longest
     arrays = make_inputs("bfloat16", *shape, N=1)[:3]
-    assert "long lines split" in jsa.explain(*arrays, mask, device="sm_90").route
+    assert "long rows split" in jsa.explain(*arrays, mask, device="sm_90").route
 
 
-def test_long_lines_conform(kernels, monkeypatch):
+def test_long_rows_conform(kernels, monkeypatch):
     if kernels.platform == "cpu":  # which has no use for them
-        monkeypatch.setattr(route, "_has_long_line", lambda *_: True)
-    assert_like_plain_xla(*LONG_LINES, "float16", 4e-3)
+        monkeypatch.setattr(route, "_has_long_row", lambda *_: True)
+    assert_like_plain_xla(*LONG_ROWS, "float16", 4e-3)
 
 
 def small_blocks(block, shape=(1100, 1250), heads=2, share=0.08, mask=None):

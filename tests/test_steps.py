@@ -45,7 +45,7 @@ PATTERNS = {
     "masked blocks of 1 by 2": lambda: blocks((1, 2), mask=masks.strided(3)),
     "masked blocks of 1 by 1": lambda: blocks((1, 1), mask=masks.causal()),
     "masked blocks of 256 by 32": lambda: blocks((256, 32), (300, 70), masks.window(200)),
-    "long lines of blocks": lambda: blocks((8, 16), (20, 4100)),
+    "long rows of blocks": lambda: blocks((8, 16), (20, 4100)),
     "listed blocks": lambda: BlockPattern.from_indices(lists(3, 4, 2), (32, 64), SHAPE),
 }
 # Every pattern, and every size of team, with each dtype.

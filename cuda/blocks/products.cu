@@ -1,5 +1,5 @@
-// sddmm and spmm of 16-bit blocks on tensor cores. A warp owns up to 16 tokens of one line of
-// blocks, and takes the line's pairs 32 at a time.
+// sddmm and spmm of 16-bit blocks on tensor cores. A warp owns up to 16 tokens of one block row of
+// blocks, and takes the block row's pairs 32 at a time.
 //
 // The stored values bound both products, so operands come straight from L1, 16 bytes to a lane.
 // That is not the order in which a product wants them, but any order of the summed axis gives the

@@ -77,7 +77,7 @@ struct RowTotals {
 
   Real inverse[2];  // 0 for a row with no kept key
   Real log_sum[2], row_max[2];
-  Real earlier_share = 0;  // of what `out` holds for row `lane() % 2`, if it accumulates
+  Real earlier_factor = 0;  // of what `out` holds for row `lane() % 2`, if it accumulates
 
   // The four lanes of a row take a number each. `token` and `head` are those of row `lane() % 2`.
   JSA_DEVICE void store_statistics(const Problem& p, int batch, int token, int head) const {
@@ -104,7 +104,7 @@ struct RowTotals {
     };
     const Real earlier = sum(other.row_max, other.log_sum), fresh = sum(own(row_max), own(log_sum));
     const Real total = earlier + fresh, reciprocal = total == 0 ? 0 : divide<T>(1, total);
-    earlier_share = earlier * reciprocal;
+    earlier_factor = earlier * reciprocal;
     // Each lane goes on to store its own row's statistics alone.
     row_max[0] = row_max[1] = top;
     log_sum[0] = log_sum[1] = total == 0 ? kLowest<Real> : Base<T>::logarithm(total);

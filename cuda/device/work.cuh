@@ -13,16 +13,16 @@ struct WorkItem {
 };
 
 // Numbers the work items. Heads are taken in sections whose streamed operands fit in L2 together,
-// and within a section the longest lines go first.
+// and within a section the longest block rows go first.
 struct Schedule {
   int num_items;
   Divisor heads;       // of each example
   int heads_per_item;  // query heads
   int own_rows;        // places in an item
-  Divisor items_per_line;
+  Divisor items_per_block_row;
   // In heads, counted across examples. The last section may be smaller.
   Divisor section_size, last_section_size;
-  Divisor lines_per_section;
+  Divisor block_rows_per_section;
   // Examples that share a head's large table run side by side, so that they find it in L2. This is
   // their number, or 1.
   Divisor side_by_side;
@@ -37,15 +37,16 @@ struct Schedule {
     const int64_t all_heads = int64_t{p.batch} * heads;
     const int64_t fitting = greater<int64_t>(l2_bytes / 2 / greater<int64_t>(head_bytes, 1), 1);
     const int64_t section_size = ceil_div(all_heads, ceil_div(all_heads, fitting));
-    const int lines = ceil_div(kOwn == Axis::kQuery ? p.query.places() : p.key.places(), kTile);
-    return {static_cast<int>(all_heads * lines * (kTile / own_rows)),
+    const int block_rows =
+        ceil_div(kOwn == Axis::kQuery ? p.query.places() : p.key.places(), kTile);
+    return {static_cast<int>(all_heads * block_rows * (kTile / own_rows)),
             Divisor(heads),
             p.query.heads / heads,
             own_rows,
             Divisor(kTile / own_rows),
             Divisor(section_size),
             Divisor((all_heads - 1) % section_size + 1),
-            Divisor(section_size * lines),
+            Divisor(section_size * block_rows),
             Divisor(shares_large_table(p, l2_bytes) ? p.batch : 1)};
   }
 
@@ -59,20 +60,20 @@ struct Schedule {
   }
 
   __device__ WorkItem item(const AttentionParams& p, const TileLists& lists, int index) const {
-    const int slice = index % items_per_line;
-    index = index / items_per_line;
-    const int section_start = index / lines_per_section * section_size.value();
+    const int slice = index % items_per_block_row;
+    index = index / items_per_block_row;
+    const int section_start = index / block_rows_per_section * section_size.value();
     const bool is_last = section_start + section_size.value() >= p.batch * heads.value();
     const Divisor& size = is_last ? last_section_size : section_size;
-    index -= section_start * lists.num_lines;
+    index -= section_start * lists.num_block_rows;
     const int number = section_start + index % size, head = number / side_by_side;
 
     WorkItem item;
     item.batch = head / heads + number % side_by_side;
     item.num_heads = heads_per_item;
     item.first_head = head % heads * item.num_heads;
-    const int line = line_by_rank(lists, item.batch, item.first_head, index / size);
-    item.own_start = line * kTile + slice * own_rows;
+    const int block_row = block_row_by_rank(lists, item.batch, item.first_head, index / size);
+    item.own_start = block_row * kTile + slice * own_rows;
     return item;
   }
 };

@@ -26,7 +26,7 @@ struct ListedBlock {
                : lists.indices[lists.matrix(set.batch, set.first_head) * lists.num_entries + entry];
     const bool is_masked = masked && index < -1;
     const int block = is_masked ? -2 - index : index;
-    return {block >= 0 && block < p.by_key.num_lines ? block : -1, is_masked};
+    return {block >= 0 && block < p.by_key.num_block_rows ? block : -1, is_masked};
   }
 };
 

@@ -34,11 +34,11 @@ cudaError_t launch_variant(const RowParams& forward, const Launch& launch) {
     if (kPass != Pass::kByKey) return start(whole);
 
     constexpr int kWidth = 2 * Mma::kRows * Mma::kHeadSize;
-    const Schedule<kOwn> of_pieces = whole.with_pieces(p, launch.scratch, kWidth, true);
-    if (of_pieces.blocks(p) * kWidth * int{sizeof(float)} > launch.scratch.bytes)
+    const Schedule<kOwn> of_chunks = whole.with_chunks(p, launch.scratch, kWidth, true);
+    if (of_chunks.blocks(p) * kWidth * int{sizeof(float)} > launch.scratch.bytes)
       return cudaErrorInvalidValue;
-    JSA_RETURN_IF_ERROR(start(of_pieces));
-    return start(whole.with_pieces(p, launch.scratch, kWidth, false));
+    JSA_RETURN_IF_ERROR(start(of_chunks));
+    return start(whole.with_chunks(p, launch.scratch, kWidth, false));
   }
 }
 

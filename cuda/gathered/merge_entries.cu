@@ -11,10 +11,14 @@ template <typename T>
 __global__ void __launch_bounds__(kThreads)
     prepare_kernel(const __grid_constant__ RowBackwardParams p, int* any_large) {
   __shared__ QueryNumbers<1, kRows> numbers;
-  const int lines = ceil_div(p.query.tokens, kRows), line = blockIdx.x / p.query.heads;
-  const Owned owned{
-      line / lines,  int(blockIdx.x % p.query.heads), line % lines * kRows, 0, kRows, kShift,
-      p.query.tokens};
+  const int block_rows = ceil_div(p.query.tokens, kRows), block_row = blockIdx.x / p.query.heads;
+  const Owned owned{block_row / block_rows,
+                    int(blockIdx.x % p.query.heads),
+                    block_row % block_rows * kRows,
+                    0,
+                    kRows,
+                    kShift,
+                    p.query.tokens};
   prepare_queries<T, kRows, kThreads, 256>(p, owned, numbers, any_large);
 }
 

@@ -212,20 +212,20 @@ JSA_DEVICE void prepare_queries(const RowBackwardParams& p, const OwnedEntries& 
 template <typename Mma, Axis kOwn>
 constexpr int kGradientColumns = kOwn == Axis::kKey ? lesser(Mma::kHeadSize, 128) : Mma::kHeadSize;
 
-// A piece of a long list saves its sums, and the block that has the list's start adds them.
+// A chunk of a long list saves its sums, and the block that has the list's start adds them.
 template <typename Mma, int kFragments, int kSize>
-JSA_DEVICE void exchange_pieces(const RowBackwardParams& p, const Schedule<Axis::kKey>& schedule,
+JSA_DEVICE void exchange_chunks(const RowBackwardParams& p, const Schedule<Axis::kKey>& schedule,
                                 const Owned& owned, float (&d_key)[kFragments][kSize],
                                 float (&d_value)[kFragments][kSize]) {
   constexpr int kCount = kFragments * kSize;
-  schedule.for_each_piece(p, owned, [&](float* sums) {
+  schedule.for_each_chunk(p, owned, [&](float* sums) {
     float2* const own =
         reinterpret_cast<float2*>(sums) + blockIdx.y * kCount * Mma::kThreads + threadIdx.x;
     JSA_UNROLL
     for (int i = 0; i < kCount; ++i) {
       float &key = d_key[i / kSize][i % kSize], &value = d_value[i / kSize][i % kSize];
       float2& saved = own[i * Mma::kThreads];
-      if (owned.piece >= 0) {
+      if (owned.chunk >= 0) {
         saved = {key, value};
       } else {
         const float2 both = saved;
@@ -362,8 +362,8 @@ __global__ void __launch_bounds__(Mma::kThreads, Mma::blocks(kPass))
 
   if (Program::kOnlyMeasures) return;
   if constexpr (kOwnsKeys) {
-    exchange_pieces<Mma>(p, schedule, owned, gradient, d_value);
-    if (owned.piece >= 0) return;
+    exchange_chunks<Mma>(p, schedule, owned, gradient, d_value);
+    if (owned.chunk >= 0) return;
   }
   const uint32_t* const key_mask =
       kOwnsKeys && kMasked ? key_mask_bits(p.masking, owned.batch) : nullptr;

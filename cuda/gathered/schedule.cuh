@@ -1,9 +1,10 @@
 // Deals out the work of the gathering kernels. A thread block owns rows that share one list of
-// blocks: a line's queries in all heads that read the same list and keys, or a line's keys.
+// blocks: a block row's queries in all heads that read the same list and keys, or a block row's
+// keys.
 #pragma once
 
+#include "cuda/device/chunks.cuh"
 #include "cuda/device/fragment.cuh"
-#include "cuda/device/pieces.cuh"
 #include "cuda/workspace.h"
 
 namespace jsa::cuda::gathered {
@@ -12,8 +13,8 @@ namespace jsa::cuda::gathered {
 struct Owned {
   int batch, first_head;  // of the owned tensors
   int first_token, first_row, rows, shift, tokens;
-  // By key: the query heads whose lists it walks, and its piece of those, or -1.
-  int first_listed = first_head, num_listed = 1, piece = -1;
+  // By key: the query heads whose lists it walks, and its chunk of those, or -1.
+  int first_listed = first_head, num_listed = 1, chunk = -1;
 
   // -1 for a row that is padding.
   JSA_DEVICE int token(int row) const {
@@ -36,20 +37,20 @@ template <Axis kOwn>
 struct Side {
   using Params = RowParams;
   JSA_INLINE static const RowLists& lists(const Params& p) { return p.by_query; }
-  JSA_INLINE static const LineOrder& order(const Params& p) { return p.query_order; }
+  JSA_INLINE static const BlockRowOrder& order(const Params& p) { return p.query_order; }
 };
 
 template <>
 struct Side<Axis::kKey> {
   using Params = RowBackwardParams;
   JSA_INLINE static const RowLists& lists(const Params& p) { return p.by_key; }
-  JSA_INLINE static const LineOrder& order(const Params& p) { return p.key_order; }
+  JSA_INLINE static const BlockRowOrder& order(const Params& p) { return p.key_order; }
 };
 
 template <Axis kOwn, int kRows, bool kMasked>
 class Walk;
 
-// Numbers the thread blocks: all heads' heavy lines first, then the rest head by head.
+// Numbers the thread blocks: all heads' heavy block rows first, then the rest head by head.
 template <Axis kOwn>
 class Schedule : Side<kOwn> {
   using Params = typename Side<kOwn>::Params;
@@ -61,66 +62,67 @@ class Schedule : Side<kOwn> {
         rows_per_block_(rows_per_block),
         slices_(ceil_div(heads_per_block_ << this->lists(p).own_shift, rows_per_block)),
         sets_(p.query.heads / query_heads_per_head_ / heads_per_block_),
-        heavy_lines_(greater(this->order(p).heavy, 1)),
-        other_lines_(greater(this->lists(p).num_lines - this->order(p).heavy, 1)) {}
+        heavy_block_rows_(greater(this->order(p).heavy, 1)),
+        other_block_rows_(greater(this->lists(p).num_block_rows - this->order(p).heavy, 1)) {}
 
   // By key. The sums are [batch, heads that have a list of their own, count, slices, width].
-  Schedule with_pieces(const Params& p, const Scratch& scratch, int width, bool of_pieces) const {
+  Schedule with_chunks(const Params& p, const Scratch& scratch, int width, bool of_chunks) const {
     Schedule other = *this;
-    other.pieces_ = Pieces::of(this->lists(p), scratch.data, scratch.pieces, width);
-    other.together_ = heads_together(p), other.of_pieces_ = of_pieces;
+    other.chunks_ = Chunks::of(this->lists(p), scratch.data, scratch.chunks, width);
+    other.together_ = heads_together(p), other.of_chunks_ = of_chunks;
     return other;
   }
 
-  JSA_INLINE int64_t saved_blocks(const Params& p, int batch, int head = 0, int piece = 0) const {
+  JSA_INLINE int64_t saved_blocks(const Params& p, int batch, int head = 0, int chunk = 0) const {
     const int64_t list = (int64_t{batch} * p.query.heads + head) / together_;
-    return (list * pieces_.count + piece) * slices_.value();
+    return (list * chunks_.count + chunk) * slices_.value();
   }
 
-  // Calls `visit(sums)` for the piece that a block is to save, or for those that it is to add.
+  // Calls `visit(sums)` for the chunk that a block is to save, or for those that it is to add.
   template <typename Visit>
-  JSA_DEVICE void for_each_piece(const Params& p, const Owned& owned, Visit visit) const {
+  JSA_DEVICE void for_each_chunk(const Params& p, const Owned& owned, Visit visit) const {
     const RowLists& lists = this->lists(p);
     JSA_LOOP
-    for (int n = 0; pieces_.count && n < owned.num_listed; n += together_) {
+    for (int n = 0; chunks_.count && n < owned.num_listed; n += together_) {
       const int head = owned.first_listed + n;
       const RowWalk<> walk(lists, lists.matrix(owned.batch, head));
-      const PairRange range = of_pieces_ ? PairRange{owned.piece, owned.piece + 1}
-                                         : pieces_.later(walk.pairs(owned.first_token));
+      const PairRange range = of_chunks_ ? PairRange{owned.chunk, owned.chunk + 1}
+                                         : chunks_.later(walk.pairs(owned.first_token));
       JSA_LOOP
-      for (int piece = range.begin; piece < range.end; ++piece) {
-        const int64_t block = saved_blocks(p, owned.batch, head, piece) + int(blockIdx.x) % slices_;
-        visit(static_cast<float*>(pieces_.sums) + block * pieces_.width);
+      for (int chunk = range.begin; chunk < range.end; ++chunk) {
+        const int64_t block = saved_blocks(p, owned.batch, head, chunk) + int(blockIdx.x) % slices_;
+        visit(static_cast<float*>(chunks_.sums) + block * chunks_.width);
       }
     }
   }
 
   int64_t blocks(const Params& p) const {
-    if (of_pieces_) return saved_blocks(p, p.batch);
-    return int64_t{p.batch} * sets_.value() * this->lists(p).num_lines * slices_.value();
+    if (of_chunks_) return saved_blocks(p, p.batch);
+    return int64_t{p.batch} * sets_.value() * this->lists(p).num_block_rows * slices_.value();
   }
 
-  // It has no lists to walk if its piece starts in a line that is not cut.
+  // It has no lists to walk if its chunk starts in a block row that is not cut.
   template <int>
   JSA_DEVICE Owned own(const Params& p) const {
-    if (kOwn == Axis::kKey && of_pieces_) return own_piece(p);
+    if (kOwn == Axis::kKey && of_chunks_) return own_chunk(p);
     const RowLists& lists = this->lists(p);
-    const LineOrder& order = this->order(p);
+    const BlockRowOrder& order = this->order(p);
     const int block = blockIdx.x, all_heavy = p.batch * sets_.value() * order.heavy;
     const bool is_heavy = block / slices_ < all_heavy;
     const int index = block / slices_ - (is_heavy ? 0 : all_heavy);
-    const Divisor& lines = is_heavy ? heavy_lines_ : other_lines_;
-    const int batch = index / lines / sets_, head = index / lines % sets_ * heads_per_block_;
-    const int rank = index % lines + (is_heavy ? 0 : order.heavy);
+    const Divisor& block_rows = is_heavy ? heavy_block_rows_ : other_block_rows_;
+    const int batch = index / block_rows / sets_,
+              head = index / block_rows % sets_ * heads_per_block_;
+    const int rank = index % block_rows + (is_heavy ? 0 : order.heavy);
     // With no order, the guess is that the pattern is causal.
-    int line = kOwn == Axis::kQuery ? lists.num_lines - 1 - rank : rank;
-    if (order.lines) {
-      line = order.lines.of<int32_t>(batch, head * query_heads_per_head_)[rank];
-      line = lesser(greater(line, 0), lists.num_lines - 1);
+    int block_row = kOwn == Axis::kQuery ? lists.num_block_rows - 1 - rank : rank;
+    if (order.block_rows) {
+      block_row = order.block_rows.of<int32_t>(batch, head * query_heads_per_head_)[rank];
+      block_row = lesser(greater(block_row, 0), lists.num_block_rows - 1);
     }
     return {batch,
             head,
-            line << lists.own_shift,
+            block_row << lists.own_shift,
             block % slices_ * rows_per_block_,
             heads_per_block_ << lists.own_shift,
             lists.own_shift,
@@ -131,18 +133,18 @@ class Schedule : Side<kOwn> {
 
   template <int kRows, bool kMasked>
   JSA_DEVICE Walk<kOwn, kRows, kMasked> walk(const Params& p, const Owned& owned) const {
-    return {p, owned, &pieces_};
+    return {p, owned, &chunks_};
   }
 
  private:
-  JSA_DEVICE Owned own_piece(const Params& p) const {
+  JSA_DEVICE Owned own_chunk(const Params& p) const {
     const RowLists& lists = this->lists(p);
-    const int block = blockIdx.x, piece = block / slices_ % pieces_.count;
-    const int list = block / slices_ / pieces_.count, lists_per_example = p.query.heads / together_;
+    const int block = blockIdx.x, chunk = block / slices_ % chunks_.count;
+    const int list = block / slices_ / chunks_.count, lists_per_example = p.query.heads / together_;
     const int batch = list / lists_per_example, head = list % lists_per_example * together_;
     const RowWalk<> walk(lists, lists.matrix(batch, head));
-    const int token = walk.line_of(pieces_.first_entry(lists, piece)) << lists.own_shift;
-    const PairRange later = pieces_.later(walk.pairs(token));
+    const int token = walk.block_row_of(chunks_.first_entry(lists, chunk)) << lists.own_shift;
+    const PairRange later = chunks_.later(walk.pairs(token));
     return {batch,
             p.key_head(head),
             token,
@@ -151,15 +153,15 @@ class Schedule : Side<kOwn> {
             lists.own_shift,
             lists.own_tokens,
             head,
-            later.begin <= piece && piece < later.end ? together_ : 0,
-            piece};
+            later.begin <= chunk && chunk < later.end ? together_ : 0,
+            chunk};
   }
 
-  Pieces pieces_{};
+  Chunks chunks_{};
   int together_ = 1;
-  bool of_pieces_ = false;
+  bool of_chunks_ = false;
   int heads_per_block_, query_heads_per_head_, rows_per_block_;
-  Divisor slices_, sets_, heavy_lines_, other_lines_;
+  Divisor slices_, sets_, heavy_block_rows_, other_block_rows_;
 };
 
 }  // namespace jsa::cuda::gathered

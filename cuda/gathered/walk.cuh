@@ -26,8 +26,8 @@ template <Axis kOwn, int kRows, bool kMasked>
 class Walk {
  public:
   JSA_DEVICE Walk(const typename Side<kOwn>::Params& p, const Owned& owned,
-                  const Pieces* pieces = nullptr)
-      : lists_(Side<kOwn>::lists(p)), masking_(p.masking), owned_(owned), pieces_(pieces) {
+                  const Chunks* chunks = nullptr)
+      : lists_(Side<kOwn>::lists(p)), masking_(p.masking), owned_(owned), chunks_(chunks) {
     head_ = owned.first_listed, last_head_ = head_ + owned.num_listed - 1;
     open_list();
     fetch();
@@ -110,7 +110,7 @@ class Walk {
   JSA_DEVICE void open_list() {
     matrix_ = lists_.matrix(owned_.batch, head_);
     range_ = RowWalk<>(lists_, matrix_).pairs(owned_.first_token);
-    if (kOwn == Axis::kKey && pieces_->count) range_ = pieces_->share(range_, owned_.piece);
+    if (kOwn == Axis::kKey && chunks_->count) range_ = chunks_->share(range_, owned_.chunk);
     indices_ = kMasked ? masked_indices().template of<int32_t>(not_hoisted(owned_.batch), head_)
                        : lists_.indices + matrix_ * lists_.num_entries;
   }
@@ -209,7 +209,7 @@ class Walk {
   const RowLists& lists_;
   const Masking& masking_;
   const Owned& owned_;
-  const Pieces* pieces_;
+  const Chunks* chunks_;
   int head_, last_head_;
   int64_t matrix_;
   const int32_t* indices_;

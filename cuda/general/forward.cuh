@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(kThreads)
   auto totals = softmax.totals(boost_of<Real>(p));
   totals.finish(p, {p.out, item.batch, own_start}, item.batch, head, /*stores=*/first_column == 0);
   P::store(out, totals.inverse, {p.out, item.batch, own_start, head}, first_column,
-           totals.earlier_share);
+           totals.earlier_factor);
 }
 
 }  // namespace jsa::cuda::general

@@ -64,21 +64,21 @@ class Products {
     }
   }
 
-  // A result that accumulates keeps `earlier_share` of what it held: see RowTotals.
+  // A result that accumulates keeps `earlier_factor` of what it held: see RowTotals.
   JSA_DEVICE static void store(const Result& sums, const Real (&scale)[2], const Rows& target,
-                               int first_column, Real earlier_share = 1) {
+                               int first_column, Real earlier_factor = 1) {
     if (std::is_same_v<T, __half> && target.tensor.is_wide)
-      return store_as<Real>(sums, scale, target, first_column, earlier_share);
-    store_as<T>(sums, scale, target, first_column, earlier_share);
+      return store_as<Real>(sums, scale, target, first_column, earlier_factor);
+    store_as<T>(sums, scale, target, first_column, earlier_factor);
   }
 
  private:
   template <typename Stored>
   JSA_DEVICE static void store_as(const Result& sums, const Real (&scale)[2], const Rows& target,
-                                  int first_column, Real earlier_share) {
+                                  int first_column, Real earlier_factor) {
     JSA_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const Real share = __shfl_sync(kAllLanes, earlier_share, half, /*width=*/4);
+      const Real share = __shfl_sync(kAllLanes, earlier_factor, half, /*width=*/4);
       const int token =
           target.tensor.address(target.batch, target.first_place + fragment_row(half));
       if (token < 0) continue;

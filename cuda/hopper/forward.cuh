@@ -98,7 +98,7 @@ class Consumer {
     start_add_a_b<T>(out_, weights_, values());
     finish_values();
     const RowTotals<T> totals = finish();
-    target(rows_).merge(out_, totals.inverse, shared_.staging[warp_], totals.earlier_share);
+    target(rows_).merge(out_, totals.inverse, shared_.staging[warp_], totals.earlier_factor);
   }
 
  private:
@@ -184,7 +184,7 @@ class Consumer {
     for (int i = 0; i < C::kStepKeys / 4; ++i) weights_[i] = weights[i] + zero;
     if (kAfterAnother && (flags & kFirst)) {
       target(finished_rows)
-          .merge(out_, finished.inverse, shared_.staging[warp_], finished.earlier_share,
+          .merge(out_, finished.inverse, shared_.staging[warp_], finished.earlier_factor,
                  C::kLoadsEarly ? &earlier_out : nullptr);
       clear(out_);
     } else if (kAfterAnother && rescale) {

@@ -13,7 +13,7 @@ constexpr int kThreads = 32 * kFirstConsumerWarp + kConsumerThreads;
 constexpr int kMaxSharedBytes = 227 * 1024;
 
 // kBare has no masking and no addresses. A warp scheduler has only two consumer warps, so on short
-// lines even a branch that is not taken shows in the time.
+// block rows even a branch that is not taken shows in the time.
 enum class Variant { kBare, kPlain };
 
 // For a consumer's lambda: across a function call, ptxas runs the products one by one.

@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(kThreads)
     RowTotals<T> totals = softmax[f].totals(boost_of<float>(p));
     totals.finish(p, tokens, item.batch, head);
     FragmentTarget<T, C::kHeadSize / 2>(p.out, tokens, item.batch, head)
-        .merge(out[f], totals.inverse, staging(shared), totals.earlier_share);
+        .merge(out[f], totals.inverse, staging(shared), totals.earlier_factor);
   }
 }
 

@@ -6,11 +6,11 @@ namespace jsa::cuda::rows {
 
 cudaError_t backward(Axis own, const RowBackwardParams& p, const Launch& launch,
                      const Scratch& scratch) {
-  return with_team(p, [&](auto team) {
-    using Team = decltype(team);
+  return with_subwarp(p, [&](auto subwarp) {
+    using Subwarp = decltype(subwarp);
     return own == Axis::kQuery
-               ? run_pass<Backward<Team, Axis::kQuery>>(p, launch, scratch)
-               : run_pass<Backward<Team, Axis::kKey>>(p, launch, scratch, Slot::kByKey);
+               ? run_pass<Backward<Subwarp, Axis::kQuery>>(p, launch, scratch)
+               : run_pass<Backward<Subwarp, Axis::kKey>>(p, launch, scratch, Slot::kByKey);
   });
 }
 

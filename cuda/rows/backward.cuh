@@ -6,25 +6,25 @@
 
 namespace jsa::cuda::rows {
 
-template <typename Team_, Axis kOwn>
+template <typename Subwarp_, Axis kOwn>
 class Backward {
   static constexpr bool kOwnsKey = kOwn == Axis::kKey;
 
  public:
   using Params = RowBackwardParams;
-  using Team = Team_;
-  using T = typename Team::T;
-  using Real = typename Team::Real;
-  using Pair = typename Team::Pair;
-  using Scores = LineScores<Team, kOwn>;
+  using Subwarp = Subwarp_;
+  using T = typename Subwarp::T;
+  using Real = typename Subwarp::Real;
+  using Pair = typename Subwarp::Pair;
+  using Scores = LineScores<Subwarp, kOwn>;
   using Item = typename Scores::Item;
-  using Head = typename Team::Head;
-  static constexpr int kThreads = 128, kRegisters = Team::kRound > 1 ? 128 : 255;
+  using Head = typename Subwarp::Head;
+  static constexpr int kThreads = 128, kRegisters = Subwarp::kRound > 1 ? 128 : 255;
   static constexpr bool kHasGroups = kOwnsKey;
 
   static int saved_width(const Params& p) { return p.key.width + (kOwnsKey ? p.value.width : 0); }
   JSA_DEVICE static int offset(const Params& p, int batch) {
-    return Team::kIsPlain || kOwnsKey ? 0 : query_offset(p, batch);
+    return Subwarp::kIsPlain || kOwnsKey ? 0 : query_offset(p, batch);
   }
 
   JSA_INLINE static const RowLists& lists(const Params& p) {
@@ -36,25 +36,25 @@ class Backward {
     return {p.batch, p.query.heads / own.heads, Divisor(own.heads), Divisor(own.tokens)};
   }
 
-  JSA_DEVICE Backward(const Params& p, const Tables& tables, Line line)
-      : p_(p), tables_(tables), line_(line) {
-    const auto [batch, token, head] = line;
+  JSA_DEVICE Backward(const Params& p, const Tables& tables, Owner owner)
+      : p_(p), tables_(tables), owner_(owner) {
+    const auto [batch, token, head] = owner;
     of_scores_ = Head(kOwnsKey ? p.key : p.query, batch, head)[token];
     of_d_weights_ = Head(kOwnsKey ? p.value : p.d_out, batch, head)[token];
     if (!kOwnsKey) {
       totals_.value[0] = *p.row_max.row<Real>(batch, token, head);
       totals_.value[1] = *p.log_sum.row<Real>(batch, token, head);
-      totals_.value[2] = Team::dot(of_d_weights_, Head(p.out, batch, head)[token]) -
+      totals_.value[2] = Subwarp::dot(of_d_weights_, Head(p.out, batch, head)[token]) -
                          *p.d_lse.row<Real>(batch, token, head);
     }
   }
 
   JSA_DEVICE void begin_head(int query_head) {
     const int head = kOwnsKey ? query_head : p_.key_head(query_head);
-    first_head_ = Head(kOwnsKey ? p_.query : p_.key, line_.batch, head);
-    second_head_ = Head(kOwnsKey ? p_.d_out : p_.value, line_.batch, head);
+    first_head_ = Head(kOwnsKey ? p_.query : p_.key, owner_.batch, head);
+    second_head_ = Head(kOwnsKey ? p_.d_out : p_.value, owner_.batch, head);
     all_totals_ = totals_of(query_head);
-    scores_ = Scores(p_, tables_, line_.batch, query_head, line_.token);
+    scores_ = Scores(p_, tables_, owner_.batch, query_head, owner_.token);
   }
 
   JSA_DEVICE Item look_up(Pair pair) const { return scores_.look_up(p_, pair); }
@@ -66,8 +66,9 @@ class Backward {
   }
 
   JSA_DEVICE void absorb(const Item& item) {
-    const Real product = Team::dots(of_scores_, first_), logit = scores_.logit(p_, item, product);
-    const Real d_weight = Team::dots(of_d_weights_, second_);
+    const Real product = Subwarp::dots(of_scores_, first_),
+               logit = scores_.logit(p_, item, product);
+    const Real d_weight = Subwarp::dots(of_d_weights_, second_);
     const Real dropout = scores_.survives(item) ? boost_of<Real>(p_) : 0;
     const auto [row_max, log_sum, delta, spare] = totals_.value;
     const Real weight = power_of_two((logit - row_max - log_sum) * Real(kLog2E));
@@ -76,30 +77,30 @@ class Backward {
     const Real d_logit = is_dropped ? 0 : weight * (d_weight * dropout - delta);
     const Real d_score = scores_.pull_back(p_, item, product, d_logit);
     if (Program::kOnlyMeasures) return;
-    Team::add(gradient_, item.token < 0 ? 0 : d_score, first_);
-    if (kOwnsKey) Team::add(d_value_, item.token < 0 ? 0 : weight * dropout, second_);
+    Subwarp::add(gradient_, item.token < 0 ? 0 : d_score, first_);
+    if (kOwnsKey) Subwarp::add(d_value_, item.token < 0 ? 0 : weight * dropout, second_);
   }
 
   JSA_DEVICE void finish_sums() { scores_.finish_sums(); }
 
-  JSA_DEVICE void save(Real* piece) const {
-    Team::save(piece, gradient_, p_.key.width);
-    if (kOwnsKey) Team::save(piece + p_.key.width, d_value_, p_.value.width);
+  JSA_DEVICE void save(Real* chunk) const {
+    Subwarp::save(chunk, gradient_, p_.key.width);
+    if (kOwnsKey) Subwarp::save(chunk + p_.key.width, d_value_, p_.value.width);
   }
 
-  JSA_DEVICE void add_saved(const Real* piece) {
-    Team::add_saved(gradient_, 1, piece, p_.key.width);
-    if (kOwnsKey) Team::add_saved(d_value_, 1, piece + p_.key.width, p_.value.width);
+  JSA_DEVICE void add_saved(const Real* chunk) {
+    Subwarp::add_saved(gradient_, 1, chunk, p_.key.width);
+    if (kOwnsKey) Subwarp::add_saved(d_value_, 1, chunk + p_.key.width, p_.value.width);
   }
 
   JSA_DEVICE void store() const {
-    const auto [batch, token, head] = line_;
+    const auto [batch, token, head] = owner_;
     const Tensor& gradient = kOwnsKey ? p_.d_key : p_.d_query;
-    Team::store(gradient.result_row<T>(batch, token, head), gradient.width, gradient_,
-                scores_.scale(p_));
+    Subwarp::store(gradient.result_row<T>(batch, token, head), gradient.width, gradient_,
+                   scores_.scale(p_));
     if (kOwnsKey) {
-      Team::store(p_.d_value.result_row<T>(batch, token, head), p_.d_value.width, d_value_, 1);
-    } else if (Team::member() == 0) {
+      Subwarp::store(p_.d_value.result_row<T>(batch, token, head), p_.d_value.width, d_value_, 1);
+    } else if (Subwarp::member() == 0) {
       totals_of(head)[int64_t{token} * p_.query.heads] = totals_;
     }
   }
@@ -108,19 +109,19 @@ class Backward {
   using Totals = Vector<Real, 4>;
 
   JSA_DEVICE Totals* totals_of(int head) const {
-    return reinterpret_cast<Totals*>(p_.totals.result_row<Real>(line_.batch, 0, head));
+    return reinterpret_cast<Totals*>(p_.totals.result_row<Real>(owner_.batch, 0, head));
   }
 
   const Params& p_;
   const Tables& tables_;
-  const Line line_;
-  typename Team::Row of_scores_, of_d_weights_;
+  const Owner owner_;
+  typename Subwarp::Row of_scores_, of_d_weights_;
   Head first_head_, second_head_;
   const Totals* all_totals_;
-  typename Team::Round first_ = {}, second_ = {};
+  typename Subwarp::Round first_ = {}, second_ = {};
   Scores scores_;
   Totals totals_ = {};
-  typename Team::Sums gradient_ = {}, d_value_ = {};
+  typename Subwarp::Sums gradient_ = {}, d_value_ = {};
 };
 
 }  // namespace jsa::cuda::rows

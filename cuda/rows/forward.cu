@@ -6,8 +6,9 @@ namespace jsa::cuda::rows {
 
 cudaError_t forward(const RowParams& p, const Launch& launch, const Scratch& scratch) {
   const Slot slot = p.renews_above > 0 ? Slot::kRenewal : Slot::kByQuery;
-  return with_team(
-      p, [&](auto team) { return run_pass<Forward<decltype(team)>>(p, launch, scratch, slot); });
+  return with_subwarp(p, [&](auto subwarp) {
+    return run_pass<Forward<decltype(subwarp)>>(p, launch, scratch, slot);
+  });
 }
 
 }  // namespace jsa::cuda::rows

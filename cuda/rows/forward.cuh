@@ -6,46 +6,46 @@
 
 namespace jsa::cuda::rows {
 
-template <typename Team_>
+template <typename Subwarp_>
 class Forward {
  public:
   using Params = RowParams;
-  using Team = Team_;
-  using T = typename Team::T;
-  using Real = typename Team::Real;
-  using Pair = typename Team::Pair;
-  using Scores = LineScores<Team, Axis::kQuery>;
+  using Subwarp = Subwarp_;
+  using T = typename Subwarp::T;
+  using Real = typename Subwarp::Real;
+  using Pair = typename Subwarp::Pair;
+  using Scores = LineScores<Subwarp, Axis::kQuery>;
   using Item = typename Scores::Item;
-  using Head = typename Team::Head;
-  static constexpr int kThreads = 128, kRegisters = Team::kIsPlain     ? 80
-                                                    : Team::kRound > 1 ? 128
-                                                                       : 255;
+  using Head = typename Subwarp::Head;
+  static constexpr int kThreads = 128, kRegisters = Subwarp::kIsPlain     ? 80
+                                                    : Subwarp::kRound > 1 ? 128
+                                                                          : 255;
   static constexpr bool kHasGroups = false;
 
   static int saved_width(const Params& p) { return p.value.width + 2; }
   JSA_DEVICE static int offset(const Params& p, int batch) {
-    return Team::kIsPlain ? 0 : query_offset(p, batch);
+    return Subwarp::kIsPlain ? 0 : query_offset(p, batch);
   }
   JSA_INLINE static const RowLists& lists(const Params& p) { return p.by_query; }
 
-  JSA_DEVICE static bool is_wanted(const Params& p, Line line) {
+  JSA_DEVICE static bool is_wanted(const Params& p, Owner owner) {
     if (p.renews_above == 0) return true;
-    return fabs(*p.row_max.result_row<Real>(line.batch, line.token, line.head)) > p.renews_above;
+    return fabs(*p.row_max.result_row<Real>(owner.batch, owner.token, owner.head)) > p.renews_above;
   }
 
   static Grid grid(const Params& p) {
     return {p.batch, 1, Divisor(p.query.heads), Divisor(p.query.tokens)};
   }
 
-  JSA_DEVICE Forward(const Params& p, const Tables& tables, Line line)
+  JSA_DEVICE Forward(const Params& p, const Tables& tables, Owner owner)
       : p_(p),
-        line_(line),
-        scores_(p, tables, line.batch, line.head, line.token),
-        query_(Head(p.query, line.batch, line.head)[line.token]) {}
+        owner_(owner),
+        scores_(p, tables, owner.batch, owner.head, owner.token),
+        query_(Head(p.query, owner.batch, owner.head)[owner.token]) {}
 
   JSA_DEVICE void begin_head(int head) {
-    keys_ = Head(p_.key, line_.batch, p_.key_head(head));
-    values_ = Head(p_.value, line_.batch, p_.key_head(head));
+    keys_ = Head(p_.key, owner_.batch, p_.key_head(head));
+    values_ = Head(p_.value, owner_.batch, p_.key_head(head));
   }
 
   JSA_DEVICE Item look_up(Pair pair) const { return scores_.look_up(p_, pair); }
@@ -56,40 +56,40 @@ class Forward {
   }
 
   JSA_DEVICE void absorb(const Item& item) {
-    const Real logit = scores_.logit(p_, item, Team::dots(query_, key_));
+    const Real logit = scores_.logit(p_, item, Subwarp::dots(query_, key_));
     const Real score = item.token < 0 ? -INFINITY : logit;
     // Any shift near the maximum will do, so most rounds leave it alone.
     if (__any_sync(kAllLanes, score - shift_ > kHeadroom)) {
-      const Real top = Team::over_pairs(score, [](Real a, Real b) { return fmax(a, b); });
+      const Real top = Subwarp::over_pairs(score, [](Real a, Real b) { return fmax(a, b); });
       raise_shift(top - shift_ > kHeadroom ? top : shift_);
     }
     const Real weight = weight_of(score);
     total_ += weight;
-    Team::add(out_, scores_.survives(item) ? weight : 0, value_);
+    Subwarp::add(out_, scores_.survives(item) ? weight : 0, value_);
   }
 
   JSA_DEVICE void finish_sums() {
-    total_ = Team::over_pairs(total_, [](Real a, Real b) { return a + b; });
+    total_ = Subwarp::over_pairs(total_, [](Real a, Real b) { return a + b; });
   }
 
-  JSA_DEVICE void save(Real* piece) const {
-    Team::save(piece, out_, p_.value.width);
-    if (Team::member() == 0) piece[p_.value.width] = shift_, piece[p_.value.width + 1] = total_;
+  JSA_DEVICE void save(Real* chunk) const {
+    Subwarp::save(chunk, out_, p_.value.width);
+    if (Subwarp::member() == 0) chunk[p_.value.width] = shift_, chunk[p_.value.width + 1] = total_;
   }
 
-  JSA_DEVICE void add_saved(const Real* piece) {
-    raise_shift(fmax(shift_, piece[p_.value.width]));
-    const Real weight = weight_of(piece[p_.value.width]);
-    total_ += weight * piece[p_.value.width + 1];
-    Team::add_saved(out_, weight, piece, p_.value.width);
+  JSA_DEVICE void add_saved(const Real* chunk) {
+    raise_shift(fmax(shift_, chunk[p_.value.width]));
+    const Real weight = weight_of(chunk[p_.value.width]);
+    total_ += weight * chunk[p_.value.width + 1];
+    Subwarp::add_saved(out_, weight, chunk, p_.value.width);
   }
 
   JSA_DEVICE void store() const {
-    const auto [batch, token, head] = line_;
+    const auto [batch, token, head] = owner_;
     const RowResult<Real> result(p_, batch, token, head, shift_, total_);
-    if (Team::member() == 0) result.store_statistics(p_, batch, token, head);
+    if (Subwarp::member() == 0) result.store_statistics(p_, batch, token, head);
     if (p_.renews_above > 0) return;
-    Team::store(p_.out.result_row<T>(batch, token, head), p_.out.width, out_, result.factor);
+    Subwarp::store(p_.out.result_row<T>(batch, token, head), p_.out.width, out_, result.factor);
   }
 
  private:
@@ -104,17 +104,17 @@ class Forward {
     shift_ = shift;
     total_ *= correction;
     JSA_UNROLL
-    for (int i = 0; i < Team::kSize; ++i) out_[i] *= correction;
+    for (int i = 0; i < Subwarp::kSize; ++i) out_[i] *= correction;
   }
 
   const Params& p_;
-  const Line line_;
+  const Owner owner_;
   const Scores scores_;
-  const typename Team::Row query_;
+  const typename Subwarp::Row query_;
   Head keys_, values_;
-  typename Team::Round key_ = {}, value_ = {};
+  typename Subwarp::Round key_ = {}, value_ = {};
   Real shift_ = kLowest<Real>, total_ = 0;  // until finish_sums, of this lane's pairs only
-  typename Team::Sums out_ = {};
+  typename Subwarp::Sums out_ = {};
 };
 
 }  // namespace jsa::cuda::rows

@@ -4,17 +4,17 @@
 namespace jsa::cuda::rows {
 namespace {
 
-// kWide takes rows of any width, a team's worth of columns at a time.
-template <typename Team_, int kThreads_, bool kWide = false>
+// kWide takes rows of any width, a subwarp's worth of columns at a time.
+template <typename Subwarp_, int kThreads_, bool kWide = false>
 class Sddmm {
  public:
   using Params = StepParams;
-  using Team = Team_;
-  using T = typename Team::T;
-  using Real = typename Team::Real;
-  using Pair = typename Team::Pair;
-  using Head = typename Team::Head;
-  static constexpr int kThreads = kThreads_, kRegisters = Team::kIsPlain ? 64 : 128;
+  using Subwarp = Subwarp_;
+  using T = typename Subwarp::T;
+  using Real = typename Subwarp::Real;
+  using Pair = typename Subwarp::Pair;
+  using Head = typename Subwarp::Head;
+  static constexpr int kThreads = kThreads_, kRegisters = Subwarp::kIsPlain ? 64 : 128;
   static constexpr bool kHasGroups = false;
 
   static int saved_width(const Params&) { return 0; }
@@ -25,25 +25,26 @@ class Sddmm {
     return {p.batch, 1, Divisor(1), Divisor(p.lists.padded_tokens())};
   }
 
-  JSA_DEVICE Sddmm(const Params& p, const Tables&, Line line)
+  JSA_DEVICE Sddmm(const Params& p, const Tables&, Owner owner)
       : p_(p),
-        line_(line),
+        owner_(owner),
         own_(own_row(0)),
-        others_(p.second, line.batch, 0),
-        values_(p.result.result_row<T>(line.batch, 0, 0)) {}
+        others_(p.second, owner.batch, 0),
+        values_(p.result.result_row<T>(owner.batch, 0, 0)) {}
 
   JSA_DEVICE void begin_head(int) {}
   JSA_DEVICE Pair look_up(Pair pair) const { return pair; }
   JSA_DEVICE void gather(Pair pair) { others_.gather(rows_, pair.token); }
 
   JSA_DEVICE void absorb(Pair pair) {
-    Real product = Team::dots(own_, rows_);
-    for (int first = Team::kColumns; kWide && first < p_.first.width; first += Team::kColumns) {
-      typename Team::Round more = {};
-      Head(p_.second, line_.batch, 0, first).gather(more, pair.token);
-      product += Team::dots(own_row(first), more);
+    Real product = Subwarp::dots(own_, rows_);
+    for (int first = Subwarp::kColumns; kWide && first < p_.first.width;
+         first += Subwarp::kColumns) {
+      typename Subwarp::Round more = {};
+      Head(p_.second, owner_.batch, 0, first).gather(more, pair.token);
+      product += Subwarp::dots(own_row(first), more);
     }
-    if (pair.place >= 0 && Team::leads_pair())
+    if (pair.place >= 0 && Subwarp::leads_pair())
       values_[pair.place] = T(pair.token < 0 ? 0 : product);
   }
 
@@ -52,24 +53,24 @@ class Sddmm {
   JSA_DEVICE void add_saved(const Real*) {}
 
   JSA_DEVICE void store() const {
-    typename Team::Walk(p_.lists, p_.lists.batch(line_.batch))
-        .for_each_uncovered(int64_t{line_.token} * Team::kLanes + Team::member(),
-                            int64_t{p_.lists.padded_tokens()} * Team::kLanes,
+    typename Subwarp::Walk(p_.lists, p_.lists.batch(owner_.batch))
+        .for_each_uncovered(int64_t{owner_.token} * Subwarp::kLanes + Subwarp::member(),
+                            int64_t{p_.lists.padded_tokens()} * Subwarp::kLanes,
                             [&](int64_t place) { values_[place] = T(0); });
   }
 
  private:
-  JSA_DEVICE typename Team::Row own_row(int first_column) const {
-    const int token = line_.token < p_.first.tokens ? line_.token : -1;
-    return Head(p_.first, line_.batch, 0, first_column)[token];
+  JSA_DEVICE typename Subwarp::Row own_row(int first_column) const {
+    const int token = owner_.token < p_.first.tokens ? owner_.token : -1;
+    return Head(p_.first, owner_.batch, 0, first_column)[token];
   }
 
   const Params& p_;
-  const Line line_;
-  const typename Team::Row own_;
+  const Owner owner_;
+  const typename Subwarp::Row own_;
   const Head others_;
   T* const values_;
-  typename Team::Round rows_ = {};
+  typename Subwarp::Round rows_ = {};
 };
 
 // Has L2 fetch the next few rounds' values too.
@@ -85,18 +86,18 @@ JSA_DEVICE T load_streaming(const T* source) {
 }
 
 // Each slab of columns is a head. A narrow slab lets more of the gathered rows stay in L1.
-template <typename Team_, int kThreads_>
+template <typename Subwarp_, int kThreads_>
 class Spmm {
  public:
   using Params = StepParams;
-  using Team = Team_;
-  using T = typename Team::T;
-  using Real = typename Team::Real;
-  using Pair = typename Team::Pair;
-  static constexpr int kThreads = kThreads_, kRegisters = Team::kIsPlain ? 64 : 128;
+  using Subwarp = Subwarp_;
+  using T = typename Subwarp::T;
+  using Real = typename Subwarp::Real;
+  using Pair = typename Subwarp::Pair;
+  static constexpr int kThreads = kThreads_, kRegisters = Subwarp::kIsPlain ? 64 : 128;
   static constexpr bool kHasGroups = false;
 
-  static int saved_width(const Params&) { return Team::kColumns; }
+  static int saved_width(const Params&) { return Subwarp::kColumns; }
 
   struct Item {
     int token;
@@ -107,15 +108,15 @@ class Spmm {
   JSA_INLINE static const RowLists& lists(const Params& p) { return p.lists; }
 
   static Grid grid(const Params& p) {
-    const int slabs = ceil_div(p.result.width, Team::kColumns);
+    const int slabs = ceil_div(p.result.width, Subwarp::kColumns);
     return {p.batch, 1, Divisor(slabs), Divisor(p.lists.own_tokens)};
   }
 
-  JSA_DEVICE Spmm(const Params& p, const Tables&, Line line)
+  JSA_DEVICE Spmm(const Params& p, const Tables&, Owner owner)
       : p_(p),
-        line_(line),
-        others_(p.second, line.batch, 0, first_column()),
-        values_(p.first.row<T>(line.batch, 0, 0)) {}
+        owner_(owner),
+        others_(p.second, owner.batch, 0, first_column()),
+        values_(p.first.row<T>(owner.batch, 0, 0)) {}
 
   JSA_DEVICE void begin_head(int) {}
 
@@ -127,39 +128,42 @@ class Spmm {
   JSA_DEVICE void gather(Item item) { others_.gather(rows_, item.token); }
   JSA_DEVICE void absorb(Item item) {
     const Real weight = item.token < 0 ? 0 : Real(item.value);
-    Team::add(sums_, weight, rows_);
-    if (kHeld == Team::kRound ||
-        !__any_sync(kAllLanes, item.token >= 0 && Team::own_pair() >= kHeld))
+    Subwarp::add(sums_, weight, rows_);
+    if (kHeld == Subwarp::kRound ||
+        !__any_sync(kAllLanes, item.token >= 0 && Subwarp::own_pair() >= kHeld))
       return;
     others_.gather(rows_, item.token, kHeld);
-    Team::add(sums_, weight, rows_, kHeld);
+    Subwarp::add(sums_, weight, rows_, kHeld);
   }
   JSA_DEVICE void finish_sums() {}
-  JSA_DEVICE void save(Real* piece) const { Team::save(piece, sums_, Team::kColumns); }
-  JSA_DEVICE void add_saved(const Real* piece) { Team::add_saved(sums_, 1, piece, Team::kColumns); }
+  JSA_DEVICE void save(Real* chunk) const { Subwarp::save(chunk, sums_, Subwarp::kColumns); }
+  JSA_DEVICE void add_saved(const Real* chunk) {
+    Subwarp::add_saved(sums_, 1, chunk, Subwarp::kColumns);
+  }
 
   JSA_DEVICE void store() const {
-    Team::store(p_.result.result_row<T>(line_.batch, line_.token, 0) + first_column(),
-                p_.result.width - first_column(), sums_, 1);
+    Subwarp::store(p_.result.result_row<T>(owner_.batch, owner_.token, 0) + first_column(),
+                   p_.result.width - first_column(), sums_, 1);
   }
 
  private:
-  // L1's bandwidth is the bound, and look-ups use it too: wide teams make one for two gathers.
-  static constexpr int kHeld = Team::kSize > Team::kPerVector ? Team::kRound / 2 : Team::kRound;
+  // L1's bandwidth is the bound, and look-ups use it too: wide subwarps make one for two gathers.
+  static constexpr int kHeld =
+      Subwarp::kSize > Subwarp::kPerVector ? Subwarp::kRound / 2 : Subwarp::kRound;
 
-  JSA_DEVICE int first_column() const { return line_.head * Team::kColumns; }
+  JSA_DEVICE int first_column() const { return owner_.head * Subwarp::kColumns; }
 
   const Params& p_;
-  const Line line_;
-  const typename Team::Head others_;
+  const Owner owner_;
+  const typename Subwarp::Head others_;
   const T* const values_;
-  typename Team::Row rows_[kHeld] = {};
-  typename Team::Sums sums_ = {};
+  typename Subwarp::Row rows_[kHeld] = {};
+  typename Subwarp::Sums sums_ = {};
 };
 
-// As for attention, blocks and float64 get fewer sizes of team.
+// As for attention, blocks and float64 get fewer sizes of subwarp.
 template <typename T>
-constexpr bool kHasPlainTeams = sizeof(T) < 8;
+constexpr bool kHasPlainSubwarps = sizeof(T) < 8;
 
 }  // namespace
 
@@ -168,17 +172,20 @@ cudaError_t sddmm(const StepParams& p, const Launch& launch, const Scratch& scra
   return with_dtype(p.dtype, [&](auto element) {
     using T = decltype(element);
     const int vectors = p.second.width * sizeof(T) / 16;
-    if constexpr (kHasPlainTeams<T>) {
+    if constexpr (kHasPlainSubwarps<T>) {
       if (p.lists.are_single_pairs()) {
-        if (vectors <= 4) return run_pass<Sddmm<Team<T, 4, 1, 4, false>, 128>>(p, launch, scratch);
-        if (vectors <= 8) return run_pass<Sddmm<Team<T, 8, 1, 8, false>, 128>>(p, launch, scratch);
-        if (vectors <= 16) return run_pass<Sddmm<Team<T, 8, 2, 4, false>, 512>>(p, launch, scratch);
+        if (vectors <= 4)
+          return run_pass<Sddmm<Subwarp<T, 4, 1, 4, false>, 128>>(p, launch, scratch);
+        if (vectors <= 8)
+          return run_pass<Sddmm<Subwarp<T, 8, 1, 8, false>, 128>>(p, launch, scratch);
+        if (vectors <= 16)
+          return run_pass<Sddmm<Subwarp<T, 8, 2, 4, false>, 512>>(p, launch, scratch);
         if (vectors <= 32)
-          return run_pass<Sddmm<Team<T, 16, 2, 4, false>, 128>>(p, launch, scratch);
+          return run_pass<Sddmm<Subwarp<T, 16, 2, 4, false>, 128>>(p, launch, scratch);
       }
     }
-    if (vectors <= 16) return run_pass<Sddmm<Team<T, 8, 2, 4, true>, 256>>(p, launch, scratch);
-    return run_pass<Sddmm<Team<T, 16, 2, 4, true>, 256, true>>(p, launch, scratch);
+    if (vectors <= 16) return run_pass<Sddmm<Subwarp<T, 8, 2, 4, true>, 256>>(p, launch, scratch);
+    return run_pass<Sddmm<Subwarp<T, 16, 2, 4, true>, 256, true>>(p, launch, scratch);
   });
 }
 
@@ -187,14 +194,16 @@ cudaError_t spmm(const StepParams& p, const Launch& launch, const Scratch& scrat
   return with_dtype(p.dtype, [&](auto element) {
     using T = decltype(element);
     const int vectors = p.second.width * sizeof(T) / 16;
-    if constexpr (kHasPlainTeams<T>) {
+    if constexpr (kHasPlainSubwarps<T>) {
       if (p.lists.are_single_pairs()) {
-        if (vectors <= 4) return run_pass<Spmm<Team<T, 4, 1, 4, false>, 256>>(p, launch, scratch);
-        if (vectors <= 8) return run_pass<Spmm<Team<T, 8, 1, 8, false>, 256>>(p, launch, scratch);
-        return run_pass<Spmm<Team<T, 8, 2, 8, false>, 1024>>(p, launch, scratch);
+        if (vectors <= 4)
+          return run_pass<Spmm<Subwarp<T, 4, 1, 4, false>, 256>>(p, launch, scratch);
+        if (vectors <= 8)
+          return run_pass<Spmm<Subwarp<T, 8, 1, 8, false>, 256>>(p, launch, scratch);
+        return run_pass<Spmm<Subwarp<T, 8, 2, 8, false>, 1024>>(p, launch, scratch);
       }
     }
-    return run_pass<Spmm<Team<T, 8, 2, 8, true>, 256>>(p, launch, scratch);
+    return run_pass<Spmm<Subwarp<T, 8, 2, 8, true>, 256>>(p, launch, scratch);
   });
 }
 

@@ -6,9 +6,9 @@
 
 namespace jsa::cuda::rows {
 
-template <typename Team, Axis kOwn>
+template <typename Subwarp, Axis kOwn>
 class LineScores {
-  using Real = typename Team::Real;
+  using Real = typename Subwarp::Real;
 
  public:
   struct Item {
@@ -26,7 +26,7 @@ class LineScores {
     return Program::kIsCompiled ? head_.scale : Real(p.scale);
   }
 
-  JSA_DEVICE Item look_up(const Problem& p, typename Team::Pair listed) const {
+  JSA_DEVICE Item look_up(const Problem& p, typename Subwarp::Pair listed) const {
     const Item item{rules_.look_up(p, listed.token), static_cast<int>(listed.place)};
     return {Program::keeps(pair(item)) ? item.token : -1, item.place};
   }
@@ -44,7 +44,7 @@ class LineScores {
     const Real d_score = Program::derivative(pair(item), product, scale(p), d_logit, terms);
     JSA_UNROLL
     for (int n = 0; kOwn == kSummedBy && n < Program::kSums; ++n) {
-      if (item.token < 0 || !Team::leads_pair() || terms[n] == 0) continue;
+      if (item.token < 0 || !Subwarp::leads_pair() || terms[n] == 0) continue;
       if (is_by_own(n)) {
         own_sums_[n] += terms[n];
       } else {
@@ -59,8 +59,8 @@ class LineScores {
     JSA_UNROLL
     for (int n = 0; kOwn == kSummedBy && n < Program::kSums; ++n) {
       if (!is_by_own(n)) continue;
-      const Real total = Team::over_pairs(own_sums_[n], [](Real a, Real b) { return a + b; });
-      if (Team::member() == 0 && total != 0) Program::add(n, pair({0, 0}), total);
+      const Real total = Subwarp::over_pairs(own_sums_[n], [](Real a, Real b) { return a + b; });
+      if (Subwarp::member() == 0 && total != 0) Program::add(n, pair({0, 0}), total);
     }
   }
 
@@ -76,7 +76,7 @@ class LineScores {
   }
 
   const Tables* tables_;
-  PairRules<kOwn, !Team::kIsPlain> rules_;
+  PairRules<kOwn, !Subwarp::kIsPlain> rules_;
   HeadScores<Real> head_;
   Real own_sums_[greater(Program::kSums, 1)] = {};
 };

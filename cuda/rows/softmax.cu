@@ -143,14 +143,15 @@ __global__ void __launch_bounds__(kThreads)
   __shared__ bool is_long[kThreads];
   __shared__ Vector<char, sizeof(Total)> warp_totals[kWarps];
   const Real scale = p.scale;
-  const int teams = kThreads / lanes, team = threadIdx.x / lanes, member = threadIdx.x % lanes;
+  const int subwarps = kThreads / lanes, subwarp = threadIdx.x / lanes,
+            member = threadIdx.x % lanes;
   const auto row_of = [&](int which) {
-    const int index = lesser(blockIdx.x * teams + which, num_rows - 1);
+    const int index = lesser(blockIdx.x * subwarps + which, num_rows - 1);
     return Row(p, index / tokens, index % tokens);
   };
 
-  const Row own = row_of(team);
-  const bool exists = blockIdx.x * teams + team < num_rows;
+  const Row own = row_of(subwarp);
+  const bool exists = blockIdx.x * subwarps + subwarp < num_rows;
   const bool is_short = own.runs() <= kMostStepsForALane * lanes;
   Total total;
   if (exists && is_short) own.add_up(total, member, lanes);
@@ -158,9 +159,9 @@ __global__ void __launch_bounds__(kThreads)
   if (exists && is_short) own.write(total, member, lanes);
   if (exists) own.clear_uncovered(member, lanes);
 
-  if (member == 0) is_long[team] = exists && !is_short;
+  if (member == 0) is_long[subwarp] = exists && !is_short;
   if (!__syncthreads_or(exists && !is_short)) return;
-  for (int which = 0; which < teams; ++which) {
+  for (int which = 0; which < subwarps; ++which) {
     if (!is_long[which]) continue;
     const Row row = row_of(which);
     total = {};
@@ -182,7 +183,7 @@ cudaError_t launch_step(const StepParams& p, const Launch& launch) {
   const int64_t rows = int64_t{p.batch} * lists.padded_tokens();
   if (rows > INT32_MAX) return cudaErrorInvalidConfiguration;
   const int average =
-      (lists.num_entries << lists.other_shift) / lists.num_lines / (in_runs ? 8 : 1);
+      (lists.num_entries << lists.other_shift) / lists.num_block_rows / (in_runs ? 8 : 1);
   int lanes = 4;
   while (lanes < 32 && 4 * lanes < average) lanes *= 2;
   return with_dtype(p.dtype, [&](auto element) {

@@ -10,12 +10,12 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// Matrices that are sorted together. An entry's key is its matrix, then its new line, with one
-// more line for padding. So each matrix's entries stay where they are as a whole.
+// Matrices that are sorted together. An entry's key is its matrix, then its new block row, with one
+// more block row for padding. So each matrix's entries stay where they are as a whole.
 struct Section {
   int64_t first_matrix;
   int matrices;
-  Divisor entries, lines;
+  Divisor entries, block_rows;
 };
 
 __device__ unsigned thread_index() { return blockIdx.x * kThreads + threadIdx.x; }
@@ -25,21 +25,21 @@ __global__ void keys_kernel(const __grid_constant__ TransposeParams p, Section s
   if (thread_index() >= s.matrices * s.entries.value()) return;
   const int index = thread_index(), matrix = index / s.entries, entry = index % s.entries;
   const RowWalk<false> walk(p.lists, s.first_matrix + matrix);
-  keys[index] = matrix * s.lines.value() + walk.other_line(entry, p.num_lines);
+  keys[index] = matrix * s.block_rows.value() + walk.block_column(entry, p.num_block_rows);
   entries[index] = entry;
 }
 
 __global__ void offsets_kernel(const __grid_constant__ TransposeParams p, Section s,
                                const uint32_t* keys) {
-  if (thread_index() >= s.matrices * s.lines.value()) return;
+  if (thread_index() >= s.matrices * s.block_rows.value()) return;
   const int key = thread_index();
-  keys += key / s.lines * s.entries.value();
+  keys += key / s.block_rows * s.entries.value();
   int below = 0;
   for (int above = s.entries.value(); below < above;) {
     const int middle = below + (above - below) / 2;
     keys[middle] < key ? below = middle + 1 : above = middle;
   }
-  p.offsets[s.first_matrix * s.lines.value() + key] = below;
+  p.offsets[s.first_matrix * s.block_rows.value() + key] = below;
 }
 
 // `keys` and `entries` may be the results' own memory.
@@ -47,10 +47,10 @@ __global__ void entries_kernel(const __grid_constant__ TransposeParams p, Sectio
                                const uint32_t* keys, const int32_t* entries) {
   if (thread_index() >= s.matrices * s.entries.value()) return;
   const int index = thread_index(), entry = entries[index];
-  const bool is_padding = static_cast<int>(keys[index]) % s.lines == p.num_lines;
+  const bool is_padding = static_cast<int>(keys[index]) % s.block_rows == p.num_block_rows;
   const RowWalk<false> walk(p.lists, s.first_matrix + index / s.entries);
   const int64_t target = s.first_matrix * s.entries.value() + index;
-  p.indices[target] = is_padding ? -1 : walk.line_near(entry);
+  p.indices[target] = is_padding ? -1 : walk.block_row_near(entry);
   p.places[target] = walk.place_of(entry);
 }
 
@@ -78,8 +78,8 @@ cudaError_t load_sort() {
 
 cudaError_t transpose(const TransposeParams& p, const Launch& launch, void* scratch,
                       size_t scratch_bytes) {
-  const int entries = p.lists.num_entries, lines = p.num_lines + 1;
-  const int64_t per_section = lesser<int64_t>(p.matrices, INT32_MAX / greater(entries, lines));
+  const int entries = p.lists.num_entries, block_rows = p.num_block_rows + 1;
+  const int64_t per_section = lesser<int64_t>(p.matrices, INT32_MAX / greater(entries, block_rows));
   const size_t array_bytes = ceil_div<size_t>(per_section * entries * 4, 256) * 256;
   if (scratch_bytes <= 2 * array_bytes) return cudaErrorInvalidValue;
   char* const spare = static_cast<char*>(scratch);
@@ -90,17 +90,17 @@ cudaError_t transpose(const TransposeParams& p, const Launch& launch, void* scra
 
   for (int64_t first = 0; first < p.matrices; first += per_section) {
     const int matrices = lesser(per_section, p.matrices - first), count = matrices * entries;
-    const Section s{first, matrices, Divisor(entries), Divisor(lines)};
+    const Section s{first, matrices, Divisor(entries), Divisor(block_rows)};
     cub::DoubleBuffer keys(reinterpret_cast<uint32_t*>(p.indices + first * entries),
                            reinterpret_cast<uint32_t*>(spare));
     cub::DoubleBuffer values(p.places + first * entries,
                              reinterpret_cast<int32_t*>(spare + array_bytes));
     JSA_RETURN_IF_ERROR(over(kListed<keys_kernel>, count, s, keys.Current(), values.Current()));
     size_t room = scratch_bytes - 2 * array_bytes;  // The sort refuses too little.
-    const int key_bits = 32 - __builtin_clz(matrices * lines - 1);
+    const int key_bits = 32 - __builtin_clz(matrices * block_rows - 1);
     JSA_RETURN_IF_ERROR(cub::DeviceRadixSort::SortPairs(spare + 2 * array_bytes, room, keys, values,
                                                         count, 0, key_bits, launch.stream));
-    JSA_RETURN_IF_ERROR(over(kListed<offsets_kernel>, matrices * lines, s, keys.Current()));
+    JSA_RETURN_IF_ERROR(over(kListed<offsets_kernel>, matrices * block_rows, s, keys.Current()));
     JSA_RETURN_IF_ERROR(over(kListed<entries_kernel>, count, s, keys.Current(), values.Current()));
   }
   return cudaSuccess;

@@ -1,36 +1,36 @@
-"""Where the kernels that walk lists cut them into pieces, and the scratch memory that they take.
+"""Where the kernels that walk lists cut them into chunks, and the scratch memory that they take.
 
 Sizes are in numbers of the accumulators' dtype.
 """
 
 from .._inputs import Shape
-from .._plans.rows import RowPlan, count_pieces
+from .._plans.rows import RowPlan, count_chunks
 from .call import Call
 
-# The GPU moves rows in 16-byte pieces.
+# The GPU moves rows in 16-byte chunks.
 ROW_MULTIPLE = 8
 # KeySums::kGroup in cuda/workspace.h.
 _SUMMED_COLUMNS = 32
-# The gathering pass by key cuts its lists into about so many pieces, none with fewer rows than so.
-_ENOUGH_KEY_PIECES, _SHORTEST_KEY_PIECE = 1024, 2048
+# The gathering pass by key cuts its lists into about so many chunks, none with fewer rows than so.
+_ENOUGH_KEY_CHUNKS, _SHORTEST_KEY_CHUNK = 1024, 2048
 _ENTRY_RESULTS_AT_ONCE = 2**26
 
 
 def on_rows(call: Call, rows: RowPlan, by_query: bool, by_key: bool) -> tuple[Shape, int]:
-    """The pieces of those passes that run on the row kernels, and the size of their sums."""
+    """The chunks of those passes that run on the row kernels, and the size of their sums."""
     heads = call.examples * call.heads
-    counts = count_pieces(rows, heads, call.options.devices)
-    pieces = counts[0] * by_query, counts[1] * by_key
-    tokens = max(count * side for count, side in zip(pieces, rows.block, strict=True))
+    counts = count_chunks(rows, heads, call.options.devices)
+    chunks = counts[0] * by_query, counts[1] * by_key
+    tokens = max(count * side for count, side in zip(chunks, rows.block, strict=True))
     widths = sum(_padded(x, ROW_MULTIPLE) for x in (call.width, call.value_width))
-    return pieces, heads * tokens * widths
+    return chunks, heads * tokens * widths
 
 
 def gathered_by_key(call: Call, rows: RowPlan, head_size: int) -> tuple[Shape, int]:
-    """The same for the gathering pass by key, whose pieces are of each list that heads share."""
+    """The same for the gathering pass by key, whose chunks are of each list that heads share."""
     queries, together = rows.num_entries * rows.block[0], call.heads_together
-    in_piece = call.for_each_device(call.heads) * queries // _ENOUGH_KEY_PIECES
-    length = max(max(in_piece, _SHORTEST_KEY_PIECE) // together, 64)
+    in_chunk = call.for_each_device(call.heads) * queries // _ENOUGH_KEY_CHUNKS
+    length = max(max(in_chunk, _SHORTEST_KEY_CHUNK) // together, 64)
     count = queries // length if rows.longest[1] > 2 * length else 0
     lists = call.examples * call.heads // together
     return (0, count), lists * count * max(rows.block[1], 16) * 2 * head_size

@@ -13,7 +13,7 @@ from .operands import Outputs, lowest
 _FEW_PARTS = 8
 
 
-def merge_parts(parts: Sequence[Outputs], sinks: jax.Array | None = None) -> Outputs:
+def merge_states(parts: Sequence[Outputs], sinks: jax.Array | None = None) -> Outputs:
     """`sinks` broadcasts against one part's statistics."""
     return _merge([jax.tree.map(lambda x: x[None], part) for part in parts], sinks)
 
@@ -22,7 +22,7 @@ def merge_stacked(parts: Outputs, sinks: jax.Array | None = None) -> Outputs:
     """The same over the arrays' first axis."""
     if len(parts.out) > _FEW_PARTS:
         return _merge([parts], sinks)
-    return merge_parts([Outputs(*part) for part in zip(*parts, strict=True)], sinks)
+    return merge_states([Outputs(*part) for part in zip(*parts, strict=True)], sinks)
 
 
 def _merge(stacks: list[Outputs], sinks: jax.Array | None) -> Outputs:

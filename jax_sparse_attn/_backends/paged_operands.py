@@ -16,9 +16,9 @@ from .operands import Inputs, Options
 class PagedOptions(Options):
     page_size: int = 1
     most_queries: int = 1  # of one sequence
-    # The pattern's lines hold so many queries, and each sequence's lie so many lines apart.
-    line_height: int = TILE
-    lines_per_sequence: int = 0
+    # The pattern's block rows hold so many queries, and each sequence's lie so many block rows apart.
+    block_row_height: int = TILE
+    block_rows_per_sequence: int = 0
     # For lists: an entry names so many keys, of those below `listed_keys`.
     entry_width: int = 0
     listed_keys: int = 0
@@ -36,7 +36,7 @@ class Queries(NamedTuple):
 class Runs(NamedTuple):
     """A mask's tiles by query, as in `TileLists`, with the sequences' matrices end to end."""
 
-    offsets: Any  # [..., heads, 1, lines + 1]
+    offsets: Any  # [..., heads, 1, block rows + 1]
     runs: Any  # [..., heads, runs, 4]
     bits: Any  # [..., heads, slots, words]
 
@@ -46,7 +46,7 @@ class Paging(NamedTuple):
 
     page_table: Any  # int32 [..., 1, B, pages]
     queries: Queries
-    pattern: Any  # Runs, or int32 lists [..., heads, lines, n]
+    pattern: Any  # Runs, or int32 lists [..., heads, block rows, n]
     scale: Any  # in place of the option, or None
     # The key and value are `[..., n, K or 1, 1]`, where each of n serves as many adjacent slots.
     page_scales: Inputs

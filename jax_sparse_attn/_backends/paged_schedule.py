@@ -12,7 +12,7 @@ from .paged_operands import PagedOptions, Queries
 
 
 class Items(NamedTuple):
-    """An item is adjacent queries of one sequence, in one line of the pattern.
+    """An item is adjacent queries of one sequence, in one block row of the pattern.
 
     Each query is in exactly one. `common/paged.h` has the same fields.
     """
@@ -22,12 +22,12 @@ class Items(NamedTuple):
     sequence: Any
     position: Any  # of the first
     length: Any
-    line: Any
+    block_row: Any
 
 
 def item_height(options: PagedOptions, wanted: int) -> int:
     """A power of two, at most `wanted` if that is 1 or more."""
-    most = min(max(wanted, 1), options.line_height, TILE, 2 * options.most_queries - 1)
+    most = min(max(wanted, 1), options.block_row_height, TILE, 2 * options.most_queries - 1)
     return 1 << most.bit_length() - 1
 
 
@@ -43,5 +43,7 @@ def work_items(options: PagedOptions, height: int, sequences: int, queries: Quer
     most = min(tokens // height + 3 * (sequences + 1), tokens)
     bounds = count_up_to(is_first.cumsum(dtype=np.int32), most + 1)
     sequence, position, length, row = (x.at[bounds[:-1]].get(mode="clip") for x in queries)
-    line = sequence * options.lines_per_sequence + jnp.maximum(row, 0) // options.line_height
-    return Items(bounds[:-1], jnp.diff(bounds), sequence, position, length, line)
+    block_row = (
+        sequence * options.block_rows_per_sequence + jnp.maximum(row, 0) // options.block_row_height
+    )
+    return Items(bounds[:-1], jnp.diff(bounds), sequence, position, length, block_row)

@@ -11,10 +11,10 @@ import numpy as np
 
 from .._inputs import Shape
 from .._plans.engines import Fill
-from .._plans.parts import Part
 from .._plans.rows import RowPlan
 from .._plans.shortcuts import WORTHWHILE
 from .._plans.small_blocks import SmallBlocks, pair_cost
+from .._plans.subplans import Subplan
 from ..masks._boxes import TILE
 from . import list_scratch
 from .call import LATENT_HEAD_SIZE, Call
@@ -24,8 +24,8 @@ from .list_scratch import ROW_MULTIPLE
 _ENOUGH_WORK_ITEMS = 256
 # Of a split of the keys, in tiles.
 _SHORTEST_SPLIT, _AMPLE_SPLIT = 4, 32
-# A line of tiles is cut up once it is this share of a call's work: about twice a multiprocessor's.
-_LARGEST_LINE = 1 / 80
+# A block row is cut up once it is this share of a call's work: about twice a multiprocessor's.
+_LARGEST_BLOCK_ROW = 1 / 80
 # A gathered list is one thread block's work, so none may be longer than both this many tokens and
 # this share of the call's.
 _SHORT_LIST, _LARGEST_LIST = 4096, 1 / 256
@@ -59,9 +59,9 @@ class Route:
     hopper_kernels: Kernels
     # On tiles: custom calls that run in turn, each joining its results with the earlier ones. With
     # none, it is one call on the pattern's own tiles.
-    parts: tuple[Part, ...] = ()
+    subplans: tuple[Subplan, ...] = ()
     blocks: SmallBlocks | None = None  # the lists, off tiles
-    pieces: Shape = (0, 0)  # the points at which the row kernels may cut each head's lists
+    chunks: Shape = (0, 0)  # the points at which the row kernels may cut each head's lists
     packs_heads: bool = False  # GQA packing: a group's heads become further rows of one tile
     splits: int = 1  # split-K: each split takes every so-manyth tile, and XLA merges them
     group_splits: int = 1  # of each key head's query heads, whose gradients XLA then adds up
@@ -102,7 +102,7 @@ class Route:
     def is_by_row(self) -> bool:
         """Few queries take their rows of the pattern as bits, in place of its tiles."""
         is_few = self.call.has_offset and self.call.queries <= TILE
-        return self.packs_heads or (is_few and not self.parts and self.blocks is None)
+        return self.packs_heads or (is_few and not self.subplans and self.blocks is None)
 
 
 def route(call: Call) -> Route:
@@ -116,7 +116,9 @@ def route(call: Call) -> Route:
     shortcuts, blocks = call.plan.shortcuts, _blocks_to_gather(call)
     if blocks is None and _is_worth_reordering(call):
         found = _on_tiles(
-            call, "reordered tiles", tuple(_with_long_lines_split(call, x) for x in shortcuts.parts)
+            call,
+            "reordered tiles",
+            tuple(_with_long_rows_split(call, x) for x in shortcuts.subplans),
         )
     elif blocks is not None:
         found = _gathering(call, blocks)
@@ -125,8 +127,8 @@ def route(call: Call) -> Route:
         name = "rows" if call.platform == "cuda" else call.options.cpu_kernels
         rows = Kernels(name, name)
         found = _on_lists(call, "rows", rows, rows, SmallBlocks(call.plan.rows))
-    elif shortcuts.split and _has_long_line(call, shortcuts.split.shares):
-        found = _on_tiles(call, "tiles with long lines split", (shortcuts.split.part,))
+    elif shortcuts.split and _has_long_row(call, shortcuts.split.shares):
+        found = _on_tiles(call, "tiles with long rows split", (shortcuts.split.subplan,))
     else:
         found = _on_tiles(call, "tiles", ())
     return replace(found, corrects_delta=_corrects_delta(found))
@@ -135,7 +137,7 @@ def route(call: Call) -> Route:
 def runs_on_tiles(call: Call) -> bool:
     """Whether the pattern's own tiles beat its rows."""
     plan = call.plan
-    if call.platform is None and (plan.rows_cut_tiles or call.has_sparse_bias):
+    if call.platform is None and (plan.rows_mask_tiles or call.has_sparse_bias):
         return False
     if plan.fill is None:
         return plan.tiles is not None
@@ -166,41 +168,51 @@ def _has_kernels(call: Call) -> bool:
 
 
 def _is_worth_reordering(call: Call) -> bool:
-    """Parts cover all rows of the pattern, however few of them an offset's queries reach."""
+    """Subplans cover all rows of the pattern, however few of them an offset's queries reach."""
     plan, shortcuts, reached = call.plan, call.plan.shortcuts, 1.0
-    if shortcuts.parts and call.has_offset:
+    if shortcuts.subplans and call.has_offset:
         reached = min(call.queries / plan.padded_rows, 1)
-    fill = Fill(shortcuts.parts_fill * reached, shortcuts.parts_fill_on_cpu * reached)
-    return shortcuts.parts_cost <= WORTHWHILE * reached and _suits_tiles(call, fill)
+    fill = Fill(shortcuts.subplans_fill * reached, shortcuts.subplans_fill_on_cpu * reached)
+    return shortcuts.subplans_cost <= WORTHWHILE * reached and _suits_tiles(call, fill)
 
 
-def _has_long_line(call: Call, shares: tuple[float, float]) -> bool:
+def _has_long_row(call: Call, shares: tuple[float, float]) -> bool:
     share = shares[call.direction == "backward"] / call.for_each_device(call.heads)
-    return call.platform == "cuda" and not call.has_offset and share >= _LARGEST_LINE
+    return call.platform == "cuda" and not call.has_offset and share >= _LARGEST_BLOCK_ROW
 
 
-def _with_long_lines_split(call: Call, part: Part) -> Part:
-    return part.split.part if part.split and _has_long_line(call, part.split.shares) else part
+def _with_long_rows_split(call: Call, subplan: Subplan) -> Subplan:
+    return (
+        subplan.split.subplan
+        if subplan.split and _has_long_row(call, subplan.split.shares)
+        else subplan
+    )
 
 
-def _on_tiles(call: Call, way: str, parts: tuple[Part, ...]) -> Route:
-    found = Route(call, way, *_tile_kernels(call), parts)
-    lines = [x.tiles.lines for x in parts] or [(-(-call.queries // TILE), -(-call.keys // TILE))]
+def _on_tiles(call: Call, way: str, subplans: tuple[Subplan, ...]) -> Route:
+    found = Route(call, way, *_tile_kernels(call), subplans)
+    block_rows = [x.tiles.block_rows for x in subplans] or [
+        (-(-call.queries // TILE), -(-call.keys // TILE))
+    ]
     if call.direction == "forward":
-        packs = not parts and call.group > 1 and _is_decoding(call) and call.key_repeats == 1
-        work_items = call.for_each_device(call.key_heads if packs else call.heads) * lines[0][0]
-        return replace(found, packs_heads=packs, splits=_count_splits(call, parts, work_items))
+        packs = not subplans and call.group > 1 and _is_decoding(call) and call.key_repeats == 1
+        work_items = (
+            call.for_each_device(call.key_heads if packs else call.heads) * block_rows[0][0]
+        )
+        return replace(found, packs_heads=packs, splits=_count_splits(call, subplans, work_items))
     if call.direction == "tangent" or call.platform != "cuda":
         return found
 
     # A thread block adds up the query heads that share its keys, unless that leaves the GPU short
     # of work.
     key_heads = call.key_heads * call.key_repeats
-    work_items = call.for_each_device(key_heads) * min(keys for _, keys in lines)
+    work_items = call.for_each_device(key_heads) * min(keys for _, keys in block_rows)
     divisors = [n for n in range(1, call.heads + 1) if call.heads // key_heads % n == 0]
     splits = next((n for n in divisors if n * work_items >= _ENOUGH_WORK_ITEMS), divisors[-1])
-    # An offset's queries may straddle one more line.
-    places = TILE * max(-(-call.queries // TILE) + call.has_offset, *(rows for rows, _ in lines))
+    # An offset's queries may straddle one more block row.
+    places = TILE * max(
+        -(-call.queries // TILE) + call.has_offset, *(rows for rows, _ in block_rows)
+    )
     sums_queries = found.hopper_kernels.by_query == "wgmma" and not call.options.reproducible
     numbers = _NUMBERS_PER_QUERY + sums_queries * found.hopper_kernels.head_size
     return replace(
@@ -224,15 +236,15 @@ def _padded_head_size(call: Call, smallest: int) -> int:
     return max(1 << (call.head_size - 1).bit_length(), smallest)
 
 
-def _count_splits(call: Call, parts: tuple[Part, ...], work_items: int) -> int:
-    """One item for each multiprocessor is quickest for short lines. Long ones get more, which evens
+def _count_splits(call: Call, subplans: tuple[Subplan, ...], work_items: int) -> int:
+    """One item for each multiprocessor is quickest for short block rows. Long ones get more, which evens
     out caches of different lengths.
     """
     one_each = _ENOUGH_WORK_ITEMS // 2 // work_items
-    joins_results = len(parts) > 1 or any(x.queries for x in parts)
+    joins_results = len(subplans) > 1 or any(x.queries for x in subplans)
     if call.platform != "cuda" or call.options.is_differentiated or joins_results or one_each < 2:
         return 1
-    tiles, plan = -(-call.keys // TILE), parts[0].tiles if parts else call.plan.tiles
+    tiles, plan = -(-call.keys // TILE), subplans[0].tiles if subplans else call.plan.tiles
     tiles = tiles if plan is None else min(tiles, plan.longest)
     most = min(max(one_each, min(4 * one_each, tiles // _AMPLE_SPLIT)), tiles // _SHORTEST_SPLIT)
     return 1 << max(most, 1).bit_length() - 1
@@ -247,12 +259,12 @@ def _blocks_to_gather(call: Call) -> SmallBlocks | None:
     if call.is_latent and call.options.reproducible and call.options.is_differentiated:
         return None
     on_tiles, fill = runs_on_tiles(call), plan.fill.of_tiles if plan.fill else None
-    # The planner weighed its parts against blocks, but could not know how many heads share a list.
+    # The planner weighed its subplans against blocks, but could not know how many heads share a list.
     if reorders := _is_worth_reordering(call):
         if plan.rows is None or plan.rows.block != (1, 1):
             return None
-        on_tiles, fill = True, plan.shortcuts.parts_fill
-    # Decoding on tiles splits the keys, and an offset's queries find their own lines of tiles.
+        on_tiles, fill = True, plan.shortcuts.subplans_fill
+    # Decoding on tiles splits the keys, and an offset's queries find their own block rows.
     if call.has_offset or (on_tiles and _is_decoding(call)):
         return None
     blocks = None if reorders or _has_thin_entries(call) else plan.shortcuts.blocks
@@ -336,7 +348,7 @@ def _on_lists(
     if call.options.only_tables and call.platform == "cuda":
         portable, hopper = (x._replace(by_key="none") for x in (portable, hopper))
     by_key = hopper.by_key if call.direction == "backward" and call.platform == "cuda" else "none"
-    pieces, scratch = list_scratch.on_rows(
+    chunks, scratch = list_scratch.on_rows(
         call,
         blocks.rows,
         portable.by_query == "rows",
@@ -345,8 +357,8 @@ def _on_lists(
     if by_key == "atomics":
         scratch = max(scratch, list_scratch.key_sums(call))
     elif by_key not in ("rows", "none"):
-        pieces, scratch = list_scratch.gathered_by_key(call, blocks.rows, hopper.head_size)
-    return Route(call, way, portable, hopper, blocks=blocks, pieces=pieces, scratch=scratch)
+        chunks, scratch = list_scratch.gathered_by_key(call, blocks.rows, hopper.head_size)
+    return Route(call, way, portable, hopper, blocks=blocks, chunks=chunks, scratch=scratch)
 
 
 def _corrects_delta(found: Route) -> bool:

@@ -9,7 +9,7 @@ from .._patterns.block import BlockPattern, from_stored
 from .._patterns.csr import CSRPattern
 from .._patterns.pattern import Pattern
 from .._patterns.top_k import TopKPattern
-from .._plans.rows import BlockBits, RowLists, entry_lines
+from .._plans.rows import BlockBits, RowLists, entry_rows
 from .._progress import announced
 from ..masks._hints import read_hints
 from .fields import Fields
@@ -89,10 +89,12 @@ def _lists(fields: Fields, batch: tuple[int, ...], grid: Shape) -> RowLists:
 
 
 def _as_lists(fields: Fields, lists: RowLists, length: int) -> np.ndarray:
-    lines = lists.offsets.shape[-1] - 1
-    is_even = (np.diff(lists.offsets) == length).all() and lists.indices.shape[-1] == lines * length
+    block_rows = lists.offsets.shape[-1] - 1
+    is_even = (np.diff(lists.offsets) == length).all() and lists.indices.shape[
+        -1
+    ] == block_rows * length
     fields.require(is_even and length >= 0, f"its lists are not all {length} long")
-    return lists.indices.reshape(*lists.indices.shape[:-1], lines, length)
+    return lists.indices.reshape(*lists.indices.shape[:-1], block_rows, length)
 
 
 def _groups(fields: Fields, lists: np.ndarray) -> np.ndarray | None:
@@ -104,10 +106,10 @@ def _groups(fields: Fields, lists: np.ndarray) -> np.ndarray | None:
 
 
 def _require_row_major(fields: Fields, lists: RowLists, grid: Shape) -> None:
-    lines = entry_lines(lists)
-    is_stored = np.arange(lines.shape[-1]) < lists.offsets[..., -1:]
-    numbers = lines.astype(np.int64) * grid[1] + lists.indices
-    fields.require((lines >= 0) == is_stored, "its blocks have gaps")
+    block_rows = entry_rows(lists)
+    is_stored = np.arange(block_rows.shape[-1]) < lists.offsets[..., -1:]
+    numbers = block_rows.astype(np.int64) * grid[1] + lists.indices
+    fields.require((block_rows >= 0) == is_stored, "its blocks have gaps")
     fields.require((np.diff(numbers) > 0) | ~is_stored[..., 1:], "its blocks are out of order")
 
 

@@ -206,8 +206,8 @@ def _computed_pairs(chosen: Route) -> int:
     if lists is not None:
         pairs = lists.num_entries * math.prod(lists.block)
         pairs = min(pairs, call.queries * lists.longest[0]) if call.has_offset else pairs
-    elif chosen.parts:
-        pairs = sum(part.tiles.max_tiles for part in chosen.parts) * TILE**2
+    elif chosen.subplans:
+        pairs = sum(subplan.tiles.max_tiles for subplan in chosen.subplans) * TILE**2
     else:
         lines += call.has_offset and not chosen.is_by_row
         listed = lines * tiles if plan.tiles is None else plan.tiles.max_tiles

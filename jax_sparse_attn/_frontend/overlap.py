@@ -23,7 +23,7 @@ from ..masks._boxes import TILE
 
 
 class _Runs(NamedTuple):
-    """Each line's runs of blocks, in rising order. Arrays have the plan's leading axes."""
+    """Each block row's runs of blocks, in rising order. Arrays have the plan's leading axes."""
 
     offsets: Any
     firsts: Any
@@ -32,11 +32,11 @@ class _Runs(NamedTuple):
     bits: Any  # [slots, words]
     block: Shape
     rows: int
-    most_in_a_line: int
+    most_in_a_block_row: int
 
     @staticmethod
     def of_tiles(plan: TilePlan) -> "_Runs":
-        lists, rows = plan.by_query, TILE * plan.lines[0]
+        lists, rows = plan.by_query, TILE * plan.block_rows[0]
         columns, bits = jnp.unstack(lists.runs[..., :3], axis=-1), jax.lax.collapse(lists.bits, -2)
         return _Runs._make((lists.offsets, *columns, bits, (TILE, TILE), rows, plan.max_runs))
 
@@ -61,7 +61,7 @@ def without_pairs_of(
         runs = _Runs.of_rows(rows_of_lists(source.lists, source.num_keys))
         group = tables.load(tables.with_rank(source.groups[..., None]), row, ZERO)
         row = op("select", _is_within(row, source.groups.shape[-1]), group, -1)
-    elif source.tiles is None or source.rows_cut_tiles:
+    elif source.tiles is None or source.rows_mask_tiles:
         assert source.rows is not None
         runs = _Runs.of_rows(source.rows)
     else:
@@ -76,10 +76,12 @@ def _has_pair(runs: _Runs, row: Node, tables: Tables) -> Node:
         return lambda index: tables.load(table, ZERO, index)
 
     sides = [*zip((row, KEY), runs.block, strict=True)]
-    line, column = (op("shift_right_arithmetic", x, side.bit_length() - 1) for x, side in sides)
+    block_row, column = (
+        op("shift_right_arithmetic", x, side.bit_length() - 1) for x, side in sides
+    )
     offset, first = reader(runs.offsets), reader(runs.firsts)
-    run, end = offset(line), offset(op("add", line, 1))
-    for level in reversed(range(max(runs.most_in_a_line - 1, 0).bit_length())):
+    run, end = offset(block_row), offset(op("add", block_row, 1))
+    for level in reversed(range(max(runs.most_in_a_block_row - 1, 0).bit_length())):
         later = op("add", run, 1 << level)
         is_past = _all(op("lt", later, end), op("le", first(later), column))
         run = op("select", is_past, later, run)

@@ -199,16 +199,16 @@ def _runs_of(mask: Mask, options: PagedOptions, room: int) -> tuple[PagedOptions
         runs.reshape(heads, -1, 4),
         bits.reshape(heads, sequences * bits.shape[2], -1),
     )
-    return replace(options, lines_per_sequence=bounds * (sequences > 1)), joined
+    return replace(options, block_rows_per_sequence=bounds * (sequences > 1)), joined
 
 
 def _lists_of(lists: Lists, options: PagedOptions) -> tuple[PagedOptions, jax.Array]:
-    sequences, heads, lines, length = lists.indices.shape
-    joined = lists.indices.swapaxes(0, 1).reshape(heads, sequences * lines, length)
+    sequences, heads, block_rows, length = lists.indices.shape
+    joined = lists.indices.swapaxes(0, 1).reshape(heads, sequences * block_rows, length)
     options = replace(
         options,
-        line_height=lists.block[0],
-        lines_per_sequence=lines * (sequences > 1),
+        block_row_height=lists.block[0],
+        block_rows_per_sequence=block_rows * (sequences > 1),
         entry_width=lists.block[1],
         listed_keys=lists.keys,
     )

@@ -53,7 +53,7 @@ class Cache(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Lists:
-    indices: jax.Array  # [B or 1, heads, lines, n]
+    indices: jax.Array  # [B or 1, heads, block rows, n]
     block: Shape = field(metadata={"static": True})
     keys: int = field(metadata={"static": True})
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._backends.merging import by_head, merge_parts
+from .._backends.merging import by_head, merge_states
 from .._backends.operands import (
     Inputs,
     Masking,
@@ -148,7 +148,7 @@ class Problem:
         softmaxes, maxima = zip(*parts, strict=True)
         outputs = softmaxes[0]
         if len(parts) > 1 or sinks is not None:
-            outputs = merge_parts(softmaxes, None if sinks is None else by_head(sinks))
+            outputs = merge_states(softmaxes, None if sinks is None else by_head(sinks))
         outputs = self._finish(outputs)
         results = [outputs.out, *([outputs.lse] if self.return_lse else [])]
         if self.options.takes_maximum:

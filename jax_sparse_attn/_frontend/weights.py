@@ -16,7 +16,7 @@ from jax.custom_batching import custom_vmap
 from jax.typing import ArrayLike
 
 from .._backends.call import WIDEST_ON_TENSOR_CORES
-from .._backends.merging import by_head, merge_parts
+from .._backends.merging import by_head, merge_states
 from .._backends.operands import Inputs, Options, Outputs, Structure, accumulator_dtype, lowest
 from .._inputs import Shape, block_grid, checked_array, integer
 from .._patterns.pattern import Pattern
@@ -127,7 +127,7 @@ def _weights(
 
     if is_union:
         parts = [forward(x, inputs._replace(sinks=None), rest) for x, inputs, rest in sides]
-        outputs = merge_parts(parts, None if inputs.sinks is None else by_head(inputs.sinks))
+        outputs = merge_states(parts, None if inputs.sinks is None else by_head(inputs.sinks))
         sides = [(x, inputs._replace(sinks=None), rest) for x, inputs, rest in sides]
     else:
         outputs = _statistics(problems[0], *sides[0], lse)

@@ -29,7 +29,7 @@ from .._plans.rows import (
     RowLists,
     array_module,
     dynamic_rows,
-    entry_lines,
+    entry_rows,
     evenly_spaced,
     from_row_major,
     plan_rows,
@@ -38,9 +38,9 @@ from .._plans.tile_blocks import stacked_bits, touched_blocks
 from .._plans.tiles import plan_tiles
 from .._progress import announced
 from ..masks import Mask
-from ..masks._cut_blocks import cut_blocks
 from ..masks._hints import Hinted, write_hints
 from ..masks._mask import Complement, broadcast_matrices, intersect, stack
+from ..masks._partial_blocks import partial_blocks
 from ..masks._tables import Blocks, Dense
 from .indices import in_range, index_array
 from .pattern import Pattern, checked_mask
@@ -133,7 +133,7 @@ class BlockPattern(Pattern):
         if dynamic:
             stored = dynamic_rows(evenly_spaced(lists), shape, size, lists.shape[-1])
             fill = estimated_fill(min(lists.shape[-1] / max(grid[1], 1), 1), size)
-            plan = Plan(None, stored, fill, rows_cut_tiles=True)
+            plan = Plan(None, stored, fill, rows_mask_tiles=True)
             return object.__new__(BlockPattern)._store(stored, plan, list_length=lists.shape[-1])
         batch_shape = lists.shape[:-2]
         matrices = (lists[index] for index in np.ndindex(batch_shape))
@@ -169,15 +169,15 @@ def from_stored(
     if dynamic:
         layout = lists.indices.reshape(batch_shape + grid) >= 0
         lists = evenly_spaced(np.broadcast_to(np.arange(grid[1]), layout.shape))
-    lines, blocks, rules = entry_lines(lists), [], []
+    block_rows, blocks, rules = entry_rows(lists), [], []
     for index in np.ndindex(batch_shape):
-        rows, columns = lines[index], lists.indices[index]
+        rows, columns = block_rows[index], lists.indices[index]
         is_cut = np.zeros(len(rows), bool) if bits is None else bits.slots[index] >= 0
         whole, cut = (rows >= 0) & ~is_cut, (rows >= 0) & is_cut
         rule: Mask = Blocks(rows[whole], columns[whole], grid, block_size)
         if bits is not None and cut.any():
             slots, table = bits.slots[index][cut], bits.table[index].view(np.uint8)
-            rule |= cut_blocks(rows[cut], columns[cut], slots, table, shape, block_size)
+            rule |= partial_blocks(rows[cut], columns[cut], slots, table, shape, block_size)
         blocks.append(np.stack([rows, columns], axis=-1)[rows >= 0])
         rules.append(rule)
     joined = stack(rules, batch_shape)
@@ -215,7 +215,7 @@ def _build(
     # Rows would pay for every pair of a block, kept or not.
     plan = plan_beside(tiles, shape, stored if bits is None else None, rule)
     # Hints are static, so where they are of no use they would only make jit trace again.
-    hints = write_hints(rule, shape) if plan.shortcuts.parts else None
+    hints = write_hints(rule, shape) if plan.shortcuts.subplans else None
     return object.__new__(BlockPattern)._store(stored, plan, hints=hints)
 
 
@@ -251,7 +251,7 @@ def _from_dynamic_layout(
     lists = evenly_spaced(xp.where(kept, columns, np.int32(-1)))
     stored = replace(dynamic_rows(lists, shape, block_size, grid[1]), bits=bits)
     # Rows would step over every block that is not there.
-    plan = Plan(tiles, stored, estimated_fill(1, block_size), rows_cut_tiles=True)
+    plan = Plan(tiles, stored, estimated_fill(1, block_size), rows_mask_tiles=True)
     # Axes that come from the mask alone broadcast as a mask's do.
     unclear_axes = may_be_unclear and (math.prod(given_axes) > 1 or math.prod(kept.shape[:-2]) == 1)
     return object.__new__(BlockPattern)._store(stored, plan, unclear_axes=unclear_axes)

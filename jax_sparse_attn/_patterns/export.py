@@ -7,10 +7,10 @@ import jax
 
 from .._backends.extensions import CALL_VERSION
 from .._plans.engines import Fill
-from .._plans.parts import Order, Part, Split
 from .._plans.rows import BlockBits, RowLists, RowPlan
 from .._plans.shortcuts import Shortcuts
 from .._plans.small_blocks import SmallBlocks
+from .._plans.subplans import Order, Split, Subplan
 from .._plans.tiles import TileLists, TilePlan
 
 
@@ -38,7 +38,7 @@ def _restored(value: Any) -> Any:
 for _node in (
     BlockBits,
     Order,
-    Part,
+    Subplan,
     RowLists,
     RowPlan,
     Shortcuts,

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from .._inputs import Shape, integer, is_traced
 from .._plans.engines import Fill, Plan, measure
 from .._plans.groups import GroupedLists
-from .._plans.rows import RowPlan, entry_lines, kept_in_blocks, pairs_in_entries, without_repeats
+from .._plans.rows import RowPlan, entry_rows, kept_in_blocks, pairs_in_entries, without_repeats
 from .._plans.shortcuts import Shortcuts
 from .._plans.tiles import TilePlan, reshape_leading
 from ..masks import Mask
@@ -32,7 +32,7 @@ class Contents:
     shortcuts: Shortcuts
     groups: Any  # int32 [..., T] if a list for every query would be large, and else None
     fill: Fill | None = field(metadata={"static": True})
-    rows_cut_tiles: bool = field(metadata={"static": True})
+    rows_mask_tiles: bool = field(metadata={"static": True})
     # n, if the pattern was made from lists of n indices.
     list_length: int | None = field(metadata={"static": True})
     # Whether it was made from arrays whose leading axes are as often examples as heads.
@@ -80,7 +80,7 @@ class Pattern(ABC):
             plan.shortcuts,
             groups,
             plan.fill,
-            plan.rows_cut_tiles,
+            plan.rows_mask_tiles,
             list_length,
             unclear_axes,
             hints,
@@ -104,7 +104,7 @@ class Pattern(ABC):
     def _as_union(self) -> PatternUnion:
         contents, stored = self._contents, self._contents.stored
         # Blocks never repeat, and nor do entries that were planned as tiles.
-        is_tiled = contents.tiles is not None or contents.shortcuts.parts
+        is_tiled = contents.tiles is not None or contents.shortcuts.subplans
         if stored.block != (1, 1) or stored.bits is not None or is_tiled:
             return PatternUnion((self,))
         if (distinct := without_repeats(stored, contents.list_length)) is stored:
@@ -138,7 +138,7 @@ class Pattern(ABC):
         tiles, fill = self._contents.tiles, self._contents.fill
         only_tiles = tiles is not None and fill is None
         rows = None if only_tiles else self._contents.rows or self._stored
-        return Plan(tiles, rows, fill, self._contents.rows_cut_tiles, self._contents.shortcuts)
+        return Plan(tiles, rows, fill, self._contents.rows_mask_tiles, self._contents.shortcuts)
 
     @property
     def _plan_with_places(self) -> Plan:
@@ -214,12 +214,12 @@ class Pattern(ABC):
             text += f", batch_shape={self.batch_shape}, {unit}={count}"
             if isinstance(density := self.density, float):
                 text += f", density={density:.3g}"
-                if self._contents.tiles is not None and not self._contents.rows_cut_tiles:
+                if self._contents.tiles is not None and not self._contents.rows_mask_tiles:
                     fill = measure(jax.device_get(self._contents.tiles), self.shape)[1]
                     text += f", tile_fill={fill.of_tiles:.3g}"
             size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self))
             text += f", memory={size / 2**20:.3g} MiB"
-        return text + ", with reordered tiles" * bool(self._contents.shortcuts.parts) + ")"
+        return text + ", with reordered tiles" * bool(self._contents.shortcuts.subplans) + ")"
 
     def to_dense(self, values: ArrayLike | None = None) -> jax.Array:
         """The kept pairs as bool `[..., T, S]`, or `values` `[..., *value layout]` put in place.
@@ -287,7 +287,7 @@ def _coords(stored: RowPlan) -> tuple[jax.Array, jax.Array]:
     if stored.batch_shape:
         return jax.vmap(_coords)(stored)
     lists, (height, width) = stored.by_query, stored.block
-    rows, columns = entry_lines(lists), lists.indices
+    rows, columns = entry_rows(lists), lists.indices
     if lists.places is not None:
         rows, columns = (x.at[lists.places].set(x) for x in (rows, columns))
     kept = kept_in_blocks(stored, rows, columns, jnp.arange(len(rows), dtype=np.int32))

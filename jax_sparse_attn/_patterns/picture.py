@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._plans.rows import RowPlan, entry_lines, pairs_in_entries
+from .._plans.rows import RowPlan, entry_rows, pairs_in_entries
 from ..masks._boxes import unpack_bits
 
 _MOST_PIXELS = 512
@@ -17,27 +17,30 @@ def kept_shares(stored: RowPlan) -> tuple[np.ndarray, int]:
     """The share of pairs kept in each square of a concrete matrix, and the squares' side."""
     side = 1 << (math.ceil(max(*stored.shape, 1) / _MOST_PIXELS) - 1).bit_length()
     sizes = [np.minimum(n - np.arange(0, n, side), side) for n in stored.shape]
-    (height, width), lines = stored.block, entry_lines(stored.by_query)
+    (height, width), block_rows = stored.block, entry_rows(stored.by_query)
     # A cell is the part of a block that lies in one square.
     down, across = max(height // side, 1), max(width // side, 1)
     counts = np.zeros((len(sizes[0]) + down, len(sizes[1]) + across))
-    entries = np.flatnonzero(lines >= 0)
-    top, left = lines[entries] * height // side, stored.by_query.indices[entries] * width // side
+    entries = np.flatnonzero(block_rows >= 0)
+    top, left = (
+        block_rows[entries] * height // side,
+        stored.by_query.indices[entries] * width // side,
+    )
     if down == across == 1:
         np.add.at(counts, (top, left), pairs_in_entries(stored)[entries])
     else:
         step = _PAIRS_AT_ONCE // (height * width)
         for part in (slice(start, start + step) for start in range(0, len(entries), step)):
-            kept = _kept(stored, lines, entries[part])
+            kept = _kept(stored, block_rows, entries[part])
             cells = kept.reshape(-1, down, height // down, across, width // across).sum(axis=(2, 4))
             rows = top[part, None, None] + np.arange(down)[:, None]
             np.add.at(counts, (rows, left[part, None, None] + np.arange(across)), cells)
     return counts[: len(sizes[0]), : len(sizes[1])] / np.outer(*sizes), side
 
 
-def _kept(stored: RowPlan, lines: np.ndarray, entries: np.ndarray) -> np.ndarray:
+def _kept(stored: RowPlan, block_rows: np.ndarray, entries: np.ndarray) -> np.ndarray:
     height, width = stored.block
-    rows = lines[entries, None, None] * height + np.arange(height)[:, None]
+    rows = block_rows[entries, None, None] * height + np.arange(height)[:, None]
     columns = stored.by_query.indices[entries, None, None] * width + np.arange(width)
     kept: np.ndarray = (rows < stored.shape[0]) & (columns < stored.shape[1])
     if stored.bits is not None:

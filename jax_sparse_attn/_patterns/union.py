@@ -46,7 +46,7 @@ class PatternUnion:
         def cost(pattern: Any) -> tuple[bool, bool, int]:
             contents = pattern._contents
             entries = contents.stored.num_entries
-            return pattern._is_grouped, contents.tiles is None or contents.rows_cut_tiles, entries
+            return pattern._is_grouped, contents.tiles is None or contents.rows_mask_tiles, entries
 
         return [*([] if self._mask is None else [self._mask]), *sorted(self._patterns, key=cost)]
 

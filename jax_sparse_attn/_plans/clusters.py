@@ -80,13 +80,13 @@ class _Side:
 
     def sample(self, other: "_Side", nodes: Ints, count: int, rng: np.random.Generator) -> Ints:
         """`[count, nodes]`: neighbours from all along each list, or else the node itself."""
-        lines = nodes - self._first
-        strides = self._degrees[lines] / count
-        firsts = self._lists.offsets[lines] + strides * rng.random(len(lines))
+        block_rows = nodes - self._first
+        strides = self._degrees[block_rows] / count
+        firsts = self._lists.offsets[block_rows] + strides * rng.random(len(block_rows))
         # Node by node, so that the lists are read in order.
         entries = (firsts[:, None] + strides[:, None] * np.arange(count)).astype(np.intp)
         found = self._lists.indices.take(entries, mode="clip").T.astype(np.intp, order="C")
-        is_usable = self._is_usable[lines] & other._is_usable.take(found)
+        is_usable = self._is_usable[block_rows] & other._is_usable.take(found)
         return np.where(is_usable, other._first + found, nodes)
 
     def average(self, other: "_Side", points: Points, most: int, rng: np.random.Generator) -> None:

@@ -20,7 +20,7 @@ from ..masks._boxes import TILE
 from .cover import FULL
 from .entry_tiles import count_tiles, has_repeats, plan_entry_tiles
 from .limits import MOST_BIT_MASKS
-from .reorder import Reordering, clustered_part
+from .reorder import Reordering, clustered_subplan
 from .rows import RowPlan, from_row_major, plan_rows
 from .shortcuts import FEWEST_TILES, WORTHWHILE, Shortcuts, find_shortcuts, shortcuts_of
 from .tile_blocks import touched_blocks
@@ -31,7 +31,7 @@ _EVEN_FILL_GPU_16_BITS = {32: 0.034, 64: 0.023, 128: 0.018, 256: 0.024}  # by he
 _EVEN_FILL_GPU_WIDE = 0.28
 _EVEN_FILL_CPU = 0.09  # a little lower, since rows lose more once the keys leave the cache
 
-# The CPU's tile kernels skip each part of this many queries by keys that keeps nothing.
+# The CPU's tile kernels skip each subplan of this many queries by keys that keeps nothing.
 _CPU_CELL = (16, 8)
 # Whatever they skip, a tile takes this share of a whole one's time.
 _CPU_TILE_OVERHEAD = 0.2
@@ -77,7 +77,7 @@ class Plan:
     rows: RowPlan | None
     fill: Fill | None = field(default=None, metadata={"static": True})
     # For a dynamic block pattern: the tiles, or all if there are none, are cut to the rows' blocks.
-    rows_cut_tiles: bool = field(default=False, metadata={"static": True})
+    rows_mask_tiles: bool = field(default=False, metadata={"static": True})
     shortcuts: Shortcuts = field(default_factory=Shortcuts)
 
     @property
@@ -89,7 +89,7 @@ class Plan:
     @property
     def padded_rows(self) -> int:
         if self.tiles is not None:
-            return TILE * self.tiles.lines[0]
+            return TILE * self.tiles.block_rows[0]
         assert self.rows is not None
         return self.rows.shape[0]
 
@@ -157,11 +157,11 @@ def plan_entries(rows: RowPlan) -> Plan:
     most = min(int(pairs / TILE**2 / min(_EVEN_FILL_GPU_16_BITS.values())), MOST_BIT_MASKS)
     count = count_tiles(rows, most)
     cost = min(count, most) + math.prod(rows.batch_shape) * -(-rows.shape[0] // TILE)
-    # One line of queries is decoding, which GQA packing and split-K serve in the keys' own order.
+    # One block row of queries is decoding, which GQA packing and split-K serve in the keys' own order.
     may_reorder = cost >= FEWEST_TILES and rows.shape[0] > TILE
-    clusters = clustered_part(rows, pairs, WORTHWHILE * cost) if may_reorder else None
+    clusters = clustered_subplan(rows, pairs, WORTHWHILE * cost) if may_reorder else None
     if clusters is not None:
-        fill = measure(clusters.parts[0].tiles, rows.shape)[1]
+        fill = measure(clusters.subplans[0].tiles, rows.shape)[1]
         clusters = clusters._replace(fill_on_cpu=fill.on_cpu)
         # Few calls are left to the graph's own tiles, so those must beat rows at every head size.
         most = min(int(pairs / TILE**2 / max(_EVEN_FILL_GPU_16_BITS.values())), most)

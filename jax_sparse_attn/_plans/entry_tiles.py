@@ -16,13 +16,13 @@ from .tiles import TilePlan, both_lists, stack_lists
 Orders = tuple[Ints, Ints]
 
 # Bounds a step's table of tiles to a few bytes for each key.
-_MOST_LINES_PER_STEP = 64
+_MOST_BLOCK_ROWS_PER_STEP = 64
 
 
 class _Step(NamedTuple):
-    """Some whole lines of tiles. Rows and tiles count from the first of them, row by row."""
+    """Some whole block rows. Rows and tiles count from the first of them, row by row."""
 
-    first_line: int
+    first_block_row: int
     touched: Ints
     # For each entry.
     tiles: Ints
@@ -48,7 +48,7 @@ def plan_entry_tiles(plan: RowPlan, most: int, orders: Orders | None = None) -> 
             if (count := count + len(step.touched)) > most:
                 return None
             slots = catalogue.slots(_bits(step))
-            found.append(np.stack([step.first_line * grid[1] + step.touched, slots]))
+            found.append(np.stack([step.first_block_row * grid[1] + step.touched, slots]))
         numbers, slots = np.concatenate(found, axis=1)
         rows, columns = np.divmod(numbers, grid[1])
         cover = Cover(rows, columns, np.ones_like(slots), slots, catalogue.bits(), grid)
@@ -70,18 +70,18 @@ def has_repeats(plan: RowPlan) -> bool:
 
 def _steps(lists: RowLists, plan: RowPlan, orders: Orders | None) -> Iterator[_Step]:
     height, width = block_grid(plan.shape, (TILE, TILE))
-    lines = min(ENTRIES_PER_STEP * height // plan.num_entries + 1, _MOST_LINES_PER_STEP)
+    block_rows = min(ENTRIES_PER_STEP * height // plan.num_entries + 1, _MOST_BLOCK_ROWS_PER_STEP)
     key_places = None if orders is None else np.argsort(orders[1]).astype(np.int32)
-    for line in range(0, height, lines):
-        first, stop = line * TILE, min((line + lines) * TILE, plan.shape[0])
+    for block_row in range(0, height, block_rows):
+        first, stop = block_row * TILE, min((block_row + block_rows) * TILE, plan.shape[0])
         queries = np.arange(first, stop) if orders is None else orders[0][first:stop]
         rows, keys = entries_of(lists, queries)
         if len(keys):
             columns = keys if key_places is None else key_places.take(keys)
             tiles = (rows // TILE * width + columns // TILE).astype(np.intp)
-            is_touched = np.zeros(lines * width, bool)
+            is_touched = np.zeros(block_rows * width, bool)
             is_touched[tiles] = True
-            yield _Step(line, np.flatnonzero(is_touched), tiles, rows, columns)
+            yield _Step(block_row, np.flatnonzero(is_touched), tiles, rows, columns)
 
 
 def _bits(step: _Step) -> TileBits:

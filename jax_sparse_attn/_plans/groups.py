@@ -41,4 +41,4 @@ class GroupedLists:
 def rows_of_lists(keys: Any, num_keys: int) -> RowPlan:
     """The dynamic plan of `keys` `[..., T, n]`."""
     queries, count = keys.shape[-2:]
-    return dynamic_rows(evenly_spaced(keys), (queries, num_keys), per_line=count)
+    return dynamic_rows(evenly_spaced(keys), (queries, num_keys), per_block_row=count)

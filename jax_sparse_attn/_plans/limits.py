@@ -2,7 +2,7 @@
 
 # In one matrix. A bit mask takes 2 KiB by query, and as much by key.
 MOST_BIT_MASKS = 2**18
-# Runs of equal tiles along the lines of one matrix, before neighbours are joined.
+# Runs of equal tiles along the block rows of one matrix, before neighbours are joined.
 MOST_RUNS = 2**25
 # In one matrix, under keywords that drop pairs: those number the tiles in 32 bits.
 MOST_TILES = 2**31 - 2**10

@@ -1,4 +1,4 @@
-"""Puts tokens in an order that fills tiles: for each disjoint part of a mask, or for a graph.
+"""Puts tokens in an order that fills tiles: for each disjoint subplan of a mask, or for a graph.
 
 Costs are in the time of one tile on a GPU, in 16 bits.
 """
@@ -20,13 +20,13 @@ from .clusters import clustered_orders, shared_keys
 from .cover import FULL
 from .entry_tiles import plan_entry_tiles
 from .limits import MOST_BIT_MASKS
-from .long_lines import split_long_lines
-from .parts import Order, Part
+from .long_rows import split_long_rows
 from .rows import RowPlan
+from .subplans import Order, Subplan
 from .tile_blocks import runs_of
 from .tiles import TilePlan, plan_tiles, tile_cost
 
-# For each line of tiles: to load it by address, and to join its result with an earlier one.
+# For each block row: to load it by address, and to join its result with an earlier one.
 _GATHER_COST, _MERGE_COST = 0.5, 1.5
 # A tile whose tokens come row by row, by cp.async, over one that TMA loads. It is a cautious guess,
 # which `benchmarks.engines` can measure.
@@ -36,12 +36,12 @@ _MOST_TILES_EVALUATED = 2**17
 
 
 class Reordering(NamedTuple):
-    parts: tuple[Part, ...]
+    subplans: tuple[Subplan, ...]
     cost: float
     fill_on_cpu: float | None = None  # if the CPU's differs from what the cost implies
 
 
-def reordered_parts(mask: Mask, tiles: TilePlan, shape: Shape) -> Reordering | None:
+def reordered_subplans(mask: Mask, tiles: TilePlan, shape: Shape) -> Reordering | None:
     """Of an unbatched mask whose plan is `tiles`."""
     terms, moved, unmoved = mask._terms(), [], []
     for term in terms:
@@ -55,21 +55,25 @@ def reordered_parts(mask: Mask, tiles: TilePlan, shape: Shape) -> Reordering | N
     if not moved or sum(layout.tiles for _, layout in moved) > 2 * tile_cost(tiles):
         return None
 
-    parts = []
+    subplans = []
     if unmoved:
-        parts.append(_part(plan_tiles(functools.reduce(unite, unmoved), shape), shape))
+        subplans.append(_subplan(plan_tiles(functools.reduce(unite, unmoved), shape), shape))
     for term, layout in moved:
         own = functools.reduce(intersect, map(Complement, unmoved), term)
         places = len(layout.queries), len(layout.keys)
         orders = Order.of(layout.queries, shape[0]), Order.of(layout.keys, shape[1])
-        parts.append(_part(plan_tiles(Reordered(own, layout), places), shape, *orders))
+        subplans.append(_subplan(plan_tiles(Reordered(own, layout), places), shape, *orders))
         unmoved.append(term)
-    gathered = sum(x.addresses.shape[-1] for part in parts for x in (part.queries, part.keys) if x)
-    moving = (_GATHER_COST * gathered + _MERGE_COST * (len(parts) - 1) * shape[0]) / TILE
-    return Reordering(tuple(parts), sum(tile_cost(part.tiles) for part in parts) + moving)
+    gathered = sum(
+        x.addresses.shape[-1] for subplan in subplans for x in (subplan.queries, subplan.keys) if x
+    )
+    moving = (_GATHER_COST * gathered + _MERGE_COST * (len(subplans) - 1) * shape[0]) / TILE
+    return Reordering(
+        tuple(subplans), sum(tile_cost(subplan.tiles) for subplan in subplans) + moving
+    )
 
 
-def clustered_part(rows: RowPlan, pairs: int, limit: float) -> Reordering | None:
+def clustered_subplan(rows: RowPlan, pairs: int, limit: float) -> Reordering | None:
     """Of lists of so many distinct single pairs, if it costs no more than `limit`.
 
     All matrices share one order, which is found from the one with most pairs.
@@ -77,8 +81,8 @@ def clustered_part(rows: RowPlan, pairs: int, limit: float) -> Reordering | None
     both = zip(rows.matrices(), rows.matrices(by_key=True), strict=True)
     lists = max(both, key=lambda x: x[1].offsets[-1])
     matrices = math.prod(rows.batch_shape)
-    for_lines = matrices * (-(-rows.shape[0] // TILE) + _GATHER_COST * sum(rows.shape) / TILE)
-    most = min(int((limit - for_lines) / _IRREGULAR_TILE_COST), MOST_BIT_MASKS)
+    for_block_rows = matrices * (-(-rows.shape[0] // TILE) + _GATHER_COST * sum(rows.shape) / TILE)
+    most = min(int((limit - for_block_rows) / _IRREGULAR_TILE_COST), MOST_BIT_MASKS)
     # In any order, a query takes a row of some tile, and tiles are hardly fuller than the share of
     # keys that related queries have in common. That refuses a random graph after a few lists.
     queries = np.count_nonzero(np.diff(rows.by_query.offsets))
@@ -87,18 +91,18 @@ def clustered_part(rows: RowPlan, pairs: int, limit: float) -> Reordering | None
     orders = clustered_orders(*lists)
     if (tiles := plan_entry_tiles(rows, most, orders)) is None:
         return None
-    part = _part(tiles, rows.shape, *map(Order.of, orders, rows.shape))
+    subplan = _subplan(tiles, rows.shape, *map(Order.of, orders, rows.shape))
     by_query, by_key = jax.tree.map(
-        lambda x: np.broadcast_to(x, rows.batch_shape + x.shape), (part.queries, part.keys)
+        lambda x: np.broadcast_to(x, rows.batch_shape + x.shape), (subplan.queries, subplan.keys)
     )
-    cost = _IRREGULAR_TILE_COST * int(tiles.by_query.runs[..., 1].sum()) + for_lines
-    return Reordering((replace(part, queries=by_query, keys=by_key),), cost)
+    cost = _IRREGULAR_TILE_COST * int(tiles.by_query.runs[..., 1].sum()) + for_block_rows
+    return Reordering((replace(subplan, queries=by_query, keys=by_key),), cost)
 
 
-def _part(
+def _subplan(
     tiles: TilePlan, shape: Shape, queries: Order | None = None, keys: Order | None = None
-) -> Part:
-    return Part(tiles, queries, keys, split_long_lines(Part(tiles, queries, keys), shape))
+) -> Subplan:
+    return Subplan(tiles, queries, keys, split_long_rows(Subplan(tiles, queries, keys), shape))
 
 
 def _without_unused(tiles: TilePlan, shape: Shape) -> Layout | None:
@@ -109,15 +113,15 @@ def _without_unused(tiles: TilePlan, shape: Shape) -> Layout | None:
     )
     if not len(used[0]) or (len(queries), len(keys)) == shape:
         return None
-    lines = -(-len(queries) // TILE) * -(-len(keys) // TILE)
-    return Layout(queries, keys, lines, lambda x: x[None], lambda low, *_: low[0] >= 0)
+    block_rows = -(-len(queries) // TILE) * -(-len(keys) // TILE)
+    return Layout(queries, keys, block_rows, lambda x: x[None], lambda low, *_: low[0] >= 0)
 
 
 def _used_tokens(tiles: TilePlan, by_key: bool) -> Ints:
     own, other = (tiles.by_key, tiles.by_query) if by_key else (tiles.by_query, tiles.by_key)
-    line, _, _, slot = runs_of(own)
+    block_row, _, _, slot = runs_of(own)
     # The rows of one side's bits are the columns of the other's.
     by_slot = np.bitwise_or.reduce(other.bits, axis=1)
     used = np.zeros((len(own.order), by_slot.shape[-1]), np.uint32)
-    np.bitwise_or.at(used, line, np.where(slot[:, None] == FULL, ~np.uint32(0), by_slot[slot]))
+    np.bitwise_or.at(used, block_row, np.where(slot[:, None] == FULL, ~np.uint32(0), by_slot[slot]))
     return np.flatnonzero(unpack_bits(used.view(np.uint8)))

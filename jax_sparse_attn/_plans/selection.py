@@ -8,7 +8,7 @@ from .._numpy import Ints, expand_ranges, stack_padded
 from ..masks._boxes import TILE
 from .cover import FULL
 from .engines import Plan
-from .rows import BlockBits, RowPlan, entry_lines, from_row_major, plan_rows
+from .rows import BlockBits, RowPlan, entry_rows, from_row_major, plan_rows
 from .tile_blocks import runs_of
 from .tiles import TileLists, TilePlan, lists_of_runs, stack_lists
 
@@ -40,14 +40,16 @@ def unit_of(plan: Plan) -> int:
 def spans_of(plan: Plan) -> Spans:
     unit, matrices = unit_of(plan), np.prod(plan.batch_shape)
     if plan.tiles is not None:
-        line, first, count, _ = np.concatenate([runs_of(x) for x in plan.tiles.matrices()], axis=1)
+        block_row, first, count, _ = np.concatenate(
+            [runs_of(x) for x in plan.tiles.matrices()], axis=1
+        )
         tiles = unit // TILE
-        pairs = np.full(len(line), TILE * unit / matrices)
-        return Spans(line // tiles, first // tiles, -(-(first + count) // tiles), pairs)
+        pairs = np.full(len(block_row), TILE * unit / matrices)
+        return Spans(block_row // tiles, first // tiles, -(-(first + count) // tiles), pairs)
     assert plan.rows is not None
-    lines, (height, width) = entry_lines(plan.rows.by_query), plan.rows.block
-    queries = lines[lines >= 0].astype(np.int64) * height // unit
-    keys = plan.rows.by_query.indices[lines >= 0].astype(np.int64) * width // unit
+    block_rows, (height, width) = entry_rows(plan.rows.by_query), plan.rows.block
+    queries = block_rows[block_rows >= 0].astype(np.int64) * height // unit
+    keys = plan.rows.by_query.indices[block_rows >= 0].astype(np.int64) * width // unit
     numbers, entries = np.unique(queries << 32 | keys, return_counts=True)
     queries, keys = np.divmod(numbers, 2**32)
     pairs = entries * (height * width * _COST_OF_A_GATHERED_PAIR / matrices)
@@ -65,22 +67,26 @@ def select(plan: Plan, queries: Ints, keys: Ints) -> tuple[Plan, Ints | None]:
     return Plan(tiles, rows, plan.fill), places
 
 
-def _lines_in(units: Ints, per_unit: int, lines: int) -> Ints:
+def _block_rows_in(units: Ints, per_unit: int, block_rows: int) -> Ints:
     chosen = (units[units >= 0, None] * per_unit + np.arange(per_unit)).ravel()
-    return chosen[chosen < lines]
+    return chosen[chosen < block_rows]
 
 
 def _select_tiles(plan: TilePlan, unit: int, queries: Ints, keys: Ints) -> TilePlan:
-    def one_side(lists: TileLists, own: Ints, others: Ints, other_lines: int) -> TileLists:
-        lines = _lines_in(own, unit // TILE, len(lists.order))
-        tiles = _lines_in(others, unit // TILE, other_lines)
-        line, run = expand_ranges(lists.offsets[lines], np.diff(lists.offsets)[lines])
+    def one_side(lists: TileLists, own: Ints, others: Ints, other_block_rows: int) -> TileLists:
+        block_rows = _block_rows_in(own, unit // TILE, len(lists.order))
+        tiles = _block_rows_in(others, unit // TILE, other_block_rows)
+        block_row, run = expand_ranges(
+            lists.offsets[block_rows], np.diff(lists.offsets)[block_rows]
+        )
         first, count, slot = lists.runs[run, :3].T
         first, stop = np.searchsorted(tiles, [first, first + count])
         used = np.unique(slot[(first < stop) & (slot != FULL)])
         slot = np.where(slot == FULL, FULL, np.searchsorted(used, slot))
         runs = np.stack([first, stop - first, slot], axis=-1)[first < stop]
-        return lists_of_runs(line[first < stop], runs, lists.bits[used], len(own) * unit // TILE)
+        return lists_of_runs(
+            block_row[first < stop], runs, lists.bits[used], len(own) * unit // TILE
+        )
 
     matrices = [
         (
@@ -95,17 +101,17 @@ def _select_tiles(plan: TilePlan, unit: int, queries: Ints, keys: Ints) -> TileP
 
 def _select_rows(plan: RowPlan, unit: int, queries: Ints, keys: Ints) -> tuple[RowPlan, Ints]:
     assert plan.by_key is not None
-    (height, width), key_lines = plan.block, plan.by_key.offsets.shape[-1] - 1
+    (height, width), key_block_rows = plan.block, plan.by_key.offsets.shape[-1] - 1
 
     def one_matrix(matrix: tuple[int, ...], rows: Ints, columns: Ints) -> Ints:
         offsets, indices = plan.by_query.offsets[matrix], plan.by_query.indices[matrix]
-        lines = _lines_in(rows, unit // height, len(offsets) - 1)
-        others = _lines_in(columns, unit // width, key_lines)
-        renumbered = np.full(key_lines + 1, -1)  # The last stands for padding.
+        block_rows = _block_rows_in(rows, unit // height, len(offsets) - 1)
+        others = _block_rows_in(columns, unit // width, key_block_rows)
+        renumbered = np.full(key_block_rows + 1, -1)  # The last stands for padding.
         renumbered[others] = np.arange(len(others))
-        line, entry = expand_ranges(offsets[lines], np.diff(offsets)[lines])
+        block_row, entry = expand_ranges(offsets[block_rows], np.diff(offsets)[block_rows])
         place = entry if plan.by_query.places is None else plan.by_query.places[matrix][entry]
-        entries = np.stack([line, renumbered[indices[entry]], place], axis=-1)
+        entries = np.stack([block_row, renumbered[indices[entry]], place], axis=-1)
         entries = entries[entries[:, 1] >= 0]
         # XLA crashes on a gradient through shard_map with an empty operand, so padding stands in.
         return entries if len(entries) else np.array([[len(rows) * unit // height, -1, -1]])

@@ -8,10 +8,10 @@ import jax
 from .._inputs import Shape
 from ..masks import Mask
 from ..masks._boxes import TILE
-from .long_lines import split_long_lines
-from .parts import Part, Split
-from .reorder import Reordering, reordered_parts
+from .long_rows import split_long_rows
+from .reorder import Reordering, reordered_subplans
 from .small_blocks import SmallBlocks, best_block, plan_small_blocks
+from .subplans import Split, Subplan
 from .tiles import TilePlan, tile_cost
 
 # Cost models are rough, so a shortcut must promise to take no more than this share of the time.
@@ -23,15 +23,15 @@ FEWEST_TILES = 16
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Shortcuts:
-    parts: tuple[Part, ...] = ()
+    subplans: tuple[Subplan, ...] = ()
     blocks: SmallBlocks | None = None
     split: Split | None = None
-    # The kept pairs, over those of as many tiles as the parts cost.
-    parts_fill: float = field(default=0.0, metadata={"static": True})
-    # The same on a CPU, whose kernels skip the empty parts of a tile.
-    parts_fill_on_cpu: float = field(default=0.0, metadata={"static": True})
-    # What the parts cost, over what the tiles do.
-    parts_cost: float = field(default=1.0, metadata={"static": True})
+    # The kept pairs, over those of as many tiles as the subplans cost.
+    subplans_fill: float = field(default=0.0, metadata={"static": True})
+    # The same on a CPU, whose kernels skip the empty subplans of a tile.
+    subplans_fill_on_cpu: float = field(default=0.0, metadata={"static": True})
+    # What the subplans cost, over what the tiles do.
+    subplans_cost: float = field(default=1.0, metadata={"static": True})
     # Of the orders. All matrices use the first one's, so this stops others being stacked on them.
     checksum: int = field(default=0, metadata={"static": True})
 
@@ -41,7 +41,7 @@ def find_shortcuts(
 ) -> Shortcuts:
     if tiles.max_tiles < FEWEST_TILES:
         return Shortcuts()
-    split, limit = split_long_lines(Part(tiles), shape), WORTHWHILE * tile_cost(tiles)
+    split, limit = split_long_rows(Subplan(tiles), shape), WORTHWHILE * tile_cost(tiles)
     blocks = reordering = None
     if pairs / TILE**2 < WORTHWHILE * limit:
         block, cost = best_block(tiles)
@@ -49,7 +49,7 @@ def find_shortcuts(
             blocks, limit = plan_small_blocks(tiles, shape, block), cost
         found = clusters
         if mask is not None and not tiles.batch_shape:
-            found = reordered_parts(mask, tiles, shape)
+            found = reordered_subplans(mask, tiles, shape)
         reordering = found if found and found.cost < limit else None
     return shortcuts_of(reordering, pairs, tile_cost(tiles), blocks, split)
 
@@ -62,12 +62,15 @@ def shortcuts_of(
     split: Split | None = None,
 ) -> Shortcuts:
     """`own_cost` is that of the pattern's tiles in their own order."""
-    parts = reordering.parts if reordering else ()
-    every = [*parts, *(x.part for x in (split, *(part.split for part in parts)) if x)]
-    orders = jax.tree.leaves([(part.queries, part.keys) for part in every])
+    subplans = reordering.subplans if reordering else ()
+    every = [
+        *subplans,
+        *(x.subplan for x in (split, *(subplan.split for subplan in subplans)) if x),
+    ]
+    orders = jax.tree.leaves([(subplan.queries, subplan.keys) for subplan in every])
     checksum = sum(zlib.crc32(x.tobytes()) for x in orders)
     if reordering is None:
         return Shortcuts((), blocks, split, checksum=checksum)
     fill = pairs / TILE**2 / reordering.cost
     on_cpu = fill if reordering.fill_on_cpu is None else reordering.fill_on_cpu
-    return Shortcuts(parts, blocks, split, fill, on_cpu, reordering.cost / own_cost, checksum)
+    return Shortcuts(subplans, blocks, split, fill, on_cpu, reordering.cost / own_cost, checksum)

@@ -22,10 +22,10 @@ _SIDES = (64, 32, 16)
 _PAIR_COST = {64: 1.3, 32: 2.2, 16: 3.6}
 # A block that is not whole costs this many that are.
 _CUT_BLOCK_COST = 3
-# A line takes as long to start and finish as this many more tokens in its list would.
-_LINE_COST = 128
+# A block row takes as long to start and finish as this many more tokens in its list would.
+_BLOCK_ROW_COST = 128
 _MOST_BLOCKS = 2**24
-# A line this many times as long as the average starts before all others.
+# A block row this many times as long as the average starts before all others.
 _HEAVY = 3
 
 
@@ -33,7 +33,7 @@ _HEAVY = 3
 @dataclass(frozen=True)
 class SmallBlocks:
     rows: RowPlan
-    # int32 [1, lines], by query and by key: the lines, longest first.
+    # int32 [1, block rows], by query and by key: the block rows, longest first.
     orders: tuple[Any, Any] = (None, None)
     heavy: Shape = field(default=(0, 0), metadata={"static": True})
 
@@ -64,7 +64,7 @@ def best_block(tiles: TilePlan) -> tuple[Shape, float]:
         if listed + counts[is_full].sum() * TILE**2 / (height * width) > _MOST_BLOCKS:
             return np.inf
         partial = (uncut + _CUT_BLOCK_COST * (listed - uncut)) * height * width / TILE**2
-        pairs = partial + counts[is_full].sum() + tiles.by_query.order.size * _LINE_COST / TILE
+        pairs = partial + counts[is_full].sum() + tiles.by_query.order.size * _BLOCK_ROW_COST / TILE
         return float(pairs * (0.6 * pair_cost(height) + 0.4 * pair_cost(width)))
 
     costs = {

@@ -18,7 +18,7 @@ _SLOTS_AT_ONCE = 256
 
 def touched_blocks(lists: TileLists, shape: Shape, block_size: Shape) -> Ints:
     """`[n, 2]`: the row and column of each block that keeps a pair, in row-major order."""
-    line, first, count, slot = runs_of(lists)
+    block_row, first, count, slot = runs_of(lists)
 
     # A cell is the part of a block that lies in one tile. FULL indexes the appended last entry.
     height, width = min(block_size[0], TILE), min(block_size[1], TILE)
@@ -40,7 +40,7 @@ def touched_blocks(lists: TileLists, shape: Shape, block_size: Shape) -> Ints:
     cells = np.concatenate([np.nonzero(cells)[1] for cells in occupied()])
     down, across = np.divmod(cells[cell], TILE // width)
 
-    rows = (line[run][entry] * TILE + down * height) // block_size[0]
+    rows = (block_row[run][entry] * TILE + down * height) // block_size[0]
     columns = (tile[entry] * TILE + across * width) // block_size[1]
     per_row = max(block_grid(shape, block_size)[1], 1)
     numbers = np.sort(rows * per_row + columns)
@@ -96,12 +96,12 @@ def _block_bits(lists: TileLists, blocks: Ints, shape: Shape, block_size: Shape)
 
 def _tile_slots(lists: TileLists, blocks: Ints, block_size: Shape) -> Ints:
     """`[n, tiles down, tiles across]`: the plan's slot for each tile that a block overlaps."""
-    line, first, count, slot = runs_of(lists)
+    block_row, first, count, slot = runs_of(lists)
     down, across = np.ogrid[0 : block_size[0] : TILE, 0 : block_size[1] : TILE]
     corners = blocks.astype(np.int64)[:, :, None, None]
     rows = (corners[:, 0] * block_size[0] + down) // TILE
     columns = (corners[:, 1] * block_size[1] + across) // TILE
-    wanted, starts = rows << 32 | np.maximum(columns, 0), line << 32 | first
+    wanted, starts = rows << 32 | np.maximum(columns, 0), block_row << 32 | first
 
     # A first, empty run catches the tiles that lie before every real one, and padding.
     run = np.searchsorted(starts, wanted, "right")
@@ -110,7 +110,7 @@ def _tile_slots(lists: TileLists, blocks: Ints, block_size: Shape) -> Ints:
 
 
 def runs_of(lists: TileLists) -> tuple[Ints, Ints, Ints, Ints]:
-    """Each run's line, first tile, length and slot."""
-    line = np.repeat(np.arange(len(lists.order)), np.diff(lists.offsets))
-    first, count, slot = lists.runs[: len(line), :3].T
-    return line, first, count, slot
+    """Each run's block row, first tile, length and slot."""
+    block_row = np.repeat(np.arange(len(lists.order)), np.diff(lists.offsets))
+    first, count, slot = lists.runs[: len(block_row), :3].T
+    return block_row, first, count, slot

@@ -19,17 +19,17 @@ T = TypeVar("T")
 
 
 class TileLists(NamedTuple):
-    """For each line (a row or a column of tiles), the tiles that it meets.
+    """For each block row (a row or a column of tiles), the tiles that it meets.
 
     Every array has the pattern's leading axes. Matrices with less to store are padded with zeros.
     """
 
-    order: Any  # int32 [lines]: the lines, longest first
-    offsets: Any  # int32 [lines + 1]: each line's range of runs
+    order: Any  # int32 [block rows]: the block rows, longest first
+    offsets: Any  # int32 [block rows + 1]: each block row's range of runs
     # int32 [runs, 4]: the first tile, the number of tiles, their slot in `bits` or FULL, and how
     # many tiles are listed before them.
     runs: Any
-    bits: Any  # uint32 [slots, TILE, WORDS_PER_ROW]: one row for each token of the line
+    bits: Any  # uint32 [slots, TILE, WORDS_PER_ROW]: one row for each token of the block row
 
 
 @jax.tree_util.register_dataclass
@@ -39,7 +39,7 @@ class TilePlan:
     by_key: TileLists
     # The most tiles in any one matrix: plain XLA needs a static bound.
     max_tiles: int = field(metadata={"static": True})
-    # The most runs and tiles of any line by query, rounded to powers of two: up, and down.
+    # The most runs and tiles of any block row by query, rounded to powers of two: up, and down.
     max_runs: int = field(metadata={"static": True})
     longest: int = field(metadata={"static": True})
 
@@ -48,7 +48,7 @@ class TilePlan:
         return tuple(self.by_query.order.shape[:-1])
 
     @property
-    def lines(self) -> Shape:
+    def block_rows(self) -> Shape:
         return self.by_query.order.shape[-1], self.by_key.order.shape[-1]
 
     def matrices(self, by_key: bool = False) -> list[TileLists]:
@@ -80,7 +80,7 @@ def stack_lists(
     by_query, by_key = (x._replace(runs=numbered(x.runs)) for x in (by_query, by_key))
     max_tiles = int(by_query.runs[..., 1].sum(axis=-1).max(initial=0))
     max_runs = 1 << (int(np.diff(by_query.offsets).max(initial=1)) - 1).bit_length()
-    longest = 1 << int(line_lengths(by_query).max(initial=1)).bit_length() - 1
+    longest = 1 << int(block_row_lengths(by_query).max(initial=1)).bit_length() - 1
     return TilePlan(by_query, by_key, max_tiles, max_runs, longest)
 
 
@@ -91,13 +91,13 @@ def numbered(runs: Any) -> Any:
     return array_module(runs).concatenate([runs[..., :3], before], axis=-1)
 
 
-def line_lengths(lists: TileLists) -> Ints:
+def block_row_lengths(lists: TileLists) -> Ints:
     ends = np.insert(lists.runs[..., 1], 0, 0, axis=-1).cumsum(axis=-1)
     return np.diff(np.take_along_axis(ends, lists.offsets, axis=-1))
 
 
 def tile_cost(plan: TilePlan) -> int:
-    """In tiles. Starting and finishing a line takes as long as one more."""
+    """In tiles. Starting and finishing a block row takes as long as one more."""
     return int(plan.by_query.runs[..., 1].sum(dtype=np.int64) + plan.by_query.order.size)
 
 
@@ -117,26 +117,28 @@ def both_lists(found: Cover) -> tuple[TileLists, TileLists]:
 
 
 def lists_of_squares(
-    first_line: Ints, first_tile: Ints, sides: Ints, slots: Ints, bits: Bits, lines: int
+    first_block_row: Ints, first_tile: Ints, sides: Ints, slots: Ints, bits: Bits, block_rows: int
 ) -> TileLists:
-    square, line = expand_ranges(first_line, sides)
-    order = np.argsort(line << 32 | first_tile[square], kind="stable")
-    square, line = square[order], line[order]
+    square, block_row = expand_ranges(first_block_row, sides)
+    order = np.argsort(block_row << 32 | first_tile[square], kind="stable")
+    square, block_row = square[order], block_row[order]
     first, count, slot = first_tile[square], sides[square], slots[square]
 
-    opens_run = np.ones(len(line), bool)
-    opens_run[1:] = (np.diff(line) != 0) | (np.diff(slot) != 0) | (np.diff(first) != count[:-1])
+    opens_run = np.ones(len(block_row), bool)
+    opens_run[1:] = (
+        (np.diff(block_row) != 0) | (np.diff(slot) != 0) | (np.diff(first) != count[:-1])
+    )
     starts = np.flatnonzero(opens_run)
     runs = np.stack([first[starts], np.add.reduceat(count, starts), slot[starts]], axis=-1)
-    return lists_of_runs(line[starts], runs, bits.view("<u4"), lines)
+    return lists_of_runs(block_row[starts], runs, bits.view("<u4"), block_rows)
 
 
-def lists_of_runs(line: Ints, runs: Ints, bits: Any, lines: int) -> TileLists:
-    """`line` is each run's, and never falls."""
-    lengths = np.bincount(line, runs[:, 1], minlength=lines)
+def lists_of_runs(block_row: Ints, runs: Ints, bits: Any, block_rows: int) -> TileLists:
+    """`block_row` is each run's, and never falls."""
+    lengths = np.bincount(block_row, runs[:, 1], minlength=block_rows)
     return TileLists(
         order=np.argsort(-lengths, kind="stable").astype(np.int32),
-        offsets=np.searchsorted(line, np.arange(lines + 1)).astype(np.int32),
+        offsets=np.searchsorted(block_row, np.arange(block_rows + 1)).astype(np.int32),
         runs=_not_empty(runs.astype(np.int32)),
         bits=_not_empty(bits),
     )

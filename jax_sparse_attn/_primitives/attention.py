@@ -20,7 +20,7 @@ from .._backends.compiled import attention_calls, delta, nvrtc, tangent_calls
 from .._backends.merging import (
     by_head,
     cotangent_through_merge,
-    merge_parts,
+    merge_states,
     tangent_through_merge,
 )
 from .._backends.operands import (
@@ -67,7 +67,7 @@ def attend(options: Options, inputs: Inputs, structure: Structure) -> tuple[Outp
     late = inputs.sinks if options.takes_maximum else None
     outputs = forward(options, inputs if late is None else inputs._replace(sinks=None), structure)
     largest = outputs.largest if options.takes_maximum else None
-    outputs = as_residuals(outputs if late is None else merge_parts([outputs], by_head(late)))
+    outputs = as_residuals(outputs if late is None else merge_states([outputs], by_head(late)))
     options = replace(options, is_differentiated=True)
     return _with_tangent(options, inputs, structure, outputs), largest
 

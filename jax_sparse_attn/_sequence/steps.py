@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from .._backends.merging import by_head, merge_parts, sink_weights
+from .._backends.merging import by_head, merge_states, sink_weights
 from .._backends.operands import Inputs, Options, Outputs, Structure, accumulator_dtype, lowest
 from .._primitives.attention import as_residuals, forward, tangent
 from .delta import drift, needs_correction
@@ -33,14 +33,14 @@ def attend_in_steps(
         part = forward(*exchange.operands(options, inputs, structure))
         part = part._replace(out=part.out.astype(total.out.dtype))
         if exchange.step is not schedule.steps[0]:
-            part = merge_parts([map_outputs(exchange.take_queries, total), part])
+            part = merge_states([map_outputs(exchange.take_queries, total), part])
         return map_outputs(exchange.put_queries, total, part)
 
     zeros = _zeros(options, inputs, schedule)
     empty = zeros.log_sum + lowest(zeros.log_sum)
     total = _fold(merge_step, mesh_axis, schedule, Outputs(zeros.out, empty, empty))
     if inputs.sinks is not None:
-        total = merge_parts([total], by_head(inputs.sinks))
+        total = merge_states([total], by_head(inputs.sinks))
     return total._replace(out=total.out.astype(inputs.query.dtype))
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from ..._scores import derivatives
 from ..._scores.program import Program
 from ..call import Call
-from ..merging import by_head, merge_parts, merge_stacked
+from ..merging import by_head, merge_stacked, merge_states
 from ..operands import (
     Inputs,
     Options,
@@ -27,8 +27,8 @@ from ..operands import (
 )
 from ..route import Route, route
 from .call_operands import pad_rows
-from .in_parts import PartRunner
 from .kernel_call import Derivative
+from .subplan_calls import SubplanRunner
 from .table_gradients import TableGradients
 
 Array = jax.Array
@@ -37,7 +37,7 @@ Array = jax.Array
 def forward(platform: str, options: Options, inputs: Inputs, structure: Structure) -> Outputs:
     chosen = route(Call.of(platform, "forward", options, inputs, structure))
     runner, group, rank = (
-        PartRunner(chosen, axes=(0, 0, 0)),
+        SubplanRunner(chosen, axes=(0, 0, 0)),
         chosen.call.group,
         inputs.query.ndim - 3,
     )
@@ -60,7 +60,7 @@ def forward(platform: str, options: Options, inputs: Inputs, structure: Structur
     outputs = Outputs(out[..., : chosen.call.value_width], *statistics)
     if chosen.splits > 1:
         return merge_stacked(Outputs(*(jnp.moveaxis(x, rank, 0) for x in outputs)), sinks)
-    return outputs if sinks is None else merge_parts([outputs], sinks)
+    return outputs if sinks is None else merge_states([outputs], sinks)
 
 
 def backward(
@@ -100,7 +100,7 @@ def gradients(
     if chosen.blocks is not None and call.direction == "backward":
         # The pass by query leaves four numbers a query for the pass by key.
         types.append(jax.ShapeDtypeStruct((*query.shape[:-1], 4), accumulator_dtype(query.dtype)))
-    runner = PartRunner(chosen, axes=(0, 1, 1, 0)[: len(types)])
+    runner = SubplanRunner(chosen, axes=(0, 1, 1, 0)[: len(types)])
     derivative = derivative._replace(sums=tables.types, edge_results=tables.edge_results)
     results, sums = runner.run(tables.program, padded, structure, types, derivative)
 

@@ -10,7 +10,7 @@ import numpy as np
 from ..._inputs import Shape, block_grid
 from ..._plans import rows as row_plans
 from ..._plans.cover import FULL
-from ..._plans.rows import RowLists, RowPlan, entry_lines
+from ..._plans.rows import RowLists, RowPlan, entry_rows
 from ..._plans.tiles import TileLists, TilePlan
 from ...masks._boxes import TILE
 from ..plain.xla_walks import at
@@ -103,12 +103,12 @@ def stored_blocks(plan: RowPlan, numbered: bool) -> jax.Array:
     def one_matrix(offsets: jax.Array, indices: jax.Array) -> jax.Array:
         numbers = jnp.arange(len(indices), dtype=np.int32)
         if plan.by_key is None:  # A dynamic block pattern's lists are equally long.
-            lines = numbers // (len(indices) // rows)
+            block_rows = numbers // (len(indices) // rows)
         else:
-            lines = entry_lines(RowLists(offsets, indices))
+            block_rows = entry_rows(RowLists(offsets, indices))
         empty = jnp.full(grid, -1, np.int32) if numbered else pad_to(jnp.zeros(grid, bool), 4)
         inside = (indices >= 0) & (indices < columns)
-        places = empty.at[lines, jnp.where(inside, indices, empty.shape[1])]
+        places = empty.at[block_rows, jnp.where(inside, indices, empty.shape[1])]
         return places.set(numbers if numbered else True, mode="drop")
 
     table: jax.Array = row_plans.for_each_matrix(one_matrix, offsets, indices)

@@ -45,23 +45,23 @@ def owners(starts: Array, count: int) -> Array:
 
 
 def tiles_before(lists: TileLists) -> Array:
-    """For each line, and one more, how many tiles are listed before it."""
+    """For each block row, and one more, how many tiles are listed before it."""
     numbers = jnp.append(lists.runs[:, 3], lists.runs[-1, 3] + lists.runs[-1, 1])
     return at(numbers, lists.offsets)
 
 
 def listed_tiles(lists: TileLists, count: int) -> tuple[Array, Array, Array]:
-    """The line, the place along it and the slot of each of the first `count` listed tiles."""
+    """The block row, the place along it and the slot of each of the first `count` listed tiles."""
     require_within(count, MOST_TILES, "tiles under masking", "use a sparser mask as the pattern")
     run = owners(lists.runs[:, 3], count)
     first, slot, before = (at(lists.runs[:, column], run) for column in (0, 2, 3))
-    line = owners(tiles_before(lists)[:-1], count)
-    return line, first + jax.lax.iota(np.int32, count) - before, slot
+    block_row = owners(tiles_before(lists)[:-1], count)
+    return block_row, first + jax.lax.iota(np.int32, count) - before, slot
 
 
-def find_run(lists: TileLists, line: Array, tile: Array, max_runs: int) -> tuple[Array, Array]:
-    """The run of `line` that may hold `tile`, and whether it does."""
-    begin, end = at(lists.offsets, line), at(lists.offsets, line + 1)
+def find_run(lists: TileLists, block_row: Array, tile: Array, max_runs: int) -> tuple[Array, Array]:
+    """The run of `block_row` that may hold `tile`, and whether it does."""
+    begin, end = at(lists.offsets, block_row), at(lists.offsets, block_row + 1)
     depth = (max_runs - 1).bit_length()
 
     def bisect(step: Array, run: Array) -> Array:

@@ -55,9 +55,9 @@ def row_operands(platform: str, devices: int, plan: RowPlan, by_key: bool) -> li
 def _transpose(platform: str, devices: int, plan: RowPlan) -> RowLists:
     operands = broadcast_together((*plan.by_query, None, None), len(plan.batch_shape))
     entries = jax.ShapeDtypeStruct(operands[1].shape, np.int32)
-    lines = block_grid(plan.shape, plan.block)[1]
+    block_rows = block_grid(plan.shape, plan.block)[1]
     results: list[Any] = [
-        jax.ShapeDtypeStruct((*entries.shape[:-1], lines + 1), np.int32),
+        jax.ShapeDtypeStruct((*entries.shape[:-1], block_rows + 1), np.int32),
         entries,
         entries,
     ]

@@ -17,25 +17,25 @@ from .by_matrix import find_run, for_each_matrix, listed_tiles, tiles_before
 Array = jax.Array
 
 
-def count_lines_reached(queries: int) -> int:
+def count_block_rows_reached(queries: int) -> int:
     """By so many queries at any offset."""
     return (queries + TILE - 2) // TILE + 1
 
 
-def lines_reached(plan: TilePlan, offsets: Array, queries: int) -> TilePlan:
-    """The plan's lines from `offsets // TILE` on, as far as they hold any of the queries."""
-    lines = count_lines_reached(queries)
+def block_rows_reached(plan: TilePlan, offsets: Array, queries: int) -> TilePlan:
+    """The plan's block rows from `offsets // TILE` on, as far as they hold any of the queries."""
+    block_rows = count_block_rows_reached(queries)
 
     def one_matrix(by_query: TileLists, by_key: TileLists, offset: Array) -> Any:
         first, stop = offset[0, 0] // TILE, (offset[0, 0] + queries - 1) // TILE + 1
-        steps = jax.lax.iota(np.int32, lines + 1)
+        steps = jax.lax.iota(np.int32, block_rows + 1)
         ranges = at(by_query.offsets, jnp.minimum(first + steps, stop))
         runs = by_query.runs - at(by_query.runs[:, 3], ranges[0]) * np.array(
             [[0, 0, 0, 1]], np.int32
         )
         begin, count, slot = by_key.runs[:, :3].T
         begin, end = (jnp.clip(x - first, 0, stop - first) for x in (begin, begin + count))
-        # Later lines are guessed to be the longer ones.
+        # Later block rows are guessed to be the longer ones.
         return (steps[::-1][1:], ranges, runs), numbered(
             jnp.stack([begin, end - begin, slot], axis=-1)
         )
@@ -46,11 +46,11 @@ def lines_reached(plan: TilePlan, offsets: Array, queries: int) -> TilePlan:
         plan,
         by_query=TileLists(order, ranges, runs, plan.by_query.bits),
         by_key=plan.by_key._replace(runs=key_runs),
-        max_tiles=min(plan.max_tiles, lines * min(2 * plan.longest, plan.lines[1])),
+        max_tiles=min(plan.max_tiles, block_rows * min(2 * plan.longest, plan.block_rows[1])),
     )
 
 
-def cut_to_mask(plan: TilePlan, mask: Array, queries: Any, keys: Any) -> TilePlan:
+def restrict_to_mask(plan: TilePlan, mask: Array, queries: Any, keys: Any) -> TilePlan:
     """What both the plan and a dense mask keep, with a run and a bit mask for each tile.
 
     It reads only the mask's pairs in those tiles. `queries` and `keys` are tables of the token at
@@ -58,8 +58,8 @@ def cut_to_mask(plan: TilePlan, mask: Array, queries: Any, keys: Any) -> TilePla
     """
     count, steps = max(plan.max_tiles, 1), np.arange(TILE, dtype=np.int32)[None]
 
-    def tokens(table: Array | None, lines: Array) -> Array:
-        places = lines[:, None] * TILE + steps
+    def tokens(table: Array | None, block_rows: Array) -> Array:
+        places = block_rows[:, None] * TILE + steps
         return places if table is None else at(table[0], places)
 
     def with_runs(
@@ -78,9 +78,9 @@ def cut_to_mask(plan: TilePlan, mask: Array, queries: Any, keys: Any) -> TilePla
         is_live, is_whole = (bits.words != 0).any(axis=(1, 2)), (~bits.words == 0).all(axis=(1, 2))
         slots = jnp.where(is_whole, FULL, jax.lax.iota(np.int32, count))
 
-        line, tile, _ = listed_tiles(by_key, count)
-        run, _ = find_run(by_query, tile, line, plan.max_runs)
-        number = at(by_query.runs[:, 3], run) + line - at(by_query.runs[:, 0], run)
+        block_row, tile, _ = listed_tiles(by_key, count)
+        run, _ = find_run(by_query, tile, block_row, plan.max_runs)
+        number = at(by_query.runs[:, 3], run) + block_row - at(by_query.runs[:, 0], run)
         return (
             with_runs(by_query, column, is_live, slots, bits.words),
             with_runs(

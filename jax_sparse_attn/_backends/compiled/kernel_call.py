@@ -118,8 +118,8 @@ def _attributes(route: Route, problem: KernelProblem) -> dict[str, Any]:
         "head_size": route.kernels.head_size,
         "hopper_head_size": route.hopper_kernels.head_size,
         "splits": route.splits,
-        "query_pieces": route.pieces[0],
-        "key_pieces": route.pieces[1],
+        "query_chunks": route.chunks[0],
+        "key_chunks": route.chunks[1],
         "heavy_queries": heavy[0],
         "heavy_keys": heavy[1],
     }

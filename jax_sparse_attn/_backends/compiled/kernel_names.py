@@ -17,7 +17,7 @@ CUDA_FLOATS = {
 _HOPPER = "hopper::{0}::{1}_kernel<hopper::{0}::Config<{{T}}, {{size}}{2}>>"
 _MMA = "mma::{0}_pass::{0}_kernel<mma::{0}_pass::Config<{{T}}, {{size}}>{1}>"
 _PRODUCTS = "general::Products<{T}, {flag}>"
-_TEAM = "rows::GeneralTeam<{T}, {size}>"
+_SUBWARP = "rows::GeneralSubwarp<{T}, {size}>"
 _AXES = {"by_query": "Axis::kQuery", "by_key": "Axis::kKey"}
 _PASSES = {"by_query": "kByQuery", "by_key": "kByKey", "scatter": "kScatter"}
 _ENTRIES = "false, gathered::EntrySchedule"
@@ -42,7 +42,7 @@ def _templates() -> dict[str, tuple[str, str]]:
         "mma_forward": ("mma/forward", _MMA.format("forward", "")),
         "mma_tangent": ("mma/tangent", _MMA.format("tangent", "")),
         "general_forward": ("general/forward", f"general::forward_kernel<{_PRODUCTS}>"),
-        "rows_forward": ("rows/forward", f"rows::gather_kernel<rows::Forward<{_TEAM}>>"),
+        "rows_forward": ("rows/forward", f"rows::gather_kernel<rows::Forward<{_SUBWARP}>>"),
     }
     for name, (header, mma) in _GATHERING.items():
         found[f"gathered_{name}_forward"] = header, f"gathered::forward_kernel<{mma}, {{flag}}>"
@@ -63,7 +63,7 @@ def _templates() -> dict[str, tuple[str, str]]:
         )
         found[f"rows_{side}"] = (
             "rows/backward",
-            f"rows::gather_kernel<rows::Backward<{_TEAM}, {axis}>>",
+            f"rows::gather_kernel<rows::Backward<{_SUBWARP}, {axis}>>",
         )
     return {kind: x for kind, x in found.items() if not kind.startswith("entries_mma16")}
 

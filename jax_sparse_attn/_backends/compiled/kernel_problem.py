@@ -14,8 +14,8 @@ import numpy as np
 
 from ..._inputs import Shape
 from ..._plans.engines import cached_tiles
-from ..._plans.parts import RUN_LENGTHS, Order, Part
 from ..._plans.rows import RowPlan
+from ..._plans.subplans import RUN_LENGTHS, Order, Subplan
 from ..._plans.tiles import TilePlan
 from ..._scores.program import Program
 from ...masks import full
@@ -25,7 +25,7 @@ from ..plain.xla_walks import at
 from ..route import Route
 from .bit_matrices import WHOLE, BitMatrix, plan_rows_at
 from .by_matrix import for_each_matrix
-from .device_tiles import count_lines_reached, cut_to_mask, lines_reached
+from .device_tiles import block_rows_reached, count_block_rows_reached, restrict_to_mask
 from .placed_program import PlacedProgram
 
 Array = jax.Array
@@ -50,7 +50,7 @@ class KernelProblem:
     @staticmethod
     def of(
         route: Route,
-        part: Part | None,
+        subplan: Subplan | None,
         program: Program | None,
         inputs: Inputs,
         structure: Structure,
@@ -65,16 +65,16 @@ class KernelProblem:
         if route.blocks is not None:
             return KernelProblem(*given, route.blocks.rows)._with_mask_as_bits()
         shape = route.call.queries, route.call.keys
-        tiles = part.tiles if part else plan.tiles
+        tiles = subplan.tiles if subplan else plan.tiles
         problem = KernelProblem(*given, tiles or _all_tiles(shape, inputs))
-        if plan.rows_cut_tiles:
+        if plan.rows_mask_tiles:
             problem = replace(problem, layout=BitMatrix.of_blocks(plan.rows))
         if route.is_by_row:
             problem = problem._by_row(tiles)._with_mask_as_bits()
             return problem._with_heads_as_rows() if route.packs_heads else problem
-        if part is not None:
-            by_query, by_key = (x.runs if x else _NO_RUNS for x in (part.queries, part.keys))
-            addresses = _addresses(part.queries), _addresses(part.keys)
+        if subplan is not None:
+            by_query, by_key = (x.runs if x else _NO_RUNS for x in (subplan.queries, subplan.keys))
+            addresses = _addresses(subplan.queries), _addresses(subplan.keys)
             problem = replace(problem, addresses=addresses, runs=(by_query, by_key))
         if structure.offsets is not None:
             problem = problem._at_offset(tiles)
@@ -128,7 +128,7 @@ class KernelProblem:
         if (order := self.addresses[0]) is not None:
             rows, exists = _tokens(order), order[..., :1, :] >= 0
         else:
-            places = TILE * count_lines_reached(queries)
+            places = TILE * count_block_rows_reached(queries)
             rows = (
                 offsets // TILE * TILE
                 + np.arange(places, dtype=np.int32)[(None,) * (offsets.ndim - 1)]
@@ -136,7 +136,7 @@ class KernelProblem:
             if tiles is None:
                 plan = _all_tiles((places, self.inputs.key.shape[-3]), self.inputs)
             else:
-                plan = lines_reached(tiles, offsets, queries)
+                plan = block_rows_reached(tiles, offsets, queries)
             height = min(self.layout.block[0], TILE) if self.layout else TILE
             problem = replace(self, plan=plan, layout=self._layout_at(rows[..., ::height], height))
             if self.layout is not None and self.structure.plan.rows.shape[0] % height:
@@ -166,10 +166,10 @@ class KernelProblem:
                 problem = problem._with_program(lambda x: x.only_where(self.addresses[0]))
         if mask is None:
             return problem
-        # Heads with plans of their own would read the same parts of the mask many times over.
+        # Heads with plans of their own would read the same subplans of the mask many times over.
         is_shared = math.prod(plan.batch_shape) <= math.prod(mask.shape[:-2])
         if min(mask.shape[-2:]) > 1 and (is_shared or keys is not None):
-            return replace(problem, plan=cut_to_mask(plan, mask, queries, keys))
+            return replace(problem, plan=restrict_to_mask(plan, mask, queries, keys))
         bits = BitMatrix.broadcasting(mask if mask.shape[-1] == 1 else _take(mask, keys))
         return replace(problem, matrices=(bits if queries is None else bits.at_rows(queries),))
 

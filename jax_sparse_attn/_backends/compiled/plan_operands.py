@@ -76,7 +76,7 @@ def _of_rows(
         arrays = row_operands(route.call.platform, route.call.options.devices, plan, by_key)
         lists += arrays
         if route.gathers and not (by_key and route.kernels.by_key == "rows"):
-            tables[_name("lines", by_key)] = route.blocks.orders[by_key]
+            tables[_name("block_rows", by_key)] = route.blocks.orders[by_key]
             if conditions.drop_pairs:
                 indices = masked_indices(conditions, plan, RowLists(*arrays[:2]), by_key, has_sums)
                 tables[_name("indices", by_key)] = indices

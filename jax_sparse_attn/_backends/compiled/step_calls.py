@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..._plans.rows import RowPlan, count_pieces
+from ..._plans.rows import RowPlan, count_chunks
 from ..operands import Options
 from ..step_operands import Operands, Result, dense_type, values_type
 from .buffers import ByToken, Grid
@@ -58,9 +58,9 @@ def _call(
     results: list[Any] = [ByToken(jax.ShapeDtypeStruct((*batch, length, 1, width), dtype))]
     slab = _SLAB_BYTES // dtype.itemsize
     heads = math.prod(batch) * (-(-width // slab) if name == "spmm" else 1)
-    pieces = count_pieces(plan, heads, options.devices)[by_key]
+    chunks = count_chunks(plan, heads, options.devices)[by_key]
     if platform == "cuda" and name == "spmm":
-        results.append(scratch(heads * pieces * plan.block[by_key] * slab, dtype))
+        results.append(scratch(heads * chunks * plan.block[by_key] * slab, dtype))
 
     # Kernels share attention's layout, so every array gets an axis of one head.
     one_head = jax.tree.map(lambda x: jax.lax.expand_dims(x, [len(batch)]), plan)
@@ -76,7 +76,7 @@ def _call(
         keys=np.int32(plan.shape[1]),
         block_queries=np.int32(plan.block[0]),
         block_keys=np.int32(plan.block[1]),
-        pieces=np.int32(pieces),
+        chunks=np.int32(chunks),
         kernels=kernels,
     )
     return Result(array[..., 0, :])

@@ -23,8 +23,8 @@ from ..operands import (
 from ..route import Route, route
 from .attention_calls import add_copies, for_kernels, gradients, padded_for_derivative
 from .call_operands import pad_rows
-from .in_parts import PartRunner
 from .kernel_call import Derivative
+from .subplan_calls import SubplanRunner
 from .table_gradients import TableGradients
 
 Array = jax.Array
@@ -93,7 +93,7 @@ def _unrounded(
     if not on_gpu:
         # The CPU's also sum the output anew, where it was rounded.
         types = [x.update(dtype=wide) for x in types + types[:1] * (chosen.call.dtype != wide)]
-    runner = PartRunner(chosen, axes=(0,) * len(types))
+    runner = SubplanRunner(chosen, axes=(0,) * len(types))
 
     def run(program: Program | None, *further: Array) -> list[Array]:
         derivative = Derivative(saved, along._replace(tables=(*along.tables, *further)))

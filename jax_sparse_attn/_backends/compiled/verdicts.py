@@ -49,8 +49,8 @@ class MaskMod:
         return MaskMod(own, program.keeps, places)
 
     def verdicts(self, block: Shape, rows: Array, columns: Array) -> Verdict:
-        lines = block_grid(self.places, block)
-        every, some = bounds_over_blocks(self.keeps, self.tables, lines, block, rows, columns)
+        block_rows = block_grid(self.places, block)
+        every, some = bounds_over_blocks(self.keeps, self.tables, block_rows, block, rows, columns)
         return some, every
 
 
@@ -122,8 +122,8 @@ def tile_codes(
     """uint8 `[..., heads, 1, at least count]`. `quartered` is a further matrix, of large blocks."""
 
     def one_matrix(conditions: Conditions, quartered: BitMatrix | None, lists: TileLists) -> Array:
-        line, tile, _ = listed_tiles(lists, -(-max(count, 1) // 32) * 32)
-        row, column = (tile, line) if by_key else (line, tile)
+        block_row, tile, _ = listed_tiles(lists, -(-max(count, 1) // 32) * 32)
+        row, column = (tile, block_row) if by_key else (block_row, tile)
         some, every = conditions.judge((TILE, TILE), row, column)
         code: Any = _WHOLE
         if quartered is not None:
@@ -148,19 +148,21 @@ def masked_indices(
     conditions: Conditions, plan: RowPlan, lists: RowLists, by_key: bool, has_sums: bool
 ) -> Array:
     """int32 `[..., the plan's heads, 1, entries]`, as `cuda/gathered/walk.cuh` describes them."""
-    lines = lists.offsets.shape[-1] - 1
+    block_rows = lists.offsets.shape[-1] - 1
     are_equal = (
         not by_key
         and plan.by_key is None
-        and plan.longest[0] * lines == plan.num_entries * plan.block[1]
+        and plan.longest[0] * block_rows == plan.num_entries * plan.block[1]
     )
 
     def one_matrix(conditions: Conditions, offsets: Array, indices: Array) -> Verdict:
         numbers = jax.lax.iota(np.int32, len(indices))
-        line = (
-            numbers // (len(indices) // lines) if are_equal else owners(offsets[:-1], len(indices))
+        block_row = (
+            numbers // (len(indices) // block_rows)
+            if are_equal
+            else owners(offsets[:-1], len(indices))
         )
-        rows, columns = (indices, line) if by_key else (line, indices)
+        rows, columns = (indices, block_row) if by_key else (block_row, indices)
         return conditions.judge(plan.block, rows, columns, owns_keys=by_key and not has_sums)
 
     # A thread block has several of the heads that share a list.

@@ -12,7 +12,7 @@ from ..._plans.rows import count_up_to
 from ..._scores.evaluate import evaluate
 from ..._scores.nodes import KEY, QUERY, Node, node
 from ...masks._boxes import TILE
-from ..merging import by_head, merge_parts
+from ..merging import by_head, merge_states
 from ..operands import Inputs, Outputs, accumulator_dtype, batch_shape, lowest
 from ..paged_operands import PagedOptions, Paging, Queries, Runs
 from ..paged_schedule import Items, item_height, work_items
@@ -53,7 +53,7 @@ def _attend(options: PagedOptions, inputs: Inputs, paging: Paging) -> Outputs:
     by_token = (x[item, token - items.first[item]] for x in results)
     outputs = Outputs(*(jax.lax.collapse(x, 1, 4) for x in by_token))
     if inputs.sinks is not None:
-        outputs = merge_parts([outputs], by_head(inputs.sinks))
+        outputs = merge_states([outputs], by_head(inputs.sinks))
     return outputs._replace(out=outputs.out.astype(inputs.query.dtype))
 
 
@@ -129,7 +129,7 @@ def _attend_item(
 
 
 def _walk_runs(options: PagedOptions, plan: Runs, item: Items, rows: Array) -> _Walk:
-    begin, end = at(plan.offsets[0], item.line), at(plan.offsets[0], item.line + 1)
+    begin, end = at(plan.offsets[0], item.block_row), at(plan.offsets[0], item.block_row + 1)
     limit = (
         jnp.minimum(item.length, item.position + item.count) if options.is_causal else item.length
     )
@@ -156,9 +156,11 @@ def _walk_lists(options: PagedOptions, lists: Array, item: Items, rows: Array) -
 
     def step(done: Array) -> tuple[Array, Array, Any]:
         numbers = done + jnp.arange(min(TILE, keys), dtype=np.int32)
-        entries = at(lists, item.line, numbers // width)
+        entries = at(lists, item.block_row, numbers // width)
         positions = entries * width + numbers % width
         kept = (numbers < keys) & (entries >= 0) & (positions < options.listed_keys)
         return positions, jnp.tile(kept, (len(rows), 1)), done + TILE
 
-    return _Walk(jnp.zeros_like(item.line), lambda done: (done < keys) & (item.length > 0), step)
+    return _Walk(
+        jnp.zeros_like(item.block_row), lambda done: (done < keys) & (item.length > 0), step
+    )

@@ -32,7 +32,7 @@ def spmm(by_key: bool, options: Options, plan: RowPlan, operands: Operands) -> R
             add = tiles.add_to_columns if by_key else tiles.add_to_rows
             return add(sums, tiles.at_places(values), b)
 
-        return walk.fold(accumulate, _zero_lines(plan, b, by_key, b.shape[-1]))
+        return walk.fold(accumulate, _zero_block_rows(plan, b, by_key, b.shape[-1]))
 
     return _for_each_matrix(
         one_matrix, options, plan, operands, dense_type(by_key, options, plan, operands)
@@ -51,7 +51,7 @@ def softmax(options: Options, plan: RowPlan, operands: Operands) -> Result:
         def raise_maximum(top: Array, tiles: Tiles) -> Array:
             return top.at[tiles.rows].max(scores(tiles).max(axis=-1, keepdims=True), mode="drop")
 
-        zeros = _zero_lines(plan, values)
+        zeros = _zero_block_rows(plan, values)
         top = walk.fold(raise_maximum, zeros - jnp.inf)
 
         def weights(tiles: Tiles) -> Array:
@@ -83,7 +83,7 @@ def softmax_tangent(options: Options, plan: RowPlan, operands: Operands) -> Resu
         terms = weights * direction
         mean = walk.fold(
             lambda sums, tiles: tiles.add_row_sums(sums, tiles.at_places(terms)),
-            _zero_lines(plan, terms),
+            _zero_block_rows(plan, terms),
         )
 
         def write(out: Array, tiles: Tiles) -> Array:
@@ -101,7 +101,7 @@ def _as_blocks(walk: Walk, values: Array) -> Array:
     return values.reshape(-1, *walk.shape)
 
 
-def _zero_lines(plan: RowPlan, like: Array, by_key: bool = False, width: int = 1) -> Array:
+def _zero_block_rows(plan: RowPlan, like: Array, by_key: bool = False, width: int = 1) -> Array:
     return jnp.zeros_like(like, shape=(plan.shape[by_key], width))
 
 

@@ -15,7 +15,7 @@ from ..._plans.rows import (
     BlockBits,
     RowPlan,
     count_up_to,
-    entry_lines,
+    entry_rows,
     kept_in_blocks,
     unpack_words,
 )
@@ -146,7 +146,7 @@ def broadcasting_vmap(function: Callable[..., Any], sizes: tuple[int, ...], *ope
 class Walk:
     """One head's plan. `heads` is how many are walked side by side.
 
-    With an `offset`, the first query stands at that row of the plan, and only the lines that the
+    With an `offset`, the first query stands at that row of the plan, and only the block rows that the
     queries can reach are walked.
     """
 
@@ -175,34 +175,36 @@ class Walk:
 
         return jax.lax.scan(body, start, self._steps)[0]
 
-    def _tiles(self, lines: Array, others: Array, slots: Array) -> Tiles:
-        """`slots` are a tile plan's bit masks, or a row plan's places. Padding has line -1."""
+    def _tiles(self, block_rows: Array, others: Array, slots: Array) -> Tiles:
+        """`slots` are a tile plan's bit masks, or a row plan's places. Padding has block row -1."""
         if isinstance(self._plan, TilePlan):
             bits = unpack_words(self._plan.by_query.bits.at[slots].get(mode="clip"))
             kept = (slots == FULL)[:, None, None] | bits
         else:
-            kept = kept_in_blocks(self._plan, lines, others, slots)
+            kept = kept_in_blocks(self._plan, block_rows, others, slots)
         tokens = []
         for first, side, length, shift in zip(
-            (lines, others), self.shape, self._lengths, (self._offset, None), strict=True
+            (block_rows, others), self.shape, self._lengths, (self._offset, None), strict=True
         ):
             token = first[:, None] * side + np.arange(side, dtype=np.int32)[None]
             token = token if shift is None else token - shift
             tokens.append(
-                jnp.where((lines >= 0)[:, None] & (token >= 0) & (token < length), token, _PAST_END)
+                jnp.where(
+                    (block_rows >= 0)[:, None] & (token >= 0) & (token < length), token, _PAST_END
+                )
             )
-        places = jnp.where(lines >= 0, slots, _PAST_END)
+        places = jnp.where(block_rows >= 0, slots, _PAST_END)
         tiles = Tiles(tokens[0], tokens[1], places, kept, self._options)
         return tiles.cut([tiles.queries != _PAST_END])
 
     def _numbers(
-        self, count: int, per_line: int, height: int, first_of: Callable[[Array], Array]
+        self, count: int, per_block_row: int, height: int, first_of: Callable[[Array], Array]
     ) -> Array:
         """Which of the plan's `count` tiles each step takes."""
         first: Any = 0
         if self._offset is not None:
             first = first_of(jnp.maximum(self._offset, 0) // height)
-            count = min(count, per_line * ((self._lengths[0] + 2 * height - 2) // height))
+            count = min(count, per_block_row * ((self._lengths[0] + 2 * height - 2) // height))
         size = max(1, min(count, self._per_step))
         numbers: Array = first + jnp.arange(-(-count // size) * size, dtype=np.int32).reshape(
             -1, size
@@ -213,8 +215,8 @@ class Walk:
         lists = plan.by_query
         ends = lists.runs[:, 3] + lists.runs[:, 1]
 
-        def first_of(line: Array) -> Array:
-            return jnp.pad(ends, (1, 0))[lists.offsets.at[line].get(mode="clip")]
+        def first_of(block_row: Array) -> Array:
+            return jnp.pad(ends, (1, 0))[lists.offsets.at[block_row].get(mode="clip")]
 
         number = self._numbers(plan.max_tiles, -(-self._lengths[1] // TILE), TILE, first_of)
         # Counted, as jnp.searchsorted fails in a shard_map that leaves mesh axes to XLA.
@@ -222,8 +224,8 @@ class Walk:
             jnp.maximum(ends - (number[0, 0] if number.size else 0), 0), number.size
         ).reshape(number.shape)
         first, _, slot, before = jnp.moveaxis(lists.runs.at[run].get(mode="clip"), -1, 0)
-        line = count_up_to(lists.offsets, len(ends) + 1)[run] - 1
-        return jnp.where(number < ends[-1], line, -1), first + number - before, slot
+        block_row = count_up_to(lists.offsets, len(ends) + 1)[run] - 1
+        return jnp.where(number < ends[-1], block_row, -1), first + number - before, slot
 
     def _entry_steps(self, plan: RowPlan) -> tuple[Array, ...]:
         lists, bands = plan.by_query, plan.block[0] // self.shape[0]
@@ -237,12 +239,11 @@ class Walk:
             ),
             used,
         )
-        line, other = (
-            x.at[number].get(mode="fill", fill_value=-1)
-            for x in (entry_lines(lists), lists.indices)
+        block_row, other = (
+            x.at[number].get(mode="fill", fill_value=-1) for x in (entry_rows(lists), lists.indices)
         )
         place = number if lists.places is None else lists.places.at[number].get(mode="clip")
-        return jnp.where(line < 0, -1, line * bands + band), other, place * bands + band
+        return jnp.where(block_row < 0, -1, block_row * bands + band), other, place * bands + band
 
 
 def _in_bands(plan: RowPlan, height: int) -> RowPlan:

@@ -1,4 +1,4 @@
-// A team is a few lanes of a warp that hold one token's row between them, 16 bytes at a time. It
+// A subwarp is a few lanes of a warp that hold one token's row between them, 16 bytes at a time. It
 // takes pairs in rounds. What is done once for each pair, such as finding its token or weighing its
 // score, is done for a whole round at once, each pair in its own lanes.
 #pragma once
@@ -11,7 +11,7 @@ namespace jsa::cuda::rows {
 // Every lane of a warp must call the functions that shuffle together. Only kGeneral takes blocks
 // and keywords.
 template <typename T_, int kLanes_, int kVectors, int kRound_, bool kGeneral>
-struct Team {
+struct Subwarp {
   using T = T_;
   using Real = RealOf<T>;
   static constexpr int kLanes = kLanes_, kRound = kRound_;
@@ -168,8 +168,8 @@ struct Team {
     return sum;
   }
 
-  // The farthest lanes first, so that a larger team only adds zeros, and rounds a product alike.
-  // The passes of one call may have different teams.
+  // The farthest lanes first, so that a larger subwarp only adds zeros, and rounds a product alike.
+  // The passes of one call may have different subwarps.
   template <int kCount>
   JSA_DEVICE static Real sum_over(Real value) {
     JSA_UNROLL
@@ -202,9 +202,9 @@ struct Team {
 template <typename T>
 constexpr int kMostVectors = ceil_div<int>(576 * sizeof(T), 16 * 32);
 
-// The team that takes blocks and keywords, for rows of at most so many vectors.
+// The subwarp that takes blocks and keywords, for rows of at most so many vectors.
 template <typename T, int kVectors>
-using GeneralTeam = Team<T, kVectors <= 8 ? 8 : 32, kVectors <= 32 ? 1 : kMostVectors<T>,
-                         kVectors <= 32 ? 4 : 1, true>;
+using GeneralSubwarp = Subwarp<T, kVectors <= 8 ? 8 : 32, kVectors <= 32 ? 1 : kMostVectors<T>,
+                               kVectors <= 32 ? 4 : 1, true>;
 
 }  // namespace jsa::cuda::rows

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..._plans.parts import Order, Part
+from ..._plans.subplans import Order, Subplan
 from ..._scores.program import Program
 from ..operands import Inputs, Structure
 from ..route import Route
@@ -19,16 +19,16 @@ Array = jax.Array
 Join = Callable[[list[Array]], Sequence[Array]]
 
 
-class PartRunner:
+class SubplanRunner:
     """`axes` says for each result whether it is by query (0) or by key (1)."""
 
     def __init__(self, route: Route, axes: Sequence[int]) -> None:
         self._route, self._axes = route, axes
-        self._orders = [(part.queries, part.keys) for part in route.parts]
+        self._orders = [(subplan.queries, subplan.keys) for subplan in route.subplans]
 
-    def spill(self, axis: int, parts: slice = slice(None)) -> int:
-        """The further tokens that results have, for the copies of long lines."""
-        return sum(order.spill for x in self._orders[parts] if (order := x[axis]))
+    def spill(self, axis: int, subplans: slice = slice(None)) -> int:
+        """The further tokens that results have, for the copies of long block rows."""
+        return sum(order.spill for x in self._orders[subplans] if (order := x[axis]))
 
     @property
     def starts_empty(self) -> bool:
@@ -70,9 +70,9 @@ class PartRunner:
                 jnp.full_like(inputs.query, fill, x.dtype, x.shape)
                 for x, fill in zip(types, empty, strict=False)
             ]
-        parts: Sequence[Part | None] = self._route.parts or [None]
-        for number, part in enumerate(parts):
-            problem = KernelProblem.of(self._route, part, program, inputs, structure)
+        subplans: Sequence[Subplan | None] = self._route.subplans or [None]
+        for number, subplan in enumerate(subplans):
+            problem = KernelProblem.of(self._route, subplan, program, inputs, structure)
             problem = replace(
                 problem, addresses=self._past_earlier_spill(problem.addresses, number)
             )

@@ -9,18 +9,18 @@ from ._mask import Mask
 from ._tables import Blocks, ComparedByContent
 
 
-def cut_blocks(
+def partial_blocks(
     rows: Ints, columns: Ints, slots: Ints, table: Bits, shape: Shape, block_size: Shape
 ) -> Mask:
     """Blocks that are narrower than a byte are one row high, and are listed pair by pair."""
     if (width := block_size[1]) >= 8:
-        return CutBlocks(rows, columns, slots, table, block_grid(shape, block_size), block_size)
+        return PartialBlocks(rows, columns, slots, table, block_grid(shape, block_size), block_size)
     block, across = np.nonzero(unpack_bits(table[slots, :1])[:, :width])
     keys = columns[block] * width + across
     return Blocks(rows[block][keys < shape[1]], keys[keys < shape[1]], shape, (1, 1))
 
 
-class CutBlocks(ComparedByContent):
+class PartialBlocks(ComparedByContent):
     """Block n keeps `table[slots[n]]`: its pairs as bits, in row-major order."""
 
     def __init__(

@@ -72,7 +72,7 @@ def _find_runs(tokens: Ints, length: int) -> Shape:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Part:
+class Subplan:
     tiles: TilePlan
     queries: Order | None = None
     keys: Order | None = None
@@ -82,8 +82,8 @@ class Part:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Split:
-    """A plan's longest lines cut into pieces, each of which meets its own copy of their tokens."""
+    """A plan's longest block rows cut into pieces, each of which meets its own copy of their tokens."""
 
-    part: Part
+    subplan: Subplan
     # How many matrices' work the longest row, and the longest column, were before; or 0.
     shares: tuple[float, float] = field(metadata={"static": True})
