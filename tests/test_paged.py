@@ -12,6 +12,9 @@ from paged_calls import KEYWORDS, PagedProgram
 
 import jax_sparse_attn as jsa
 from jax_sparse_attn import masks
+from jax_sparse_attn._backends.paged_operands import PagedOptions, Queries
+from jax_sparse_attn._backends.paged_schedule import work_items
+from jax_sparse_attn._frontend.paged import _locate
 
 
 def assert_right(backend, program, cases=4):
@@ -181,6 +184,22 @@ def test_empty_arrays(lowering, empty):
     out, lse = jsa.paged_attention(q, k, v, table, lengths, **keywords)
     np.testing.assert_array_equal(out, np.zeros_like(q), strict=True)
     np.testing.assert_array_equal(lse, np.full(q.shape[:-1], -np.inf, np.float32), strict=True)
+
+
+@pytest.mark.parametrize("height", [1, 4, 16])
+def test_work_items_hold_every_query_and_none_is_too_tall(height):
+    """The kernels write no other query. An empty last sequence looks much like the padding."""
+    rng, tokens = np.random.default_rng(0), 50
+
+    @jax.jit
+    def sizes(lengths, counts):
+        located = _locate(lengths, counts, (tokens,), 64)
+        return work_items(PagedOptions(), height, 2, Queries(*located, located.position)).count
+
+    for lengths, counts in rng.choice([0, 0, 1, 7, 16, 21, 40], (300, 2, 2)).astype(np.int32):
+        found = np.asarray(sizes(lengths, counts))
+        assert found.sum() == tokens, (lengths, counts)
+        assert found.max() <= height, (lengths, counts)
 
 
 def test_wide_integers_do_not_wrap_into_range(kernels):

@@ -39,6 +39,8 @@ def work_items(options: PagedOptions, height: int, sequences: int, queries: Quer
         return jnp.diff(x, prepend=-1) != 0
 
     is_first = changes(queries.sequence) | changes(queries.length) | (queries.row % height == 0)
+    # After an empty last sequence, only the jump in position shows where the padding starts.
+    is_first |= jnp.diff(queries.position, prepend=0) != 1
     # A sequence, or the padding, may start an item, reach position 0, and end inside one.
     most = min(tokens // height + 3 * (sequences + 1), tokens)
     bounds = count_up_to(is_first.cumsum(dtype=np.int32), most + 1)
