@@ -150,6 +150,12 @@ class Checker:
             truths["NumPy"] = {name: x.value for name, x in exact.items()}
             noise = {name: x.noise for name, x in exact.items()}
 
+        # Each edge's gradient is rounded before `in_halves` sums them.
+        if program.edges:
+            entries = call.counts.sum(axis=-2).max(initial=0) * program.N / program.K
+            for name in noise.keys() & program.edges:
+                noise[name] = noise[name] + oracle.units.underflow * np.sqrt(entries)
+
         if program.is_latent and "key" in results:
             del results["value"]
             padding = [(0, 0)] * (results["key"].ndim - 1) + [(0, program.D - program.Dv)]

@@ -125,7 +125,7 @@ class Oracle:
         )
         self.scale = float(self.given.get("scale", D**-0.5))
         self.q, self.k, self.v = self.queries(call.inputs[0]), *map(self.keys, call.inputs[1:3])
-        self.twins = self._twins()
+        self.twins, self.copies = self._twins()
         self.is_latent = np.array_equal(self.k[..., : self.v.shape[-1]], self.v)
         self._read_pattern()
         self.logits, added = self._logits()
@@ -175,7 +175,8 @@ class Oracle:
         """Over the tokens, with `a` rounded to the inputs' dtype."""
         value, units = a.value @ b, self.units
         unit = units.narrow**2 + units.operand**2 + units.wide**2 * total(a.value != 0) / 2
-        of_terms = a.noise**2 + unit * a.value**2
+        # Twins' logits are rounded alike, so their errors add up and do not average out.
+        of_terms = (1 if by_key else self.copies) * a.noise**2 + unit * a.value**2
         variance = (unit + self.common_noise**2) * value**2
         if units.underflow > 1e-20:  # In float16, many small weights may be lost together.
             lost = a.value.clip(-units.underflow * underflow, units.underflow * underflow)
@@ -199,12 +200,16 @@ class Oracle:
         return Estimate(value, np.sqrt(variance) + lean + units.underflow)
 
     def _twins(self):
-        """The tokens whose key and value are both those of an earlier one, `[..., N, 1, S]`."""
+        """The tokens whose key and value are both those of an earlier one, and how many tokens
+        have each one's key and value: both `[..., N, 1, S]`.
+        """
         of_keys, of_values = (fingerprints(x) for x in (self.k, self.v))
         both = of_keys + 1j * of_values
         order = both.argsort(axis=-1, kind="stable")
         repeats = np.diff(np.take_along_axis(both, order, -1), prepend=np.nan) == 0
-        return np.take_along_axis(repeats, order.argsort(axis=-1), -1)
+        groups = (~repeats).cumsum() - 1
+        copies = np.bincount(groups)[groups].reshape(repeats.shape)
+        return (np.take_along_axis(x, order.argsort(axis=-1), -1) for x in (repeats, copies))
 
     def _read_pattern(self):
         """How often each pair counts, and the largest `sparse_bias` among its entries."""
