@@ -4,16 +4,16 @@
 
 namespace jsa::cpu::JSA_ISA {
 
-// Hands out scratch memory. With none to hand out, it only measures.
+// Hands out scratch memory. Made with none, it only counts the bytes that are asked for.
 class Arena {
  public:
   explicit Arena(void* start = nullptr) : start_(static_cast<char*>(start)) {}
 
   template <typename Real>
   Real* take(int64_t count) {
-    Real* const piece = start_ ? reinterpret_cast<Real*>(start_ + used_) : nullptr;
+    Real* const block = start_ ? reinterpret_cast<Real*>(start_ + used_) : nullptr;
     used_ += ceil_div<size_t>(count * sizeof(Real), kScratchAlignment) * kScratchAlignment;
-    return piece;
+    return block;
   }
 
   size_t used() const { return used_; }

@@ -62,7 +62,7 @@ class Backward {
     const int batch = task / p_.key.heads, key_head = task % p_.key.heads;
     const int first_head = key_head * group_, places = p_.query.places();
     for (int member = 0; member < group_; ++member) {
-      read_totals({batch, 0, first_head + member}, places, int64_t{member} * places);
+      read_statistics({batch, 0, first_head + member}, places, int64_t{member} * places);
     }
     std::memset(d_query_, 0, num_rows_ * pitch_ * sizeof(Real));
     for (int block_row = 0; block_row < p_.by_key.num_block_rows; ++block_row)
@@ -108,11 +108,11 @@ class Backward {
         const int count = queries.rows_in(p_.query);
         streamed_.load(p_.query, queries);
         streamed_values_.load(p_.d_out, queries);
-        if (!d_query_) read_totals(queries, count, 0);
-        const int64_t first_total =
+        if (!d_query_) read_statistics(queries, count, 0);
+        const int64_t first_statistic =
             d_query_ ? int64_t{member} * p_.query.places() + queries.place : 0;
         add_tile<Axis::kKey>(mask, {keys.batch, head, keys.place, queries.place},
-                             keys.rows_in(p_.key), count, first_total);
+                             keys.rows_in(p_.key), count, first_statistic);
       }
     }
     gradient_.store(p_.d_key, keys, scale_of<Real>(p_, keys.batch));
@@ -123,7 +123,7 @@ class Backward {
     const int count = queries.rows_in(p_.query);
     own_.load(p_.query, queries);
     own_values_.load(p_.d_out, queries);
-    read_totals(queries, count, 0);
+    read_statistics(queries, count, 0);
     for (int row = count; row < kTile; ++row)
       row_max_[row] = delta_[row] = 0, log_sum_[row] = kInfinity;
     gradient_.clear();
@@ -141,10 +141,10 @@ class Backward {
     gradient_.store(p_.d_query, queries, scale_of<Real>(p_, queries.batch));
   }
 
-  // `first_total` is the index in row_max_, log_sum_ and delta_ of the tile's first query.
+  // `first_statistic` is the index in row_max_, log_sum_ and delta_ of the tile's first query.
   template <Axis kOwn>
   void add_tile(const TileMask& mask, Origin tile, int own_rows, int streamed_rows,
-                int64_t first_total) {
+                int64_t first_statistic) {
     const int width = p_.query.width, value_width = p_.value.width;
     for (int row = 0; row < own_rows; row += kWidth) {
       const Origin at{tile.batch, tile.head, tile.own + row, tile.streamed};
@@ -158,7 +158,7 @@ class Backward {
         kept.drop_others(weights_, first, count);
         multiply<Into::kOverwrite>(d_scores_, streamed_values_.rows(first), own_values_.panel(row),
                                    count, value_width);
-        const int64_t first_query = first_total + (kOwn == Axis::kKey ? first : row);
+        const int64_t first_query = first_statistic + (kOwn == Axis::kKey ? first : row);
         panel.drop_out(d_scores_, p_.scores.boost);
         pull_back_softmax<kOwn>(first_query, count);
         panel.pull_back(scores_, d_scores_, weights_, kOwn == Axis::kKey || p_.only_measures);
@@ -200,7 +200,7 @@ class Backward {
 
   // Fills row_max_, log_sum_ and delta_ from index `first` on. A query with no kept key gets
   // weights of 0.
-  void read_totals(TileOrigin queries, int count, int64_t first) {
+  void read_statistics(TileOrigin queries, int count, int64_t first) {
     const int width = p_.out.width, batch = queries.batch, head = queries.head;
     for_each_row<Real>(p_.dtype, p_.out, queries, count, [&](int row, const auto* out) {
       row_max_[first + row] = delta_[first + row] = 0, log_sum_[first + row] = kInfinity;
@@ -218,7 +218,7 @@ class Backward {
     });
   }
 
-  // The owned keys once more, as [panel of columns, key, lane].
+  // A second copy of the owned keys, as [panel of columns, key, lane], for the queries' gradient.
   void load_key_columns(TileOrigin keys) {
     for_each_row<Real>(p_.dtype, p_.key, keys, keys.rows_in(p_.key),
                        [&](int row, const auto* source) {
@@ -234,7 +234,7 @@ class Backward {
 
   const BackwardParams& p_;
   const int group_, pitch_;
-  // By key: key and value, then query and d_out. By query: the other way round.
+  // The pass by key owns key and value, and streams query and d_out. By query, they swap.
   PanelTile<Real> own_, own_values_, gradient_, d_value_;
   RowTile<Real> streamed_, streamed_values_;
   Real *weights_, *d_scores_, *scores_;

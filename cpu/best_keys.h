@@ -25,10 +25,10 @@ class BestKeys {
     return bits < 0 ? -magnitude : magnitude;
   }
 
-  // Both arrays have room for `capacity(count)`.
+  // `ranks` and `keys` each have room for `capacity(count)` entries.
   BestKeys(int count, Rank* ranks, int32_t* keys) : count_(count), ranks_(ranks), keys_(keys) {}
 
-  // One panel's keys.
+  // Offers the panel of keys that starts at `first_key`.
   void add(const Rank* ranks, int first_key) {
     const Rank threshold = threshold_;
     if (count_above(ranks, kPanel<Real>, threshold) == 0) return;
@@ -40,7 +40,7 @@ class BestKeys {
     if ((size_ = size) > 2 * count_) keep_best();
   }
 
-  // In rising order, then -1.
+  // Writes the best keys in rising order, and pads them with -1.
   void store(int32_t* chosen, int length) {
     if (size_ > count_) keep_best();
     for (int n = 0; n < length; ++n) chosen[n] = n < size_ ? keys_[n] : -1;

@@ -90,7 +90,7 @@ JSA_INLINE auto with_element(DType dtype, Body body) {
   return body(Native<Real>{});
 }
 
-// Calls `body(T{})`.
+// Calls `body(T{})`, with the stored type of any dtype.
 template <typename Body>
 auto with_dtype(DType dtype, Body body) {
   return with_real(dtype, [&](auto real) { return with_element<decltype(real)>(dtype, body); });

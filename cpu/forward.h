@@ -78,7 +78,7 @@ class Forward {
     }
   }
 
-  // Turns the logits of a panel into weights, and rescales what came before them.
+  // A step of the online softmax: turns a panel's logits into weights, and rescales earlier sums.
   void absorb(int first_row, int count) {
     Vector<Real> top[kPanelVectors], correction[kPanelVectors], sum[kPanelVectors] = {};
     const auto each_vector = [](Real* row, auto visit) {

@@ -16,7 +16,7 @@ class HeadRows {
       : HeadRows(dtype, t.data, t.matrix(batch, query_head) * t.rows * t.columns, t.columns,
                  t.columns) {}
 
-  // In which every index finds that row.
+  // A view in which every index gives the row at `index`.
   HeadRows only(int index) const {
     HeadRows rows = *this;
     rows.start_ += index * stride_, rows.stride_ = 0;
@@ -53,7 +53,7 @@ class HeadRows {
     });
   }
 
-  // The same with a row of `others` for each entry, of the same dtype.
+  // results[e] += dot(the row of `others` at tokens[e], the row at places[e]), of one dtype.
   JSA_ONE_COPY void add_dots(Real* __restrict results, const HeadRows& others, const int* tokens,
                              const int64_t* places, int count) const {
     with_element<Real>(dtype_, [&](auto element) {
@@ -72,8 +72,8 @@ class HeadRows {
     });
   }
 
-  // The row at places[e] += factor * weights[e] * the row of `others` at tokens[e]. These rows have
-  // the dtype of those, or Real.
+  // The row at places[e] += factor * weights[e] * the row of `others` at tokens[e]. The targets
+  // have the dtype of `others`, or Real.
   JSA_ONE_COPY void add_outer(const Real* weights, const HeadRows& others, const int* tokens,
                               const int64_t* places, int count, Real factor) const {
     with_element<Real>(others.dtype_, [&, width = width_](auto element) {
@@ -113,7 +113,8 @@ class HeadRows {
         bytes_(width * element_bytes(dtype)),
         dtype_(dtype) {}
 
-  // The sums are halved until one is left. Each narrower vector takes what columns it can.
+  // Folds the vector of sums in halves until one is left. Each narrower vector also takes leftover
+  // columns, so that no head size needs padding.
   template <int kCount = kLanes<Real>, typename A, typename B>
   JSA_INLINE Real
   dot(const A* a, const B* b, int column = 0,
@@ -138,7 +139,7 @@ class HeadRows {
     }
   }
 
-  // So many columns at a time stay in registers, and then half as many.
+  // Sums kColumns columns at a time in registers, and recurses with half as many for the rest.
   template <int kColumns, typename T, typename Index>
   JSA_INLINE void add_columns(Real* sums, const Real* weights, const Index* indices, int count,
                               int column) const {

@@ -40,7 +40,7 @@ inline bool is_granted_amx() {
 }
 #endif
 
-// Those that this processor has, fastest first.
+// The instruction sets that this processor has, fastest first.
 inline const std::vector<InstructionSet>& instruction_sets() {
   static const std::vector<InstructionSet> available = [] {
     std::vector<InstructionSet> sets;

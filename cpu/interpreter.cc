@@ -37,8 +37,7 @@ int count_sums(const ScoreProgram* program) {
   return count;
 }
 
-// In bytes.
-int widest_type(const ScoreProgram* program) {
+int widest_bytes(const ScoreProgram* program) {
   int bytes = 4;
   for (int n = 0; program && n < program->num_operations; ++n)
     with_type(program->operations[n].type, [&](auto x) { bytes = greater<int>(bytes, sizeof(x)); });
@@ -54,7 +53,8 @@ JSA_INLINE auto widen(Stored entry) {
   }
 }
 
-// The entries that a row of a panel names. Mostly they are one entry, or lie side by side.
+// The table entries that one row of a panel indexes. Mostly they are evenly spaced, so that loads
+// and sums need no gather.
 struct Run {
   static constexpr int kLength = kPanel<float>;
   int64_t first, step;
@@ -125,7 +125,7 @@ Interpreter::Interpreter(const Problem& p, Arena& arena, int capacity)
     : program_(p.scores.program),
       capacity_(capacity),
       real_bytes_(greater(element_bytes(p.dtype), 4)),
-      pitch_(capacity * greater(real_bytes_, widest_type(program_))),
+      pitch_(capacity * greater(real_bytes_, widest_bytes(program_))),
       num_sums_(count_sums(program_)),
       registers_(arena.take<char>(program_ ? (program_->num_operations + 1) * int64_t{pitch_} : 0)),
       windows_(arena.take<Window>(num_sums_)) {
@@ -172,7 +172,7 @@ void Interpreter::execute(int operation, int count) {
     load(static_cast<decltype(widen(stored))*>(result), table.of<decltype(stored)>(batch_, head_),
          table, static_cast<int32_t*>(a), static_cast<int32_t*>(b), count);
   };
-  // The library's takes one number at a time, and softcap is too common for that.
+  // libm's tanh takes one number at a time, and softcap is too common for that.
   if (x.code == Code::k_tanh) {
     return with_type(type, [&](auto zero) {
       using T = decltype(zero);
@@ -268,7 +268,7 @@ void Interpreter::add_terms(int operation, Window& window, int count) {
   }
 }
 
-// For the entries from `low` up to `high`.
+// Moves or widens the window, so that it covers the entries from `low` up to `high`.
 void Interpreter::make_room(const Operation& sum, Window& window, int64_t low, int64_t high) {
   if (window.low == window.high || low < window.first || high > window.first + Window::kSize) {
     flush(sum, window);

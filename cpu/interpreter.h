@@ -15,13 +15,14 @@ class Interpreter {
   explicit operator bool() const { return program_; }
   const ScoreProgram::Outputs& outputs() const { return program_->outputs; }
 
-  // Whether an output is that leaf itself.
+  // Whether the program passes `leaf` through to `output` unchanged.
   bool is_leaf(int64_t output, Code leaf) const {
     return program_->operations[output].code == leaf;
   }
   bool has_sums() const { return num_sums_ > 0; }
 
-  // Where the caller puts a leaf's values before it runs those Stages, or null if they need none.
+  // Where the caller puts a leaf's values before `run(stages)`. Null if those stages do not read
+  // it.
   template <typename T>
   T* leaf(Code code, int stages) const {
     const int operation = leaves_[static_cast<int>(code)];

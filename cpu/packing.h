@@ -15,7 +15,7 @@ struct TileOrigin {
   int token(const Tensor& tensor, int row) const { return tensor.address(batch, place + row); }
 };
 
-// The hardware does not follow a stride that leaves the page.
+// A head's rows lie far apart, and hardware prefetchers stop at the end of a page.
 template <typename T>
 JSA_INLINE void prefetch_row(const T* row, int width) {
   for (int column = 0; column < width; column += 64 / sizeof(T)) __builtin_prefetch(row + column);
@@ -37,8 +37,8 @@ JSA_INLINE void for_each_row(DType dtype, const Tensor& tensor, TileOrigin origi
   });
 }
 
-// Stores a row whose sums lie `stride` apart. A result that accumulates keeps `earlier_factor` of
-// what it held.
+// Stores a row whose sums lie `stride` apart. A result that accumulates adds them to
+// `earlier_factor` times what it held.
 template <typename Real>
 void store_row(DType dtype, const Tensor& tensor, int batch, int token, int head, const Real* sums,
                int stride, Real factor, Real earlier_factor = 1) {
@@ -74,7 +74,7 @@ class RowTile {
                        });
   }
 
-  // A weight of zero does not stop a NaN inside a product.
+  // Zeroes the rows that key_mask drops, since a weight of zero does not stop a NaN in a product.
   void clear_excluded(const uint32_t* key_mask, int first_key) {
     for (int row = 0; key_mask && row < kTile; ++row) {
       if (is_excluded(key_mask, first_key + row))

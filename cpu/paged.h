@@ -63,11 +63,11 @@ class Paged {
       tile_.load(keys_, num_keys_, key, value);
       for (int row = 0; row < rows(); row += kRowsAtOnce)
         absorb(row, lesser(kRowsAtOnce, rows() - row));
-      num_keys_ = 0, first_cut_ = kTile;
+      num_keys_ = 0, first_partial_ = kTile;
     };
     for_each_key(p_, batch_, first_head_, item_, [&](PagedKey next) {
       key.prefetch(next.slot), value.prefetch(next.slot);
-      if (next.bits || is_ahead(next, 0)) first_cut_ = lesser(first_cut_, num_keys_);
+      if (next.bits || is_ahead(next, 0)) first_partial_ = lesser(first_partial_, num_keys_);
       keys_[num_keys_++] = next;
       if (num_keys_ == kTile) absorb_tile();
     });
@@ -113,7 +113,7 @@ class Paged {
         .to_logits(scores);
     const int query = at.own - item_.first,
               padded = ceil_div(num_keys_, kLanes<Real>) * kLanes<Real>;
-    for (int n = first_cut_; n < num_keys_; ++n) {
+    for (int n = first_partial_; n < num_keys_; ++n) {
       const PagedKey& key = keys_[n];
       const bool in_pattern = !key.bits || key.bits[query * kWordsPerRow] >> key.position % 32 & 1;
       if (!in_pattern || is_ahead(key, query)) scores[n] = -kInfinity;
@@ -154,7 +154,7 @@ class Paged {
   int batch_ = 0, first_head_ = 0;
   WorkItem item_{};
   PagedKey keys_[kTile];
-  int num_keys_ = 0, first_cut_ = kTile;  // every query keeps the keys before that one
+  int num_keys_ = 0, first_partial_ = kTile;  // all queries keep the keys before it
 };
 
 }  // namespace jsa::cpu::JSA_ISA

@@ -10,7 +10,7 @@ namespace jsa::cpu::JSA_ISA {
 
 struct PagedKey {
   int position, slot;
-  // Its word in the first query's row of a bit mask, or null if the pattern keeps it for all.
+  // The key's word in the first query's row of a bit mask, or null if every query keeps the key.
   const uint32_t* bits;
 };
 
@@ -53,7 +53,7 @@ void for_each_key(const PagedParams& p, int batch, int head, const WorkItem& ite
       if (all[word] >> bit & 1) {
         offer(position, nullptr);
       } else if (any[word] >> bit & 1) {
-        // The queries before a key may have it in their pattern, and still drop it.
+        // A key that only earlier queries have in their pattern is dropped by is_causal.
         int query = p.masking.is_causal ? greater<int>(position - item.position, 0) : 0;
         while (query < item.count && !(bits[query * kWordsPerRow + word] >> bit & 1)) ++query;
         if (query < item.count) offer(position, bits + word);

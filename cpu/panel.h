@@ -105,7 +105,8 @@ class PanelMask {
     }
   }
 
-  // `scores` has a row for each streamed token from `first` on.
+  // Sets the scores of dropped pairs to -inf. `scores` has a row for each streamed token from
+  // `first` on.
   void drop_others(Real* scores, int first, int count) const {
     if (!~all_) return;
     for (int token = first; token < first + count; ++token, scores += kPanel<Real>) {

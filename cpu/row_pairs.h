@@ -113,7 +113,7 @@ class RowPairs {
     }
   }
 
-  // Of the step's entries. Arrays of them are padded to whole vectors.
+  // The number of pairs in this step. Arrays with an entry for each are padded to whole vectors.
   int count() const { return batch_.count; }
 
   void drop_others(Real*) const {}
@@ -154,7 +154,7 @@ class RowPairs {
     }
   }
 
-  // To sums of one column.
+  // Adds the step's entries to `sums`, which has one column.
   void add_up(Sums& sums, const Real* entries) const {
     Real total = 0;
     for (int e = 0; e < count(); ++e) total += entries[e];

@@ -96,7 +96,7 @@ class RowBackward {
   void store_totals(const RowBackwardParams& p, RowOrigin query) {
     const auto [batch, token, head] = query;
     Real* const totals = p.totals.result_row<Real>(batch, token, head);
-    // With the weights' own dot product, so that it cancels exactly where a query has one key.
+    // Delta uses the same dot product as dP, so the two cancel exactly where a query has one key.
     HeadRows<Real>(p.dtype, p.d_out, batch, head).load(d_out_.own, token);
     totals[kRowMax] = *p.row_max.row<Real>(batch, token, head);
     totals[kLogSum] = *p.log_sum.row<Real>(batch, token, head);

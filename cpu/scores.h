@@ -6,10 +6,10 @@
 
 namespace jsa::cpu::JSA_ISA {
 
-// What a panel gives the interpreter at once: a few rows, so that its registers stay in L1.
+// The interpreter takes a few rows of a panel at a time, so that its registers stay in L1.
 constexpr int kPairsAtOnce = 512;
 
-// Entries are [streamed token, lane].
+// Tells a program the query and key of each entry of a panel, [streamed token, lane].
 template <typename Real, Axis kOwn>
 struct PanelPairs {
   Origin at;
@@ -55,7 +55,7 @@ class PairScores {
     });
   }
 
-  // Clears what dropout drops, and multiplies the rest.
+  // Clears what dropout drops, and multiplies the rest by `factor`.
   void drop_out(Real* entries, Real factor = 1) const {
     if (!interpreter_ || outputs().survives < 0) return;
     for_each_chunk(kSurvives, {}, false, [&](int first, int count) {
@@ -63,7 +63,7 @@ class PairScores {
     });
   }
 
-  // From the logits' gradient to the scores'.
+  // The program's VJP: turns the logits' gradient into the scores'.
   void pull_back(const Real* saved, Real* __restrict gradient, const Real* weights,
                  bool adds_sums) const {
     if (!interpreter_) return;
@@ -76,7 +76,7 @@ class PairScores {
     });
   }
 
-  // From the products' tangent to the logits'. Leaves the scores' in `saved_tangent`.
+  // Turns the products' tangent into the logits', and leaves the scores' in `saved_tangent`.
   void push_forward(const Real* saved, Real* tangent, Real* saved_tangent) const {
     scale_and_save(tangent, saved_tangent, Code::k_direction, kSecondOrder);
     if (!interpreter_ || interpreter_.is_leaf(outputs().derivative, Code::k_direction)) return;
@@ -85,7 +85,7 @@ class PairScores {
     });
   }
 
-  // From the logits' gradient and its tangent to the scores'.
+  // The JVP of `pull_back`: also turns the tangent of the logits' gradient into the scores'.
   void pull_back_tangent(const Real* saved, const Real* saved_tangent, Real* gradient,
                          Real* tangent, bool adds_sums) const {
     if (!interpreter_) return;
@@ -107,7 +107,7 @@ class PairScores {
     const Real *cotangent = nullptr, *cotangent_tangent = nullptr;
   };
 
-  // The copy is made only if the program reads it as that leaf, in those Stages.
+  // The copy is made only if `stages` of the program read `leaf`.
   void scale_and_save(Real* entries, Real* copy, Code leaf, int stages) const {
     for (int i = 0; i < pairs_.count; i += kLanes<Real>) vector_at(entries + i) *= scale_;
     if (interpreter_ && copy && interpreter_.leaf<Real>(leaf, stages))
@@ -120,7 +120,7 @@ class PairScores {
 
   const ScoreProgram::Outputs& outputs() const { return interpreter_.outputs(); }
 
-  // Runs those Stages, and then `visit(first, count)`.
+  // Runs `stages` of the program on each chunk of entries, and then calls `visit(first, count)`.
   template <typename Visit>
   void for_each_chunk(int stages, const Leaves& leaves, bool adds_sums, Visit visit) const {
     for (int first = 0; first < pairs_.count; first += kPairsAtOnce) {

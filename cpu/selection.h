@@ -19,8 +19,8 @@ class Selection {
  public:
   static Tasks<SelectionParams> tasks(const SelectionParams& p) {
     Arena arena;
-    const int block_rows = ceil_div(p.query.tokens, Selection(p, arena).most_queries_);
-    return {int64_t{p.batch} * p.key.heads * block_rows, arena.used(),
+    const int tasks_per_head = ceil_div(p.query.tokens, Selection(p, arena).most_queries_);
+    return {int64_t{p.batch} * p.key.heads * tasks_per_head, arena.used(),
             [](const SelectionParams& p, int64_t task, void* scratch) {
               Arena arena(scratch);
               Selection(p, arena).run(task);
@@ -45,10 +45,10 @@ class Selection {
         best_keys_(arena.take<int32_t>(int64_t{most_queries_} * Best::capacity(count_))) {}
 
   void run(int64_t task) {
-    const int block_rows = ceil_div(p_.query.tokens, most_queries_);
-    batch_ = task / block_rows / p_.key.heads, key_head_ = task / block_rows % p_.key.heads;
+    const int tasks_per_head = ceil_div(p_.query.tokens, most_queries_);
+    batch_ = task / tasks_per_head / p_.key.heads, key_head_ = task / tasks_per_head % p_.key.heads;
     // Under a causal mask the last queries take longest, so they start first.
-    first_query_ = (block_rows - 1 - task % block_rows) * most_queries_;
+    first_query_ = (tasks_per_head - 1 - task % tasks_per_head) * most_queries_;
     queries_ = lesser(most_queries_, p_.query.tokens - first_query_);
     load_queries();
 
@@ -146,7 +146,7 @@ class Selection {
         const Real* const rows = rows_ + int64_t{first} * group_ * p_.key.width;
         multiply<Into::kOverwrite>(scores_, {rows, p_.key.width, 1}, keys_.panel(first_key % kTile),
                                    count * group_, p_.key.width);
-        // A pass of its own, so that a row's largest score cancels exactly.
+        // Not fused with the softmax's subtraction, so that a row's largest score cancels exactly.
         for (int i = 0; i < count * group_ * kWidth; i += kLanes<Real>)
           vector_at(scores_ + i) *= scale;
         for (int n = 0; n < count; ++n) {

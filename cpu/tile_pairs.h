@@ -101,7 +101,7 @@ class TilePairs {
     }
   }
 
-  // Of the step's entries.
+  // The number of pairs in this step.
   int count() const { return tokens_ * kWidth; }
 
   void drop_others(Real* logits) const { kept_.drop_others(logits, first_, tokens_); }
@@ -134,7 +134,7 @@ class TilePairs {
                          sums.result.width, tokens_);
   }
 
-  // To sums of one column.
+  // Adds each owned token's entries to `sums`, which has one column.
   void add_up(Sums& sums, const Real* entries) const {
     for (int lane = 0; lane < kWidth; lane += kLanes<Real>) {
       Vector<Real> total = {};

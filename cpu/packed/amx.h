@@ -23,7 +23,7 @@ class AmxTiles {
     asm volatile("ldtilecfg %0" ::"m"(kShapes));
   }
 
-  // Or every context switch of this thread saves 8 KiB more.
+  // Unless they are released, every context switch of this thread saves 8 KiB more.
   JSA_INLINE ~AmxTiles() { asm volatile("tilerelease"); }
 
   template <int kIndex>

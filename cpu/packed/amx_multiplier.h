@@ -21,7 +21,7 @@ class AmxMultiplier {
         sums_(arena.take<float>(kRows * room)),
         by_vector_(arena.take<float>(room * kRows)) {}
 
-  // One for each line that is expanded.
+  // One for each cache line that is expanded.
   int prefetches_per_word() const { return kRows / kAmxSide; }
 
   template <typename Expand>

@@ -48,7 +48,7 @@ class BlockProducts {
   }
 
  private:
-  // Each pass over the matrix serves as many of the vectors.
+  // Each pass over the matrix serves an equal number of the vectors.
   static int passes(const PackedParams& p) { return ceil_div(p.vectors, Multiplier::kMostVectors); }
   static int vectors_in_pass(const PackedParams& p) {
     return ceil_div(ceil_div(p.vectors, passes(p)), kGroup) * kGroup;
@@ -104,7 +104,7 @@ class BlockProducts {
 
   int slab_width(int64_t column) const { return lesser<int64_t>(kSlab, columns_ - column); }
 
-  // For the nonzeros of the block at `row`, which lie together.
+  // Prefetches the nonzeros of the block at `row`, which lie together.
   Prefetcher prefetcher(int64_t row, int64_t steps) const {
     const auto offset = [&](int64_t index) {
       const int stored = matrix_.offsets[lesser<int64_t>(index, p_.rows) * matrix_.chunks];
@@ -138,7 +138,7 @@ class BlockProducts {
     // The same words of the next block.
     __builtin_prefetch(matrix_.row(lesser<int64_t>(int64_t{row} + kRows, p_.rows - 1)) + first, 0,
                        2);
-    // A later row's, which `ahead` may have brought no nearer than L3.
+    // A later row's nonzeros, which `ahead` may have brought no nearer than L3.
     const auto [begin, stop] = nonzeros_of(lesser(row + 2, p_.rows - 1), column);
     for (int64_t i = begin; i < stop; i += 64 / sizeof(V))
       __builtin_prefetch(static_cast<const V*>(p_.nonzeros) + matrix_.first_nonzero + i);
@@ -173,7 +173,7 @@ class BlockProducts {
   const int batch_, room_, first_vector_, vectors_;
   const int64_t columns_;  // padded to whole words of the bitmap
   const PackedMatrix matrix_;
-  int64_t* const passes_laid_out_;  // x_ outlives a task, and holds the last of these
+  int64_t* const passes_laid_out_;  // x_ outlives a task: this says which pass it holds
   Factor* const x_;
   Multiplier multiplier_;
 };

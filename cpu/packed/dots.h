@@ -13,7 +13,7 @@ class DotProducts {
   static constexpr int kRowsPerTask = 96, kPrefetchBytes = 1024;
 
  public:
-  // With more, too few rows fit the registers to share each load of x.
+  // With more vectors, too few rows fit the registers to share each load of x.
   static constexpr int kMostVectors = kVectorRegisters / 8 + 2;
 
   static Tasks<PackedParams> tasks(const PackedParams& p) {
@@ -65,7 +65,7 @@ class DotProducts {
     }
   }
 
-  // Word by word, and within that vector by vector.
+  // Lays x out word by word of the bitmap, and within a word vector by vector.
   template <int kVectors>
   void lay_out() {
     Factor* target = factors_;
@@ -98,7 +98,7 @@ class DotProducts {
         JSA_UNROLL
         for (int r = 0; r < kRows; ++r) {
           bits[r] = bitmaps[r][word];
-          // A word's nonzeros fill about this many lines when half are zero.
+          // A word's nonzeros fill about this many cache lines when half are zero.
           for (size_t line = 0; line < (sizeof(V) + 1) / 2; ++line)
             __builtin_prefetch(reinterpret_cast<const char*>(sources[r]) + kPrefetchBytes +
                                64 * line);
@@ -116,7 +116,8 @@ class DotProducts {
             JSA_UNROLL
             for (int r = 0; r < kRows; ++r) Form::add_product(sums[r][v], weights[r], factors);
           }
-          // Or GCC starts the later steps' loads first, and runs out of registers.
+          // Without this barrier, GCC starts the later steps' loads first, and runs out of
+          // registers.
           asm volatile("" ::: "memory");
         }
       }

@@ -194,7 +194,7 @@ class ChunkReader {
   static constexpr int kReach = kChunk + kOverreadBytes / sizeof(V);
 
  public:
-  // Near the buffer's end they are copied, so that all that `expand` may read is there.
+  // Near the buffer's end the nonzeros are copied, since `expand` may read past them.
   JSA_INLINE const V* nonzeros(const PackedParams& p, const PackedMatrix& matrix, int row,
                                int chunk) {
     const int64_t first =
