@@ -7,7 +7,7 @@
 
 namespace jsa::cuda {
 
-// One axis's factor of the scores, and its factor of the weights' gradient.
+// One axis's operands of S = Q K^T and of dP = dO V^T: either (Q, dO) or (K, V).
 struct Factors {
   const Tensor& of_scores;
   const Tensor& of_d_weights;
@@ -22,7 +22,7 @@ struct BackwardSide {
     return kOwnsKeys ? p.by_key : p.by_query;
   }
 
-  // The gradient of the owned factor of the scores.
+  // dK or dQ, whichever axis is owned.
   JSA_INLINE static const Tensor& gradient(const BackwardParams& p) {
     return kOwnsKeys ? p.d_key : p.d_query;
   }

@@ -20,7 +20,7 @@ constexpr unsigned kAllLanes = ~0u;
 template <typename T>
 using RealOf = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
-// Moves in one access, or in as few of 16 bytes as it takes.
+// Aligned so that it loads and stores in one access, or in as few 16-byte accesses as it takes.
 template <typename Element, int kCount>
 struct alignas(lesser<int>(sizeof(Element) * kCount, 16)) Vector {
   Element value[kCount];
@@ -34,14 +34,14 @@ JSA_DEVICE int lane() {
   return index;
 }
 
-// For a rare branch in a loop: what depends on this is worked out there, and holds no registers
-// through the loop.
+// Hides `x` from the optimiser. In a loop's rare branch, values derived from the result are then
+// computed inside the branch, and hold no registers through the loop.
 JSA_DEVICE int not_hoisted(int x) {
   asm volatile("" : "+r"(x));
   return x;
 }
 
-// Through a shuffle, so that the compiler knows that it is the same in every lane.
+// The shuffle tells the compiler that the index is warp-uniform.
 JSA_DEVICE int warp() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
 
 JSA_DEVICE uint32_t shared_address(const void* pointer) {
@@ -70,7 +70,7 @@ JSA_DEVICE constexpr int half_of(int entry) { return entry / 2 % 2; }
 JSA_DEVICE int fragment_row(int half) { return lane() / 4 + 8 * half; }
 JSA_DEVICE int fragment_column(int entry) { return entry / 4 * 8 + lane() % 4 * 2 + entry % 2; }
 
-// Over the four lanes that share a row.
+// Sums over the four lanes that hold a row.
 template <typename Real>
 JSA_DEVICE Real sum_over_row(Real x) {
   x += __shfl_xor_sync(kAllLanes, x, 1);
@@ -100,7 +100,7 @@ JSA_DEVICE uint32_t pack_pair(float low, float high) {
   return pair;
 }
 
-// Rounds to 16 bits. Each four registers are then the left operand of a 16-deep product.
+// Rounds to 16 bits. Each four registers are then the A operand of an MMA with k = 16.
 template <typename T, int kSize>
 JSA_DEVICE void pack(uint32_t (&packed)[kSize / 2], const float (&fragment)[kSize]) {
   JSA_UNROLL
@@ -108,8 +108,8 @@ JSA_DEVICE void pack(uint32_t (&packed)[kSize / 2], const float (&fragment)[kSiz
     packed[i] = pack_pair<T>(fragment[2 * i], fragment[2 * i + 1]);
 }
 
-// Writes four 8x8 matrices: `packed`'s 16 rows by 16 columns. `address(row, piece)` gives the
-// shared address of each row's two 16-byte pieces.
+// stmatrix: writes `packed`'s 16 x 16 elements as four 8 x 8 matrices. `address(row, vector)` gives
+// the shared address of each of a row's two 16-byte vectors.
 template <typename Address>
 JSA_DEVICE void store_matrices(const uint32_t* packed, Address address) {
 #if __CUDA_ARCH__ >= 900

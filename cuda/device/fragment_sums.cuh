@@ -1,5 +1,5 @@
-// The program's sums over one fragment. Terms that share a place are added in registers and across
-// the warp, so that a table by token or by distance takes one atomic addition for each 16 or more.
+// The program's sums over one fragment. Terms for the same table entry are added in registers and
+// across the warp, so a table by token or by distance takes one atomic for every 16 or more terms.
 #pragma once
 
 #include "cuda/device/program.cuh"
@@ -11,7 +11,7 @@ template <typename Real, Axis kOwn, int kColumns, typename Pairs>
 class FragmentSums {
   enum class Kind { kByRow, kByColumn, kByDiagonal, kByPair, kByRowsThatAgree };
 
-  // A thread's columns, and the eight that its lower row's diagonals start ahead of those.
+  // A thread's columns, plus two: the diagonals of its lower row start eight columns earlier.
   static constexpr int kSlots = kColumns / 4 + 2;
 
  public:
@@ -33,7 +33,7 @@ class FragmentSums {
     }
   }
 
-  // By the whole warp.
+  // Reduces across lanes and adds to the tables. The whole warp must call it.
   JSA_DEVICE void finish() {
     JSA_UNROLL
     for (int n = 0; n < Program::kSums; ++n) {
@@ -68,7 +68,7 @@ class FragmentSums {
     }
   };
 
-  // Whether the terms of two pairs in each lane all go to one address.
+  // Whether both pairs' terms, in every lane, go to one and the same address.
   JSA_DEVICE static bool agree(int n, const Pair& first, const Pair& second) {
     const Probe a{first}, b{second};
     Program::add(n, a, Real(0)), Program::add(n, b, Real(0));
@@ -76,7 +76,7 @@ class FragmentSums {
         kAllLanes, (a.address == b.address) & (a.address == __shfl_sync(kAllLanes, a.address, 0)));
   }
 
-  // Pooled weights, and those that are summed over heads, mostly have one place for all 16 rows.
+  // With weights pooled over queries or summed over heads, all 16 rows usually go to one table row.
   JSA_DEVICE void finish_held(int n) {
     if (!agree(n, pairs_.in_first_column(0), pairs_.in_first_column(1))) {
       JSA_UNROLL
@@ -119,7 +119,7 @@ class FragmentSums {
     }
   }
 
-  // Each row moves left by its number, which stands the diagonals upright.
+  // Shifts each row left by its index, which turns the diagonals into columns.
   JSA_DEVICE void finish_diagonals(int n) const {
     const int row = lane() / 4, column = lane() % 4 * 2, odd = row % 2;
     const auto held = [&](int slot, int e) {
@@ -144,7 +144,8 @@ class FragmentSums {
     return slot / 2 * 8 + lane() % 4 * 2 + slot % 2;
   }
 
-  // Each half of the rows takes half of the columns, so eight totals cost seven shuffles.
+  // Sums eight columns over the rows by reduce-scatter: in each round, half of the lanes take half
+  // of the columns, so eight totals cost seven shuffles.
   JSA_DEVICE static Real sum_over_rows(const Real* columns) {
     Real sums[8];
     JSA_UNROLL

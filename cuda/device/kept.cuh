@@ -24,7 +24,8 @@ class KeptEntries {
     if (!mask.by_pair) return;
     for_each_comparison<kOwn>(
         masking, at.batch, [&](auto own_number, const int32_t* streamed, auto keeps) {
-          // Most warps lie within one segment. Their rows are equal, and one vote makes a word.
+          // Most warps lie within one segment, so all 16 rows have the same mask, and one ballot
+          // makes 32 columns of it.
           const int own = own_number(at.own + lane() % 16);
           if (__any_sync(kAllLanes, own != __shfl_sync(kAllLanes, own, 0))) {
             return compare(at, own_number, streamed, keeps);
@@ -39,7 +40,7 @@ class KeptEntries {
         });
   }
 
-  // The same for a tile that only the plan cuts, in a third of the instructions.
+  // `load` for a tile that has only the plan's bit mask, in a third of the instructions.
   JSA_DEVICE void load_plan_bits(const uint32_t* bits, int own_start, int stream_start) {
     bits += (own_start % kTile + fragment_row(0)) * kWordsPerRow;
     bits += kColumns == kTile ? 0 : stream_start % kTile / 32;
@@ -48,7 +49,7 @@ class KeptEntries {
     });
   }
 
-  // `words` have a bit for each column.
+  // Drops the columns whose bit in `words` is clear.
   JSA_DEVICE void keep_columns(const uint32_t* words) {
     Words<kColumns / 32> row;
     JSA_UNROLL
@@ -84,7 +85,7 @@ class KeptEntries {
     return 1u << (entry / 4 % 4 * 8 + entry / 16 * 2 + entry % 2);
   }
 
-  // In the order of the bits, so that one instruction makes several of them predicates.
+  // Visits the dropped entries in bit order, so that one instruction sets several predicates.
   template <typename Visit>
   JSA_DEVICE void for_each_other(Visit visit) const {
     JSA_UNROLL
@@ -95,7 +96,7 @@ class KeptEntries {
     }
   }
 
-  // A lane has two bits of each byte of its rows.
+  // Packs this lane's bits of a row's mask into one word. It owns two columns in every eight.
   JSA_DEVICE static uint32_t own_bits(const Words<kColumns / 32>& row) {
     const int shift = lane() % 4 * 2;
     uint32_t bits = 0;

@@ -1,4 +1,4 @@
-// The 16-bit product of one warp.
+// Wrappers for ldmatrix and the 16-bit mma.sync.
 #pragma once
 
 #include "cuda/device/fragment.cuh"

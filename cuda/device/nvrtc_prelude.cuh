@@ -1,5 +1,5 @@
-// What the kernels take from the standard and the toolkit's headers. NVRTC has neither, and with
-// this it needs no more installed than its own library.
+// Stand-ins for the little that kernels use from the C++ and CUDA headers. NVRTC comes with
+// neither, so with these, run-time compilation needs only the NVRTC library installed.
 #pragma once
 
 using uint8_t = unsigned char;

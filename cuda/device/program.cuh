@@ -1,5 +1,5 @@
-// The score program, as kernels see it. CMake builds them all with the one below, which changes
-// nothing. NVRTC builds them again with one that _backends/compiled/cuda_source.py writes.
+// The score program, as kernels see it. The ahead-of-time build uses NoProgram, the identity. NVRTC
+// compiles the same kernels with a Program that _backends/compiled/cuda_source.py writes.
 #pragma once
 
 #include "common/operations.h"
@@ -9,11 +9,12 @@
 
 namespace jsa::cuda {
 
-// What the place of a sum's term depends on. Terms that share a place are added in registers.
-// kSeparable has a row by the query and head, and a column by the key.
+// A sum is a table that kernels add a term to for each pair, such as a bias's gradient. This says
+// what the term's index depends on, so that terms for one entry can first be added in registers.
+// kSeparable: the row depends only on the query and head, and the column only on the key.
 enum class Along { kQuery, kKey, kDiagonal, kSeparable, kPair };
 
-// It has an error of 2^-11, as 16-bit weights do.
+// Its error of 2^-11 is no more than that of weights rounded to 16 bits.
 JSA_DEVICE float approximate_tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
@@ -21,16 +22,18 @@ JSA_DEVICE float approximate_tanh(float x) {
 
 // Its functions take a Pair, the product of its query and key, and the scale.
 struct NoProgram {
+  // kOnlyMeasures: the backward pass makes only the sums. kTakesMaximum: the softmax saves each
+  // row's exact maximum. kKeeps: the program masks pairs. kSurvives: it has dropout.
   static constexpr bool kIsCompiled = false, kOnlyMeasures = false, kTakesMaximum = false;
   static constexpr bool kChangesScores = false, kKeeps = false, kSurvives = false;
   static constexpr bool kReadsQuery = false, kReadsKey = false, kReadsPlace = false;
-  // Kernels then keep no copies of their steps for special cases, which would be slow to compile.
+  // For a long program, kernels drop the specialised copies of their step, to compile faster.
   static constexpr bool kIsLong = false;
   static constexpr bool kIgnoresValues = false;  // the output's gradient is zero
   // Its derivative and its sums need only the logit's gradient, as those of a bias do.
   static constexpr bool kIsAdditive = true;
   static constexpr int kTables = 0, kSums = 0;  // the sums' tables are among the tables
-  static constexpr int kPairTable = -1;         // one that it reads `by_pair`, and its type
+  static constexpr int kPairTable = -1;         // a table read `by_pair`, or -1 if there is none
   using PairType = float;
 
   // A logit is `in_units` times `unit`, which the softmax folds into its exponent's factor.
@@ -63,8 +66,8 @@ struct NoProgram {
 
   JSA_DEVICE static constexpr Along along(int) { return Along::kPair; }
 
-  // Adds to one of the sums, at this pair's place. Only one along kPair needs the product and
-  // scale.
+  // Adds a total to one of the sums, at this pair's entry. Only a sum along kPair needs the last
+  // two arguments, the product and the scale.
   template <typename Pair, typename Real>
   JSA_DEVICE static void add(int, const Pair&, Real, Real = 0, Real = 0) {}
 };
@@ -75,7 +78,7 @@ struct NoProgram {
 using Program = NoProgram;
 #endif
 
-// Such a program leaves the mathematics of the plain kernels as it is.
+// The program at most masks pairs, so the optimisations of the kernels without one still apply.
 constexpr bool kOnlyDrops =
     !(Program::kChangesScores || Program::kSurvives || Program::kSums || Program::kTakesMaximum);
 
@@ -87,7 +90,7 @@ struct Tables {
   Table table[greater(Program::kTables, 1)];
 };
 
-// One example and query head.
+// The scale and the tables' matrices, for one example and query head.
 template <typename Real>
 struct HeadScores {
   Real scale;
@@ -103,20 +106,22 @@ struct HeadScores {
   }
 };
 
+// Dropout's factor for the surviving weights, 1 / (1 - rate).
 template <typename Real>
 JSA_DEVICE Real boost_of(const Problem& p) {
   return Program::kSurvives ? Real(p.scores.boost) : Real(1);
 }
 
-// What a program knows of one pair. Its places are within the call's whole tiles.
+// What a program knows of one pair. `query` and `key` stay below the lengths rounded up to whole
+// tiles. `place` is the pair's index in a row plan's value layout.
 struct Pair {
   const Tables& tables;
   const int* matrices;
   int query, key, place;
-  // On a tile's streamed axis, how far it is from the thread's first place, which is even. The
-  // compiler knows these, and makes them part of the load instructions.
+  // On a tile's streamed axis, the distance from the thread's first column, which is even; else -1.
+  // These are compile-time constants, which become the loads' immediate offsets.
   int query_step = -1, key_step = -1;
-  // If the kernel has loaded the entry of Program::kPairTable already: it is in the upper half.
+  // If the kernel has preloaded the entry of Program::kPairTable, it is `staged`'s upper 16 bits.
   bool is_staged = false;
   uint32_t staged = 0;
 
@@ -174,7 +179,7 @@ struct Pair {
     if (term != 0) find<ExactSum<Real>>(table, row, column)->add(term);
   }
 
-  // From the upper 16 bits.
+  // Converts the 16-bit float in the upper half of `bits`.
   template <typename Stored>
   JSA_DEVICE static float widen(uint32_t bits) {
     if (std::is_same_v<Stored, __half>) return float(bit_cast<__half>(uint16_t(bits >> 16)));
@@ -189,7 +194,7 @@ struct Pair {
     return address + t.column(column);
   }
 
-  // The compiler makes one load of two neighbours' equal ones.
+  // Reads 4-byte entries in twos: adjacent columns then make equal loads, and those merge.
   template <typename T>
   JSA_DEVICE T entry(int table, int index, int step) const {
     if (step < 0) return __ldg(start<T>(table) + unsigned(index));
@@ -207,7 +212,7 @@ struct Pair {
     return opaque(static_cast<T*>(t.data) + matrices[table] * (int64_t{t.rows} * t.columns));
   }
 
-  // Or the compiler takes the address apart, and adds up its 64-bit terms anew for every load.
+  // Stops the compiler from taking an address apart, and redoing its 64-bit sum for every load.
   template <typename T>
   JSA_DEVICE static T* opaque(T* address) {
     asm("" : "+l"(address));

@@ -1,4 +1,4 @@
-// For the derivatives: a fragment's weights once more, from the statistics that were saved.
+// For the derivatives: recomputes a fragment's weights from the forward pass's saved statistics.
 #pragma once
 
 #include "cuda/device/softmax.cuh"
@@ -33,10 +33,10 @@ class QueryValues {
   } pairs_[kSize / 4];
 };
 
-// Whether any query of the warp's fragment has the shift of a large row.
+// Whether any query of the warp's fragment is a large row (see Base), marked by a shift of 0.
 template <Axis kOwn, int kSize, typename Real>
 JSA_DEVICE bool any_large_row(const Real* shifts) {
-  // Lanes share the looking, since this is in every step of the backward pass.
+  // Each lane checks only a few queries, since this runs in every step of the backward pass.
   constexpr int kQueries = kOwn == Axis::kQuery ? 16 : 2 * kSize, kEach = ceil_div(kQueries, 32);
   const auto own = reinterpret_cast<const Vector<Real, kEach>*>(shifts)[lane() % kQueries];
   bool found = false;
@@ -53,20 +53,20 @@ JSA_DEVICE const Statistics<Real>* large_rows(const Real* shifts, const Workspac
   return static_cast<const Statistics<Real>*>(workspace.statistics) + first_row;
 }
 
-// Counted from the fragment's first.
+// An entry's query, counted from the fragment's first.
 template <Axis kOwn>
 JSA_DEVICE int query_of(int entry) {
   return kOwn == Axis::kQuery ? fragment_row(half_of(entry)) : fragment_column(entry);
 }
 
-// The same, counted from the thread's first. The compiler knows these.
+// An entry's query, counted from the thread's first, which makes it a compile-time constant.
 template <Axis kOwn>
 JSA_DEVICE constexpr int queries_past_first(int entry) {
   return kOwn == Axis::kQuery ? 8 * half_of(entry) : entry / 4 * 8 + entry % 2;
 }
 
-// A large row's shift would be rounded too coarsely, so it is 0, and the statistics come off the
-// scores instead. A logit is a score times `unit`.
+// A large row's shift would be rounded too coarsely, so it is 0, and row_max and log_sum are
+// subtracted from the score instead. A logit is a score times `unit`.
 template <typename T, typename Real>
 JSA_DEVICE Real shifted_if_large(Real score, Real unit, Statistics<Real> row) {
   const Real shifted = rounded_product(score, unit) - row.row_max - row.log_sum;
@@ -80,7 +80,7 @@ JSA_DEVICE void shift_large_rows(Real (&scores)[kSize], Real unit, OfEntry of_en
   for (int i = 0; i < kSize; ++i) scores[i] = shifted_if_large<T>(scores[i], unit, of_entry(i));
 }
 
-// The same with an array of them, which starts at the fragment's first query.
+// The same with an array of Statistics, in which the fragment's first query has index `first`.
 template <typename T, Axis kOwn, typename Real, int kSize>
 JSA_DEVICE void shift_large_rows(Real (&scores)[kSize], Real unit, const void* statistics,
                                  int64_t first = 0) {
@@ -98,7 +98,7 @@ JSA_DEVICE void recompute_weights(Real (&scores)[kSize], Real unit,
     scores[i] = Base<T>::power(fma(scores[i], to_exponent, -shift[i]));
 }
 
-// Turns the weights' gradient into the scores', before the scale.
+// dS = P * (dP - delta), in place of dP. The scale is applied later.
 template <Axis kOwn, typename Real, int kSize>
 JSA_DEVICE void pull_back_softmax(Real (&gradient)[kSize], const Real (&weights)[kSize],
                                   const QueryValues<kOwn, Real, kSize>& delta) {

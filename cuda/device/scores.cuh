@@ -7,7 +7,7 @@
 
 namespace jsa::cuda {
 
-// The pairs of a fragment of a tile.
+// Maps the entries of a tile's fragment to their (query, key) pairs.
 template <typename Real, Axis kOwn, int kColumns>
 class TilePairs {
  public:
@@ -17,7 +17,7 @@ class TilePairs {
                        Origin at)
       : tables_(tables), head_(head) {
     if constexpr (Program::kIsCompiled) {
-      // The step that stands in for no tiles starts past the last.
+      // Keeps table reads in bounds: the dummy step of an item with no tiles starts past the end.
       const int places = (kOwn == Axis::kQuery ? p.key : p.query).places();
       first_streamed_ = lesser(at.streamed, (places - 1 | kTile - 1) + 1 - kColumns);
       first_own_ = at.own;
@@ -51,9 +51,8 @@ class TilePairs {
   int first_own_, first_streamed_, own_, streamed_;
 };
 
-// T is the inputs' type. `Pairs` gives the Pair `at` an entry, `in_first_row` or `in_first_column`,
-// and says whether the tokens of both axes are `kInOrder`, and whether the pass `kMakesKeys`'
-// gradients.
+// T is the inputs' type. `Pairs` is TilePairs or its gathered counterpart. Its kInOrder says that
+// rows and columns are both consecutive places, and kMakesKeys that this pass makes dK and dV.
 template <typename T, Axis kOwn, int kColumns,
           typename Pairs = TilePairs<RealOf<T>, kOwn, kColumns>>
 class StepScores {
@@ -67,7 +66,7 @@ class StepScores {
  public:
   static constexpr bool kScatters = kOwn == Axis::kQuery && Pairs::kMakesKeys;
 
-  // Make it while the product runs: it finds out what dropout drops.
+  // Computes the dropout mask. Construct it while an MMA runs, to hide that work.
   JSA_DEVICE explicit StepScores(const Pairs& pairs) : pairs_(pairs) {
     if (Program::kSurvives)
       survivors_.narrow([&](int i) { return Program::survives(pairs_.at(i)); });
@@ -75,12 +74,13 @@ class StepScores {
 
   JSA_DEVICE Real scale() const { return pairs_.scale(); }
 
-  // For a tile or block that the masking cuts.
+  // Drops the pairs that the program's `keeps` rejects. Only partial tiles and blocks need it.
   JSA_DEVICE void narrow(Kept& kept) const {
     if (Program::kKeeps) kept.narrow([&](int i) { return Program::keeps(pairs_.at(i)); });
   }
 
-  // Returns what the entries must yet be multiplied by. `amend(pair, entry)` may add to a Pair.
+  // Applies the program in place, and returns `unit`: a logit is an entry times that.
+  // `amend(pair, entry)` may attach a table's entry that is already loaded.
   template <typename Amend>
   JSA_DEVICE Real to_logits(Fragment& products, const Amend& amend) const {
     JSA_UNROLL
@@ -93,7 +93,7 @@ class StepScores {
     return to_logits(products, [](const Pair& pair, int) { return pair; });
   }
 
-  // Ahead of `to_logits`, from the products' tangent to the logits'.
+  // Turns the products' tangent into the logits'. Call it before `to_logits` overwrites them.
   JSA_DEVICE void push_forward(const Fragment& products, Fragment& tangent) const {
     JSA_UNROLL
     for (int i = 0; i < kColumns / 2; ++i) {
@@ -110,9 +110,9 @@ class StepScores {
     if (Program::kSurvives) survivors_.clear_others(packed);
   }
 
-  // Turns products into weights, less those dropped out, and the gradient of those into that of
-  // the scores. `shift`, `delta` and `large` start at the fragment's first query; the last is null
-  // if it has no large row. Only one of the warps that form the same fragment `adds` to the sums.
+  // The softmax's backward step: `products` become P after dropout, and `gradient` goes from dP to
+  // dS. `shift`, `delta` and `large` start at the fragment's first query; `large` is null if no row
+  // is large. Where several warps form the same fragment, only one `adds` to the program's sums.
   JSA_DEVICE void pull_back(const Problem& p, Fragment& products, Fragment& gradient,
                             const Kept& kept, bool partial, const Real* shift, const Real* delta,
                             const Statistics<Real>* large, bool adds) const {
@@ -131,8 +131,8 @@ class StepScores {
     }
   }
 
-  // For an additive program, `pull_back` is `to_logits` and these two. Only the last needs the
-  // weights' gradient, whose product can run meanwhile.
+  // For an additive program, `pull_back` is `to_logits`, `to_weights` and `to_gradient`. Only the
+  // last needs dP, so that product can run during the first two.
   JSA_DEVICE static void to_weights(Fragment& logits, Real unit, const Kept& kept, bool partial,
                                     const Values& shift, const Statistics<Real>* large) {
     if (partial) kept.drop_others(logits);
@@ -150,7 +150,7 @@ class StepScores {
     finish(weights, sums);
   }
 
-  // The same for a tile. Its first query has `first_row` in the workspace.
+  // `pull_back` with the per-query arrays read from the workspace, from `first_row` on.
   JSA_DEVICE void pull_back(const Problem& p, Fragment& products, Fragment& gradient,
                             const Kept& kept, bool partial, const Workspace& workspace,
                             int64_t first_row, bool adds) const {
@@ -169,7 +169,7 @@ class StepScores {
       gradient[i] = fma(gradient[i], boost_of<Real>(p), -delta[i]);
   }
 
-  // The score's gradient, from the weight's less delta.
+  // One entry of dS, from `centered` = dP - delta. It also hands the entry's terms to `sums`.
   JSA_DEVICE Real derive(int entry, Real product, Real weight, Real centered, Sums& sums) const {
     // Gathered keys that key_mask excludes are not cleared, and may hold NaN.
     constexpr bool kMaySpread = !Pairs::kInOrder && (Program::kSums || !Program::kIsAdditive);
@@ -185,7 +185,8 @@ class StepScores {
     if (Pairs::kMakesKeys) drop_out(weights);
   }
 
-  // An entry at a time, so that what the logit and its derivative share holds no registers.
+  // `pull_back` for a program that is not additive. It goes an entry at a time, so that values
+  // common to the logit and its derivative do not stay in registers for the whole fragment.
   template <bool kHasLarge>
   JSA_DEVICE void weigh(Fragment& products, Fragment& gradient, const Kept& kept,
                         const Values& shift, const Statistics<Real>* large, Sums& sums) const {

@@ -21,18 +21,19 @@ JSA_DEVICE float power_of_two(float x) {
   return x;
 }
 
-// In 16 bits, the hardware's: the exact one is a subroutine, which stalls products in flight.
+// 16-bit inputs use the fast division: the exact one is a subroutine, which stalls MMAs in flight.
 template <typename T>
 JSA_DEVICE RealOf<T> divide(RealOf<T> a, RealOf<T> b) {
   return sizeof(T) == 2 ? __fdividef(a, b) : a / b;
 }
 
-// The base of the exponents, for inputs of type T. In 16 bits it is 2, as the hardware has it.
-// Wider types stay in base e: converting a large lse there and back would cost them two bits.
+// The base of the softmax's exponentials, for inputs of type T. In 16 bits it is 2, to match ex2.
+// Wider types stay in base e: converting a large lse to base 2 and back would cost them two bits.
 //
 // An exponent normally takes one instruction, fma(score, factor, -shift), and carries the shift's
-// rounding error. In a row whose maximum is large, that error would show, or even overflow. There,
-// every pass rounds the logit first, and subtracts the maximum, which then cancels exactly.
+// rounding error. In a *large row*, one with |maximum| > kLarge, that error would show, or even
+// overflow. There, every pass rounds the logit first, and subtracts the maximum, which then cancels
+// exactly.
 template <typename T>
 struct Base {
   using Real = RealOf<T>;
@@ -43,7 +44,7 @@ struct Base {
   JSA_DEVICE static Real power(Real x) { return power_of_two(kIsTwo ? x : x * Real(kLog2E)); }
   JSA_DEVICE static Real logarithm(Real x) { return kIsTwo ? __logf(x) : log(x); }
 
-  // The lse as an exponent, for the derivatives. It is 0 for a large row: see saved_softmax.cuh.
+  // The lse in this base, for the derivatives. A shift of 0 marks a large row (saved_softmax.cuh).
   JSA_DEVICE static Real shift(Real row_max, Real log_sum) {
     if (log_sum == kLowest<Real>) return INFINITY;
     return fabs(row_max) > kLarge ? 0 : (row_max + log_sum) * kPerLogit;
@@ -59,27 +60,28 @@ struct alignas(2 * sizeof(Real)) Statistics {
     return {*p.row_max.row<Real>(batch, token, head), *p.log_sum.row<Real>(batch, token, head)};
   }
 
-  // Of the softmax over other keys, if the results accumulate. They have the whole batch.
+  // The statistics that an earlier call stored, if results accumulate. Being results, they have
+  // the whole batch and do not broadcast.
   JSA_DEVICE static Statistics earlier(const Problem& p, int batch, int token, int head) {
     if (!p.accumulates || token < 0) return {kLowest<Real>, kLowest<Real>};
     return {*p.row_max.result_row<Real>(batch, token, head),
             *p.log_sum.result_row<Real>(batch, token, head)};
   }
 
-  // As `shift_large_rows` takes them: zeros, unless the row's shift is that of a large one.
+  // The form that `shift_large_rows` takes: zeros, unless `shift` marks a large row.
   JSA_DEVICE Statistics if_large(Real shift) const { return shift == 0 ? *this : Statistics{}; }
 };
 
-// The end of the softmax, for a thread's two rows.
+// The finished softmax of a thread's two rows: the factors for the output, and the statistics.
 template <typename T>
 struct RowTotals {
   using Real = RealOf<T>;
 
-  Real inverse[2];  // 0 for a row with no kept key
+  Real inverse[2];  // 1 / sum, or 0 for a row with no kept key
   Real log_sum[2], row_max[2];
-  Real earlier_factor = 0;  // of what `out` holds for row `lane() % 2`, if it accumulates
+  Real earlier_factor = 0;  // rescales what `out` holds for row `lane() % 2`, if it accumulates
 
-  // The four lanes of a row take a number each. `token` and `head` are those of row `lane() % 2`.
+  // Each lane of a quad stores one of the four numbers. `token` and `head` are row `lane() % 2`'s.
   JSA_DEVICE void store_statistics(const Problem& p, int batch, int token, int head) const {
     const bool is_max = lane() & 2;
     Tensor target = p.log_sum;
@@ -88,7 +90,7 @@ struct RowTotals {
       *target.result_row<Real>(batch, token, head) = is_max ? own(row_max) : own(log_sum);
   }
 
-  // For a tile's fragment: `join` and `store_statistics`.
+  // The tile kernels' epilogue: merges with any earlier results, and stores the statistics.
   JSA_DEVICE void finish(const Problem& p, const RowTokens<>& tokens, int batch, int head,
                          bool stores = true) {
     const int token = tokens.own(p.out);
@@ -96,7 +98,7 @@ struct RowTotals {
     if (stores) store_statistics(p, batch, token, head);
   }
 
-  // Takes in the softmax over other keys, of row `lane() % 2`.
+  // Merges in the softmax of the same queries over other keys. `other` is for row `lane() % 2`.
   JSA_DEVICE void join(Statistics<Real> other) {
     const Real top = fmax(own(row_max), other.row_max);
     const auto sum = [&](Real of_max, Real of_log_sum) {
@@ -105,7 +107,7 @@ struct RowTotals {
     const Real earlier = sum(other.row_max, other.log_sum), fresh = sum(own(row_max), own(log_sum));
     const Real total = earlier + fresh, reciprocal = total == 0 ? 0 : divide<T>(1, total);
     earlier_factor = earlier * reciprocal;
-    // Each lane goes on to store its own row's statistics alone.
+    // From here on, a lane needs only the statistics of row `lane() % 2`.
     row_max[0] = row_max[1] = top;
     log_sum[0] = log_sum[1] = total == 0 ? kLowest<Real> : Base<T>::logarithm(total);
     JSA_UNROLL
@@ -118,15 +120,16 @@ struct RowTotals {
   JSA_DEVICE static Real own(const Real (&pair)[2]) { return lane() % 2 ? pair[1] : pair[0]; }
 };
 
-// Weights are exp(logit - max). Any number will do for max, so it need not be the row's maximum: a
-// step first tries the one that it has, and looks for the maximum only if the weights come out too
-// large. Most steps then take no maximum and rescale nothing.
+// Online softmax with lazy rescaling. Weights are exp(logit - max), where max need not be the row's
+// true maximum. A step first tries the max that it has, and finds the true one only if the weights
+// come out too large. Most steps then take no maximum and rescale nothing.
 template <typename T>
 class OnlineSoftmax {
   using Real = RealOf<T>;
 
  public:
-  // A sink is the first logit of each row.
+  // An attention sink is the first logit of its row. The row's four lanes each start with a quarter
+  // of its weight of 1.
   JSA_DEVICE explicit OnlineSoftmax(Real sink = -INFINITY) : OnlineSoftmax(sink, sink) {}
 
   JSA_DEVICE OnlineSoftmax(Real upper_sink, Real lower_sink) : max_{upper_sink, lower_sink} {
@@ -137,17 +140,16 @@ class OnlineSoftmax {
     is_large_ = has_large_row();
   }
 
-  // A logit is a score times `unit`. The scores are used up.
-  // Calls `emit(i, weight i, weight i + 1)` for each even i, and again if it has to start over.
-  // If it returns true, what was accumulated from earlier weights must be multiplied by
-  // `correction`. `is_first` skips the try.
+  // Turns a step's scores, which it may overwrite, into weights. A logit is a score times `unit`.
+  // Calls `emit(i, weight i, weight i + 1)` for each even i, and again if the try fails. If it
+  // returns true, the output so far must be multiplied by `correction`. `is_first` skips the try.
   template <int kSize, typename Emit>
   JSA_DEVICE bool absorb(Real (&scores)[kSize], Real unit, bool is_first, Real (&correction)[2],
                          Emit emit) {
     return absorb(scores, unit, is_first, correction, emit, [](int) {});
   }
 
-  // Unless `is_first`, `beside(i)` runs once for each even i, ahead of those weights.
+  // To interleave other work, `beside(i)` runs before weights i and i + 1 of the try, if one runs.
   template <int kSize, typename Emit, typename Beside>
   JSA_DEVICE bool absorb(Real (&scores)[kSize], Real unit, bool is_first, Real (&correction)[2],
                          Emit emit, Beside beside) {
@@ -188,7 +190,7 @@ class OnlineSoftmax {
     return moves;
   }
 
-  // `boost` goes into the inverses.
+  // `boost` is dropout's 1 / (1 - rate), and is folded into the inverses.
   JSA_DEVICE RowTotals<T> totals(Real boost) const {
     RowTotals<T> totals;
     JSA_UNROLL
@@ -229,14 +231,14 @@ class OnlineSoftmax {
     }
   }
 
-  // Of one thread's weights in one row and step. Each of them then fits in float16.
+  // A try fails if a thread's weights in one row sum to more. Below it, each fits in float16.
   static constexpr Real kLargestSum = 4096;
 
   Real max_[2];
   Real sum_[2];  // of this thread's quarter of the columns
   bool is_large_;
-  // Under a bias that grows from tile to tile, each try would fail. And in a row that has kept
-  // nothing yet, it would take a very low bias for -inf.
+  // Skips the try while the maximum keeps rising. Under a bias that grows from tile to tile, each
+  // try would fail. In a row that has kept nothing yet, a try would treat a very low bias as -inf.
   bool is_rising_ = true;
 };
 

@@ -6,7 +6,7 @@
 
 namespace jsa::cuda {
 
-// One fragment of queries.
+// The accumulators of d_out and d_lse, for one fragment of queries.
 template <typename T, int kHeadSize>
 class TangentSums {
  public:
@@ -20,7 +20,7 @@ class TangentSums {
     }
   }
 
-  // From the products and their tangent to P and P * dS, less the dropped out.
+  // Turns a step's products and their tangent into P and P * dS, packed, with dropout applied.
   template <typename Scores, int kSize>
   JSA_DEVICE void weigh(const Problem& p, Origin at, const Scores& step,
                         const KeptEntries<2 * kSize>& kept, bool partial, float (&scores)[kSize],
@@ -86,9 +86,9 @@ class TangentSums {
     return Statistics<float>::of(p, at.batch, token, at.head);
   }
 
-  // Large logits leave a row's whole weight on one key, and their tangent is large too. Rounded to
-  // 16 bits, it would not cancel against d_lse * out. So where one step has all of a row's weight,
-  // the row's mean is taken out first.
+  // Large logits put a row's whole weight on one key, and their tangent is large too. Once rounded
+  // to 16 bits, P * dS would not cancel against d_lse * out. So where one step has all of a row's
+  // weight, the row's weighted mean is first subtracted from dS.
   template <int kSize>
   JSA_DEVICE void center(float scale, float to_exponent, const float (&scores)[kSize],
                          float (&d_scores)[kSize]) {

@@ -1,4 +1,4 @@
-// How a call is cut into work items, and an item into steps.
+// The tile scheduler: divides a call into work items, and walks an item's tiles in steps.
 #pragma once
 
 #include "common/program.h"
@@ -7,7 +7,8 @@
 
 namespace jsa::cuda {
 
-// A block of owned tokens, and the query heads whose tiles it visits.
+// The tokens that a thread block owns (queries, or keys in the pass by key), and the query heads
+// whose tiles it visits. Tokens of the other axis are streamed past them.
 struct WorkItem {
   int batch, first_head, num_heads, own_start;
 };
@@ -16,21 +17,21 @@ struct WorkItem {
 // and within a section the longest block rows go first.
 struct Schedule {
   int num_items;
-  Divisor heads;       // of each example
+  Divisor heads;       // per example: query heads by query, heads of d_key by key
   int heads_per_item;  // query heads
   int own_rows;        // places in an item
   Divisor items_per_block_row;
   // In heads, counted across examples. The last section may be smaller.
   Divisor section_size, last_section_size;
   Divisor block_rows_per_section;
-  // Examples that share a head's large table run side by side, so that they find it in L2. This is
-  // their number, or 1.
+  // Examples that read the same large table (a bias per head, say) are scheduled side by side, so
+  // that they find it in L2. This is the batch size in that case, and otherwise 1.
   Divisor side_by_side;
 
   template <Axis kOwn>
   static Schedule make(const AttentionParams& p, int l2_bytes, int heads, int own_rows) {
     const int64_t row_bytes = int64_t{p.key.width + p.value.width} * element_bytes(p.dtype);
-    // Keys and values serve a whole group. Queries come with a float32 gradient.
+    // The bytes streamed per head: a GQA group shares keys and values; queries add a float32 dQ.
     const int64_t head_bytes = kOwn == Axis::kQuery ? row_bytes * p.key.tokens * p.key.heads / heads
                                                     : (row_bytes + 4 * p.query.width) *
                                                           p.query.tokens * (p.query.heads / heads);
@@ -78,7 +79,7 @@ struct Schedule {
   }
 };
 
-// Streamed tokens from `start` on, all in one tile.
+// One iteration of a kernel's main loop: the streamed tokens from `start` on, all in one tile.
 struct Step {
   TileMask mask;
   int head, start;

@@ -15,7 +15,7 @@ cudaError_t forward(const AttentionParams& p, const Launch& launch) {
     };
     const int blocks = ceil_div(p.out.width, P::kResultColumns);
     if (!p.out.accumulates || blocks == 1) return start(0, blocks);
-    // All blocks of columns read the earlier statistics, which the first replaces.
+    // All blocks of columns read the earlier statistics. Block 0 overwrites them, so it goes last.
     JSA_RETURN_IF_ERROR(start(1, blocks - 1));
     return start(0, 1);
   });

@@ -31,7 +31,7 @@ class Products {
   using Fragment = Real[kChunk / 2];
   using Result = Fragment[kResultChunks];
 
-  // The whole block calls these two together, but only `active` warps compute.
+  // The whole block must call `a_bt` and `add_a_b` together, but only `active` warps compute.
 
   // result = own @ streamed.T, where `own` is this warp's 16 rows.
   JSA_DEVICE void a_bt(Fragment& result, const Rows& own, const Rows& streamed, bool active) {
@@ -64,7 +64,7 @@ class Products {
     }
   }
 
-  // A result that accumulates keeps `earlier_factor` of what it held: see RowTotals.
+  // If the result accumulates, what it held is scaled by `earlier_factor` and added: see RowTotals.
   JSA_DEVICE static void store(const Result& sums, const Real (&scale)[2], const Rows& target,
                                int first_column, Real earlier_factor = 1) {
     if (std::is_same_v<T, __half> && target.tensor.is_wide)
@@ -78,7 +78,7 @@ class Products {
                                   int first_column, Real earlier_factor) {
     JSA_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const Real share = __shfl_sync(kAllLanes, earlier_factor, half, /*width=*/4);
+      const Real row_factor = __shfl_sync(kAllLanes, earlier_factor, half, /*width=*/4);
       const int token =
           target.tensor.address(target.batch, target.first_place + fragment_row(half));
       if (token < 0) continue;
@@ -90,7 +90,7 @@ class Products {
         if (column >= target.tensor.width) continue;
         auto& pair = *reinterpret_cast<Vector<Stored, 2>*>(row + column);
         const auto joined = [&](int e) {
-          const Real earlier = target.tensor.accumulates ? share * Real(pair.value[e]) : 0;
+          const Real earlier = target.tensor.accumulates ? row_factor * Real(pair.value[e]) : 0;
           return Stored(entries[e] * scale[half] + earlier);
         };
         pair = {{joined(0), joined(1)}};
@@ -111,7 +111,7 @@ class Products {
     }
   }
 
-  // Zeros stand in for what has no token, or lies past the tensor's width.
+  // Copies a chunk to shared memory. Places with no token and columns past the width become zero.
   template <int kRows, int kCopiers>
   JSA_DEVICE static void copy(SharedRow* target, const Rows& source, int first_column, int copier) {
     constexpr int kPerRow = kChunk / 4;

@@ -27,8 +27,8 @@ __global__ void __launch_bounds__(32 * kRoundingWarps)
     memcpy(d_query + 4 * j, &entries, sizeof(entries));
   }
   const float scale = scale_of<float>(p, batch);
-  store_fragment<typename C::T, C::kMayMove>(d_query, {scale, scale}, staging[warp()], p.d_query,
-                                             batch, query, head);
+  store_fragment<typename C::T, C::kMayReorder>(d_query, {scale, scale}, staging[warp()], p.d_query,
+                                                batch, query, head);
 }
 
 template <typename C>

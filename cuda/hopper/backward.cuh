@@ -1,20 +1,22 @@
-// The backward pass on Hopper, in five products a step. A block owns a tile of keys, keeps their
-// gradients in registers, and streams queries. Scores are formed with keys as rows, so that the
-// weights and their gradient feed the next products from registers. Each step's share of the
-// queries' gradient is added to float32 sums by TMA, and a last kernel rounds those.
+// The backward pass on Hopper. A block owns a tile of keys, keeps dK and dV in registers, and
+// streams queries. A step has five products:
+//   S^T = K Q^T    dP^T = V dO^T    dV += P^T dO    dK += dS^T Q    dQ += dS K
+// Scores have keys as rows, so that P^T and dS^T feed the next products from registers. Each step's
+// dQ is added to float32 sums by TMA, and a last kernel rounds those.
 //
-// That share needs the scores' gradient of both warpgroups. It is computed one step late, so that
+// dQ needs the dS of both warpgroups, through shared memory. It is computed one step late, so that
 // neither waits for the other, and one's exponentials overlap the other's products.
 #pragma once
 
 #include "cuda/device/scores.cuh"
+#include "cuda/hopper/config.cuh"
 #include "cuda/hopper/producer.cuh"
+#include "cuda/hopper/shared_storage.cuh"
 #include "cuda/hopper/wgmma.cuh"
 
 namespace jsa::cuda::hopper::backward_pass {
 
-// With any fewer, ptxas runs the products one by one. The scheduler spills, but it has time to
-// spare.
+// With any fewer, ptxas serialises the wgmmas. The scheduler warp spills, but has time to spare.
 constexpr int kConsumerRegisters = 240;
 
 template <typename T_, int kHeadSize_, Variant kVariant_>
@@ -22,17 +24,17 @@ struct Config {
   using T = T_;
   static constexpr int kHeadSize = kHeadSize_;
   static constexpr Variant kVariant = kVariant_;
-  static constexpr bool kMayMove = kVariant != Variant::kBare, kMayMask = kMayMove;
-  // The warpgroups take 64 keys each. Where the gradients of those would not fit in registers,
-  // they take half the columns of the same 64 keys.
+  static constexpr bool kMayReorder = kVariant != Variant::kBare, kMayMask = kMayReorder;
+  // The warpgroups take 64 keys each. Where their dK and dV would not fit in registers, both take
+  // the same 64 keys, and half of the columns each.
   static constexpr bool kShareKeys = kHeadSize > 128;
   static constexpr int kOwnKeys = kShareKeys ? 64 : 128;
   static constexpr int kOwnColumns = kShareKeys ? kHeadSize / 2 : kHeadSize;
   static constexpr int kOwnValueColumns = kShareKeys ? value_size(kHeadSize) / 2 : kHeadSize;
-  // They split the queries' gradient by rows if a step has 128 of them, else by columns.
+  // The warpgroups split dQ by rows if a step has 128 queries, else by columns.
   static constexpr int kStepQueries = kHeadSize <= 64 ? 128 : 64;
   static constexpr int kQueryColumns = kStepQueries == 128 ? kHeadSize : kHeadSize / 2;
-  // The rest is what shared memory has room for.
+  // These three are as large as shared memory allows.
   static constexpr int kKeyStages = kHeadSize <= 64 ? 2 : 1;
   static constexpr int kStages = value_size(kHeadSize) == 128 ? 3 : 2;
   static constexpr int kStagedColumns = kShareKeys ? 32 : lesser(kHeadSize, 64);
@@ -48,7 +50,7 @@ struct Storage {
   typename C::ValueTile value[C::kKeyStages];
   typename C::QueryTile query[C::kStages];
   typename C::OutTile d_out[C::kStages];
-  // Two, since one warpgroup may write a step's while the other still reads the last one's.
+  // Double-buffered: one warpgroup may write a step's dS while the other still reads the last one.
   SharedTile<C::kOwnKeys, C::kStepQueries> d_scores[2];
   char staging[kConsumerWarps][16 * C::kStagedColumns * sizeof(float)];
   alignas(16) float shift[C::kStages][C::kStepQueries], delta[C::kStages][C::kStepQueries];
@@ -66,46 +68,46 @@ struct Storage {
   }
 };
 
-// The running sums of 16 queries, from a multiple of 8 columns on: a float4 for each lane.
+// The float32 dQ of 16 queries from `column` on. Each 8 columns are a float4 for each lane.
 template <typename C>
 JSA_DEVICE float* query_sums(const Workspace& workspace, int64_t first_row, int column) {
   return workspace.d_query + first_row * C::kHeadSize + 16 * column;
 }
 
 template <typename C>
-JSA_DEVICE void produce_keys(const BackwardParams& p, Operand<C::kMayMove> key,
-                             Operand<C::kMayMove> value, Storage<C>& shared) {
-  Cursor<C::kKeyStages> place;
+JSA_DEVICE void produce_keys(const BackwardParams& p, Operand<C::kMayReorder> key,
+                             Operand<C::kMayReorder> value, Storage<C>& shared) {
+  Cursor<C::kKeyStages> cursor;
   shared.steps.for_each([&](const PostedStep& step) {
-    if ((step.flags & (kFirst | kNothing)) != kFirst) return;
+    if ((step.flags & (kFirst | kNoTiles)) != kFirst) return;
     const TileOrigin origin{step.batch, step.own_start, p.key_head(step.head)};
     if (C::kKeyStages == 1) {
       key.template prefetch<typename C::KeyTile>(origin);
       value.template prefetch<typename C::ValueTile>(origin);
     }
-    Barrier& loaded = shared.key_ring.acquire(place);
-    key.load(shared.key[place.stage()], origin, loaded);
-    value.load(shared.value[place.stage()], origin, loaded);
-    shared.key_ring.commit(place);
+    Barrier& loaded = shared.key_ring.acquire(cursor);
+    key.load(shared.key[cursor.stage()], origin, loaded);
+    value.load(shared.value[cursor.stage()], origin, loaded);
+    shared.key_ring.commit(cursor);
   });
 }
 
-// Two producers share each stage of queries. Each brings one tile, and one number for each query.
-// The one with `tables` prefetches those.
+// Two producers fill each stage of queries: one loads Q and the shifts, the other dO and delta. The
+// one that is given `tables` also prefetches those.
 template <typename C, typename Tile>
-JSA_DEVICE void produce_by_query(const BackwardParams& p, Operand<C::kMayMove> operand,
+JSA_DEVICE void produce_by_query(const BackwardParams& p, Operand<C::kMayReorder> operand,
                                  const void* numbers, Tile (&tiles)[C::kStages],
                                  float (&staged)[C::kStages][C::kStepQueries], Storage<C>& shared,
                                  const Tables* tables = nullptr) {
-  Cursor<C::kStages> place;
+  Cursor<C::kStages> cursor;
   shared.steps.for_each([&](const PostedStep& step) {
-    if (step.flags & kNothing) return;
+    if (step.flags & kNoTiles) return;
     const int64_t row = workspace_row(p, step.batch, step.head, step.start);
-    Barrier& loaded = shared.query_ring.acquire(place);
+    Barrier& loaded = shared.query_ring.acquire(cursor);
     if (elect_one())
-      load_array(staged[place.stage()], static_cast<const float*>(numbers) + row, loaded);
-    operand.load(tiles[place.stage()], {step.batch, step.start, step.head}, loaded);
-    shared.query_ring.commit(place);
+      load_array(staged[cursor.stage()], static_cast<const float*>(numbers) + row, loaded);
+    operand.load(tiles[cursor.stage()], {step.batch, step.start, step.head}, loaded);
+    shared.query_ring.commit(cursor);
     if (tables) prefetch_tables<Axis::kKey, C::kOwnKeys, C::kStepQueries>(p, *tables, step);
   });
 }
@@ -114,8 +116,8 @@ template <typename C>
 class Consumer {
   using T = typename C::T;
   static constexpr int kScores = C::kStepQueries / 2;
-  // A product's columns of the queries' gradient: no more fit in registers.
-  static constexpr int kPieceColumns = gcd(C::kQueryColumns, 64);
+  // dQ is computed in panels of so many columns: no more fit in registers.
+  static constexpr int kPanelColumns = gcd(C::kQueryColumns, 64);
 
  public:
   JSA_DEVICE Consumer(const BackwardParams& p, const Tables& tables, const Workspace& workspace,
@@ -128,60 +130,60 @@ class Consumer {
         scale_(p.scale) {}
 
   JSA_DEVICE void run() {
-    for (flags_ = shared_.steps.wait(step_place_); !(flags_ & kEnd);) {
-      const PostedStep& first = shared_.steps[step_place_];
+    for (flags_ = shared_.steps.wait(step_cursor_); !(flags_ & kEnd);) {
+      const PostedStep& first = shared_.steps[step_cursor_];
       const int head = first.head / p_.heads_per_d_key;
       const int batch = first.batch, place = first.own_start + own_row();
       clear(d_key_);
       clear(d_value_);
-      RowTokens<C::kMayMove> tokens;
-      if (flags_ & kNothing) {
+      RowTokens<C::kMayReorder> tokens;
+      if (flags_ & kNoTiles) {
         tokens = {p_.d_key, batch, place};
         next_step();
       } else {
-        shared_.key_ring.wait(key_place_);
+        shared_.key_ring.wait(key_cursor_);
         step</*kAfterAnother=*/false>();
         while (!(flags_ & (kFirst | kEnd))) step</*kAfterAnother=*/true>();
         tokens = {p_.d_key, batch, place};
-        Piece d_query;
+        Panel d_query;
         wait_for_d_scores();
         start_d_query(d_query);
         wait_for_products<0>();
-        shared_.key_ring.release(key_place_);
-        add_to_sums(d_query, kLastPiece, [] {});
+        shared_.key_ring.release(key_cursor_);
+        add_to_sums(d_query, kLastPanel, [] {});
       }
       store(tokens, batch, head);
     }
-    wait_for_background_reads();
+    wait_for_reduce_reads();
   }
 
  private:
   using Values = QueryValues<Axis::kKey, float, kScores>;
-  using Piece = float[kPieceColumns / 2];
-  static constexpr int kLastPiece = C::kQueryColumns - kPieceColumns;
+  using Panel = float[kPanelColumns / 2];
+  static constexpr int kLastPanel = C::kQueryColumns - kPanelColumns;
 
   template <bool kAfterAnother>
   JSA_DEVICE void step() {
-    const int stage = query_place_.stage(), first_key = own_row() / 64 * 64;
-    const PostedStep& step = shared_.steps[step_place_];
+    const int stage = query_cursor_.stage(), first_key = own_row() / 64 * 64;
+    const PostedStep& step = shared_.steps[step_cursor_];
     const Origin at{step.batch, step.head, step.own_start + own_row(), step.start};
     KeptEntries<C::kStepQueries> kept;
-    // Ahead of the products, while their registers are still free.
+    // Run-time masking goes before the products, while their registers are still free.
     if (C::kMayMask) load_kept<Axis::kKey>(kept, p_, step, flags_ & kMasked, at, nullptr);
     const StepScores<T, Axis::kKey, C::kStepQueries> program(
         {p_, tables_, step.scores(p_, tables_), at});
     if (flags_ & kMasked) program.narrow(kept);
-    // It has the registers of the second product, which then waits until the logits are made.
+    // A staged table takes dP's registers, so that product starts only after the logits are made.
     StagedTable<Axis::kKey, C::kStepQueries> staged;
     constexpr bool kStagesTable = decltype(staged)::kIsUsed && Program::kIsAdditive;
     if (kStagesTable) staged.start_loads(tables_, step.scores(p_, tables_), at);
 
     float weights[kScores], d_scores[kScores];
-    shared_.query_ring.wait(query_place_);
+    shared_.query_ring.wait(query_cursor_);
     const Values shift(shared_.shift[stage]);
-    start_a_bt<T>(weights, shared_.key[key_place_.stage()], first_key, shared_.query[stage]);
+    start_a_bt<T>(weights, shared_.key[key_cursor_.stage()], first_key, shared_.query[stage]);
     const auto start_d_weights = [&] {
-      start_a_bt<T>(d_scores, shared_.value[key_place_.stage()], first_key, shared_.d_out[stage]);
+      start_a_bt<T>(d_scores, shared_.value[key_cursor_.stage()], first_key, shared_.d_out[stage]);
     };
     if (!kStagesTable) start_d_weights();
     if ((flags_ & (kPartial | kMasked)) == kPartial) {
@@ -190,14 +192,14 @@ class Consumer {
       kept.load_plan_bits(bits, own_row() + step.own_start, step.start);
     }
     if (kStagesTable) {
-      wait_for_background_reads();
+      wait_for_reduce_reads();
       staged.rearrange(shared_.staging[warp_]);
     }
     wait_for_products<kStagesTable ? 0 : 1>();
-    settle(weights);
+    fence_registers(weights);
     if constexpr (Program::kIsAdditive) {
       const float unit = Program::kIsCompiled ? program.to_logits(weights, staged) : scale_;
-      if (kStagesTable) settle(weights), start_d_weights();
+      if (kStagesTable) fence_registers(weights), start_d_weights();
       if (flags_ & (kPartial | kLarge)) {
         kept.drop_others(weights);
         if ((flags_ & kLarge) && any_large_row<Axis::kKey, kScores>(shared_.shift[stage]))
@@ -207,7 +209,7 @@ class Consumer {
     }
     if (kAfterAnother) wait_for_d_scores();
     wait_for_products<0>();
-    settle(d_scores);
+    fence_registers(d_scores);
     const bool adds = !C::kShareKeys || group() == 0;
     if constexpr (Program::kIsAdditive) {
       program.to_gradient(p_, weights, d_scores, Values(shared_.delta[stage]), adds);
@@ -226,17 +228,17 @@ class Consumer {
     write_d_scores(packed_d_scores);
     __syncwarp();
 
-    Piece d_query;
+    Panel d_query;
     if (kAfterAnother) start_d_query(d_query);
     start_add_a_b<T>(d_value_, packed_weights, shared_.d_out[stage], own_value_column());
     start_add_a_b<T>(d_key_, packed_d_scores, shared_.query[stage], own_column());
     const int64_t row = first_row(step) + first_query() + warp_ % 4 * 16;
 
-    // It also says that this warp has read the last step's, whose place the next step's will take.
+    // This also says that the warp has read the previous dS, which the next step overwrites.
     const auto announce_d_scores = [&] { shared_.d_scores_written.arrive(); };
     if (kAfterAnother) {
       wait_for_products<2>();
-      add_to_sums(d_query, kLastPiece, announce_d_scores);
+      add_to_sums(d_query, kLastPanel, announce_d_scores);
     } else {
       after_fence(announce_d_scores);
     }
@@ -244,21 +246,21 @@ class Consumer {
     next_step();
 
     wait_for_products<0>();
-    settle(d_key_);
-    settle(d_value_);
-    settle(packed_weights);
-    settle(packed_d_scores);
-    shared_.query_ring.release_each(query_place_);
+    fence_registers(d_key_);
+    fence_registers(d_value_);
+    fence_registers(packed_weights);
+    fence_registers(packed_d_scores);
+    shared_.query_ring.release_each(query_cursor_);
   }
 
-  // Read from the queue each time, so that no registers hold it through the products.
+  // Recomputed from the queue each time, so that no registers hold it through the products.
   JSA_DEVICE int64_t first_row(const PostedStep& step) const {
     return workspace_row(p_, step.batch, step.head, step.start);
   }
 
   JSA_DEVICE void next_step() {
-    shared_.steps.pop(step_place_);
-    flags_ = shared_.steps.wait(step_place_);
+    shared_.steps.pop(step_cursor_);
+    flags_ = shared_.steps.wait(step_cursor_);
   }
 
   JSA_DEVICE void write_d_scores(const uint32_t (&packed)[kScores / 2]) {
@@ -266,44 +268,44 @@ class Consumer {
     const auto& tile = shared_.d_scores[d_scores_read_ % 2];
     JSA_UNROLL
     for (int column = 0; column < C::kStepQueries; column += 16) {
-      store_matrices(packed + column / 4, [&](int row, int piece) {
-        return tile.address(own_row() + row, column / 8 + piece);
+      store_matrices(packed + column / 4, [&](int row, int panel) {
+        return tile.address(own_row() + row, column / 8 + panel);
       });
     }
   }
 
-  // Of the step before, from every warp.
+  // Waits until every warp has written the previous step's dS.
   JSA_DEVICE void wait_for_d_scores() { shared_.d_scores_written.wait(d_scores_read_++ % 2); }
 
-  // Of the step before. Leaves the last piece running.
-  JSA_DEVICE void start_d_query(Piece& d_query) {
+  // Computes the previous step's dQ, a panel at a time. The last panel is left in flight.
+  JSA_DEVICE void start_d_query(Panel& d_query) {
     JSA_UNROLL
-    for (int piece = 0; piece <= kLastPiece; piece += kPieceColumns) {
+    for (int panel = 0; panel <= kLastPanel; panel += kPanelColumns) {
       start_at_b<T>(d_query, shared_.d_scores[(d_scores_read_ - 1) % 2], first_query(),
-                    shared_.key[key_place_.stage()], first_column() + piece);
-      if (piece == kLastPiece) return;
+                    shared_.key[key_cursor_.stage()], first_column() + panel);
+      if (panel == kLastPanel) return;
       wait_for_products<0>();
-      add_to_sums(d_query, piece, [] {});
+      add_to_sums(d_query, panel, [] {});
     }
   }
 
-  // The fence is slow, so `also` shares the last one.
+  // Adds a panel to the float32 dQ by TMA. A proxy fence is slow, so `also` reuses the last one.
   template <typename Also>
-  JSA_DEVICE void add_to_sums(Piece& d_query, int piece, Also also) {
-    settle(d_query);
+  JSA_DEVICE void add_to_sums(Panel& d_query, int panel, Also also) {
+    fence_registers(d_query);
     float4* const staging = reinterpret_cast<float4*>(shared_.staging[warp_]);
     JSA_UNROLL
-    for (int column = 0; column < kPieceColumns; column += C::kStagedColumns) {
-      wait_for_background_reads();
+    for (int column = 0; column < kPanelColumns; column += C::kStagedColumns) {
+      wait_for_reduce_reads();
       JSA_UNROLL
       for (int j = 0; j < C::kStagedColumns / 8; ++j) {
         const float* entries = d_query + column / 2 + 4 * j;
         staging[32 * j + lane()] = {entries[0], entries[1], entries[2], entries[3]};
       }
       after_fence([&] {
-        if (column + C::kStagedColumns == kPieceColumns) also();
+        if (column + C::kStagedColumns == kPanelColumns) also();
         if (p_.reproducible) return;  // query_gradient.cu does it again, in a fixed order.
-        add_in_background(sums_ + 16 * (piece + column), staging, sizeof(shared_.staging[0]));
+        start_reduce_add(sums_ + 16 * (panel + column), staging, sizeof(shared_.staging[0]));
       });
     }
   }
@@ -314,19 +316,19 @@ class Consumer {
     fence_async_proxy();
     __syncwarp();
     if (elect_one()) action();
-    // Or ptxas takes the lanes to have parted for good, and keeps no descriptor in uniform
+    // Without this, ptxas assumes that the lanes stay diverged, and keeps no descriptor in uniform
     // registers.
     __syncwarp();
   }
 
-  JSA_DEVICE void store(const RowTokens<C::kMayMove>& tokens, int batch, int head) {
+  JSA_DEVICE void store(const RowTokens<C::kMayReorder>& tokens, int batch, int head) {
     const float scale = scale_of<float>(p_, batch), boost = boost_of<float>(p_);
-    // TMA is still reading the usual place. Where the warp has rows of its own in the
-    // scores' gradient, those of the step to come are free.
+    // TMA may still be reading the staging memory. Unless the warpgroups share keys, the warp's own
+    // rows of the next dS buffer are free, and using those avoids the wait.
     char* const staging =
         C::kShareKeys ? shared_.staging[warp_]
                       : shared_.d_scores[d_scores_read_ % 2].bytes + warp_ * kStoreStagingBytes;
-    if (C::kShareKeys) wait_for_background_reads();
+    if (C::kShareKeys) wait_for_reduce_reads();
     store_by_key<T>(d_value_, boost, staging, p_.d_value, tokens, batch, head, own_value_column());
     store_by_key<T>(d_key_, scale, staging, p_.d_key, tokens, batch, head, own_column());
   }
@@ -338,7 +340,7 @@ class Consumer {
     return C::kShareKeys ? C::kOwnValueColumns * group() : 0;
   }
 
-  // This warpgroup's part of the queries' gradient.
+  // Where this warpgroup's half of dQ starts.
   JSA_DEVICE int first_query() const { return C::kStepQueries == 128 ? 64 * group() : 0; }
   JSA_DEVICE int first_column() const {
     return C::kStepQueries == 128 ? 0 : C::kQueryColumns * group();
@@ -351,17 +353,17 @@ class Consumer {
   const int warp_;
   const float scale_;
 
-  StepQueue::Place step_place_;
-  Cursor<C::kKeyStages> key_place_;
-  Cursor<C::kStages> query_place_;
+  StepQueue::State step_cursor_;
+  Cursor<C::kKeyStages> key_cursor_;
+  Cursor<C::kStages> query_cursor_;
   uint32_t flags_;
   uint32_t d_scores_read_ = 0;
-  float* sums_;  // for the queries of the step before
+  float* sums_;  // the float32 dQ of the previous step's queries
 
   float d_key_[C::kOwnColumns / 2], d_value_[C::kOwnValueColumns / 2];
 };
 
-// By the whole block, once. Without any, no step need look for them.
+// The whole block calls this once. If the call has no large row (see Base), no step checks for one.
 JSA_DEVICE bool any_large_row_in_call(const BackwardParams& p, const Workspace& workspace) {
   const uint32_t* const by_tile = reinterpret_cast<const uint32_t*>(workspace.any_large);
   const int tiles = workspace_row(p, p.batch, 0, 0) / kTile;

@@ -1,13 +1,15 @@
 // The forward pass on Hopper. Each consumer warpgroup owns 64 of a tile's 128 queries.
 //
-// The softmax hides behind the products twice over. A warpgroup starts a step's scores together
-// with the previous step's values, and works on the scores while the values run. And the two
-// warpgroups play ping-pong with the tensor cores. Steps flow on from one work item to the next, so
-// writing a result out hides in the same way, and short lists cost no more per tile than long.
+// The softmax overlaps the products in two ways. A warpgroup starts a step's Q K^T together with
+// the previous step's P V, and runs the softmax while P V is in flight. And the two warpgroups play
+// ping-pong with the tensor cores. The pipeline runs on from one work item to the next, so the
+// epilogue overlaps in the same way, and short block rows cost no more per tile than long.
 #pragma once
 
 #include "cuda/device/scores.cuh"
+#include "cuda/hopper/config.cuh"
 #include "cuda/hopper/producer.cuh"
+#include "cuda/hopper/shared_storage.cuh"
 #include "cuda/hopper/wgmma.cuh"
 
 namespace jsa::cuda::hopper::forward_pass {
@@ -19,16 +21,16 @@ struct Config {
   using T = T_;
   static constexpr int kHeadSize = kHeadSize_;
   static constexpr Variant kVariant = kVariant_;
-  static constexpr bool kMayMove = kVariant != Variant::kBare, kMayMask = kMayMove;
+  static constexpr bool kMayReorder = kVariant != Variant::kBare, kMayMask = kMayReorder;
   static constexpr int kStepKeys = kHeadSize <= 192 ? 128 : 64;
   static constexpr int kQueryStages = kHeadSize <= 128 ? 2 : 1;
   static constexpr int kStages = kHeadSize <= 64 ? 4 : 2;
-  static constexpr bool kStagesBits = kHeadSize != 192;  // whose tiles leave no room
-  // With small heads, the softmax outlasts the products. The values' product then starts in slices
-  // between the exponentials.
+  // Whether bit masks are copied to shared memory. At head size 192, the tiles leave no room.
+  static constexpr bool kStagesBits = kHeadSize != 192;
+  // With small heads, the softmax outlasts the products. P V is then started in slices, between the
+  // exponentials.
   static constexpr bool kSlicesValues = kHeadSize <= 64 && kOnlyDrops;
-  // Small heads leave registers in which what accumulating results hold can arrive ahead of its
-  // use.
+  // Small heads leave spare registers, into which the results to merge with are loaded early.
   static constexpr bool kLoadsEarly = kHeadSize <= 64 && kVariant == Variant::kPlain && kOnlyDrops;
   using QueryTile = SharedTile<kTile, kHeadSize>;
   using KeyTile = SharedTile<kStepKeys, kHeadSize>;
@@ -55,27 +57,27 @@ struct Storage {
 };
 
 template <typename C>
-JSA_DEVICE void produce_queries(const AttentionParams& p, Operand<C::kMayMove> query,
+JSA_DEVICE void produce_queries(const AttentionParams& p, Operand<C::kMayReorder> query,
                                 Storage<C>& shared) {
-  Cursor<C::kQueryStages> place;
+  Cursor<C::kQueryStages> cursor;
   shared.steps.for_each([&](const PostedStep& step) {
     if (!(step.flags & kFirst)) return;
     const TileOrigin origin{step.batch, step.own_start, step.head};
     if (C::kQueryStages == 1) query.template prefetch<typename C::QueryTile>(origin);
-    query.load(shared.query[place.stage()], origin, shared.query_ring.acquire(place));
-    shared.query_ring.commit(place);
+    query.load(shared.query[cursor.stage()], origin, shared.query_ring.acquire(cursor));
+    shared.query_ring.commit(cursor);
   });
 }
 
 template <typename C>
 class Consumer {
   using T = typename C::T;
-  using Target = FragmentTarget<T, C::ValueTile::kColumns / 2, C::kMayMove>;
+  using Target = FragmentTarget<T, C::ValueTile::kColumns / 2, C::kMayReorder>;
 
   // The warp's queries.
   struct OwnRows {
     int batch, head;
-    RowTokens<C::kMayMove> tokens;
+    RowTokens<C::kMayReorder> tokens;
   };
 
  public:
@@ -87,14 +89,14 @@ class Consumer {
     if (group() == 1) pass_turn(group());
     clear(out_);
     // Every block has at least one step.
-    uint32_t flags = step<Kind::kOpening>(shared_.steps.wait(step_place_));
+    uint32_t flags = step<Kind::kOpening>(shared_.steps.wait(step_cursor_));
     while (!(flags & kEnd)) {
-      while (!Program::kIsLong && flags == 0) flags = step<Kind::kPlain>(0);
+      while (!Program::kIsLong && flags == 0) flags = step<Kind::kSteady>(0);
       while (!Program::kIsLong && kOnlyDrops && flags == kPartial)
-        flags = step<Kind::kPlain>(kPartial);
+        flags = step<Kind::kSteady>(kPartial);
       if ((flags || Program::kIsLong) && !(flags & kEnd)) flags = step<Kind::kAny>(flags);
     }
-    shared_.value_ring.wait(value_place_);
+    shared_.value_ring.wait(value_cursor_);
     start_add_a_b<T>(out_, weights_, values());
     finish_values();
     const RowTotals<T> totals = finish();
@@ -102,28 +104,28 @@ class Consumer {
   }
 
  private:
-  // A warp scheduler has only two of these warps, so every test and branch shows in the step's
-  // time: steps with no flags, or only a bit mask, get copies of the code that have
-  // none. The block's opening step has no values before it.
-  enum class Kind { kOpening, kPlain, kAny };
+  // A warp scheduler has only two consumer warps, so every test and branch costs time. Steps with
+  // no flags, or only a bit mask, run kSteady copies of the code with constant flags. kOpening is
+  // the block's first step, which has no earlier P V to start.
+  enum class Kind { kOpening, kSteady, kAny };
 
   // Returns the next step's flags.
   template <Kind kKind>
   JSA_DEVICE uint32_t step(uint32_t flags) {
     constexpr bool kAfterAnother = kKind != Kind::kOpening;
-    constexpr bool kInSlices = kKind == Kind::kPlain && C::kSlicesValues;
+    constexpr bool kInSlices = kKind == Kind::kSteady && C::kSlicesValues;
     if (!C::kMayMask) flags &= ~(kMasked | kExcludes);
-    const PostedStep& step = shared_.steps[step_place_];
+    const PostedStep& step = shared_.steps[step_cursor_];
     StagedTable<Axis::kQuery, C::kStepKeys> staged;
     if (staged.kIsUsed) staged.start_loads(tables_, step.scores(p_, tables_), origin(step));
-    if (flags & kFirst) shared_.query_ring.wait(query_place_);
-    shared_.key_ring.wait(key_place_);
+    if (flags & kFirst) shared_.query_ring.wait(query_cursor_);
+    shared_.key_ring.wait(key_cursor_);
 
     float scores[C::kStepKeys / 2];
     take_turn(group());
-    start_a_bt<T>(scores, shared_.query[query_place_.stage()], 64 * group(),
-                  shared_.key[key_place_.stage()]);
-    if (kAfterAnother) shared_.value_ring.wait(value_place_);
+    start_a_bt<T>(scores, shared_.query[query_cursor_.stage()], 64 * group(),
+                  shared_.key[key_cursor_.stage()]);
+    if (kAfterAnother) shared_.value_ring.wait(value_cursor_);
     if (kAfterAnother && !kInSlices) start_add_a_b<T>(out_, weights_, values());
     if (!kInSlices) pass_turn(group());
 
@@ -131,7 +133,7 @@ class Consumer {
     KeptEntries<C::kStepKeys> kept;
     load_kept<Axis::kQuery>(
         kept, p_, step, flags, at,
-        C::kStagesBits ? shared_.bits[step_place_.stage()] : step.mask.plan_bits);
+        C::kStagesBits ? shared_.bits[step_cursor_.stage()] : step.mask.plan_bits);
     const StepScores<T, Axis::kQuery, C::kStepKeys> program(
         {p_, tables_, step.scores(p_, tables_), at});
     if (flags & kMasked) program.narrow(kept);
@@ -147,14 +149,14 @@ class Consumer {
       softmax_ = OnlineSoftmax<T>(step.sink);
       rows_ = {at.batch, at.head, {p_.out, at.batch, at.own}};
     }
-    shared_.steps.pop(step_place_);
-    const uint32_t next_flags = shared_.steps.wait(step_place_);
+    shared_.steps.pop(step_cursor_);
+    const uint32_t next_flags = shared_.steps.wait(step_cursor_);
     staged.rearrange(shared_.staging[warp_]);
 
     wait_for_products<kAfterAnother && !kInSlices ? 1 : 0>();
-    settle(scores);
-    shared_.key_ring.release(key_place_);
-    if (flags & kLast) shared_.query_ring.release(query_place_);
+    fence_registers(scores);
+    shared_.key_ring.release(key_cursor_);
+    if (flags & kLast) shared_.query_ring.release(query_cursor_);
     const float unit = Program::kIsCompiled ? program.to_logits(scores, staged) : scale_;
     if (flags & kPartial) kept.drop_others(scores);
     float correction[2];
@@ -165,7 +167,7 @@ class Consumer {
       using Values = typename C::ValueTile;
       const SlicedProduct<T, Values::kColumns / 2, Values> product(out_, weights_, values());
       rescale = softmax_.absorb(scores, unit, false, correction, emit, [&](int i) {
-        // Late enough that the two warpgroups' exponentials do not meet. Found by measuring.
+        // Late enough that the two warpgroups' exponentials do not overlap. Found by measuring.
         if (i == 40) pass_turn(group());
         if (i % 8 == 0) product.start_slice(2 * i);
       });
@@ -173,12 +175,12 @@ class Consumer {
       rescale = softmax_.absorb(scores, unit, flags & kFirst, correction, emit);
     }
     program.drop_out(weights);
-    settle(weights);
+    fence_registers(weights);
     if (C::kLoadsEarly && (flags & kLast)) earlier_ = load_earlier();
 
     if (kAfterAnother) finish_values();
-    // ptxas would merge a plain copy into registers that the product was still reading, and then
-    // run all products one by one. It cannot know that this is zero.
+    // Adding a zero that ptxas cannot see through forces a real copy. Otherwise it would write the
+    // weights into registers that P V was still reading, and so serialise all wgmmas.
     const uint32_t zero = next_flags / (2 * kEnd);
     JSA_UNROLL
     for (int i = 0; i < C::kStepKeys / 4; ++i) weights_[i] = weights[i] + zero;
@@ -198,15 +200,16 @@ class Consumer {
     return {step.batch, step.head, step.own_start + 16 * warp_, step.start};
   }
 
-  // A weight of zero does not stop a NaN inside a product. Each warpgroup clears all such rows.
+  // Zeroes the values that key_mask excludes: they may hold NaN, which a weight of zero does not
+  // cancel. Each warpgroup clears all such rows itself.
   JSA_DEVICE void clear_value(int row, bool is_excluded) {
     using Tile = typename C::ValueTile;
-    shared_.value_ring.wait(value_place_);
+    shared_.value_ring.wait(value_cursor_);
     if (is_excluded) {
       JSA_LOOP
       for (int column = 0; column < Tile::kColumns; column += 8) {
-        // Each row starts at another piece, or they would all meet in one bank.
-        *reinterpret_cast<uint4*>(shared_.value[value_place_.stage()].bytes +
+        // Each row starts at a different 16-byte vector, to avoid bank conflicts.
+        *reinterpret_cast<uint4*>(shared_.value[value_cursor_.stage()].bytes +
                                   Tile::offset(row, (column + 8 * row) % Tile::kColumns)) = {};
       }
     }
@@ -215,14 +218,14 @@ class Consumer {
   }
 
   JSA_DEVICE const typename C::ValueTile& values() const {
-    return shared_.value[value_place_.stage()];
+    return shared_.value[value_cursor_.stage()];
   }
 
   JSA_DEVICE void finish_values() {
     wait_for_products<0>();
-    settle(out_);
-    settle(weights_);
-    shared_.value_ring.release(value_place_);
+    fence_registers(out_);
+    fence_registers(weights_);
+    shared_.value_ring.release(value_cursor_);
   }
 
   JSA_DEVICE Statistics<float> load_earlier() const {
@@ -232,7 +235,7 @@ class Consumer {
   // Ends the item's softmax, and stores its statistics.
   JSA_DEVICE RowTotals<T> finish() const {
     RowTotals<T> totals = softmax_.totals(boost_of<float>(p_));
-    if (C::kMayMove && p_.accumulates) totals.join(C::kLoadsEarly ? earlier_ : load_earlier());
+    if (C::kMayReorder && p_.accumulates) totals.join(C::kLoadsEarly ? earlier_ : load_earlier());
     totals.store_statistics(p_, rows_.batch, rows_.tokens.own(p_.out), rows_.head);
     return totals;
   }
@@ -249,9 +252,9 @@ class Consumer {
   const int warp_;
   const float scale_;
 
-  StepQueue::Place step_place_;
-  Cursor<C::kQueryStages> query_place_;
-  Cursor<C::kStages> key_place_, value_place_;
+  StepQueue::State step_cursor_;
+  Cursor<C::kQueryStages> query_cursor_;
+  Cursor<C::kStages> key_cursor_, value_cursor_;
 
   OwnRows rows_{};
   Statistics<float> earlier_{};
@@ -277,11 +280,11 @@ __global__ void __launch_bounds__(kThreads, 1)
         if (producer == 1) {
           produce_queries(p, {p.query, maps.query}, shared);
         } else if (producer == 2) {
-          produce_by_key<C::kMayMove>(p, {p.key, maps.key}, shared.steps, shared.key,
-                                      shared.key_ring, &tables);
+          produce_by_key<C::kMayReorder>(p, {p.key, maps.key}, shared.steps, shared.key,
+                                         shared.key_ring, &tables);
         } else {
-          produce_by_key<C::kMayMove>(p, {p.value, maps.value}, shared.steps, shared.value,
-                                      shared.value_ring);
+          produce_by_key<C::kMayReorder>(p, {p.value, maps.value}, shared.steps, shared.value,
+                                         shared.value_ring);
         }
       },
       [&](int consumer_warp) JSA_INLINED { Consumer<C>(p, tables, shared, consumer_warp).run(); });

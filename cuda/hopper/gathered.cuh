@@ -13,13 +13,14 @@ struct Mma {
   static constexpr int kHeadSize = kHeadSize_, kRows = 64, kStepRows = kHeadSize <= 128 ? 64 : 32;
   static constexpr int kFragments = 1, kThreads = 128;
   static constexpr int kKeyStages = kHeadSize == 64 ? 2 : 1;
-  // As many as a multiprocessor's shared memory and registers have room for.
+  // Blocks per multiprocessor: as many as its shared memory and registers have room for.
   static constexpr int blocks(gathered::Pass pass) {
     if (kHeadSize == 64)
       return pass == gathered::Pass::kForward || pass == gathered::Pass::kByQuery ? 4 : 3;
     return kHeadSize == 128 && pass == gathered::Pass::kForward ? 3 : 2;
   }
-  // ptxas 13.0 can overwrite a wgmma operand that a loop keeps in registers and never changes.
+  // Owned rows stay in shared memory: ptxas 13.0 can overwrite a wgmma operand that a loop keeps in
+  // registers and never changes.
   JSA_INLINE static constexpr bool holds(int) { return false; }
   template <int kHeight>
   using Tile = SharedTile<kHeight, kHeadSize>;
@@ -53,7 +54,7 @@ struct Mma {
   template <int kPending, typename... Arrays>
   JSA_DEVICE static void wait(Arrays&... arrays) {
     wait_for_products<kPending>();
-    (settle(arrays[0]), ...);
+    (fence_registers(arrays[0]), ...);
   }
 
   JSA_DEVICE static void publish_copies() { fence_async_proxy(); }

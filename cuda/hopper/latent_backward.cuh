@@ -1,6 +1,6 @@
 // The backward pass of latent_forward.cuh, by query. Each of two warpgroups gathers and scores half
-// of a step's keys, and owns half the columns of the queries' gradient. Shared memory has room for
-// one step's keys, so the next ones arrive while the gradients of these are scattered.
+// of a step's keys, and owns half of dQ's columns. Shared memory has room for only one step's keys,
+// so the next keys arrive while this step's dK and dV are scattered.
 #pragma once
 
 #include "cuda/hopper/latent_forward.cuh"
@@ -8,7 +8,7 @@
 namespace jsa::cuda::gathered::latent::backward_pass {
 
 constexpr int kThreads = 2 * kGroupThreads, kHalfStep = 32;
-// A warpgroup has 256 of the values' columns, and so many of the rest.
+// A warpgroup owns 256 of dQ's first 512 columns, and so many of the remaining ones.
 constexpr int kTailColumns = (kHeadSize - kValueSize) / 2;
 
 struct Storage {
@@ -73,8 +73,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (!Program::kIgnoresValues) start_a_bt<T>(d_scores, shared.d_out, 0, shared.key[group]);
     more = advance();
     wait_for_products<0>();
-    settle(weights);
-    settle(d_scores);
+    fence_registers(weights);
+    fence_registers(d_scores);
     if (Program::kOnlyMeasures && more) sync_group(), load_ahead();
     const GatheredScores<T, Pass::kScatter, kHalfStep> program({tables, rows, step});
     pull_back(p, program, rows, weights, d_scores, kept, step.is_partial,
@@ -103,7 +103,8 @@ __global__ void __launch_bounds__(kThreads, 1)
       start_add_a_b<T>(d_tail, packed[half], shared.key[half], kValueSize + group * kTailColumns);
     }
     wait_for_products<0>();
-    settle(d_query), settle(d_tail), settle(packed[0]), settle(packed[1]);
+    fence_registers(d_query), fence_registers(d_tail), fence_registers(packed[0]),
+        fence_registers(packed[1]);
     __syncthreads();
     if (more) load_ahead();
     scatter<T, kThreads / 32>(p, owned, scale, shared.squares, shared.query, shared.d_out, tokens);

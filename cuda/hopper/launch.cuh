@@ -2,16 +2,17 @@
 #pragma once
 
 #include "cuda/dispatch.cuh"
+#include "cuda/hopper/config.cuh"
 #include "cuda/hopper/scheduler.cuh"
 
 namespace jsa::cuda::hopper {
 
-// Describes `tensor` for loads of a Tile. What lies past its length or width arrives as zeros,
-// which is how short sequences and small heads are padded.
+// Encodes the TMA descriptor that loads Tiles of `tensor`. What lies past its length or width
+// arrives as zeros, which is how short sequences and small heads are padded.
 //
-// With runs, a box is one run, along a further axis that overlaps that of the tokens. That axis is
-// as long as a run, so a box that is shifted along it loses just the places with no token.
-// The map must start inside the tensor, or even a box that is out of bounds can fault.
+// For tokens in evenly spaced runs, a box is one run, along a fifth axis that overlaps the tokens'
+// axis. The fifth is as long as a run, so shifting a box along it zero-fills just the places with
+// no token. The map must start inside the tensor, or even a box that is out of bounds can fault.
 template <typename Tile>
 cudaError_t describe_tensor(CUtensorMap& map, const Tensor& tensor) {
   static const auto encode = JSA_DRIVER_FUNCTION(cuTensorMapEncodeTiled);
@@ -54,7 +55,7 @@ struct InVariant {
   using Of = Config<T, kHeadSize, kVariant>;
 };
 
-// As `with_config`, with the further head size of 192, and the least variant that will do.
+// As `with_config`, but it also has head size 192, and picks kBare if the call allows.
 template <template <typename, int, Variant> class Config, typename Body>
 cudaError_t with_shape(const AttentionParams& p, const Launch& launch, Body body) {
   const auto with_head_size = [&](auto variant) {
@@ -65,8 +66,8 @@ cudaError_t with_shape(const AttentionParams& p, const Launch& launch, Body body
     return p.dtype == DType::kFloat16 ? body(Config<__half, 192, kVariant>{})
                                       : body(Config<__nv_bfloat16, 192, kVariant>{});
   };
-  const bool moves = p.query.addresses || p.key.addresses || p.accumulates;
-  if (moves || p.masking.any_arrays() || p.masking.is_causal || p.scores.program)
+  const bool reorders = p.query.addresses || p.key.addresses || p.accumulates;
+  if (reorders || p.masking.any_arrays() || p.masking.is_causal || p.scores.program)
     return with_head_size(std::integral_constant<Variant, Variant::kPlain>{});
   return with_head_size(std::integral_constant<Variant, Variant::kBare>{});
 }

@@ -1,4 +1,4 @@
-// Barriers, and the rings of shared-memory stages that they guard.
+// mbarriers, and the producer-consumer pipelines that they guard.
 #pragma once
 
 #include "cuda/device/fragment.cuh"
@@ -53,7 +53,7 @@ class Barrier {
   uint64_t state_;
 };
 
-// A thread's place in a ring.
+// A thread's stage and phase parity in a Ring, like CUTLASS's PipelineState.
 template <int kStages>
 class Cursor {
  public:
@@ -69,11 +69,11 @@ class Cursor {
   uint32_t count_ = 0;
 };
 
-// A producer fills the stages in turn, and consumers read them.
+// A circular buffer's full and empty barriers. Producers fill the stages in turn; consumers read.
 template <int kStages>
 class Ring {
  public:
-  using Place = Cursor<kStages>;
+  using State = Cursor<kStages>;
 
   JSA_DEVICE void init(int readers, int producers = 1) {
     for (int stage = 0; stage < kStages; ++stage) {
@@ -83,31 +83,31 @@ class Ring {
   }
 
   // Waits until the stage is free, and returns the barrier that announces its contents.
-  JSA_DEVICE Barrier& acquire(Place place) {
-    empty_[place.stage()].wait(place.parity() ^ 1);
-    return full_[place.stage()];
+  JSA_DEVICE Barrier& acquire(State cursor) {
+    empty_[cursor.stage()].wait(cursor.parity() ^ 1);
+    return full_[cursor.stage()];
   }
 
-  // By a whole warp, once it has started all of the stage's loads.
-  JSA_DEVICE void commit(Place& place) {
+  // A whole producer warp calls this, once it has started all of the stage's loads.
+  JSA_DEVICE void commit(State& cursor) {
     __syncwarp();
-    if (elect_one()) full_[place.stage()].arrive();
-    place.advance();
+    if (elect_one()) full_[cursor.stage()].arrive();
+    cursor.advance();
   }
 
-  JSA_DEVICE void wait(Place place) const { full_[place.stage()].wait(place.parity()); }
+  JSA_DEVICE void wait(State cursor) const { full_[cursor.stage()].wait(cursor.parity()); }
 
-  // One arrival for a whole warp, whose products have read the stage.
-  JSA_DEVICE void release(Place& place) {
-    if (elect_one()) empty_[place.stage()].arrive();
-    place.advance();
+  // Frees the stage with one arrival for the whole warp, once its wgmmas have read the stage.
+  JSA_DEVICE void release(State& cursor) {
+    if (elect_one()) empty_[cursor.stage()].arrive();
+    cursor.advance();
   }
 
-  // One for each thread, where threads read it themselves: racecheck cannot follow a hand-over
-  // that passes through another lane.
-  JSA_DEVICE void release_each(Place& place) {
-    empty_[place.stage()].arrive();
-    place.advance();
+  // Frees the stage with an arrival from each thread, for stages that threads read directly:
+  // compute-sanitizer's racecheck cannot follow a release that passes through another lane.
+  JSA_DEVICE void release_each(State& cursor) {
+    empty_[cursor.stage()].arrive();
+    cursor.advance();
   }
 
  private:

@@ -1,5 +1,5 @@
-// Warp specialisation. The first warpgroup has the scheduler and three producers, a warp for each
-// operand. Two more warpgroups, the consumers, do the mathematics.
+// Warp specialisation. The first warpgroup has the scheduler warp and three producer warps, which
+// load the operands. Two more warpgroups, the consumers, run the products and the softmax.
 #pragma once
 
 #include "cuda/hopper/pipeline.cuh"
@@ -10,17 +10,13 @@ constexpr int kConsumerWarps = 8;
 constexpr int kConsumerThreads = 32 * kConsumerWarps;
 constexpr int kFirstConsumerWarp = 4;
 constexpr int kThreads = 32 * kFirstConsumerWarp + kConsumerThreads;
-constexpr int kMaxSharedBytes = 227 * 1024;
 
-// kBare has no masking and no addresses. A warp scheduler has only two consumer warps, so on short
-// block rows even a branch that is not taken shows in the time.
-enum class Variant { kBare, kPlain };
-
-// For a consumer's lambda: across a function call, ptxas runs the products one by one.
+// For a consumer's lambda: across a function call, ptxas serialises the wgmmas.
 #define JSA_INLINED __attribute__((always_inline))
 
 // Runs `schedule()` in one thread, `produce(1 to 3)` in three warps, and `consume(0 to 7)` in the
-// rest. Every thread starts with 168 registers: the first warpgroup pays for what the others take.
+// rest. Every thread starts with 168 registers, and the first warpgroup gives up those that the
+// consumers gain.
 template <int kConsumerRegisters, typename Schedule, typename Produce, typename Consume>
 JSA_DEVICE void take_role(Schedule schedule, Produce produce, Consume consume) {
   const int role = warp();
@@ -37,25 +33,9 @@ JSA_DEVICE void take_role(Schedule schedule, Produce produce, Consume consume) {
   }
 }
 
-// Ping-pong: the two consumer warpgroups start products in turn. Group 1 passes first.
+// Ping-pong on named barriers 1 and 2: the consumer warpgroups start their products in turn.
+// Group 1 must call `pass_turn` once at the start, so that group 0 goes first.
 JSA_DEVICE void take_turn(int group) { sync_named<kConsumerThreads>(1 + group); }
 JSA_DEVICE void pass_turn(int group) { arrive_named<kConsumerThreads>(2 - group); }
-
-// Heads of 192 have values of 128, and all others have values as wide as their keys.
-constexpr int value_size(int head_size) { return head_size == 192 ? 128 : head_size; }
-
-// The block's shared memory, with its barriers initialised by `Storage::init`.
-template <typename Storage>
-JSA_DEVICE Storage& shared_storage() {
-  static_assert(sizeof(Storage) <= kMaxSharedBytes);
-  extern __shared__ __align__(1024) char shared_bytes[];
-  Storage& storage = *reinterpret_cast<Storage*>(shared_bytes);
-  if (threadIdx.x == 0) {
-    storage.init();
-    fence_async_proxy();
-  }
-  __syncthreads();
-  return storage;
-}
 
 }  // namespace jsa::cuda::hopper

@@ -10,11 +10,11 @@
 namespace jsa::cuda::hopper {
 
 enum StepFlag : uint32_t {
-  kFirst = 1,      // of its work item
-  kLast = 2,       // of its work item
+  kFirst = 1,      // the first step of its work item
+  kLast = 2,       // the last step of its work item
   kPartial = 4,    // some pairs are dropped
-  kNothing = 8,    // stands in for an item with no tiles; it starts past the last place
-  kMasked = 16,    // not all of those are dropped by the plan
+  kNoTiles = 8,    // the dummy step of an item with no tiles; it starts past the last place
+  kMasked = 16,    // run-time masking drops pairs, beyond the plan's bit mask
   kLarge = 32,     // backward: its queries may have a large row; see saved_softmax.cuh
   kExcludes = 64,  // by query: key_mask excludes some keys of its tile
   kEnd = 128,      // no step: the block's work is over
@@ -25,8 +25,8 @@ struct PostedStep : Step {
   uint32_t flags;
   float sink;
   uint32_t key_mask[kWordsPerRow];  // with kExcludes
-  // With a program, the head's HeadScores. The launcher sizes shared memory without knowing it, so
-  // consumers work out any further tables' matrices themselves.
+  // With a program, the head's HeadScores. The launcher sizes shared memory without knowing the
+  // program, so consumers compute the matrices of any tables beyond kMostMatrices themselves.
   static constexpr int kMostMatrices = 7;
   float scale;
   int matrices[kMostMatrices];
@@ -40,7 +40,8 @@ struct PostedStep : Step {
     return scores;
   }
 
-  // Consumers would wait for these words. Returns the flags that they add.
+  // Copies the tile's key_mask into the step, so that consumers do not wait on global memory for
+  // it. Clears `by_pair` if no other masking array applies. Returns the flags to add.
   JSA_DEVICE uint32_t post_key_mask(const Masking& masking) {
     const auto words = *reinterpret_cast<const Words<kWordsPerRow>*>(key_mask_bits(masking, batch) +
                                                                      start / kTile * kWordsPerRow);
@@ -61,7 +62,7 @@ struct PostedStep : Step {
 
 static __device__ const Words<kWordsPerRow> kNoPairs[kTile] = {};
 
-// `plan_bits` is where the step's own can be read.
+// Reads the step's mask into `kept`. `plan_bits` is the step's bit mask, or a shared copy of it.
 template <Axis kOwn, int kColumns>
 JSA_DEVICE void load_kept(KeptEntries<kColumns>& kept, const Problem& p, const PostedStep& step,
                           uint32_t flags, Origin at, const uint32_t* plan_bits) {
@@ -77,28 +78,28 @@ class StepQueue {
  public:
   static constexpr int kDepth = 8;
   using TileBits = uint32_t[kTile * kWordsPerRow];
-  using Place = Cursor<kDepth>;
+  using State = Cursor<kDepth>;
 
   JSA_DEVICE void init(int producers) { ring_.init(32 * producers + kConsumerThreads); }
 
   // Waits for the step, and returns its flags.
-  JSA_DEVICE uint32_t wait(Place place) const {
-    ring_.wait(place);
-    return (*this)[place].flags;
+  JSA_DEVICE uint32_t wait(State cursor) const {
+    ring_.wait(cursor);
+    return (*this)[cursor].flags;
   }
 
-  JSA_DEVICE const PostedStep& operator[](Place place) const { return steps_[place.stage()]; }
+  JSA_DEVICE const PostedStep& operator[](State cursor) const { return steps_[cursor.stage()]; }
 
-  JSA_DEVICE void pop(Place& place) { ring_.release_each(place); }
+  JSA_DEVICE void pop(State& cursor) { ring_.release_each(cursor); }
 
-  // The scheduler's whole job. Blocks draw their items from a counter that starts at zero. With
-  // `staged_bits`, each step's bit mask comes with it, at its place there. All steps get the
-  // flags in `always`.
+  // The scheduler's loop. A block's first item is blockIdx.x, and it draws later ones from an
+  // atomic counter that starts at zero. Given `staged_bits`, each step's bit mask is copied there,
+  // at the step's stage. All steps get the flags in `always`.
   template <Axis kOwn, int kStepRows>
   JSA_DEVICE void post_all(const AttentionParams& p, const Tables& tables, const TileLists& lists,
                            const Schedule& schedule, const Workspace& workspace,
                            TileBits* staged_bits = nullptr, uint32_t always = 0) {
-    Place place;
+    State cursor;
     for (int index = blockIdx.x; index < schedule.num_items;
          index =
              gridDim.x + (gridDim.x < schedule.num_items ? atomicAdd(workspace.counter, 1) : 0)) {
@@ -109,11 +110,11 @@ class StepQueue {
       if (!walk.next(step)) {
         const int past_end = (kOwn == Axis::kQuery ? p.key : p.query).places();
         step = {{kNoPairs->word, false, false}, item.first_head, ceil_div(past_end, kTile) * kTile};
-        flags |= kNothing | kLast;
+        flags |= kNoTiles | kLast;
       }
       for (const PostedStep* previous = nullptr;; flags = 0) {
-        Barrier& posted = ring_.acquire(place);
-        PostedStep& slot = steps_[place.stage()];
+        Barrier& posted = ring_.acquire(cursor);
+        PostedStep& slot = steps_[cursor.stage()];
         static_cast<Step&>(slot) = step;
         slot.batch = item.batch;
         slot.own_start = item.own_start;
@@ -128,30 +129,30 @@ class StepQueue {
           flags |= slot.post_key_mask(p.masking);
         if (slot.mask.partial()) flags |= kPartial;
         if (slot.mask.masked()) flags |= kMasked;
-        if (!(flags & kNothing) && !walk.next(step)) flags |= kLast;
+        if (!(flags & kNoTiles) && !walk.next(step)) flags |= kLast;
         slot.flags = flags | always;
         if (staged_bits && slot.mask.plan_bits && !(flags & kMasked)) {
-          load_array(staged_bits[place.stage()], slot.mask.plan_bits, posted);
+          load_array(staged_bits[cursor.stage()], slot.mask.plan_bits, posted);
         }
         posted.arrive();
-        place.advance();
+        cursor.advance();
         previous = &slot;
         if (flags & kLast) break;
       }
     }
-    Barrier& posted = ring_.acquire(place);
-    steps_[place.stage()].flags = kEnd;
+    Barrier& posted = ring_.acquire(cursor);
+    steps_[cursor.stage()].flags = kEnd;
     posted.arrive();
   }
 
-  // A producer's whole job: `load(step)` for each step.
+  // A producer's loop: calls `load(step)` for each step.
   template <typename Load>
   JSA_DEVICE void for_each(Load load) {
-    for (Place place;;) {
-      ring_.wait(place);
-      const PostedStep step = (*this)[place];
+    for (State cursor;;) {
+      ring_.wait(cursor);
+      const PostedStep step = (*this)[cursor];
       if (step.flags & kEnd) return;
-      ring_.release_each(place);
+      ring_.release_each(cursor);
       load(step);
     }
   }

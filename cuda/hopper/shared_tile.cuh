@@ -14,8 +14,8 @@ struct Descriptor {
   }
 };
 
-// 16-bit elements, cut into slabs of at most 64 columns. Within a slab, the 16-byte pieces of
-// each row are swizzled against bank conflicts, in a pattern that repeats every 1024 bytes.
+// 16-bit elements, in slabs of at most 64 columns. Within a slab, the 16-byte vectors of each row
+// are swizzled against bank conflicts, in a pattern that repeats every 1024 bytes.
 template <int kRows_, int kColumns_>
 struct alignas(1024) SharedTile {
   static constexpr int kRows = kRows_, kColumns = kColumns_;
@@ -26,24 +26,24 @@ struct alignas(1024) SharedTile {
 
   char bytes[2 * kRows * kColumns];
 
-  // Before swizzling, which the hardware applies to descriptors by itself.
+  // The byte offset before swizzling, which the hardware applies to descriptors by itself.
   JSA_DEVICE static constexpr int offset(int row, int column) {
     return column / kSlabColumns * kSlabBytes + row * kRowBytes + column % kSlabColumns * 2;
   }
 
-  // Of 16 bytes, after swizzling.
-  JSA_DEVICE uint32_t address(int row, int piece) const {
-    const int twist = kRowBytes == 128 ? row % 8 : row / 2 % 4;
-    return shared_address(bytes) + piece / 8 * kSlabBytes + row * kRowBytes +
-           (piece % 8 ^ twist) * 16;
+  // The swizzled address of one of a row's 16-byte vectors.
+  JSA_DEVICE uint32_t address(int row, int vector) const {
+    const int swizzle = kRowBytes == 128 ? row % 8 : row / 2 % 4;
+    return shared_address(bytes) + vector / 8 * kSlabBytes + row * kRowBytes +
+           (vector % 8 ^ swizzle) * 16;
   }
 
-  // For a product along either axis: groups of 8 rows, then slabs.
+  // For a K-major or an MN-major operand: the stride offset is 8 rows, the leading offset a slab.
   JSA_DEVICE Descriptor descriptor(int row = 0, int column = 0) const {
     constexpr uint32_t kSwizzleMode = kRowBytes == 128 ? 1 : 2;
     const uint32_t start = (shared_address(bytes) & 0x3FFFF) + offset(row, column);
     uint32_t low = start / 16 | kSlabBytes / 16 << 16;
-    asm volatile("" : "+r"(low));  // or a product's descriptors are all kept, across a whole loop
+    asm volatile("" : "+r"(low));  // else all descriptors are hoisted, and kept across the loop
     return {low, 8 * kRowBytes / 16 | kSwizzleMode << 30};
   }
 };

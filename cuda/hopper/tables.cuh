@@ -1,5 +1,5 @@
-// Brings a score program's tables to the consumers in time. With two consumer warps to a scheduler,
-// nothing else would hide a load that misses the cache.
+// Gets a score program's tables to the consumers in time. A warp scheduler has only two consumer
+// warps, too few to hide a load that misses the cache.
 #pragma once
 
 #include "cuda/device/mma.cuh"
@@ -7,10 +7,10 @@
 
 namespace jsa::cuda::hopper {
 
-// By a producer warp, which is some steps ahead of the consumers.
+// Called by a producer warp, which runs some steps ahead of the consumers.
 template <Axis kOwn, int kOwnRows, int kStepRows>
 JSA_DEVICE void prefetch_tables(const Problem& p, const Tables& tables, const PostedStep& step) {
-  if (Program::kTables == 0 || (step.flags & kNothing)) return;
+  if (Program::kTables == 0 || (step.flags & kNoTiles)) return;
   constexpr bool kByQuery = kOwn == Axis::kQuery;
   constexpr int kQueries = kByQuery ? kOwnRows : kStepRows, kKeys = kByQuery ? kStepRows : kOwnRows;
   const int query = kByQuery ? step.own_start : step.start;
@@ -21,21 +21,22 @@ JSA_DEVICE void prefetch_tables(const Problem& p, const Tables& tables, const Po
   };
   if constexpr (Program::kPairTable >= 0) {
     using Stored = typename Program::PairType;
-    constexpr int kLine = 128 / sizeof(Stored), kLines = ceil_div(kKeys, kLine);
+    constexpr int kPerCacheLine = 128 / sizeof(Stored),
+                  kCacheLines = ceil_div(kKeys, kPerCacheLine);
     JSA_LOOP
-    for (int n = lane(); n < kQueries * kLines; n += 32) {
-      const Pair at = pair(n / kLines, n % kLines * kLine);
+    for (int n = lane(); n < kQueries * kCacheLines; n += 32) {
+      const Pair at = pair(n / kCacheLines, n % kCacheLines * kPerCacheLine);
       asm volatile(
           "prefetch.global.L2 [%0];" ::"l"(at.find<Stored>(Program::kPairTable, at.query, at.key)));
     }
   }
-  // The antidiagonal meets every sector of the tables by query, by key and by distance. Running the
-  // program there leaves those in L1.
+  // The step's antidiagonal touches every sector that it needs of the tables by query, by key and
+  // by distance. Running the program on those pairs leaves the sectors in L1.
   Pair at = pair(lane() * kQueries / 32, (31 - lane()) * kKeys / 32);
   at.is_staged = true;
   const float result = Program::in_units(at, head.scale, head.scale) + Program::survives(at) +
                        ((step.flags & kMasked) && Program::keeps(at));
-  // A use that does nothing, and that ptxas cannot remove.
+  // A harmless use of the result, so that ptxas cannot remove the loads.
   asm volatile(
       "{\n.reg .pred p;\nsetp.eq.f32 p, %0, 0f7F7FFFFE;\n@p nanosleep.u32 0;\n}" ::"f"(result));
 }
@@ -46,8 +47,8 @@ JSA_DEVICE void prefetch_tables(const Problem& p, const Tables& tables, const Po
 template <Axis kOwn, int kColumns>
 class StagedTable {
   static constexpr bool kByQuery = kOwn == Axis::kQuery;
-  // The staging memory holds 64 of the fragment's columns: so many 16-byte pieces of a table's row.
-  static constexpr int kPieces = kByQuery ? 8 : 2;
+  // 16-byte vectors in a staged row of the table. The staging memory holds 64 fragment columns.
+  static constexpr int kVectors = kByQuery ? 8 : 2;
 
  public:
   static constexpr bool kIsUsed =
@@ -58,8 +59,8 @@ class StagedTable {
       const Table& table = tables.table[Program::kPairTable];
       const uint16_t* const start =
           Pair{tables, head.matrices}.start<uint16_t>(Program::kPairTable);
-      const int row = (kByQuery ? at.own : at.streamed) + lane() / kPieces;
-      const int column = (kByQuery ? at.streamed : at.own) + lane() % kPieces * 8;
+      const int row = (kByQuery ? at.own : at.streamed) + lane() / kVectors;
+      const int column = (kByQuery ? at.streamed : at.own) + lane() % kVectors * 8;
       JSA_UNROLL
       for (int n = 0; n < kColumns / 16; ++n) {
         const int down = kByQuery ? n % 4 * 4 : 16 * n, across = kByQuery ? n / 4 * 64 : 0;
@@ -74,17 +75,17 @@ class StagedTable {
   }
 
   JSA_DEVICE void rearrange(char* staging) {
-    const auto offset = [](int row, int piece) {
-      return 16 * (row * kPieces + (piece ^ row * kPieces / 8 % kPieces));
+    const auto offset = [](int row, int vector) {
+      return 16 * (row * kVectors + (vector ^ row * kVectors / 8 % kVectors));
     };
     JSA_UNROLL
     for (int first = 0; kIsUsed && first < kColumns / 16; first += 4) {
       JSA_UNROLL
       for (int n = 0; n < 4; ++n) {
         const uint32_t (&w)[4] = words_[first + n];
-        const int row = (32 * n + lane()) / kPieces;
-        *reinterpret_cast<uint4*>(staging + offset(row, lane() % kPieces)) = {w[0], w[1], w[2],
-                                                                              w[3]};
+        const int row = (32 * n + lane()) / kVectors;
+        *reinterpret_cast<uint4*>(staging + offset(row, lane() % kVectors)) = {w[0], w[1], w[2],
+                                                                               w[3]};
       }
       __syncwarp();
       JSA_UNROLL
@@ -97,7 +98,7 @@ class StagedTable {
     }
   }
 
-  // Gives the pair its entry.
+  // Attaches the staged entry to its Pair: this is the `amend` of StepScores::to_logits.
   JSA_DEVICE Pair operator()(Pair pair, int entry) const {
     if (!kIsUsed) return pair;
     const uint32_t two = words_[entry / 8][entry / 2 % 4];

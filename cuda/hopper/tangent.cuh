@@ -1,10 +1,11 @@
-// Forward mode on Hopper, in five products a step. The warpgroups take turns to start products, so
-// one's exponentials overlap the other's.
+// Forward mode on Hopper, in five products a step. The warpgroups play ping-pong, so one's
+// exponentials overlap the other's products.
 #pragma once
 
 #include "cuda/device/mma.cuh"
 #include "cuda/device/tangent.cuh"
 #include "cuda/hopper/producer.cuh"
+#include "cuda/hopper/shared_storage.cuh"
 #include "cuda/hopper/wgmma.cuh"
 
 namespace jsa::cuda::hopper::tangent_pass {
@@ -18,9 +19,9 @@ struct Config {
   // Every tile comes with its tangent, so shared memory holds half as many stages.
   static constexpr int kStepKeys = kHeadSize <= 64 ? 128 : kHeadSize == 128 ? 64 : 32;
   static constexpr int kStages = kHeadSize <= 128 ? 2 : 1;
-  // Steps of 64 keys would otherwise be bound by shared memory.
+  // Q stays in registers, or steps of 64 keys would be bound by shared memory's bandwidth.
   static constexpr bool kHoldsQuery = kHeadSize == 128 && kOnlyDrops;
-  // So would steps of 32, where one product instead takes both the keys and their tangent.
+  // For the same reason, steps of 32 keys multiply Q by the keys and their tangent in one product.
   static constexpr bool kStacksKeys = kHeadSize == 256;
   using QueryTile = SharedTile<kTile, kHeadSize>;
   using KeyTile = SharedTile<kStepKeys, kHeadSize>;
@@ -39,7 +40,8 @@ struct Dual {
   }
 };
 
-// The same as the upper and lower rows of one tile. To a product, it is the operand alone.
+// A Dual stacked as the upper and lower rows of one tile. A product sees only the operand's rows,
+// unless it is given `both()`.
 template <typename Tile>
 struct StackedDual : SharedTile<2 * Tile::kRows, Tile::kColumns> {
   using Both = SharedTile<2 * Tile::kRows, Tile::kColumns>;
@@ -73,10 +75,10 @@ struct Storage {
 };
 
 template <Axis kAxis, template <typename> class AnyDual, typename Tile, int kStages>
-JSA_DEVICE void produce_pairs(const TangentParams& p, const Operand<> (&operands)[2],
-                              StepQueue& steps, AnyDual<Tile> (&pairs)[kStages],
+JSA_DEVICE void produce_duals(const TangentParams& p, const Operand<> (&operands)[2],
+                              StepQueue& steps, AnyDual<Tile> (&duals)[kStages],
                               Ring<kStages>& ring) {
-  Cursor<kStages> place;
+  Cursor<kStages> cursor;
   steps.for_each([&](const PostedStep& step) {
     if (kAxis == Axis::kQuery && !(step.flags & kFirst)) return;
     const TileOrigin origin = kAxis == Axis::kQuery
@@ -86,10 +88,10 @@ JSA_DEVICE void produce_pairs(const TangentParams& p, const Operand<> (&operands
     for (int i = 0; i < 2; ++i) {
       if (kStages == 1) operands[i].prefetch<Tile>(origin);
     }
-    Barrier& loaded = ring.acquire(place);
+    Barrier& loaded = ring.acquire(cursor);
     JSA_UNROLL
-    for (int i = 0; i < 2; ++i) pairs[place.stage()].load(i, operands[i], origin, loaded);
-    ring.commit(place);
+    for (int i = 0; i < 2; ++i) duals[cursor.stage()].load(i, operands[i], origin, loaded);
+    ring.commit(cursor);
   });
 }
 
@@ -98,15 +100,15 @@ JSA_DEVICE void consume(const TangentParams& p, const Tables& tables, Storage<C>
                         int consumer_warp) {
   using T = typename C::T;
   const int group = consumer_warp / 4;
-  StepQueue::Place step_place;
-  Cursor<1> query_place;
-  Cursor<C::kStages> key_place, value_place;
+  StepQueue::State step_cursor;
+  Cursor<1> query_cursor;
+  Cursor<C::kStages> key_cursor, value_cursor;
   TangentSums<T, C::kHeadSize> sums;
   uint32_t held[C::kHeadSize / 16][4];
   if (group == 1) pass_turn(group);
-  for (uint32_t flags; !((flags = shared.steps.wait(step_place)) & kEnd);
-       shared.steps.pop(step_place)) {
-    const PostedStep& step = shared.steps[step_place];
+  for (uint32_t flags; !((flags = shared.steps.wait(step_cursor)) & kEnd);
+       shared.steps.pop(step_cursor)) {
+    const PostedStep& step = shared.steps[step_cursor];
     const Origin at{step.batch, step.head, step.own_start + 16 * consumer_warp, step.start};
     if (flags & kFirst) sums.begin(p, at);
     KeptEntries<C::kStepKeys> kept;
@@ -117,9 +119,9 @@ JSA_DEVICE void consume(const TangentParams& p, const Tables& tables, Storage<C>
 
     float scores[C::kStepKeys / 2], d_scores[C::kStepKeys / 2];
     const auto& query = shared.query[0];
-    const auto& key = shared.key[key_place.stage()];
+    const auto& key = shared.key[key_cursor.stage()];
     if (flags & kFirst) {
-      shared.query_ring.wait(query_place);
+      shared.query_ring.wait(query_cursor);
       if constexpr (C::kHoldsQuery) {
         JSA_UNROLL
         for (int i = 0; i < C::kHeadSize / 16; ++i) {
@@ -128,7 +130,7 @@ JSA_DEVICE void consume(const TangentParams& p, const Tables& tables, Storage<C>
         }
       }
     }
-    shared.key_ring.wait(key_place);
+    shared.key_ring.wait(key_cursor);
     take_turn(group);
     if constexpr (C::kStacksKeys) {
       float stacked[C::kStepKeys];
@@ -136,8 +138,8 @@ JSA_DEVICE void consume(const TangentParams& p, const Tables& tables, Storage<C>
       start_a_bt<T>(stacked, query[0], 64 * group, key.both());
       pass_turn(group);
       wait_for_products<0>();
-      settle(stacked);
-      settle(d_scores);
+      fence_registers(stacked);
+      fence_registers(d_scores);
       JSA_UNROLL
       for (int i = 0; i < C::kStepKeys / 2; ++i) {
         scores[i] = stacked[i];
@@ -154,26 +156,26 @@ JSA_DEVICE void consume(const TangentParams& p, const Tables& tables, Storage<C>
       }
       pass_turn(group);
       wait_for_products<0>();
-      settle(scores);
-      settle(d_scores);
+      fence_registers(scores);
+      fence_registers(d_scores);
     }
-    shared.key_ring.release(key_place);
-    if (flags & kLast) shared.query_ring.release_each(query_place);
+    shared.key_ring.release(key_cursor);
+    if (flags & kLast) shared.query_ring.release_each(query_cursor);
     uint32_t weights[C::kStepKeys / 4], d_weights[C::kStepKeys / 4];
     sums.weigh(p, at, program, kept, flags & kPartial, scores, d_scores, weights, d_weights);
-    settle(sums.d_lse);
-    settle(weights);
-    settle(d_weights);
-    shared.value_ring.wait(value_place);
+    fence_registers(sums.d_lse);
+    fence_registers(weights);
+    fence_registers(d_weights);
+    shared.value_ring.wait(value_cursor);
     take_turn(group);
-    start_add_a_b<T>(sums.d_out[0], d_weights, shared.value[value_place.stage()][0]);
-    start_add_a_b<T>(sums.d_out[0], weights, shared.value[value_place.stage()][1]);
+    start_add_a_b<T>(sums.d_out[0], d_weights, shared.value[value_cursor.stage()][0]);
+    start_add_a_b<T>(sums.d_out[0], weights, shared.value[value_cursor.stage()][1]);
     pass_turn(group);
     wait_for_products<0>();
-    settle(sums.d_out[0]);
-    settle(weights);
-    settle(d_weights);
-    shared.value_ring.release(value_place);
+    fence_registers(sums.d_out[0]);
+    fence_registers(weights);
+    fence_registers(d_weights);
+    shared.value_ring.release(value_cursor);
     if (flags & kLast) sums.store(p, at, shared.staging[consumer_warp]);
   }
 }
@@ -193,13 +195,13 @@ __global__ void __launch_bounds__(kThreads, 1)
       },
       [&](int producer) {
         if (producer == 1) {
-          produce_pairs<Axis::kQuery>(p, {{p.query, maps.query}, {p.along.query, d_maps.query}},
+          produce_duals<Axis::kQuery>(p, {{p.query, maps.query}, {p.along.query, d_maps.query}},
                                       shared.steps, shared.query, shared.query_ring);
         } else if (producer == 2) {
-          produce_pairs<Axis::kKey>(p, {{p.key, maps.key}, {p.along.key, d_maps.key}}, shared.steps,
+          produce_duals<Axis::kKey>(p, {{p.key, maps.key}, {p.along.key, d_maps.key}}, shared.steps,
                                     shared.key, shared.key_ring);
         } else {
-          produce_pairs<Axis::kKey>(p, {{p.value, maps.value}, {p.along.value, d_maps.value}},
+          produce_duals<Axis::kKey>(p, {{p.value, maps.value}, {p.along.value, d_maps.value}},
                                     shared.steps, shared.value, shared.value_ring);
         }
       },

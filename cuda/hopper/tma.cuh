@@ -18,7 +18,7 @@ struct TileOrigin {
   int batch, place, head;
 };
 
-// The kRows rows that `map` was described for, from the tile's `first_row` on.
+// Loads `map`'s box, which must have kRows rows, into the tile from `first_row` on.
 template <int kRows, typename Tile>
 JSA_DEVICE void load_box(Tile& tile, const CUtensorMap& map, TileOrigin origin, Barrier& barrier,
                          int first_row) {
@@ -35,7 +35,7 @@ JSA_DEVICE void load_box(Tile& tile, const CUtensorMap& map, TileOrigin origin, 
   }
 }
 
-// One run of a map with runs: its entries from `shift` on, where entry 0 is at `origin`.
+// Loads one run (see `describe_tensor`): its entries from `shift` on, where entry 0 is at `origin`.
 template <typename Tile>
 JSA_DEVICE void load_run(Tile& tile, const CUtensorMap& map, TileOrigin origin, int shift,
                          Barrier& barrier, int first_row) {
@@ -70,8 +70,8 @@ JSA_DEVICE void load_array(Word (&target)[kCount], const Word* source, Barrier& 
       : "memory");
 }
 
-// Adds floats in shared memory to global memory, in the background.
-JSA_DEVICE void add_in_background(float* target, const void* source, int bytes) {
+// Starts a TMA reduce-add of floats from shared to global memory.
+JSA_DEVICE void start_reduce_add(float* target, const void* source, int bytes) {
   asm volatile(
       "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;\n"
       "cp.async.bulk.commit_group;" ::"l"(target),
@@ -79,8 +79,8 @@ JSA_DEVICE void add_in_background(float* target, const void* source, int bytes) 
       : "memory");
 }
 
-// Waits until the additions that this warp started have read their sources.
-JSA_DEVICE void wait_for_background_reads() {
+// Waits until this warp's reduce-adds have read their sources, which may then be overwritten.
+JSA_DEVICE void wait_for_reduce_reads() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
   __syncwarp();
 }

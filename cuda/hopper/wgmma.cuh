@@ -1,5 +1,5 @@
-// Matrix products by a warpgroup: four warps, each with one fragment of a 64-row result.
-// They run in the background; `wait_for_products` and `settle` bring their results back.
+// wgmma: matrix products by a warpgroup, whose four warps each hold a fragment of a 64-row result.
+// They are asynchronous: call `wait_for_products` and then `fence_registers` before using a result.
 #pragma once
 
 #include "cuda/hopper/shared_tile.cuh"
@@ -22,7 +22,8 @@ namespace detail {
 template <typename T, int kColumns>
 struct Instruction;
 
-// x0 to x6 are the numbers of the operands that follow the sums.
+// x0 to x6 number the asm operands that follow the accumulators. kAlongRows is the transpose flag:
+// the operands in shared memory are MN-major, so the product sums along their rows.
 #define JSA_DEFINE_INSTRUCTION(T, NAME, N, x0, x1, x2, x3, x4, x5, x6)                        \
   template <>                                                                                 \
   struct Instruction<T, N> {                                                                  \
@@ -67,16 +68,16 @@ JSA_DEVICE void wait_for_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// Keeps the compiler from moving work on these registers across this point: it does not know
-// that the tensor cores use them until the wait.
+// Keeps the compiler from moving work on these registers across this point: it does not know that
+// the tensor cores use them until the wait. CUTLASS calls this warpgroup_fence_operand.
 template <int kSize>
-JSA_DEVICE void settle(float (&fragment)[kSize]) {
+JSA_DEVICE void fence_registers(float (&fragment)[kSize]) {
   JSA_UNROLL
   for (int i = 0; i < kSize; ++i) asm volatile("" : "+f"(fragment[i])::"memory");
 }
 
 template <int kSize>
-JSA_DEVICE void settle(uint32_t (&packed)[kSize]) {
+JSA_DEVICE void fence_registers(uint32_t (&packed)[kSize]) {
   JSA_UNROLL
   for (int i = 0; i < kSize; ++i) asm volatile("" : "+r"(packed[i])::"memory");
 }
@@ -134,8 +135,8 @@ class SlicedProduct {
     JSA_UNROLL
     for (int column = 0; column < 2 * kSize; column += kColumns)
       right_[column / kColumns] = b.descriptor(0, b_column + column);
-    settle(sums);
-    settle(a);
+    fence_registers(sums);
+    fence_registers(a);
     detail::begin_product();
   }
 
@@ -156,7 +157,7 @@ class SlicedProduct {
   Descriptor right_[2 * kSize / kColumns];
 };
 
-// The same, all at once.
+// A SlicedProduct with all of its slices started at once.
 template <typename T, int kSize, typename B>
 JSA_DEVICE void start_add_a_b(float (&sums)[kSize], uint32_t (&a)[B::kRows / 4], const B& b,
                               int b_column = 0) {

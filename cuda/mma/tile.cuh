@@ -10,10 +10,10 @@ namespace jsa::cuda::mma {
 
 constexpr int kWarps = 4;
 constexpr int kThreads = 32 * kWarps;
-// The least that any supported chip gives a block.
+// The smallest limit on a block's shared memory among the supported GPUs.
 constexpr int kMaxSharedBytes = 99 * 1024;
 
-// Row-major 16-bit elements. The 16-byte pieces of a row are swizzled against bank conflicts.
+// Row-major 16-bit elements. The 16-byte vectors of a row are swizzled against bank conflicts.
 template <int kRows_, int kColumns_>
 struct alignas(128) SharedTile {
   static constexpr int kRows = kRows_, kColumns = kColumns_;
@@ -21,20 +21,20 @@ struct alignas(128) SharedTile {
 
   char bytes[2 * kRows * kColumns];
 
-  // Before swizzling, which repeats every 8 rows and 64 columns.
+  // The byte offset before swizzling, whose pattern repeats every 8 rows and 64 columns.
   JSA_DEVICE static constexpr int offset(int row, int column) {
     return 2 * (row * kColumns + column);
   }
 
-  JSA_DEVICE uint32_t address(int row, int piece) const {
-    const int twist = kPieces >= 8 ? row % 8 : row / 2 % 4;
-    return shared_address(bytes) + (row * kPieces + (piece ^ twist)) * 16;
+  JSA_DEVICE uint32_t address(int row, int vector) const {
+    const int swizzle = kPieces >= 8 ? row % 8 : row / 2 % 4;
+    return shared_address(bytes) + (row * kPieces + (vector ^ swizzle)) * 16;
   }
 
-  // 16 columns of a fragment's rows, as the left operand of a product.
-  JSA_DEVICE void load_left(uint32_t (&left)[4], int first_row, int fragment, int piece) const {
+  // Loads 16 columns of a fragment's rows, as an MMA's A operand.
+  JSA_DEVICE void load_left(uint32_t (&left)[4], int first_row, int fragment, int vector) const {
     load_matrices<false>(left,
-                         address(first_row + 16 * fragment + lane() % 16, piece + lane() / 16));
+                         address(first_row + 16 * fragment + lane() % 16, vector + lane() / 16));
   }
 
   // Starts to copy rows of one head. What lies past the tensor's width, has no token or is excluded
@@ -42,8 +42,8 @@ struct alignas(128) SharedTile {
   JSA_DEVICE void start_load(const Tensor& tensor, int batch, int first_place, int head,
                              const uint32_t* key_mask = nullptr) {
     constexpr int kApart = kThreads / kPieces;
-    const int own_row = threadIdx.x / kPieces, piece = threadIdx.x % kPieces;
-    const uint16_t* const start = tensor.row<uint16_t>(batch, 0, head) + 8 * piece;
+    const int own_row = threadIdx.x / kPieces, vector = threadIdx.x % kPieces;
+    const uint16_t* const start = tensor.row<uint16_t>(batch, 0, head) + 8 * vector;
     int tokens[kRows / kApart];
     JSA_UNROLL
     for (int down = 0; down < kRows; down += kApart)
@@ -56,11 +56,11 @@ struct alignas(128) SharedTile {
     for (int down = 0; down < kRows; down += kApart) {
       const unsigned token = tokens[down / kApart];
       const bool inside = token < static_cast<unsigned>(tensor.tokens) &&
-                          8 * piece < tensor.width &&
+                          8 * vector < tensor.width &&
                           !is_excluded(key_mask, first_place + own_row + down);
       const void* source = inside ? at_token(start, tensor, token) : tensor.data;
       asm volatile(
-          "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address(own_row + down, piece)),
+          "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address(own_row + down, vector)),
           "l"(source), "r"(inside ? 16 : 0)
           : "memory");
     }
@@ -89,14 +89,14 @@ JSA_DEVICE void a_bt(float (&result)[kFragments][B::kRows / 2], const A& a, int 
   }
   const unsigned at = lane();
   JSA_UNROLL
-  for (int piece = 0; piece < A::kPieces; piece += 2) {
-    const uint32_t top = b.address(at / 16 * 8 + at % 8, piece % 8 + at / 8 % 2);
+  for (int vector = 0; vector < A::kPieces; vector += 2) {
+    const uint32_t top = b.address(at / 16 * 8 + at % 8, vector % 8 + at / 8 % 2);
     uint32_t left[kFragments][4], right[4];
     JSA_UNROLL
-    for (int f = 0; f < kFragments; ++f) a.load_left(left[f], first_row, f, piece);
+    for (int f = 0; f < kFragments; ++f) a.load_left(left[f], first_row, f, vector);
     JSA_UNROLL
     for (int row = 0; row < B::kRows; row += 16) {
-      load_matrices<false>(right, top + B::offset(row, piece / 8 * 64));
+      load_matrices<false>(right, top + B::offset(row, vector / 8 * 64));
       JSA_UNROLL
       for (int f = 0; f < kFragments; ++f)
         multiply_add_wide<T>(result[f] + row / 2, left[f], right);
@@ -154,7 +154,7 @@ JSA_DEVICE Storage& shared_storage() {
   return *reinterpret_cast<Storage*>(shared_bytes);
 }
 
-// Results leave through the tiles' own memory, once the steps are over.
+// The epilogue's staging memory. It reuses the tiles, so the main loop must be over.
 template <typename Storage>
 JSA_DEVICE char* staging(Storage& shared) {
   return reinterpret_cast<char*>(&shared) + warp() * kStoreStagingBytes;
