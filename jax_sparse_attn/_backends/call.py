@@ -14,14 +14,16 @@ Direction = Literal["forward", "backward", "tangent", "second_order"]
 WIDEST_ON_TENSOR_CORES = 256
 # As in cuda/hopper/latent_forward.cuh.
 LATENT_HEAD_SIZE, _LATENT_VALUE_SIZE = 576, 512
-# With more keys for each query, a copy of them costs more than XLA's gathering the queries could.
+# With more keys per query, repeating the key heads costs more than XLA's gathering the queries.
 _MOST_KEYS_COPIED = 8
 
 
 @dataclass(frozen=True)
 class Call:
-    """Of the keywords, it tells only what may change the route. Of the plan, only shapes
-    and static fields are read.
+    """The shapes and static options of a call.
+
+    It has only those keywords that may change the route. Of the plan, only shapes and static fields
+    are read.
     """
 
     platform: str | None  # None for plain XLA
@@ -38,7 +40,7 @@ class Call:
     value_width: int
     has_offset: bool
     has_sparse_bias: bool
-    moves_tables: bool  # one has a tangent, or the backward pass makes its gradient
+    moves_tables: bool  # some table has a tangent, or the backward pass makes its gradient
 
     @staticmethod
     def of(
@@ -82,13 +84,13 @@ class Call:
 
     @property
     def key_repeats(self) -> int:
-        """Of the key heads, in case XLA splits the query heads further than those."""
+        """Copies of each key head, in case XLA splits the query heads more ways than the keys'."""
         heads = math.lcm(self.key_heads, math.gcd(self.heads, self.options.devices))
         return 1 if self.keys > _MOST_KEYS_COPIED * self.queries else heads // self.key_heads
 
     @property
     def heads_together(self) -> int:
-        """The query heads that share both a list and their keys."""
+        """How many query heads share both a list and a key head."""
         return math.gcd(self.group // self.key_repeats, self.heads // self.plan.batch_shape[-1])
 
     @property
@@ -115,9 +117,9 @@ class Call:
 
     @property
     def uses_tf32(self) -> bool:
-        """On a GPU's tiles."""
+        """Whether a GPU's tile kernels would multiply in TF32."""
         return self.dtype == np.float32 and self.options.precision != jax.lax.Precision.HIGHEST
 
     def for_each_device(self, heads: int) -> int:
-        """Of so many heads in all examples."""
+        """How many (example, head) pairs a device gets, given `heads` per example."""
         return -(-self.examples * heads // self.options.devices)

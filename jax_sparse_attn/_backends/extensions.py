@@ -71,7 +71,7 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
 
 
 def _targets() -> list[str]:
-    """Those of CUDA are among them."""
+    """The names of all custom calls. CUDA's are a subset of the CPU's."""
     return [*map(target_name, cpu_module().handlers())]
 
 

@@ -1,23 +1,23 @@
-"""Where the kernels that walk lists cut them into chunks, and the scratch memory that they take.
+"""How the kernels that walk lists split long ones into chunks, and how much scratch they need.
 
-Sizes are in numbers of the accumulators' dtype.
+Sizes count elements of the accumulators' dtype.
 """
 
 from .._inputs import Shape
 from .._plans.rows import RowPlan, count_chunks
 from .call import Call
 
-# The GPU moves rows in 16-byte chunks.
+# The GPU moves rows 16 bytes at a time, so their widths are padded to a multiple of this.
 ROW_MULTIPLE = 8
 # KeySums::kGroup in cuda/workspace.h.
 _SUMMED_COLUMNS = 32
-# The gathering pass by key cuts its lists into about so many chunks, none with fewer rows than so.
+# For the gathering pass by key: how many chunks to aim for, and the fewest rows in one.
 _ENOUGH_KEY_CHUNKS, _SHORTEST_KEY_CHUNK = 1024, 2048
 _ENTRY_RESULTS_AT_ONCE = 2**26
 
 
 def on_rows(call: Call, rows: RowPlan, by_query: bool, by_key: bool) -> tuple[Shape, int]:
-    """The chunks of those passes that run on the row kernels, and the size of their sums."""
+    """The chunk counts, by query and by key, of the passes on row kernels, and their scratch."""
     heads = call.examples * call.heads
     counts = count_chunks(rows, heads, call.options.devices)
     chunks = counts[0] * by_query, counts[1] * by_key
@@ -27,7 +27,7 @@ def on_rows(call: Call, rows: RowPlan, by_query: bool, by_key: bool) -> tuple[Sh
 
 
 def gathered_by_key(call: Call, rows: RowPlan, head_size: int) -> tuple[Shape, int]:
-    """The same for the gathering pass by key, whose chunks are of each list that heads share."""
+    """Like `on_rows`, for the gathering pass by key. Heads that share a list share its chunks."""
     queries, together = rows.num_entries * rows.block[0], call.heads_together
     in_chunk = call.for_each_device(call.heads) * queries // _ENOUGH_KEY_CHUNKS
     length = max(max(in_chunk, _SHORTEST_KEY_CHUNK) // together, 64)
@@ -37,14 +37,14 @@ def gathered_by_key(call: Call, rows: RowPlan, head_size: int) -> tuple[Shape, i
 
 
 def key_sums(call: Call) -> int:
-    """For a pass by query that adds to the keys' gradients."""
+    """The scratch of a pass by query that also accumulates the keys' gradients."""
     widths = (call.width,) if call.options.value_size else (call.width, call.value_width)
     columns = sum(_padded(x, _SUMMED_COLUMNS) for x in widths)
     return call.examples * call.keys * call.key_heads * call.key_repeats * columns
 
 
 def entry_results(call: Call, rows: RowPlan) -> int:
-    """For gathered queries, which take as many sets of heads at a time as this has room for."""
+    """The scratch for gathered queries. Kernels take as many sets of heads at once as fit in it."""
     together, width = call.heads_together, _padded(call.head_size, ROW_MULTIPLE)
     per_set = rows.num_entries * together * (width // 2 + 2)
     sets = call.examples * call.heads // together

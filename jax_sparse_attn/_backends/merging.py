@@ -1,4 +1,4 @@
-"""Softmaxes over parts of the keys, and their sum."""
+"""Merges attention states: the outputs and softmax statistics over disjoint sets of keys."""
 
 import functools
 from collections.abc import Sequence
@@ -9,20 +9,20 @@ import jax.numpy as jnp
 
 from .operands import Outputs, lowest
 
-# So many parts are joined one by one, which XLA fuses; each reduction would be a kernel.
-_FEW_PARTS = 8
+# Up to this many states are merged one by one, which XLA fuses. Each reduction would be a kernel.
+_FEW_STATES = 8
 
 
-def merge_states(parts: Sequence[Outputs], sinks: jax.Array | None = None) -> Outputs:
-    """`sinks` broadcasts against one part's statistics."""
-    return _merge([jax.tree.map(lambda x: x[None], part) for part in parts], sinks)
+def merge_states(states: Sequence[Outputs], sinks: jax.Array | None = None) -> Outputs:
+    """The state over all their keys. `sinks` broadcasts against one state's statistics."""
+    return _merge([jax.tree.map(lambda x: x[None], state) for state in states], sinks)
 
 
-def merge_stacked(parts: Outputs, sinks: jax.Array | None = None) -> Outputs:
-    """The same over the arrays' first axis."""
-    if len(parts.out) > _FEW_PARTS:
-        return _merge([parts], sinks)
-    return merge_states([Outputs(*part) for part in zip(*parts, strict=True)], sinks)
+def merge_stacked(states: Outputs, sinks: jax.Array | None = None) -> Outputs:
+    """`merge_states` for states that are stacked along the arrays' first axis."""
+    if len(states.out) > _FEW_STATES:
+        return _merge([states], sinks)
+    return merge_states([Outputs(*state) for state in zip(*states, strict=True)], sinks)
 
 
 def _merge(stacks: list[Outputs], sinks: jax.Array | None) -> Outputs:
@@ -43,24 +43,25 @@ def _merge(stacks: list[Outputs], sinks: jax.Array | None) -> Outputs:
     return Outputs(out, jnp.where(is_empty, lowest(total), jnp.log(total)), top)
 
 
-def tangent_through_merge(part: Outputs, whole: Outputs, d_part: Outputs) -> Outputs:
-    """What a part's tangent adds to the whole's."""
-    share, gap = _share_and_gap(part, whole)
-    d_out = share[..., None] * (d_part.out + d_part.log_sum[..., None] * gap)
-    return Outputs(d_out, share * d_part.log_sum)
+def tangent_through_merge(state: Outputs, merged: Outputs, d_state: Outputs) -> Outputs:
+    """What one state's tangent adds to the merged state's."""
+    weight, gap = _weight_and_gap(state, merged)
+    d_out = weight[..., None] * (d_state.out + d_state.log_sum[..., None] * gap)
+    return Outputs(d_out, weight * d_state.log_sum)
 
 
-def cotangent_through_merge(part: Outputs, whole: Outputs, d_whole: Outputs) -> Outputs:
-    """The transpose of that."""
-    share, gap = _share_and_gap(part, whole)
-    d_log_sum = d_whole.log_sum + (d_whole.out * gap).sum(axis=-1)
-    return Outputs(share[..., None] * d_whole.out, share * d_log_sum)
+def cotangent_through_merge(state: Outputs, merged: Outputs, d_merged: Outputs) -> Outputs:
+    """One state's cotangent, from the merged state's: the transpose of `tangent_through_merge`."""
+    weight, gap = _weight_and_gap(state, merged)
+    d_log_sum = d_merged.log_sum + (d_merged.out * gap).sum(axis=-1)
+    return Outputs(weight[..., None] * d_merged.out, weight * d_log_sum)
 
 
-def _share_and_gap(part: Outputs, whole: Outputs) -> tuple[jax.Array, jax.Array]:
-    exponent = (part.row_max - whole.row_max) + (part.log_sum - whole.log_sum)
-    share = jnp.exp(jnp.where(part.is_empty, -jnp.inf, exponent))
-    return share, part.out.astype(share.dtype) - whole.out.astype(share.dtype)
+def _weight_and_gap(state: Outputs, merged: Outputs) -> tuple[jax.Array, jax.Array]:
+    """The state's weight in the merged softmax, and its output minus the merged one."""
+    exponent = (state.row_max - merged.row_max) + (state.log_sum - merged.log_sum)
+    weight = jnp.exp(jnp.where(state.is_empty, -jnp.inf, exponent))
+    return weight, state.out.astype(weight.dtype) - merged.out.astype(weight.dtype)
 
 
 def sink_weights(sinks: jax.Array, outputs: Outputs) -> jax.Array:
@@ -69,7 +70,7 @@ def sink_weights(sinks: jax.Array, outputs: Outputs) -> jax.Array:
 
 
 def sink_gradients(sinks: jax.Array, outputs: Outputs, d_outputs: Outputs) -> jax.Array:
-    """Each query's share, `[..., T, N]`."""
+    """Each query's term of its sink's gradient, `[..., T, N]`."""
     out, d_out = (x.out.astype(outputs.log_sum.dtype) for x in (outputs, d_outputs))
     terms: jax.Array = d_outputs.log_sum - (out * d_out).sum(axis=-1)
     return sink_weights(sinks, outputs) * terms

@@ -28,8 +28,9 @@ class Inputs(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    """A weight is `exp((logit - row_max) - log_sum)`: their sum would round `log_sum` away.
+    """An attention state: the output, and each query's lse as two terms.
 
+    A weight is `exp((logit - row_max) - log_sum)`: adding the terms would round `log_sum` away.
     `row_max` is a logit near the row's largest. It has no tangent, so that of `log_sum` is the
     lse's. For a query that keeps nothing, both are `lowest`, since -inf trips `jax.debug_infs`.
     """
@@ -48,7 +49,7 @@ class Outputs(NamedTuple):
 
     @property
     def largest(self) -> Any:
-        """For a call that `takes_maximum`."""
+        """Each row's largest logit, or -inf. Exact only with `Options.takes_maximum`."""
         return jax.lax.stop_gradient(jnp.where(self.is_empty, -np.inf, self.row_max))
 
 
@@ -61,7 +62,7 @@ class Masking(NamedTuple):
 
     key_mask: Any  # bool [..., 1, 1, S]
     mask: Any  # bool [..., N, T, S]
-    ranges: Any  # int32 [..., 1, 2, T]: each query keeps the keys from one position to another
+    ranges: Any  # int32 [..., 1, 2, T]: the start and stop of the key positions that a query keeps
     query_ids: Any  # int32 [..., 1, 1, T]
     key_ids: Any  # int32 [..., 1, 1, S]
 
@@ -81,7 +82,7 @@ class Structure(NamedTuple):
     plan: Any  # a Plan
     masking: Masking
     offsets: Any  # int32 [..., 1, 1, 1]: the first query's row in the plan
-    scale: Any  # [..., 1, 1, 1], positive, in place of the option
+    scale: Any  # [..., 1, 1, 1], positive: a traced scale, which overrides Options.scale
 
 
 @dataclass(frozen=True)
@@ -89,20 +90,20 @@ class Options:
     scale: float = 1.0  # in attention, positive: kernels take a row's maximum before scaling
     is_causal: bool = False  # never with offsets
     pattern_has_rows: bool = True  # False if the plan keeps every pair
-    # If set, the value operand is the key, of which only so many channels are read.
+    # If set, the value operand is the key, of which only this many channels are read.
     value_size: int | None = None
     program: Program | None = None
-    # The tables `[..., K or 1, entries, width]` that add to the key and to the value.
+    # Edge features: which tables, `[..., K or 1, entries, width]`, add to the key and to the value.
     edges: tuple[int | None, int | None] = (None, None)
     takes_maximum: bool = False  # row_max must be each row's largest logit
     dropout_rate: float = 0.0  # the program says which weights survive
     reproducible: bool = False
-    # Derivatives magnify the output's error, so then the keys are not split and merged.
+    # Derivatives magnify the output's error, so a differentiated call uses no split-K.
     is_differentiated: bool = False
     # For a derivative: the outputs are of a softmax over more keys than the call has.
     is_partial: bool = False
-    # For the backward pass: for each table and then the sinks, None, or whether its gradient is
-    # shared along each of the last leading axes. It is then summed as it is made.
+    # For the backward pass, an entry for each table and then the sinks: None if no gradient is
+    # wanted, or flags that mark the last leading axes along which it is summed as it is made.
     wanted: tuple[tuple[bool, ...] | None, ...] = ()
     # The output has no cotangent, and the gradients of query, key and value are left undefined.
     only_tables: bool = False
@@ -110,7 +111,7 @@ class Options:
     is_transposed: bool = False
     precision: jax.lax.Precision = jax.lax.Precision.HIGHEST
     backend: str | None = None
-    devices: int = 1  # set by the lowering: how many XLA may split the call over
+    devices: int = 1  # how many devices XLA may split the call over; set by the lowering
     cpu_kernels: str = field(default_factory=extensions.chosen_cpu_kernels)
     cuda_kernels: str = field(default_factory=extensions.chosen_cuda_kernels)
 
@@ -123,7 +124,7 @@ class Options:
         return self.edges != (None, None)
 
     def edges_of(self, inputs: Inputs) -> tuple[Any, Any]:
-        """Or their tangents. Either may be None."""
+        """The key's and the value's edge features, or their tangents. Either may be None."""
         key, value = (None if n is None else inputs.tables[n] for n in self.edges)
         return key, value
 
@@ -131,14 +132,14 @@ class Options:
         return int(self.value_size or inputs.value.shape[-1])
 
     def kernels(self, platform: str) -> str:
-        """For a call that is being lowered."""
+        """The chosen kernels, for a call that is being lowered. Raises if they were not built."""
         if platform == "cuda":
             extensions.require_cuda_kernels()
         return self.cuda_kernels if platform == "cuda" else self.cpu_kernels
 
 
 def without_excluded_keys(inputs: Inputs, structure: Structure) -> Inputs:
-    """A weight of zero does not stop a NaN inside a matrix product."""
+    """Zeroes what `key_mask` excludes: a weight of zero does not stop a NaN in a matrix product."""
     if structure.masking.key_mask is None:
         return inputs
     kept = structure.masking.key_mask[..., 0, 0, :, None, None]
@@ -151,7 +152,7 @@ def accumulator_dtype(dtype: Any) -> np.dtype[Any]:
 
 
 def leading_rank(inputs: Inputs) -> int:
-    """The batch axes and the heads."""
+    """The number of batch axes, plus one for the heads."""
     return int(inputs.query.ndim) - 2
 
 
@@ -180,7 +181,7 @@ def gradient_types(options: Options, inputs: Inputs, *others: Any) -> Inputs:
         leading = (*batch, x.shape[-3])
         flags = (False,) * (len(leading) - len(shared)) + shared
         sizes = (1 if flag else size for flag, size in zip(flags, leading, strict=True))
-        # Not rounded yet, since devices may still have to add theirs.
+        # Not rounded yet, since it may still be summed over devices.
         return jax.ShapeDtypeStruct((*sizes, *x.shape[-2:]), accumulator_dtype(x.dtype))
 
     dense = (jax.ShapeDtypeStruct(batch + x.shape[-3:], x.dtype) for x in inputs[:3])
@@ -188,28 +189,3 @@ def gradient_types(options: Options, inputs: Inputs, *others: Any) -> Inputs:
         table, itertools.zip_longest((*inputs.tables, inputs.sinks), options.wanted)
     )
     return Inputs._make((*dense, tuple(tables), sinks))
-
-
-def sum_to_type(x: jax.Array, like: Any) -> jax.Array:
-    """Adds up the axes that `like` broadcasts along, and the heads that share one of a table's."""
-    if x.ndim >= 3 and 1 < like.shape[-3] < x.shape[-3]:
-        x = x.reshape(*x.shape[:-3], like.shape[-3], -1, *x.shape[-2:]).sum(axis=-3)
-    axes = tuple(axis for axis, size in enumerate(like.shape) if size != x.shape[axis])
-    return (x.sum(axis=axes, keepdims=True) if axes else x).astype(like.dtype)
-
-
-def widened_to(gradient: jax.Array, like: jax.Array) -> jax.Array:
-    """With zeros for the channels of a value that `value_size` leaves out."""
-    missing = like.shape[-1] - gradient.shape[-1]
-    return (
-        jnp.pad(gradient, [(0, 0)] * (gradient.ndim - 1) + [(0, missing)]) if missing else gradient
-    )
-
-
-def sum_head_groups(gradient: jax.Array, like: jax.Array) -> jax.Array:
-    """Adds up the heads of `gradient` `[..., S, heads, D]` that share a head of `like`."""
-    heads, width = like.shape[-2], gradient.shape[-1]
-    if gradient.shape[-2] == heads:
-        return gradient.astype(like.dtype)
-    groups = gradient.reshape(*gradient.shape[:-2], heads, gradient.shape[-2] // heads, width)
-    return groups.sum(axis=-2, dtype=accumulator_dtype(like.dtype)).astype(like.dtype)

@@ -21,19 +21,19 @@ class PackedOptions(Options):
 
 
 def product_type(_: Options, bitmap: Bitmap, operands: Operands) -> Result:
-    """From x and the nonzeros. Sums of int8 are not yet scaled, and might overflow 16 bits."""
+    """Operands: x and the nonzeros. Sums of int8 are not yet scaled, and might overflow 16 bits."""
     dtype = np.float32 if operands.second.dtype == np.int8 else operands.first.dtype
     return _result(bitmap, operands, (operands.first.shape[-2], bitmap.rows), dtype)
 
 
 def transposed_type(_: Options, bitmap: Bitmap, operands: Operands) -> Result:
-    """From the result's cotangent and the nonzeros."""
+    """Operands: the result's cotangent and the nonzeros."""
     first = operands.first
     return _result(bitmap, operands, (first.shape[-2], bitmap.columns), first.dtype)
 
 
 def sampled_type(options: PackedOptions, bitmap: Bitmap, operands: Operands) -> Result:
-    """From the result's cotangent and x."""
+    """Operands: the result's cotangent and x."""
     return _result(bitmap, operands, (1, options.capacity), np.float32)
 
 

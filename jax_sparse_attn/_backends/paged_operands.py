@@ -16,10 +16,9 @@ from .operands import Inputs, Options
 class PagedOptions(Options):
     page_size: int = 1
     most_queries: int = 1  # of one sequence
-    # The pattern's block rows hold so many queries, and each sequence's lie so many block rows apart.
-    block_row_height: int = TILE
-    block_rows_per_sequence: int = 0
-    # For lists: an entry names so many keys, of those below `listed_keys`.
+    block_row_height: int = TILE  # in queries
+    block_rows_per_sequence: int = 0  # the stride from one sequence's pattern to the next
+    # For lists: an entry names `entry_width` adjacent keys. Only those below `listed_keys` count.
     entry_width: int = 0
     listed_keys: int = 0
 
@@ -42,17 +41,17 @@ class Runs(NamedTuple):
 
 
 class Paging(NamedTuple):
-    """Tables as in `operands.py`, but for the scales."""
+    """Tables as in `operands.py`, except for `page_scales`."""
 
     page_table: Any  # int32 [..., 1, B, pages]
     queries: Queries
     pattern: Any  # Runs, or int32 lists [..., heads, block rows, n]
-    scale: Any  # in place of the option, or None
-    # The key and value are `[..., n, K or 1, 1]`, where each of n serves as many adjacent slots.
+    scale: Any  # a traced scale, which overrides Options.scale, or None
+    # Its key and value are `[..., n, K or 1, 1]`. Each scale serves `slots / n` adjacent slots.
     page_scales: Inputs
 
     def heads_together(self, inputs: Inputs) -> int:
-        """The query heads that share both a pattern and their keys."""
+        """How many query heads share both a pattern and a key head."""
         heads = inputs.query.shape[-2]
         return math.gcd(heads // inputs.key.shape[-2], heads // self.pattern_heads)
 

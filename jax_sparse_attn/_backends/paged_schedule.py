@@ -1,4 +1,4 @@
-"""Cuts a ragged batch into work items, on the device. Their number depends on shapes alone."""
+"""Splits a ragged batch into work items, on the device. Their number depends on shapes alone."""
 
 from typing import Any, NamedTuple
 
@@ -20,19 +20,19 @@ class Items(NamedTuple):
     first: Any
     count: Any  # 0 for a spare item
     sequence: Any
-    position: Any  # of the first
+    position: Any  # of the first query
     length: Any
     block_row: Any
 
 
 def item_height(options: PagedOptions, wanted: int) -> int:
-    """A power of two, at most `wanted` if that is 1 or more."""
+    """The most queries in an item: a power of two, at most `wanted` if that is 1 or more."""
     most = min(max(wanted, 1), options.block_row_height, TILE, 2 * options.most_queries - 1)
     return 1 << most.bit_length() - 1
 
 
 def work_items(options: PagedOptions, height: int, sequences: int, queries: Queries) -> Items:
-    """For vectors of queries. An item has at most `height`."""
+    """Items of at most `height` queries. The fields of `queries` are vectors here."""
     tokens = len(queries.row)
 
     def changes(x: jax.Array) -> jax.Array:
@@ -41,7 +41,7 @@ def work_items(options: PagedOptions, height: int, sequences: int, queries: Quer
     is_first = changes(queries.sequence) | changes(queries.length) | (queries.row % height == 0)
     # After an empty last sequence, only the jump in position shows where the padding starts.
     is_first |= jnp.diff(queries.position, prepend=0) != 1
-    # A sequence, or the padding, may start an item, reach position 0, and end inside one.
+    # Each sequence, and the padding, may add three items: at its start, position 0 and its end.
     most = min(tokens // height + 3 * (sequences + 1), tokens)
     bounds = count_up_to(is_first.cumsum(dtype=np.int32), most + 1)
     sequence, position, length, row = (x.at[bounds[:-1]].get(mode="clip") for x in queries)

@@ -22,16 +22,16 @@ from .list_scratch import ROW_MULTIPLE
 
 # About two work items for each multiprocessor of a large GPU.
 _ENOUGH_WORK_ITEMS = 256
-# Of a split of the keys, in tiles.
+# Split-K, in tiles per split: the least, and the least for more than one item per multiprocessor.
 _SHORTEST_SPLIT, _AMPLE_SPLIT = 4, 32
-# A block row is cut up once it is this share of a call's work: about twice a multiprocessor's.
+# A block row is split once it is this fraction of a call's work: about twice a multiprocessor's.
 _LARGEST_BLOCK_ROW = 1 / 80
 # A gathered list is one thread block's work, so none may be longer than both this many tokens and
-# this share of the call's.
+# this fraction of the call's.
 _SHORT_LIST, _LARGEST_LIST = 4096, 1 / 256
 # With fewer rows to a list, the row kernels are as quick as the gathering ones.
 _FEWEST_ROWS_GATHERED = 8
-# Gathering a query for a block of keys, and merging its result, costs about so many pairs on tiles.
+# Gathering a query for a block of keys, and merging its result, costs this many pairs on tiles.
 _COST_OF_AN_ENTRY = 400
 # A pass by key over narrower blocks would leave most of each product empty.
 _NARROWEST_BY_KEY = 8
@@ -40,9 +40,11 @@ _NUMBERS_PER_QUERY = 5
 
 
 class Kernels(NamedTuple):
-    """On a GPU: "wgmma", "mma", "general" or "rows", and for gathered blocks "mma16", "mma32"
-    or "latent". By key, "atomics" says that the pass by query makes those gradients too,
-    and "none" that nobody wants them.
+    """The kernel families of a call's passes.
+
+    On a GPU: "wgmma", "mma", "general" or "rows", and for gathered blocks "mma16", "mma32" or
+    "latent". By key, "atomics" says that the pass by query makes the keys' gradients too, and
+    "none" that they are not wanted.
     """
 
     by_query: str
@@ -57,17 +59,17 @@ class Route:
     kernels: Kernels
     # Lowering does not know the GPU. The handler takes these in place of `kernels` on Hopper.
     hopper_kernels: Kernels
-    # On tiles: custom calls that run in turn, each joining its results with the earlier ones. With
+    # On tiles: custom calls that run in turn, each merging its results with the earlier ones. With
     # none, it is one call on the pattern's own tiles.
     subplans: tuple[Subplan, ...] = ()
-    blocks: SmallBlocks | None = None  # the lists, off tiles
-    chunks: Shape = (0, 0)  # the points at which the row kernels may cut each head's lists
+    blocks: SmallBlocks | None = None  # the lists that the row or gathering kernels walk
+    chunks: Shape = (0, 0)  # at how many points a head's lists may be split, by query and by key
     packs_heads: bool = False  # GQA packing: a group's heads become further rows of one tile
-    splits: int = 1  # split-K: each split takes every so-manyth tile, and XLA merges them
+    splits: int = 1  # split-K: the splits take the tiles round-robin, and XLA merges their states
     group_splits: int = 1  # of each key head's query heads, whose gradients XLA then adds up
     corrects_delta: bool = False  # see compiled/delta.py
-    scratch: int = 0  # in numbers of the accumulators' dtype
-    whole_scratch: int = 0  # more, which each device needs however the call is split
+    scratch: int = 0  # in elements of the accumulators' dtype
+    whole_scratch: int = 0  # further scratch, which each device needs whole
 
     @property
     def is_compiled(self) -> bool:
@@ -81,7 +83,7 @@ class Route:
 
     @property
     def value_width(self) -> int:
-        """As the kernels have it."""
+        """The value's head size, as padded for the kernels."""
         multiple = ROW_MULTIPLE if self.call.platform == "cuda" else 1
         return -(-self.call.value_width // multiple) * multiple
 
@@ -100,13 +102,13 @@ class Route:
 
     @property
     def is_by_row(self) -> bool:
-        """Few queries take their rows of the pattern as bits, in place of its tiles."""
+        """Whether a few queries take their rows of the pattern as a bit matrix, not as tiles."""
         is_few = self.call.has_offset and self.call.queries <= TILE
         return self.packs_heads or (is_few and not self.subplans and self.blocks is None)
 
 
 def route(call: Call) -> Route:
-    """The first of these ways that suits the call."""
+    """The first way that suits the call, of: plain XLA, gathering, reordered tiles, rows, tiles."""
     if not _has_kernels(call):
         plain, on_tiles = (
             Kernels("plain XLA", "plain XLA"),
@@ -176,9 +178,10 @@ def _is_worth_reordering(call: Call) -> bool:
     return shortcuts.subplans_cost <= WORTHWHILE * reached and _suits_tiles(call, fill)
 
 
-def _has_long_row(call: Call, shares: tuple[float, float]) -> bool:
-    share = shares[call.direction == "backward"] / call.for_each_device(call.heads)
-    return call.platform == "cuda" and not call.has_offset and share >= _LARGEST_BLOCK_ROW
+def _has_long_row(call: Call, fractions: tuple[float, float]) -> bool:
+    """Whether a block row is too much of a GPU's work. `fractions` are by query and by key."""
+    fraction = fractions[call.direction == "backward"] / call.for_each_device(call.heads)
+    return call.platform == "cuda" and not call.has_offset and fraction >= _LARGEST_BLOCK_ROW
 
 
 def _with_long_rows_split(call: Call, subplan: Subplan) -> Subplan:
@@ -228,8 +231,8 @@ def _tile_kernels(call: Call) -> tuple[Kernels, Kernels]:
     mma = Kernels("mma", "mma", size)
     if call.options.cuda_kernels == "mma":
         return mma, mma
-    is_latent = 128 < call.width <= 192 and call.value_width <= 128 and call.direction != "tangent"
-    return mma, Kernels("wgmma", "wgmma", 192 if is_latent else size)
+    is_mla = 128 < call.width <= 192 and call.value_width <= 128 and call.direction != "tangent"
+    return mma, Kernels("wgmma", "wgmma", 192 if is_mla else size)
 
 
 def _padded_head_size(call: Call, smallest: int) -> int:
@@ -237,8 +240,10 @@ def _padded_head_size(call: Call, smallest: int) -> int:
 
 
 def _count_splits(call: Call, subplans: tuple[Subplan, ...], work_items: int) -> int:
-    """One item for each multiprocessor is quickest for short block rows. Long ones get more, which evens
-    out caches of different lengths.
+    """The split-K factor, a power of two.
+
+    One work item for each multiprocessor is quickest for short block rows. Long ones get more,
+    which evens out caches of different lengths.
     """
     one_each = _ENOUGH_WORK_ITEMS // 2 // work_items
     joins_results = len(subplans) > 1 or any(x.queries for x in subplans)
@@ -251,7 +256,7 @@ def _count_splits(call: Call, subplans: tuple[Subplan, ...], work_items: int) ->
 
 
 def _blocks_to_gather(call: Call) -> SmallBlocks | None:
-    """For the kernels that run lists of small blocks on tensor cores."""
+    """The lists of small blocks to run on tensor cores, or None if gathering does not suit."""
     plan, is_backward = call.plan, call.direction == "backward"
     if not (call.fits_tensor_cores or call.is_latent) or call.direction == "tangent":
         return None
@@ -259,7 +264,7 @@ def _blocks_to_gather(call: Call) -> SmallBlocks | None:
     if call.is_latent and call.options.reproducible and call.options.is_differentiated:
         return None
     on_tiles, fill = runs_on_tiles(call), plan.fill.of_tiles if plan.fill else None
-    # The planner weighed its subplans against blocks, but could not know how many heads share a list.
+    # The planner weighed its subplans against blocks, not knowing how many heads share a list.
     if reorders := _is_worth_reordering(call):
         if plan.rows is None or plan.rows.block != (1, 1):
             return None
@@ -285,7 +290,7 @@ def _blocks_to_gather(call: Call) -> SmallBlocks | None:
         blocks = SmallBlocks(plan.rows)
 
     # Derivatives need large logits rounded as the forward pass had them, and the row kernels round
-    # otherwise. For single keys they renew the statistics, which takes all of a row's keys.
+    # differently. For single keys they recompute the statistics, which takes all of a row's keys.
     rows: RowPlan = blocks.rows
     if call.options.is_partial and rows.block[1] == 1 and not _scatters(call, rows):
         return None
@@ -297,7 +302,7 @@ def _blocks_to_gather(call: Call) -> SmallBlocks | None:
 
 
 def _gathers_queries(call: Call, rows: RowPlan) -> bool:
-    """Where a query's heads cannot fill a product, but the queries that choose a block can."""
+    """Whether one query's heads cannot fill a product, but the queries that chose a block can."""
     (height, width), together = rows.block, call.heads_together
     rows_per_block = together * rows.num_entries * width / call.keys
     is_suited = height == 1 and rows.by_query.places is None and not call.is_latent
@@ -305,7 +310,7 @@ def _gathers_queries(call: Call, rows: RowPlan) -> bool:
 
 
 def _has_thin_entries(call: Call) -> bool:
-    """With a sparse bias. A table of their places by row and column would be too large."""
+    """Whether a sparse bias's blocks have a side of 1: too many for a dense table of places."""
     return call.has_sparse_bias and call.plan.rows is not None and min(call.plan.rows.block) == 1
 
 
@@ -362,7 +367,7 @@ def _on_lists(
 
 
 def _corrects_delta(found: Route) -> bool:
-    """On a GPU, the gradients of query and key are rounded as coarsely on their way in any case."""
+    """On a GPU it helps only tables: query and key gradients are rounded as coarsely anyway."""
     call = found.call
     if call.direction != "backward" or call.options.is_partial or call.options.only_tables:
         return False

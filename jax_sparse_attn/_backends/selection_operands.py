@@ -16,7 +16,7 @@ class SelectionOptions(Options):
 
 
 class Criteria(NamedTuple):
-    """Tables as in `operands.py`, in which any axis of size 1 broadcasts. None is left out."""
+    """Tables as in `operands.py`, in which any axis of size 1 broadcasts. All are required."""
 
     scale: Any
     weights: Any  # [..., N, T, 1]

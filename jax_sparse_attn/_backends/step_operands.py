@@ -1,4 +1,4 @@
-"""What the primitives of the three steps hand to a backend: a plan by rows, and two arrays.
+"""What the three steps (sddmm, softmax, spmm) hand to a backend: a row plan, and two arrays.
 
 Dense arrays are `[..., tokens, D]` and values `[..., entries, pairs of a block]`. All have the
 plan's number of leading axes, and an axis of size 1 broadcasts.

@@ -53,7 +53,7 @@ second_order = TreePrimitive("sparse_attention_second_order", gradient_types, le
 
 
 def as_residuals(outputs: Outputs) -> Outputs:
-    """Names them for the policy, which saves them if the derivative reads these very arrays."""
+    """Names the outputs for `checkpoint_policy`. The derivative must read these very arrays."""
     return Outputs(*(checkpoint_name(x, _CHECKPOINT_NAME) for x in outputs))
 
 
@@ -120,7 +120,7 @@ def _with_zeros(rule: Rule, options: Options, *trees: Any) -> Inputs:
 
 def _kernel_gradients(rule: Rule, platform: str, options: Options, *trees: Any) -> Inputs:
     on_platform = partial(rule, platform)
-    # Only then do kernels keep each example's gradients apart.
+    # Only in these cases do kernels make a shared table's gradient for each example.
     if options.reproducible or options.has_edges:
         on_platform = partial(summed_in_turns, on_platform)
     return _with_zeros(on_platform, options, *trees)
@@ -138,6 +138,8 @@ def _plain_second_order(options: Options, *trees: Any) -> Any:
 
 
 def as_routed(direction: Direction, kernel: Rule, plain: Rule) -> Rule:
+    """A rule that runs `kernel` where the route has compiled kernels, and `plain` elsewhere."""
+
     def rule(platform: str, options: Options, *trees: Any) -> Any:
         if platform == "cuda" and options.needs_nvrtc and nvrtc.is_missing_on_a_gpu():
             options = replace(options, backend="xla")
@@ -148,25 +150,25 @@ def as_routed(direction: Direction, kernel: Rule, plain: Rule) -> Rule:
     return rule
 
 
-def _tangent_of_part(options: Options, *trees: Any) -> Outputs:
-    """A partial call's, from that of its own softmax."""
-    (inputs, structure, whole, d_inputs), options = trees, replace(options, is_partial=False)
+def _tangent_of_partial(options: Options, *trees: Any) -> Outputs:
+    """A partial call's tangent, from that of its own attention state."""
+    (inputs, structure, merged, d_inputs), options = trees, replace(options, is_partial=False)
     own = forward(options, inputs, structure)
-    moved = tangent_through_merge(own, whole, tangent(options, inputs, structure, own, d_inputs))
+    moved = tangent_through_merge(own, merged, tangent(options, inputs, structure, own, d_inputs))
     return moved._replace(out=moved.out.astype(own.out.dtype))
 
 
-def _backward_of_part(options: Options, *trees: Any) -> Any:
-    (inputs, structure, whole, d_whole), options = trees, replace(options, is_partial=False)
+def _backward_of_partial(options: Options, *trees: Any) -> Any:
+    (inputs, structure, merged, d_merged), options = trees, replace(options, is_partial=False)
     own = forward(options, inputs, structure)
-    d_out, d_lse, _ = cotangent_through_merge(own, whole, d_whole)
+    d_out, d_lse, _ = cotangent_through_merge(own, merged, d_merged)
     return backward(options, inputs, structure, own, Outputs(d_out.astype(own.out.dtype), d_lse))
 
 
-def _first_order_jvp(first: TreePrimitive, second: TreePrimitive, of_part: Rule) -> Rule:
+def _first_order_jvp(first: TreePrimitive, second: TreePrimitive, of_partial: Rule) -> Rule:
     def change(options: Options, primals: Any, tangents: Any) -> Any:
         if options.is_partial:  # Its outputs are not a function of its own inputs.
-            return by_formula(first, of_part, options, primals, tangents)
+            return by_formula(first, of_partial, options, primals, tangents)
         if not jax.tree.leaves(tangents[0]):
             return None
         return second(replace(options, is_transposed=False), *primals, tangents[0])
@@ -182,6 +184,7 @@ def _define_second(primitive: TreePrimitive, types: Rule, plain: Rule, kernel: R
 
 
 def _seeking(options: Options, sought: Inputs, is_transposed: bool = False) -> Options:
+    """Options for a transpose rule, with `wanted` set for the tables that `sought` asks for."""
     tables = *sought.tables, sought.sinks
     wanted = tuple(tuple(n == 1 for n in x.shape[:-2]) if is_sought(x) else None for x in tables)
     return replace(options, wanted=wanted, only_tables=False, is_transposed=is_transposed)
@@ -203,7 +206,7 @@ tangent.define_backends(
     as_routed("tangent", tangent_calls.tangent, _plain_tangent),
     partial(zeros_if_empty, tangent_types),
 )
-tangent.define_jvp(_first_order_jvp(tangent, second_tangent, _tangent_of_part))
+tangent.define_jvp(_first_order_jvp(tangent, second_tangent, _tangent_of_partial))
 tangent.define_transpose(lambda x, *y: backward(_seeking(x, y[3]), *y[:3], y[4]))
 
 backward.define_backends(
@@ -212,7 +215,7 @@ backward.define_backends(
     partial(zeros_if_empty, gradient_types),
 )
 backward.define_jvp(
-    _first_order_jvp(backward, second_order, partial(_with_zeros, _backward_of_part))
+    _first_order_jvp(backward, second_order, partial(_with_zeros, _backward_of_partial))
 )
 backward.define_transpose(lambda *x: tangent(*x[:-2], x[-1]))
 

@@ -1,4 +1,4 @@
-"""What the primitives that take a structure and two arrays share."""
+"""Rules common to the primitives that take a sparse structure and two arrays."""
 
 from typing import Any
 

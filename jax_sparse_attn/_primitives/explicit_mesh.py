@@ -54,7 +54,7 @@ class Split:
         return self._each(spec, types)
 
     def spread_types(self, trees: Any) -> Any:
-        """With heads repeated where they are too few to be split, and do not broadcast."""
+        """The operands' types, with heads repeated where too few to split. Size 1 stays size 1."""
         return jax.tree.unflatten(jax.tree.structure(trees), self._each(self._spread_type, trees))
 
     def run(self, function: Callable[..., Any], trees: Any, types: Any, every_axis: bool) -> Any:
@@ -135,7 +135,7 @@ def split_over(x: Any, axis: int) -> Names:
 
 
 def resharded(x: Any, sharding: jax.NamedSharding) -> Any:
-    """`sharding` has no mesh if it is a host array's."""
+    """`jax.reshard`, skipped if the spec already matches. A host array's `sharding` has no mesh."""
     own = _type_of(x).sharding
     if own.spec == sharding.spec:
         return x
@@ -170,7 +170,7 @@ def _type_of(x: Any) -> Any:
 
 
 def leading_axes(rank: int, trees: Any) -> list[Axes]:
-    """For each leaf. Attention's dense arrays have their tokens before their heads."""
+    """Each leaf's batch and head axes. Attention's dense arrays have tokens before heads."""
     axes = []
     for node in jax.tree.leaves(trees, lambda x: isinstance(x, (Inputs, Outputs))):
         dense = len(jax.tree.leaves(node[:3])) if isinstance(node, tuple) else 0

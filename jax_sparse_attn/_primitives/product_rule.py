@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from .._backends.operands import Options
 from .tree_primitive import Rule, TreePrimitive, leaves_like
 
-_FIRST_LINEAR = 3
+_FIRST_LINEAR = 3  # after the inputs, the structure and the outputs
 
 
 def product_rule(
     primitive: TreePrimitive, change: Rule, options: Options, primals: Any, tangents: Any
 ) -> tuple[Any, Any]:
-    """The map itself on each linear operand's tangent, plus its own `change`, which may be None."""
+    """The primitive on each linear operand's tangent, plus `change`: the other operands' term."""
     results = primitive(options, *primals)
     terms = [
         primitive(options, *primals[:n], tangents[n], *primals[n + 1 :])
@@ -32,7 +32,7 @@ def product_rule(
 def by_formula(
     primitive: TreePrimitive, formula: Rule, options: Options, primals: Any, tangents: Any
 ) -> Any:
-    """A map's change as its inputs and outputs move, from a formula that JAX can differentiate."""
+    """A `change` for `product_rule`, from a `formula` that JAX can differentiate."""
     inputs, structure, outputs, *linear = primals
     point, structure_of_point = jax.tree.flatten((inputs, outputs))
     direction = leaves_like((inputs, outputs), (tangents[0], tangents[2]))

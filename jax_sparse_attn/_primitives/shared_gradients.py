@@ -23,12 +23,12 @@ def summed_in_turns(rule: Rule, options: Options, *trees: Any, budget: int = 0) 
     types, last = gradient_types(options, *trees), leading_rank(trees[0]) - 1
     *batch, _, heads, _ = types.query.shape
     budget, key_heads = budget or max(types.query.size // 2, _SMALLEST_BUDGET), types.key.shape[-2]
-    # (axis, the part of it that stays whole, the rest). Heads go by group, then within groups.
-    cuts = [(axis, 1, size) for axis, size in enumerate(batch)]
-    for axis, whole, size in [*cuts, (last, 1, key_heads), (last, key_heads, heads // key_heads)]:
+    # (axis, its factor that stays whole, the factor to loop over). Heads go by group, then within.
+    loops = [(axis, 1, size) for axis, size in enumerate(batch)]
+    for axis, whole, size in [*loops, (last, 1, key_heads), (last, key_heads, heads // key_heads)]:
         shared = [x for x in jax.tree.leaves(types.tables) if x.shape[axis] == 1]
         held = sum(math.prod((*batch, heads, *x.shape[-2:])) for x in shared)
-        # Each turn leaves every device a share.
+        # Each turn must still split over the devices.
         most = size // math.gcd(size, options.devices)
         turns = next((n for n in range(1, most) if most % n == 0 and held <= n * budget), most)
         if turns > 1:
@@ -39,7 +39,7 @@ def summed_in_turns(rule: Rule, options: Options, *trees: Any, budget: int = 0) 
 
 
 def _loop(rule: Rule, trees: Any, types: Inputs, axis: int, width: int, turns: int) -> Inputs:
-    """A leading axis is taken as `[width, turns, rest]` in the arrays that have that much of it."""
+    """Runs `rule` in turns. Arrays that have enough of `axis` view it as `[width, turns, -1]`."""
     rank = leading_rank(trees[0])
 
     def each_leaf(function: Any, tree: Any, *others: Any) -> Any:
@@ -47,7 +47,7 @@ def _loop(rule: Rule, trees: Any, types: Inputs, axis: int, width: int, turns: i
         leaves = map(function, positions, *map(jax.tree.leaves, (tree, *others)))
         return jax.tree.unflatten(jax.tree.structure(tree), leaves)
 
-    def is_cut(at: int, x: Any) -> bool:
+    def is_sliced(at: int, x: Any) -> bool:
         return bool(x.shape[at] % (width * turns) == 0)
 
     def by_turn(at: int, x: jax.Array, count: int = turns) -> jax.Array:
@@ -55,22 +55,22 @@ def _loop(rule: Rule, trees: Any, types: Inputs, axis: int, width: int, turns: i
 
     def one_turn(turn: jax.Array, totals: Inputs) -> Any:
         def take(at: int, x: jax.Array) -> jax.Array:
-            if not is_cut(at, x):
+            if not is_sliced(at, x):
                 return x
-            part = jax.lax.dynamic_index_in_dim(by_turn(at, x), turn, at + 1)
-            return part.reshape(*x.shape[:at], -1, *x.shape[at + 1 :])
+            own = jax.lax.dynamic_index_in_dim(by_turn(at, x), turn, at + 1)
+            return own.reshape(*x.shape[:at], -1, *x.shape[at + 1 :])
 
-        def put(at: int, total: jax.Array, part: jax.Array) -> jax.Array:
-            if not is_cut(at, total):
-                return total + part
-            update = by_turn(at, total), by_turn(at, part, 1), turn, at + 1
+        def put(at: int, total: jax.Array, own: jax.Array) -> jax.Array:
+            if not is_sliced(at, total):
+                return total + own
+            update = by_turn(at, total), by_turn(at, own, 1), turn, at + 1
             return jax.lax.dynamic_update_slice_in_dim(*update).reshape(total.shape)
 
         return each_leaf(put, totals, rule(*each_leaf(take, trees)))
 
     def zeros(at: int, like: jax.ShapeDtypeStruct) -> jax.Array:
         sums = like.update(dtype=accumulator_dtype(like.dtype))
-        return filled(trees[0].query, like if is_cut(at, like) else sums)
+        return filled(trees[0].query, like if is_sliced(at, like) else sums)
 
     totals = jax.lax.fori_loop(0, turns, one_turn, each_leaf(zeros, types))
     gradients: Inputs = jax.tree.map(lambda x, like: jnp.astype(x, like.dtype), totals, types)

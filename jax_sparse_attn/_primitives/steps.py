@@ -1,4 +1,4 @@
-"""The three steps as primitives.
+"""The three steps of unfused attention (sddmm, softmax, spmm) as primitives.
 
 `sddmm` and the two directions of `spmm` are bilinear, and are each other's transposes. The
 softmax's derivative is linear in its direction, and symmetric.

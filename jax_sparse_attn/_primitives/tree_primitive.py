@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
-from .._backends.operands import sum_to_type
+from .._backends.gradient_shapes import sum_to_type
 from .explicit_mesh import Split, resharded, vary_together
 
 Rule = Callable[..., Any]
@@ -151,7 +151,7 @@ def leaves_like(model: Any, tree: Any, counts_none: bool = False) -> list[Any]:
 
 
 def is_sought(operand: Any) -> bool:
-    """In a transpose rule."""
+    """In a transpose rule, whether this is an operand whose cotangent is to be found."""
     return isinstance(operand, jax.ShapeDtypeStruct)
 
 
@@ -165,7 +165,7 @@ def filled(operand: jax.Array, like: jax.ShapeDtypeStruct, value: float = 0) -> 
 
 
 def _automatic_devices(ctx: Any) -> int:
-    """Those of the program, less the mesh axes that are Explicit, or manual under shard_map."""
+    """How many devices XLA may split over: mesh axes that are Explicit or manual do not count."""
     context, meshes = ctx.module_context.axis_context, (x.sharding.mesh for x in ctx.avals_in)
     if (mesh := next((x for x in meshes if not x.empty), None)) is not None:
         return math.prod(mesh.shape[name] for name in mesh.auto_axes)

@@ -18,6 +18,7 @@ from .nodes import BOOL, KEY, QUERY, Node, ordered
 
 Array = jax.Array
 
+# Operations that never fall as an operand rises.
 _RISING = """min max floor ceil rint round sign sqrt cbrt exp exp2 expm1 log log1p log2 logistic
 tanh asinh atan erf bfloat16 float16 stop_gradient""".split()
 
@@ -28,11 +29,11 @@ class Bounds(NamedTuple):
 
 
 def bounds_over_blocks(
-    output: Node, tables: Sequence[Array], lines: Shape, block: Shape, rows: Array, columns: Array
+    output: Node, tables: Sequence[Array], grid: Shape, block: Shape, rows: Array, columns: Array
 ) -> Bounds:
-    """For the blocks at these `rows` and `columns`, of which there are so many `lines`."""
+    """Bounds on `output` in the blocks at `rows` and `columns`, of a matrix of `grid` blocks."""
     found: dict[Node, Bounds] = {}
-    for leaf, count, side, which in zip((QUERY, KEY), lines, block, (rows, columns), strict=True):
+    for leaf, count, side, which in zip((QUERY, KEY), grid, block, (rows, columns), strict=True):
         # What depends on one token alone is computed for each, and bounded exactly.
         own = [x for x in ordered([output]) if x.depends - {"load"} <= {leaf.name}]
         tokens = jax.lax.iota(np.int32, count * side).reshape(count, side)
@@ -55,7 +56,7 @@ def bounds_over_blocks(
 
 
 def _of_rows(values: Array) -> Bounds:
-    """In one reduction. XLA would fuse two into each of their many uses, and compile for long."""
+    """Each row's bounds, in one reduction: XLA would fuse two into every use and compile slowly."""
     limits = np.array([False, True]) if values.dtype == BOOL else np.array([-np.inf, np.inf])
     if values.dtype.kind in "iu":
         limits = np.array(_anything(values.dtype))
@@ -126,7 +127,7 @@ def _of_corners(x: Node, *args: Bounds) -> Bounds:
         return _either(jnp.isfinite(found.high - found.low), found, _anything(x.dtype))
     if x.dtype == BOOL or x.name == "shift_right_arithmetic":
         return found
-    # The same in floats, which do not wrap around.
+    # To detect overflow, evaluate the corners again in floats, which do not wrap around.
     limits = np.iinfo(x.dtype)
     fits: Any = True
     for corner in corners:

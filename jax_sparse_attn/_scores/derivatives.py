@@ -1,4 +1,4 @@
-"""A kernel's program, with the derivative that JAX makes of the logit."""
+"""Adds the logit's derivatives to a score program. JAX does the differentiating."""
 
 import functools
 import itertools
@@ -13,12 +13,12 @@ from .nodes import QUERY, ZERO, Node, convert, load, node, op, ordered
 from .program import Program, rewrite
 from .tracing import flatten
 
-# Pairs of a table's number and another: of its tangent's table, or of its gradient's result.
+# For each differentiated table: its number, and that of its tangent's table or gradient's result.
 Moving = tuple[tuple[int, int], ...]
 
 
 def without_rules(program: Program) -> Program:
-    """The same values, from the nodes that kernels have."""
+    """The same values without `custom_jvp` and `stop_gradient` nodes, which kernels lack."""
 
     def rule(x: Node, args: list[Node]) -> Any:
         if x.name == "custom_jvp":
@@ -102,7 +102,7 @@ def with_second_order(
 
 
 def less_row_means(program: Program, table: int) -> Program:
-    """For a program `with_tangent`. The table has a row for each query."""
+    """Subtracts a number for each query, read from `table`, from a `with_tangent` derivative."""
     mean = load(table, program.logit.dtype, QUERY, ZERO)
     return replace(program, derivative=op("sub", program.derivative, mean))
 
@@ -114,14 +114,14 @@ def only_sums(program: Program) -> Program:
 
 
 def with_row_sums(program: Program) -> Program:
-    """Adds up the logits' gradient for each query, and no more."""
+    """A program that only sums the logits' gradient for each query."""
     direction = _direction(program)
     total = node("sum", direction.dtype, (QUERY, ZERO, direction), 0)
     return without_rules(only_sums(replace(program, sums=(total,))))
 
 
 def _cleared_where_zero(x: Node, factors: list[Node]) -> Node:
-    """A dropped pair's gradient is 0, and may meet a derivative of NaN."""
+    """`x`, but 0 where all `factors` are: a dropped pair's 0 may meet a derivative of NaN."""
     if x.depends <= {factor.name for factor in factors}:
         return x
     zeros = (op("eq", factor, 0) for factor in factors)
@@ -129,7 +129,7 @@ def _cleared_where_zero(x: Node, factors: list[Node]) -> Node:
 
 
 def _tangents(program: Program, loads: list[Node], moving: Moving) -> list[Node]:
-    """Of the score, and of the loads."""
+    """The nodes for the score's tangent and for each load's."""
     tables = dict(moving)
     return [_direction(program), *(load(tables[x.data], x.dtype, *x.args) for x in loads)]
 

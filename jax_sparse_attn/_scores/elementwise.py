@@ -18,12 +18,12 @@ _RENAMED = {"add_any": "add", "and": "bitwise_and", "or": "bitwise_or", "xor": "
 _OF_THE_BITS = frozenset({"bitcast_convert_type", "nextafter"})
 _OF_UNSIGNED_BITS = frozenset({"shift_right_logical", "population_count"})
 
-# Kernels read tables of these as they are.
+# Kernels read tables of these dtypes without widening them first.
 NARROW = jnp.dtype(jnp.bfloat16), np.dtype(np.float16)
 
 
 def wide(dtype: Any) -> np.dtype[Any]:
-    """What a node holds it in."""
+    """The dtype in which a node holds a value of `dtype`."""
     if dtype == BOOL or np.dtype(dtype).itemsize >= 4:
         return np.dtype(dtype)
     kinds = (jnp.floating, np.float32), (jnp.signedinteger, np.int32), (jnp.integer, np.uint32)
@@ -59,7 +59,7 @@ def refuses(name: str, operand: Any, result: Any) -> bool:
 
 
 def rule_for(name: str, dtype: Any, params: dict[str, Any]) -> Callable[..., Node] | None:
-    """From the operands to the result, which has `dtype`. None if it is not elementwise."""
+    """A function from operand nodes to a result of `dtype`. None if `name` is not elementwise."""
     if name == "convert_element_type":
         return lambda x: cast(x, dtype)
     if name == "select_n":
@@ -72,7 +72,7 @@ def rule_for(name: str, dtype: Any, params: dict[str, Any]) -> Callable[..., Nod
 
 
 def select(which: Node, *cases: Node) -> Node:
-    """The case of that number, or the last."""
+    """As `lax.select_n`: case number `which`, or the last if that is too large."""
     if which.dtype == BOOL:
         return op("select", which, cases[-1], cases[0])
     chosen = cases[-1]

@@ -32,7 +32,7 @@ def evaluate(
     read: Read | None = None,
     operate: Callable[..., Any] = apply,
 ) -> dict[Node, Any]:
-    """The values of all nodes on the way. `known` has those of the leaves, and any others."""
+    """The values of `outputs` and all that they need. `known` has at least the leaves' values."""
     values = dict(known)
     for x in ordered(outputs, known):
         args = [values[arg] for arg in x.args]

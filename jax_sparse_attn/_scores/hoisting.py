@@ -1,6 +1,6 @@
 """Takes out of a user's function what XLA can compute once for each head, token or distance.
 
-Those parts become tables, whose gradients the kernels can then sum by row, column or diagonal.
+Those subexpressions become tables, whose gradients kernels can sum by row, column or diagonal.
 """
 
 import functools
@@ -20,7 +20,7 @@ from .nodes import BATCH, COMPARISONS, HEAD, INT, KEY, OFFSET, QUERY, ZERO, Node
 _POSITIONS = frozenset({"query", "key"})
 _LINEAR = frozenset({"add", "sub", "neg", "convert", *_POSITIONS})
 _CHEAP = _LINEAR | COMPARISONS | {"abs", "mul", "min", "max", "select", "bitwise_and", "bitwise_or"}
-# Reading a table by distance costs a kernel about as much as so many cheap operations.
+# Reading a table by distance costs a kernel about as much as this many cheap operations.
 _OPERATIONS_PER_READ = 6
 
 
@@ -32,7 +32,7 @@ class Tables:
         self.arrays: list[jax.Array] = []
 
     def load(self, table: jax.Array, row: Node = QUERY, column: Node = KEY) -> Node:
-        """An axis of size 1 broadcasts."""
+        """A node that reads `table`, in which an axis of size 1 broadcasts."""
         if not any(x is table for x in self.arrays):
             self.arrays.append(table)
         number = next(n for n, x in enumerate(self.arrays) if x is table)
@@ -45,7 +45,7 @@ class Tables:
         return jnp.array(matrices, ndmin=len(self.leading) + 2, copy=False)
 
     def hoist(self, output: Node, closed_over: Sequence[Any], offsets: jax.Array | None) -> Node:
-        """`output` loads from `closed_over`, flat. The result loads from these tables alone."""
+        """Rewrites `output`, which loads from the flattened `closed_over`, to load from tables."""
         (queries, keys), rank = self._lengths, len(self.leading) + 2
         examples = self._count(math.prod(self.leading[:-1]), 0)
         by_head = {
@@ -91,7 +91,7 @@ class Tables:
 
 
 def _stays(x: Node) -> bool:
-    """Whether the kernels compute it."""
+    """Whether the kernels compute `x`, rather than read it from a table."""
     positions = x.depends & _POSITIONS
     if "score" in x.depends or not x.depends or (len(positions) == 2 and x.drift != 0):
         return True
@@ -102,7 +102,7 @@ def _stays(x: Node) -> bool:
 
 
 def _guarded(x: Node, known: dict[Node, Any], read: Any) -> jax.Array:
-    """Its value, in which an entry that is not finite, or whose derivative is not, has no gradient.
+    """Evaluates `x`, with no gradient through entries whose value or derivative is not finite.
 
     Such an entry may serve only dropped pairs, and their gradient of 0 would turn to NaN on it.
     """

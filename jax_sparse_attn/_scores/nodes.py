@@ -14,7 +14,7 @@ import numpy as np
 BOOL, INT = np.dtype(bool), np.dtype(np.int32)
 COMPARISONS = frozenset({"eq", "ne", "lt", "le"})
 
-# Index arithmetic on literals is done at once, so that an index can be told to be constant.
+# Index arithmetic on literals is done at once, so that a constant index is a literal.
 _FOLDS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
@@ -36,7 +36,7 @@ class Node:
     args: tuple["Node", ...]
     data: Any  # a literal's bytes, a table's number, or a custom_jvp's rule
     depends: frozenset[str]  # the names of the leaves below it, and "load" if it reads a table
-    # What it gains when the query and the key both move on by one, or None if that varies.
+    # Its change when query and key both grow by one, or None if that varies. It is 0 for `i - j`.
     drift: int | None
 
     @property
@@ -105,7 +105,7 @@ def load(table: int, dtype: Any, row: Node, column: Node) -> Node:
 
 
 def ordered(outputs: Iterable[Node | None], known: Container[Node] = ()) -> list[Node]:
-    """All that they need, each after its operands. Nothing is listed for a node that is `known`."""
+    """All nodes that `outputs` need, each after its operands. It stops at `known` nodes."""
     done: dict[Node, None] = {}
     stack = [(x, False) for x in outputs if x is not None][::-1]
     while stack:

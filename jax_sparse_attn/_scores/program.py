@@ -9,7 +9,7 @@ from .nodes import KEY, PLACE, QUERY, Node, node, ordered
 
 @dataclass(frozen=True)
 class Program:
-    """A `load` names a table by its place in `Inputs.tables`."""
+    """The outputs of a graph of nodes. A `load` names a table by its index in `Inputs.tables`."""
 
     logit: Node  # from the leaf "score", the scaled product. A logit of -inf drops the pair
     keeps: Node | None = None  # from mask_mod
@@ -21,7 +21,7 @@ class Program:
     # "cotangent_tangent", the logit's gradient and its tangent, to the score's, and to `sums`.
     gradient: Node | None = None
     gradient_tangent: Node | None = None
-    # Each adds its third operand to a row and column of the result that it names.
+    # The tables' gradients. Each has operands (row, column, term), and names a result to add to.
     sums: tuple[Node, ...] = ()
     only_measures: bool = False  # the backward pass makes the sums, and no other gradient
     takes_maximum: bool = False  # the forward pass saves each row's largest logit, not one near it
@@ -42,7 +42,7 @@ class Program:
 
     @property
     def sparse_bias(self) -> int | None:
-        """The table that has the pattern's value layout."""
+        """The number of the table that has the pattern's value layout, if any."""
         return next((x.data for x in self.loads if x.args[1] is PLACE), None)
 
     def token_axes(self, table: int) -> tuple[bool, bool]:
@@ -59,7 +59,10 @@ class Program:
         return self.rewritten(lambda x, _: leaves.get(x))
 
     def for_some_tokens(self, queries: Node, keys: Node) -> "Program":
-        """For a call on these queries and keys, which takes their rows and columns of tables."""
+        """For a call on a subset of the tokens, whose indices `queries` and `keys` compute.
+
+        Loads directly by query or key are left alone: the caller slices those tables to match.
+        """
         leaves = {QUERY: queries, KEY: keys}
 
         def rule(x: Node, args: list[Node]) -> Node | None:

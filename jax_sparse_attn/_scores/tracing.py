@@ -19,10 +19,10 @@ from .views import MOST_COMBINED, Index, TooLong, View
 _CALLS = ("jit", "pjit", "closed_call", "core_call", "checkpoint", "remat2", "custom_jvp_call")
 # These change how an array is typed or placed, and not what it holds.
 _UNCHANGED = "copy name pvary pcast mesh_cast reshard sharding_constraint device_put".split()
-# These rearrange short vectors, and are followed by running them on the elements' numbers.
+# These rearrange short vectors. Running one on the elements' indices shows where each goes.
 _SHUFFLES = ("concatenate", "stack", "unstack", "split", "tile", "rev", "reshape", "pad")
 _MOST_SHUFFLED = MOST_COMBINED**2
-# A custom_jvp's rule may call another, without end. Past this order, its own formula is followed.
+# A custom_jvp's rule may call another, without end. Past this order, the rule is ignored.
 _ORDERS_BY_RULE = 4
 
 _ADVICE = {
@@ -50,12 +50,15 @@ def trace(
 
 
 def flatten(function: Callable[..., Any], args: Sequence[Node]) -> list[Node]:
-    """The same for a function of its arguments alone, which will not be differentiated."""
+    """`trace` for a function that closes over no arrays, and will not be differentiated."""
     return _Interpreter("a derivative of score_mod", None, 0).trace(function, args)
 
 
 class _Interpreter:
-    """With no `arrays`, constants become literals. `orders` is for how many custom rules hold."""
+    """Evaluates a jaxpr on Views.
+
+    With no `arrays`, constants become literals. Custom JVP rules hold for `orders` derivatives.
+    """
 
     def __init__(self, name: str, arrays: list[Any] | None, orders: int) -> None:
         self._name, self._arrays, self._orders = name, arrays, orders
@@ -155,7 +158,7 @@ class _Interpreter:
         inner = [View.of_nodes(x.shape, [next(given) for _ in x.nodes()]) for x in operands]
         values = _Interpreter(self._name, None, 0)._inlined(equation, inner)
 
-        # Only if it is used: most rules call their own function, and then drop its result.
+        # Traced lazily: most rules call their own function, and then drop its result.
         @functools.cache
         def results() -> list[Node]:
             of_rule = _Interpreter(self._name, None, self._orders - 1)
@@ -177,7 +180,7 @@ class _Interpreter:
 
 
 def _tangents(equation: Any, *scalars: Any) -> list[Any]:
-    """From the elements of a custom_jvp's operands, and then of their tangents."""
+    """A custom_jvp's output tangents, from the elements of its operands and of their tangents."""
     given, types = iter(scalars), [x.aval for x in equation.invars]
 
     def next_array(like: Any) -> Any:

@@ -31,7 +31,7 @@ class View:
     shape: tuple[int, ...]
     at: Element
     array: Any = None  # if it does not depend on the function's arguments
-    is_literal: bool = False  # nor on any array that the function closes over
+    is_literal: bool = False  # it does not depend on any array that the function closes over either
 
     @staticmethod
     def of_nodes(shape: tuple[int, ...], nodes: Sequence[Node]) -> "View":

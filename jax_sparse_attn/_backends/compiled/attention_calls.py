@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from ..._scores import derivatives
 from ..._scores.program import Program
 from ..call import Call
+from ..gradient_shapes import sum_head_groups, sum_to_type, widened_to
 from ..merging import by_head, merge_stacked, merge_states
 from ..operands import (
     Inputs,
@@ -19,10 +20,7 @@ from ..operands import (
     gradient_types,
     lowest,
     output_types,
-    sum_head_groups,
-    sum_to_type,
     tangent_types,
-    widened_to,
     without_excluded_keys,
 )
 from ..route import Route, route
@@ -41,7 +39,8 @@ def forward(platform: str, options: Options, inputs: Inputs, structure: Structur
         chosen.call.group,
         inputs.query.ndim - 3,
     )
-    # A kernel takes a head's sink once for each row that it starts.
+    # A kernel adds a head's sink to each row that it starts. Unless it starts each query exactly
+    # once, as a row of its own head, the sinks are merged afterwards.
     is_late = chosen.packs_heads or chosen.splits > 1 or runner.spill(0) or runner.starts_empty
     sinks = by_head(inputs.sinks) if is_late and inputs.sinks is not None else None
     padded = _padded(chosen, inputs if sinks is None else inputs._replace(sinks=None))
@@ -66,14 +65,14 @@ def forward(platform: str, options: Options, inputs: Inputs, structure: Structur
 def backward(
     chosen: Route, inputs: Inputs, structure: Structure, outputs: Outputs, d_outputs: Outputs
 ) -> Inputs:
-    """All but the sinks' gradient."""
+    """Every gradient but the sinks'."""
     wanted = gradient_types(chosen.call.options, inputs, structure, outputs, d_outputs)
     tables = TableGradients.of(chosen.call, inputs, wanted)
     return gradients(chosen, tables, inputs, structure, _saved(chosen, outputs, d_outputs))
 
 
 def row_sums(chosen: Route, inputs: Inputs, structure: Structure, *outputs: Outputs) -> Array:
-    """Of the logits' gradient as `backward` forms it, `[..., T, N]`."""
+    """Each query's sum of the logits' gradient, as `backward` forms it: `[..., T, N]`."""
     options = chosen.call.options
     like = tangent_types(options, inputs, structure, outputs).log_sum
     tables = TableGradients.of_row_sums(options, like)
@@ -117,7 +116,7 @@ def gradients(
 
 
 def padded_for_derivative(chosen: Route, inputs: Inputs, structure: Structure) -> Inputs:
-    """Or their tangents."""
+    """The inputs, or their tangents, as the derivatives' kernels read them."""
     on_tiles = chosen.blocks is None
     return _padded(chosen, without_excluded_keys(inputs, structure) if on_tiles else inputs)
 
@@ -128,7 +127,7 @@ def _saved(chosen: Route, outputs: Outputs, d_outputs: Outputs) -> Derivative:
 
 
 def _forward_program(call: Call, structure: Structure) -> Program | None:
-    """None if the installed kernels will do."""
+    """None if the precompiled kernels will do."""
     plain = Program.identity(accumulator_dtype(call.dtype))
     program = derivatives.without_rules(call.options.program or plain)
     if call.options.takes_maximum and call.platform == "cuda":  # The CPU's kernels always do.

@@ -13,7 +13,7 @@ from ..._plans.cover import FULL
 from ..._plans.rows import RowLists, RowPlan, entry_rows
 from ..._plans.tiles import TileLists, TilePlan
 from ...masks._boxes import TILE
-from ..plain.xla_walks import at
+from ..indexing import at
 from .by_matrix import find_run, for_each_matrix
 from .call_operands import broadcast_together, pad_to
 
@@ -36,7 +36,7 @@ class BitMatrix:
     @staticmethod
     def of_blocks(plan: RowPlan) -> "BitMatrix":
         flags, (height, width) = stored_blocks(plan, numbered=False), plan.block
-        if width in (2, 4):  # Kernels spread no bit over so few keys.
+        if width in (2, 4):  # Kernels have no path for a bit that covers 2 or 4 keys.
             flags, width = flags.repeat(width, axis=-1), 1
         columns = block_grid(plan.shape, (height, width))[1]
         return replace(BitMatrix.of(flags, (height, width)), columns=columns)
@@ -49,7 +49,7 @@ class BitMatrix:
         return BitMatrix.of(jax.lax.optimization_barrier(flags), (height, width))
 
     def transposed(self) -> "BitMatrix":
-        """Each square of 32 x 32 bits swaps its off-diagonal quarters, then theirs, and so on."""
+        """Transposes each 32 x 32 square of bits by swapping off-diagonal quarters, recursively."""
         *leading, rows, words = self.words.shape
         x = pad_to(self.words.mT, TILE).mT
         for half in (16, 8, 4, 2, 1):
@@ -61,7 +61,7 @@ class BitMatrix:
         return BitMatrix(by_column, (self.block[1], self.block[0]), rows)
 
     def at_rows(self, rows: jax.Array) -> "BitMatrix":
-        """`rows` is a table `[..., 1, 1, n]`. Each gets a row of bits."""
+        """One row of bits for each of the tokens in `rows`, a table `[..., 1, 1, n]`."""
         if self.block[0] == WHOLE:
             return self
         words = for_each_matrix(
@@ -92,7 +92,7 @@ class BitMatrix:
 
 
 def stored_blocks(plan: RowPlan, numbered: bool) -> jax.Array:
-    """`[..., Qb, Kb]`: each block's entry and else -1, or whether it is stored.
+    """`[..., Qb, Kb]`: whether each block is stored, or if `numbered` its entry's number or -1.
 
     Rows of flags are padded to whole words, since on a GPU XLA writes one by rewriting its word.
     Slicing them would undo that: XLA then shrinks the table itself.

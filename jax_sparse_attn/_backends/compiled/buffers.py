@@ -9,7 +9,7 @@ class ByToken(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    """A device needs `fixed` elements, and the share of `size` that its examples and heads are."""
+    """A device needs `fixed` elements, plus `size` in proportion to its examples and heads."""
 
     size: int
     dtype: Any
@@ -17,7 +17,7 @@ class Scratch(NamedTuple):
 
 
 class Grid(NamedTuple):
-    """What may be split, over `devices` at most, in a way that XLA decides later."""
+    """The axes that XLA may later split, over `devices` at most."""
 
     devices: int
     batch: tuple[int, ...]

@@ -11,7 +11,7 @@ import numpy as np
 from ..._plans.limits import MOST_TILES, require_within
 from ..._plans.rows import count_up_to
 from ..._plans.tiles import TileLists
-from ..plain.xla_walks import at, broadcasting_vmap
+from ..indexing import at, broadcasting_vmap
 
 Array = jax.Array
 
@@ -45,13 +45,13 @@ def owners(starts: Array, count: int) -> Array:
 
 
 def tiles_before(lists: TileLists) -> Array:
-    """For each block row, and one more, how many tiles are listed before it."""
+    """For each block row, how many tiles are listed before it; and last, the total."""
     numbers = jnp.append(lists.runs[:, 3], lists.runs[-1, 3] + lists.runs[-1, 1])
     return at(numbers, lists.offsets)
 
 
 def listed_tiles(lists: TileLists, count: int) -> tuple[Array, Array, Array]:
-    """The block row, the place along it and the slot of each of the first `count` listed tiles."""
+    """The block row, block column and slot of each of the first `count` listed tiles."""
     require_within(count, MOST_TILES, "tiles under masking", "use a sparser mask as the pattern")
     run = owners(lists.runs[:, 3], count)
     first, slot, before = (at(lists.runs[:, column], run) for column in (0, 2, 3))

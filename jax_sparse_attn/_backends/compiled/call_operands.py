@@ -18,7 +18,7 @@ _SORT_BYTES = 2**20
 
 
 def pad_to(x: jax.Array, multiple: int, mode: str = "constant") -> jax.Array:
-    """Along the last axis."""
+    """Pads the last axis to a multiple."""
     padding = -x.shape[-1] % multiple
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, padding)], mode) if padding else x
 
@@ -33,9 +33,9 @@ def scratch(count: int, dtype: Any) -> Scratch:
 
 
 def broadcast_together(arrays: Any, rank: int) -> list[jax.Array]:
-    """Kernels index all of a plan's arrays alike, though vmap may have mapped only some.
+    """Gives a plan's arrays the same leading axes. An empty array stands in for None.
 
-    An empty array stands in for None.
+    Kernels index them all alike, though vmap may have mapped only some.
     """
     leading = np.broadcast_shapes(*(x.shape[:rank] for x in arrays if x is not None))
     return [
@@ -47,7 +47,7 @@ def broadcast_together(arrays: Any, rank: int) -> list[jax.Array]:
 
 
 def row_operands(platform: str, devices: int, plan: RowPlan, by_key: bool) -> list[jax.Array]:
-    """One direction of a plan, whose last leading axis is for heads."""
+    """A plan's lists by query or by key, and its bits. Its last leading axis is for heads."""
     lists = (plan.by_key or _transpose(platform, devices, plan)) if by_key else plan.by_query
     return broadcast_together((*lists, *(plan.bits or (None, None))), len(plan.batch_shape))
 
@@ -55,9 +55,9 @@ def row_operands(platform: str, devices: int, plan: RowPlan, by_key: bool) -> li
 def _transpose(platform: str, devices: int, plan: RowPlan) -> RowLists:
     operands = broadcast_together((*plan.by_query, None, None), len(plan.batch_shape))
     entries = jax.ShapeDtypeStruct(operands[1].shape, np.int32)
-    block_rows = block_grid(plan.shape, plan.block)[1]
+    columns = block_grid(plan.shape, plan.block)[1]
     results: list[Any] = [
-        jax.ShapeDtypeStruct((*entries.shape[:-1], block_rows + 1), np.int32),
+        jax.ShapeDtypeStruct((*entries.shape[:-1], columns + 1), np.int32),
         entries,
         entries,
     ]

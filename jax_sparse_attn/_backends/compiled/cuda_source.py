@@ -13,9 +13,9 @@ _TYPES = CUDA_FLOATS | {"bool": "bool"}
 _TYPES |= {name: f"{name}_t" for name in ("int32", "uint32", "int64", "uint64")}
 _LEAVES = {"query": "at.query", "key": "at.key", "place": "at.place", "direction": "direction"}
 _OF_A_PRODUCT = "const Pair& at, Real product, Real scale"
-# The softmax multiplies a unit by log2(e), and divides by it.
+# Bounds a unit (see `_in_units`), since the softmax multiplies it by log2(e), and divides by it.
 _LARGEST_UNIT = 2.0**60
-# In operations: see kIsLong.
+# With more operations a program is kIsLong, and kernels keep no specialised copies of their steps.
 _LONGEST_COPIED = 24
 
 
@@ -79,7 +79,7 @@ def program_source(code: Code, is_narrow: bool) -> str:
 
 
 class _Writer:
-    """Fuses a product with a sum wherever they meet, so that all kernels round a logit alike."""
+    """Writes nodes as C++. Every product that meets a sum is fused, so all kernels round alike."""
 
     def __init__(self, is_narrow: bool) -> None:
         self._is_narrow, self._names = is_narrow, dict[Node, str]()
@@ -138,7 +138,7 @@ class _Writer:
         if x.name == "score":
             return "product", "scale"
         if _is_scaled_score(x):
-            # Finite, since it may meet a product of 0.
+            # Clamped to be finite, since it may multiply a product of 0.
             factor = f"op::product(scale, {_literal(x.args[1])})"
             return "product", f"fmax(fmin({factor}, -kLowest<Real>), kLowest<Real>)"
         return (self._names[x.args[0]], self._names[x.args[1]]) if x.name == "mul" else None
@@ -156,7 +156,7 @@ def _nodes_of(code: Code) -> list[Node]:
 
 
 def _is_changed(derivative: Node | None) -> bool:
-    """As by `stop_gradient`, though that leaves the logit as it is."""
+    """Whether it is not the identity. `stop_gradient` changes it without changing the logit."""
     return derivative is not None and derivative.name != "direction"
 
 
@@ -165,7 +165,10 @@ def _is_scaled_score(x: Node) -> bool:
 
 
 def _in_units(logit: Node) -> tuple[Node, str]:
-    """A last factor, such as a softcap, costs nothing as the softmax's unit."""
+    """Splits off the logit's last constant factor, such as a softcap, as the *unit*.
+
+    The softmax folds the unit into its exponent's factor, so it costs nothing.
+    """
     # A factor of the score itself joins the scale, as it does wherever else the node appears.
     if logit.name != "mul" or _is_scaled_score(logit):
         return logit, "1"

@@ -20,7 +20,7 @@ def custom_call(
     /,
     **attributes: Any,
 ) -> list[jax.Array]:
-    """Returns the results that are not Scratch, which come last.
+    """Returns all results but the Scratch ones, which must come last.
 
     A bare array, or type of one, is a table `[*batch, heads, ...]`. Any of those axes broadcasts.
     The last `in_place` operands share their memory with the first results.

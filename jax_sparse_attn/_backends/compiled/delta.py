@@ -1,22 +1,16 @@
-"""Corrects delta, the mean of the weights' gradient, where it would be too coarse.
+"""The backward pass, with a correction of delta (each row's mean of the weights' gradient).
 
-Kernels take it as `dot(d_out, out) - d_lse`, and `out` has been rounded. Each row of the logits'
+Kernels take delta as `dot(d_out, out) - d_lse`, and `out` has been rounded. Each row of the logits'
 gradient then misses its true sum by delta's error, which a sum over many rows, as in a gate's
-gradient, adds up. An extra pass measures the miss, and it goes back in through `d_lse`.
+gradient, adds up. An extra pass measures that error, which is then taken out of `d_lse`.
 """
 
 import jax.numpy as jnp
 
 from ..call import Call
+from ..gradient_shapes import sum_to_type
 from ..merging import sink_gradients
-from ..operands import (
-    Inputs,
-    Options,
-    Outputs,
-    Structure,
-    gradient_types,
-    sum_to_type,
-)
+from ..operands import Inputs, Options, Outputs, Structure, gradient_types
 from ..route import route
 from . import attention_calls
 

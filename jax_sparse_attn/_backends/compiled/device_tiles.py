@@ -1,4 +1,4 @@
-"""Tile plans that are made from another at run time. Each takes memory by its listed tiles."""
+"""Tile plans that are made from another at run time. Their size follows the listed tiles."""
 
 from dataclasses import replace
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 from ..._plans.cover import FULL
 from ..._plans.tiles import TileLists, TilePlan, numbered
 from ...masks._boxes import TILE
-from ..plain.xla_walks import at
+from ..indexing import at
 from .bit_matrices import BitMatrix, tile_words
 from .by_matrix import find_run, for_each_matrix, listed_tiles, tiles_before
 
@@ -18,7 +18,7 @@ Array = jax.Array
 
 
 def count_block_rows_reached(queries: int) -> int:
-    """By so many queries at any offset."""
+    """The most block rows that this many adjacent queries touch, at any offset."""
     return (queries + TILE - 2) // TILE + 1
 
 
@@ -58,8 +58,8 @@ def restrict_to_mask(plan: TilePlan, mask: Array, queries: Any, keys: Any) -> Ti
     """
     count, steps = max(plan.max_tiles, 1), np.arange(TILE, dtype=np.int32)[None]
 
-    def tokens(table: Array | None, block_rows: Array) -> Array:
-        places = block_rows[:, None] * TILE + steps
+    def tokens(table: Array | None, tiles: Array) -> Array:
+        places = tiles[:, None] * TILE + steps
         return places if table is None else at(table[0], places)
 
     def with_runs(

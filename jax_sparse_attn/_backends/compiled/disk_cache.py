@@ -1,4 +1,4 @@
-"""Keeps compiled kernels between runs. Whatever is wrong with it costs only a compilation."""
+"""Keeps compiled kernels between runs. A missing or damaged entry costs only a compilation."""
 
 import contextlib
 import hashlib
@@ -17,7 +17,7 @@ def folder() -> Path:
 
 
 def cached(key: str, make: Callable[[], bytes]) -> bytes:
-    """`key` says all that the result depends on."""
+    """The stored result of `make`. `key` must cover all that the result depends on."""
     path = folder() / hashlib.sha256(key.encode()).hexdigest()
     with contextlib.suppress(OSError):
         if (found := _read(path)) is not None:
@@ -41,7 +41,7 @@ def _read(path: Path) -> bytes | None:
 
 
 def _write(path: Path, data: bytes) -> None:
-    """Under another name first, so that no other process sees a part of it."""
+    """Writes a draft and renames it, so that no other process sees a half-written file."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as work:
         draft = Path(work, path.name)

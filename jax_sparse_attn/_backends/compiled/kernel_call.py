@@ -42,8 +42,8 @@ def call_kernels(
 ) -> list[jax.Array]:
     """Returns arrays of `types`, and then the derivative's sums.
 
-    The former are joined with `earlier`, if there are any. Under split-K they have a further batch
-    axis.
+    The former are merged with the `earlier` subplans' results, if there are any. Under split-K
+    they have a further batch axis.
     """
     call, inputs, rank = route.call, problem.inputs, problem.inputs.query.ndim - 3
     more, direction, sums, edge_results = derivative
@@ -132,6 +132,7 @@ def _attributes(route: Route, problem: KernelProblem) -> dict[str, Any]:
         "reproducible": options.reproducible,
         "gathers_queries": route.gathers_queries,
         "value_is_key": options.value_size is not None,
+        # Under a bias such as ALiBi, a softmax that meets the nearest keys first keeps its maximum.
         "keys_fall": program is not None and "key" in program.logit.depends,
         "shifts": np.int64(int.from_bytes(shifts, "little")),
         "kernels": route.kernels.by_query,

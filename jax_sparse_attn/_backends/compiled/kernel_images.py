@@ -13,7 +13,7 @@ from .cuda_source import program_source
 from .program_code import decode
 
 _OPTIONS = ("--std=c++17", "--device-as-default-execution-space")
-# The exact ones call subroutines, and across a call ptxas runs Hopper's products one by one.
+# Exact division and square root call subroutines, and across a call ptxas serializes wgmma.
 _OPTIONS_IN_16_BITS = ("--prec-div=false", "--prec-sqrt=false")
 
 
@@ -57,7 +57,7 @@ def images(program: bytes, kernels: str, capability: int) -> list[tuple[bytes, b
 
 
 def start_early(program: bytes, kernels: str, hopper_kernels: str) -> None:
-    """While a call is lowered, so that all of a step's kernels compile at once, beside XLA."""
+    """Starts NVRTC during lowering, so that a step's kernels all compile at once, beside XLA."""
     module = cuda_module()
     if not (kernels and module and nvrtc.local_gpus() and nvrtc.version()):
         return
@@ -87,7 +87,7 @@ def _entry(job: Job) -> bytes:
 
 @functools.cache
 def _headers() -> dict[str, str]:
-    """Those that were installed with the modules, whose launchers they must agree with."""
+    """The headers installed with the compiled modules, whose launchers they must agree with."""
     root = Path(cpu_module().__file__ or "").with_name("_include")
     paths = sorted(x for x in root.rglob("*") if x.is_file())
     return {x.relative_to(root).as_posix(): x.read_text() for x in paths}

@@ -72,7 +72,7 @@ KINDS = _templates()
 
 
 def kernels_to_compile(route: Route, kernels: Kernels, program: Program | None, masks: bool) -> str:
-    """One for each `Slot` of cuda/launch.h. `masks` says whether gathered blocks are marked."""
+    """A name for each `Slot` of cuda/launch.h. `masks`: gathered blocks have `masked_indices`."""
     call = route.call
     if program is None or call.platform != "cuda":
         return ""
@@ -105,7 +105,7 @@ def kernels_to_compile(route: Route, kernels: Kernels, program: Program | None, 
 
 
 def parse(name: str) -> tuple[str, str, str] | None:
-    """Its header, its C++ expression and its dtype, or None for a slot that is not used."""
+    """A kernel's header, C++ expression and dtype, or None for a slot that is not used."""
     if name == _UNUSED:
         return None
     kind, dtype, size, flag = name.split(",")

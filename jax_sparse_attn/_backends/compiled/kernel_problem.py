@@ -1,6 +1,7 @@
 """An attention call in the kernels' terms: one plan, and the keywords as tables by place.
 
-A kernel loads the token at a place from its address, and judges a pair by those tables.
+A *place* is a row or a column of the plan. A kernel loads the token at a place from its *address*,
+and masks a pair by those tables.
 """
 
 import math
@@ -20,8 +21,8 @@ from ..._plans.tiles import TilePlan
 from ..._scores.program import Program
 from ...masks import full
 from ...masks._boxes import TILE
+from ..indexing import at
 from ..operands import Inputs, Options, Structure
-from ..plain.xla_walks import at
 from ..route import Route
 from .bit_matrices import WHOLE, BitMatrix, plan_rows_at
 from .by_matrix import for_each_matrix
@@ -44,7 +45,7 @@ class KernelProblem:
     layout: BitMatrix | None = None  # a dynamic pattern's blocks
     # Of the queries and the keys: None, or tables `[..., 1, 2, places]` as in Order.
     addresses: tuple[Any, Any] = (None, None)
-    runs: tuple[Shape, Shape] = (_NO_RUNS, _NO_RUNS)  # of those, as in Order
+    runs: tuple[Shape, Shape] = (_NO_RUNS, _NO_RUNS)  # of the addresses, as in Order
     key_positions: Any = None  # for the ranges, if they are not the keys' places
 
     @staticmethod
@@ -114,7 +115,7 @@ class KernelProblem:
         return replace(self, plan=_all_tiles(shape, self.inputs), matrices=matrices, layout=layout)
 
     def _layout_at(self, rows: Array, height: int) -> BitMatrix | None:
-        """With a row of bits for each of the pattern's `rows`, which stands for `height` places."""
+        """The layout with a row of bits for each of `rows`. Each stands for `height` places."""
         if self.layout is None:
             return None
         exists = (rows >= 0) & (rows < self.structure.plan.rows.shape[0])
@@ -148,7 +149,7 @@ class KernelProblem:
         return replace(problem, addresses=addresses, runs=(runs, self.runs[1]))
 
     def _within_rows(self) -> Structure:
-        """For a layout whose last block reaches past the pattern's rows."""
+        """Masks the queries past the pattern's rows, which a layout's last block may reach."""
         rows = count_up(self.inputs.query, self.structure.offsets)
         stops = jnp.where(rows < self.structure.plan.rows.shape[0], np.iinfo(np.int32).max, 0)
         masking = self.structure.masking.within(jnp.zeros_like(rows), stops.astype(np.int32))
@@ -166,7 +167,7 @@ class KernelProblem:
                 problem = problem._with_program(lambda x: x.only_where(self.addresses[0]))
         if mask is None:
             return problem
-        # Heads with plans of their own would read the same subplans of the mask many times over.
+        # Heads with plans of their own would read the same tiles of the mask many times over.
         is_shared = math.prod(plan.batch_shape) <= math.prod(mask.shape[:-2])
         if min(mask.shape[-2:]) > 1 and (is_shared or keys is not None):
             return replace(problem, plan=restrict_to_mask(plan, mask, queries, keys))
@@ -193,7 +194,7 @@ class KernelProblem:
     def _with_heads_as_rows(self) -> "KernelProblem":
         """GQA packing: a group's heads as further queries, which share the loads of their keys.
 
-        For a problem by row, with no sinks.
+        The problem must come from `_by_row`, and have no sinks.
         """
         *batch, queries, heads, width = self.inputs.query.shape
         keys, key_heads = self.inputs.key.shape[-3:-1]
@@ -237,7 +238,7 @@ class KernelProblem:
 
 
 def count_up(dense: Array, first: Array | None = None) -> Array:
-    """A table `[..., 1, 1, tokens]`."""
+    """The index of each of `dense`'s tokens, plus `first`, as a table `[..., 1, 1, tokens]`."""
     shape = (1,) * (dense.ndim - 1) + dense.shape[-3:-2]
     tokens = jax.lax.broadcasted_iota(np.int32, shape, len(shape) - 1)
     return tokens if first is None else tokens + first
@@ -251,7 +252,7 @@ def _addresses(order: Order | None) -> Array | None:
 
 
 def _tokens(addresses: Array | None) -> Any:
-    """`[..., 1, 1, places]`. A place with no token gets its neighbour's."""
+    """The token at each place, `[..., 1, 1, places]`. A place with none gets its neighbour's."""
     return None if addresses is None else jnp.maximum(addresses[..., :1, :], ~addresses[..., :1, :])
 
 

@@ -22,10 +22,10 @@ def product(platform: str, options: Options, bitmap: Bitmap, operands: Operands)
     *batch, vectors, _ = like.shape
     matrix = *broadcast_together((bitmap.words, bitmap.offsets), len(batch) + 1), nonzeros
     # Only a matrix that all examples share can serve split vectors without being copied.
-    is_shared = all(math.prod(part.shape[: len(batch)]) == 1 for part in matrix)
+    is_shared = all(math.prod(array.shape[: len(batch)]) == 1 for array in matrix)
     grid = Grid(options.devices, tuple(batch), vectors if is_shared else 1)
     if not grid.may_be_split:
-        # On the CPU, JAX 0.10 would copy them all to give them that axis of size 1.
+        # On the CPU, JAX 0.10 would copy all the nonzeros to give them their axis of size 1.
         matrix = *matrix[:-1], nonzeros.squeeze(-2)
     (result,) = custom_call(
         "packed_product",

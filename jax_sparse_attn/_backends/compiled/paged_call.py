@@ -18,7 +18,7 @@ _ROWS_IN_ITEM = 256
 
 
 def attend(platform: str, options: PagedOptions, inputs: Inputs, paging: Paging) -> Outputs:
-    if platform == "cuda":  # It has no kernel for this.
+    if platform == "cuda":  # There is no CUDA kernel for pages.
         return xla_paged.attend(options, inputs, paging)
     types, rank = output_types(options, inputs, paging), inputs.query.ndim - 3
     height = item_height(options, _ROWS_IN_ITEM // paging.heads_together(inputs))

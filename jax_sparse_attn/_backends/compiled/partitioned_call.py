@@ -1,6 +1,6 @@
 """A custom call that XLA's batch partitioner splits by example and by group of heads.
 
-The partitioner cuts the leading axes of every buffer alike, and checks nothing. So:
+The partitioner splits the leading axes of every buffer alike, and checks nothing. So:
 
 - The groups of heads come before the tokens. A layout keeps the memory as it was.
 - An axis of size 1 would leave all devices but one with padding. It gets a copy for each device.
@@ -20,11 +20,11 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 from jax.interpreters import mlir
 
-from ..operands import sum_to_type
+from ..gradient_shapes import sum_to_type
 from .buffers import ByToken, Grid, Scratch
 
 _BY_TOKEN, _TABLE, _SHARED, _PLAIN = "ths."
-# More than a shared table has.
+# More than a shared table's rank, so that the partitioner leaves such a table whole.
 _FEWEST_LEADING_AXES = 4
 
 
@@ -32,8 +32,10 @@ class _Axes(NamedTuple):
     """The leading axes: the batch, then the groups of heads."""
 
     sizes: tuple[int, ...]
-    copies: tuple[int, ...]  # divides its size, and is a multiple of any even number of shards
-    added: int  # of size 1, in front
+    # What an axis of size 1 is broadcast to. It divides the full size, and is a multiple of any
+    # number of shards that splits the axis evenly.
+    copies: tuple[int, ...]
+    added: int  # how many axes of size 1 were put in front
 
     @staticmethod
     def of(grid: Grid) -> "_Axes":
@@ -44,7 +46,7 @@ class _Axes(NamedTuple):
 
     @property
     def rank(self) -> int:
-        """Of the batch, as the caller has it."""
+        """The number of batch axes that the caller has."""
         return len(self.sizes) - self.added - 1
 
     def _spread(self, x: jax.Array) -> jax.Array:
@@ -76,7 +78,7 @@ class _Axes(NamedTuple):
         )
 
     def result(self, x: jax.Array, like: Any) -> jax.Array:
-        """The copies of a table hold partial sums."""
+        """Restores the caller's shape. The copies of a table hold partial sums, which are added."""
         x, rank = x.reshape(x.shape[self.added :]), self.rank
         if isinstance(like, ByToken):
             return x.swapaxes(rank, rank + 1).reshape(like.array.shape)

@@ -1,4 +1,4 @@
-"""Kernels give a program the places of a pair. These rewrite it to find the tokens from those."""
+"""Kernels give a program a pair's places in the plan. These rewrites map places to tokens."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -32,7 +32,7 @@ class PlacedProgram(NamedTuple):
         return PlacedProgram(self.program.substituted({PLACE: place}), tuple(tables))
 
     def with_tokens(self, queries: Array | None, keys: Array | None) -> "PlacedProgram":
-        """From tables `[..., 1, 1, places]` of the token at each place."""
+        """Looks tokens up in `queries` and `keys`, tables `[..., 1, 1, places]` or None."""
         leaves, count = {}, len(self.tables)
         if queries is not None:
             leaves[QUERY], queries = load(count, INT, QUERY, ZERO), queries.mT

@@ -17,10 +17,10 @@ from ..extensions import cpu_module
 from ..list_scratch import ROW_MULTIPLE
 from .call_operands import pad_to
 
-# As in `Type`.
+# In the order of `Type` in common/program.h.
 TYPES = ("float32", "float64", "int32", "uint32", "int64", "uint64", "bfloat16", "float16", "bool")
 SUMS = ("sum", "exact_sum")
-# A kernel's arguments hold them.
+# The tables' descriptors must fit in a kernel's arguments.
 _MOST_TABLES = 192
 
 
@@ -36,7 +36,7 @@ class Operation(NamedTuple):
 
 
 class Code(NamedTuple):
-    """Outputs are the numbers of operations, or -1."""
+    """A decoded program. Each output is an index into `operations`, or -1 if it is absent."""
 
     logit: int
     keeps: int
@@ -56,10 +56,10 @@ def encode(
     pads_vectors: bool = False,
     pads_pairs: bool = False,
 ) -> tuple[bytes, list[jax.Array]]:
-    """Also returns the tables that it reads.
+    """The program's code, and the tables that it reads.
 
     With `pads_vectors`, those by query or by key fill whole tiles, so that no index needs a clamp.
-    With `pads_pairs`, the rows of those by pair can be loaded in pieces of 16 bytes.
+    With `pads_pairs`, the rows of those by pair can be loaded 16 bytes at a time.
     """
     if program is None:
         return b"", []

@@ -11,8 +11,8 @@ from .buffers import ByToken, Grid, Scratch
 from .call_operands import pad_rows
 from .custom_call import custom_call
 
-# A GPU scores lines of so many queries, as many as fit in so many numbers.
-_LINE, _SCORES_AT_ONCE = 64, 2**26
+# A GPU scores a tile of queries against all keys, and as many tiles at once as fit in its scratch.
+_TILE_HEIGHT, _SCORES_AT_ONCE = 64, 2**26
 
 
 def select(
@@ -22,9 +22,9 @@ def select(
     results: list[Any] = [like]
     if platform == "cuda":
         (queries, heads, _), (keys, key_heads, _) = (x.shape[-3:] for x in dense)
-        per_line = min(queries, _LINE) * (keys + 2 * heads // key_heads)
-        lines = math.prod(like.shape[:-2]) * -(-queries // _LINE)
-        size = per_line * min(max(_SCORES_AT_ONCE // per_line, 1), lines)
+        per_tile = min(queries, _TILE_HEIGHT) * (keys + 2 * heads // key_heads)
+        tiles = math.prod(like.shape[:-2]) * -(-queries // _TILE_HEIGHT)
+        size = per_tile * min(max(_SCORES_AT_ONCE // per_tile, 1), tiles)
         results.append(Scratch(0, accumulator_dtype(inputs.query.dtype), fixed=size))
         dense = pad_rows(inputs.query), pad_rows(inputs.key)
     (chosen,) = custom_call(

@@ -1,4 +1,4 @@
-"""The custom calls for the three steps. `common/step_call.h` decodes what is passed here."""
+"""The custom calls for sddmm, softmax and spmm. `common/step_call.h` decodes them."""
 
 import math
 from typing import Any

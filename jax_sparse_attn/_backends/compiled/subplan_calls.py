@@ -1,4 +1,8 @@
-"""Runs a route's custom calls in turn. Each joins its results with the earlier ones, in place."""
+"""Runs a custom call for each subplan. Each merges its results with the earlier ones, in place.
+
+The chunks of a long block row would race for their tokens' results. So all but the first write to
+the *spill*, extra rows past the last token, which `fold` merges afterwards.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -27,7 +31,7 @@ class SubplanRunner:
         self._orders = [(subplan.queries, subplan.keys) for subplan in route.subplans]
 
     def spill(self, axis: int, subplans: slice = slice(None)) -> int:
-        """The further tokens that results have, for the copies of long block rows."""
+        """How many extra rows these subplans' results have along `axis`."""
         return sum(order.spill for x in self._orders[subplans] if (order := x[axis]))
 
     @property
@@ -83,7 +87,7 @@ class SubplanRunner:
         return results, totals
 
     def fold(self, axis: int, arrays: Sequence[Array], token_axis: int, join: Join) -> list[Array]:
-        """Joins the spill with the tokens that it is of."""
+        """Merges the spill into the rows of the tokens that it belongs to, and drops it."""
         if not self.spill(axis):
             return [*arrays]
         by_token = [jnp.moveaxis(x, token_axis, 0) for x in arrays]

@@ -31,7 +31,7 @@ class TableGradients:
     program: Program | None
     results: tuple[_Result, ...]
     wanted: tuple[Any, ...]  # the type of each table's gradient, or None
-    # Which of the results after the program's is that of edge_key, and of edge_value, or -1.
+    # The indices of edge_key's and edge_value's gradients among the edge results; -1 if unwanted.
     edge_results: tuple[int, int] = (-1, -1)
 
     @staticmethod
@@ -47,7 +47,7 @@ class TableGradients:
         edges = [
             n for n, x in enumerate(wanted.tables) if n in call.options.edges and x is not None
         ]
-        # No two tasks may add to one entry. With one head to each, it can be rounded at once.
+        # No two tasks may add to one entry. An entry that only one head adds to is rounded at once.
         heads = max(call.key_heads * call.key_repeats, call.plan.batch_shape[-1])
         heads = max(heads, *(wanted.tables[n].shape[-3] for n in edges), 1)
         leading = (*wanted.query.shape[:-3], heads)

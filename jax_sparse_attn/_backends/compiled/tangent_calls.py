@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from ..._scores import derivatives
 from ..._scores.program import Program
 from ..call import Call
+from ..gradient_shapes import sum_to_type
 from ..merging import by_head, sink_weights
 from ..operands import (
     Inputs,
@@ -17,7 +18,6 @@ from ..operands import (
     Structure,
     accumulator_dtype,
     gradient_types,
-    sum_to_type,
     tangent_types,
 )
 from ..route import Route, route
@@ -45,7 +45,7 @@ def second_order(
     d_outputs: Outputs,
     direction: Inputs,
 ) -> Inputs:
-    """Each row's sums come from the tangent call, which XLA shares with the user's own."""
+    """The backward pass's tangent. Row sums come from a tangent call; XLA reuses the user's own."""
     point = inputs, structure, outputs
     ahead = route(Call.of(platform, "tangent", options, *point, direction))
     moved, out = _unrounded(ahead, *point, direction)
@@ -83,7 +83,7 @@ def _unrounded(
     """The outputs' tangents, and the output itself, as finely as the kernels have them."""
     options, on_gpu = chosen.call.options, chosen.call.platform == "cuda"
     wide, moving = accumulator_dtype(chosen.call.dtype), _tangent_tables(direction)
-    if on_gpu:  # Its kernels read every tangent.
+    if on_gpu:  # The CUDA kernels read every tangent.
         pairs = zip(inputs[:3], direction[:3], strict=True)
         dense = (jnp.zeros_like(x) if dx is None else dx for x, dx in pairs)
         direction = Inputs._make((*dense, *direction[3:]))
@@ -91,7 +91,7 @@ def _unrounded(
     saved = pad_rows(outputs.out) if on_gpu else outputs.out, *outputs[1:]
     types = [*tangent_types(for_kernels(chosen), padded, structure, outputs, direction)[:2]]
     if not on_gpu:
-        # The CPU's also sum the output anew, where it was rounded.
+        # In 16 bits, the CPU kernels also recompute the output without rounding it.
         types = [x.update(dtype=wide) for x in types + types[:1] * (chosen.call.dtype != wide)]
     runner = SubplanRunner(chosen, axes=(0,) * len(types))
 

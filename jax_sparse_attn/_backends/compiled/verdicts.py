@@ -19,7 +19,7 @@ from ..._scores.bounds import bounds_over_blocks
 from ..._scores.nodes import Node, ordered
 from ..._scores.program import Program
 from ...masks._boxes import TILE
-from ..plain.xla_walks import at
+from ..indexing import at
 from .bit_matrices import BitMatrix
 from .by_matrix import for_each_matrix, listed_tiles, owners
 from .call_operands import pad_to
@@ -49,8 +49,8 @@ class MaskMod:
         return MaskMod(own, program.keeps, places)
 
     def verdicts(self, block: Shape, rows: Array, columns: Array) -> Verdict:
-        block_rows = block_grid(self.places, block)
-        every, some = bounds_over_blocks(self.keeps, self.tables, block_rows, block, rows, columns)
+        grid = block_grid(self.places, block)
+        every, some = bounds_over_blocks(self.keeps, self.tables, grid, block, rows, columns)
         return some, every
 
 
@@ -74,7 +74,7 @@ class Conditions(NamedTuple):
         )
 
     def judge(self, block: Shape, rows: Array, columns: Array, owns_keys: bool = False) -> Verdict:
-        """For one matrix. A kernel that `owns_keys` needs no pair of an excluded key dropped."""
+        """One matrix's verdicts. With `owns_keys`, an excluded key spoils only an unstored row."""
         verdicts = [matrix.verdicts(block, rows, columns) for matrix in self.matrices]
         if self.key_mask is not None:
             some, every = self.key_mask.verdicts(block, rows, columns)
@@ -105,7 +105,7 @@ class Conditions(NamedTuple):
 
     def _judge_segments(self, block: Shape, rows: Array, columns: Array) -> Verdict:
         def summary(ids: Array, side: int, which: Array) -> list[Array]:
-            """With a set of residues: bounds alone tell little about ids that are not sorted."""
+            """Each block's bounds, and its set of ids modulo 32, which helps for unsorted ids."""
             blocks = _by_block(ids[0], side)
             residues = jnp.bitwise_or.reduce(1 << (blocks & 31), axis=1)
             return [at(x, which) for x in (blocks.min(axis=1), blocks.max(axis=1), residues)]
@@ -119,7 +119,10 @@ class Conditions(NamedTuple):
 def tile_codes(
     conditions: Conditions, quartered: BitMatrix | None, lists: TileLists, count: int, by_key: bool
 ) -> Array:
-    """uint8 `[..., heads, 1, at least count]`. `quartered` is a further matrix, of large blocks."""
+    """Each listed tile's TileCode: uint8 `[..., heads, 1, at least count]`.
+
+    `quartered` is a further bit matrix, whose blocks cover whole quarters of a tile.
+    """
 
     def one_matrix(conditions: Conditions, quartered: BitMatrix | None, lists: TileLists) -> Array:
         block_row, tile, _ = listed_tiles(lists, -(-max(count, 1) // 32) * 32)
@@ -165,7 +168,7 @@ def masked_indices(
         rows, columns = (indices, block_row) if by_key else (block_row, indices)
         return conditions.judge(plan.block, rows, columns, owns_keys=by_key and not has_sums)
 
-    # A thread block has several of the heads that share a list.
+    # A thread block takes several of the heads that share a list, so their verdicts are combined.
     rank, indices = len(plan.batch_shape), lists.indices
     some, every = (
         x.reshape(*x.shape[:-2], indices.shape[-2], -1, x.shape[-1])

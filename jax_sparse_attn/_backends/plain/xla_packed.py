@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._plans.bitmap import Bitmap, places_of
+from ..indexing import broadcasting_vmap
 from ..packed_operands import PackedOptions, product_type, sampled_type, transposed_type
 from ..step_operands import Operands, Result
-from .xla_walks import broadcasting_vmap
 
 Array = jax.Array
 
-# Over all matrices together.
+# Summed over all matrices of a batch.
 _ENTRIES_PER_SLAB = 2**22
 
 
@@ -27,19 +27,19 @@ class _Slabs:
         self._count = -(-bitmap.rows // max(_ENTRIES_PER_SLAB // matrices // bitmap.columns, 1))
         self._height = -(-bitmap.rows // self._count)
 
-    def cut(self, by_row: Array) -> Array:
+    def split(self, by_row: Array) -> Array:
         padding = [(0, self._count * self._height - len(by_row))] + [(0, 0)] * (by_row.ndim - 1)
         return jnp.pad(by_row, padding).reshape(self._count, self._height, *by_row.shape[1:])
 
     def scan(self, step: Callable[[Any, Array, Any], Any], start: Any, by_row: Any = None) -> Any:
-        """Of `step(carry, the slab's places, its part of by_row)`."""
+        """Scans `step(carry, the slab's places, the slab's rows of by_row)` over the slabs."""
 
         def body(carry: Any, slab: Any) -> Any:
-            words, starts, part = slab
-            return step(carry, places_of(words, starts, self._bitmap.columns, self._capacity), part)
+            words, starts, rows = slab
+            return step(carry, places_of(words, starts, self._bitmap.columns, self._capacity), rows)
 
-        parts = self._bitmap.words[0], self._bitmap.row_starts[0], by_row
-        return jax.lax.scan(body, start, jax.tree.map(self.cut, parts))
+        arrays = self._bitmap.words[0], self._bitmap.row_starts[0], by_row
+        return jax.lax.scan(body, start, jax.tree.map(self.split, arrays))
 
 
 def product(options: PackedOptions, bitmap: Bitmap, operands: Operands) -> Result:
@@ -55,8 +55,8 @@ def product(options: PackedOptions, bitmap: Bitmap, operands: Operands) -> Resul
 
 def transposed(options: PackedOptions, bitmap: Bitmap, operands: Operands) -> Result:
     def one_matrix(slabs: _Slabs, d_result: Array, nonzeros: Array) -> Array:
-        def step(sums: Array, places: Array, part: Array) -> tuple[Array, None]:
-            return sums + _multiply("nm,nk->mk", part, _expand(nonzeros, places)), None
+        def step(sums: Array, places: Array, rows: Array) -> tuple[Array, None]:
+            return sums + _multiply("nm,nk->mk", rows, _expand(nonzeros, places)), None
 
         zeros = jnp.zeros_like(d_result, np.float32, (len(d_result), bitmap.columns))
         sums: Array = slabs.scan(step, zeros, d_result.T)[0]
@@ -67,8 +67,8 @@ def transposed(options: PackedOptions, bitmap: Bitmap, operands: Operands) -> Re
 
 def sampled(options: PackedOptions, bitmap: Bitmap, operands: Operands) -> Result:
     def one_matrix(slabs: _Slabs, d_result: Array, x: Array) -> Array:
-        def step(values: Array, places: Array, part: Array) -> tuple[Array, None]:
-            return values.at[places].set(_multiply("nm,mk->nk", part, x), mode="drop"), None
+        def step(values: Array, places: Array, rows: Array) -> tuple[Array, None]:
+            return values.at[places].set(_multiply("nm,mk->nk", rows, x), mode="drop"), None
 
         values: Array = slabs.scan(
             step, jnp.zeros_like(x, np.float32, options.capacity), d_result.T

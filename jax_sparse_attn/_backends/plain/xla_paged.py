@@ -12,17 +12,17 @@ from ..._plans.rows import count_up_to
 from ..._scores.evaluate import evaluate
 from ..._scores.nodes import KEY, QUERY, Node, node
 from ...masks._boxes import TILE
+from ..indexing import at, broadcasting_vmap
 from ..merging import by_head, merge_states
 from ..operands import Inputs, Outputs, accumulator_dtype, batch_shape, lowest
 from ..paged_operands import PagedOptions, Paging, Queries, Runs
 from ..paged_schedule import Items, item_height, work_items
-from .xla_walks import at, broadcasting_vmap
 
 Array = jax.Array
 
 
 class _Walk(NamedTuple):
-    """Through one item's keys."""
+    """A cursor through one item's keys."""
 
     start: Any
     goes_on: Callable[[Any], Array]
@@ -88,6 +88,7 @@ def _attend_item(
         return entries * gather(scales, slots // (len(pages) // len(scales)), heads[:, 0])
 
     def absorb(state: Any) -> Any:
+        """One step of the online softmax."""
         cursor, out, total, top = state
         positions, kept, cursor = walk.step(cursor)
         page = at(paging.page_table[0], item.sequence, positions // options.page_size)

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..operands import Inputs, Options, Outputs, Structure, gradient_types, sum_to_type
+from ..gradient_shapes import sum_to_type
+from ..operands import Inputs, Options, Outputs, Structure, gradient_types
 
 # A first derivative, of the options, inputs, structure, outputs and its linear operand.
 First = Callable[..., Any]

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..indexing import broadcasting_vmap
 from ..operands import Inputs, accumulator_dtype, lowest
 from ..selection_operands import Criteria, SelectionOptions, chosen_type
-from .xla_walks import broadcasting_vmap
 
 Array = jax.Array
 
@@ -58,7 +58,7 @@ def _of_one_key_head(
 def _scores(
     options: SelectionOptions, query: Array, key: Array, criteria: Criteria, token: Array
 ) -> Array:
-    """One query's, which are -inf only for the keys that it drops."""
+    """One query's scores, which are -inf only for the keys that it drops."""
 
     def own(table: Array) -> Array:
         return jax.lax.dynamic_index_in_dim(table, token, keepdims=False)

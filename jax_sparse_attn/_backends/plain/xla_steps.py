@@ -1,4 +1,4 @@
-"""The three steps in plain XLA, for any platform."""
+"""sddmm, softmax and spmm in plain XLA, for any platform."""
 
 import math
 from collections.abc import Callable
@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from ..._plans.rows import RowPlan
+from ..indexing import broadcasting_vmap
 from ..operands import Options, accumulator_dtype
 from ..step_operands import Operands, Result, dense_type, values_type
-from .xla_walks import Tiles, Walk, broadcasting_vmap
+from .xla_walks import Tiles, Walk
 
 Array = jax.Array
 
@@ -32,7 +33,7 @@ def spmm(by_key: bool, options: Options, plan: RowPlan, operands: Operands) -> R
             add = tiles.add_to_columns if by_key else tiles.add_to_rows
             return add(sums, tiles.at_places(values), b)
 
-        return walk.fold(accumulate, _zero_block_rows(plan, b, by_key, b.shape[-1]))
+        return walk.fold(accumulate, _zeros_by_token(plan, b, by_key, b.shape[-1]))
 
     return _for_each_matrix(
         one_matrix, options, plan, operands, dense_type(by_key, options, plan, operands)
@@ -51,7 +52,7 @@ def softmax(options: Options, plan: RowPlan, operands: Operands) -> Result:
         def raise_maximum(top: Array, tiles: Tiles) -> Array:
             return top.at[tiles.rows].max(scores(tiles).max(axis=-1, keepdims=True), mode="drop")
 
-        zeros = _zero_block_rows(plan, values)
+        zeros = _zeros_by_token(plan, values)
         top = walk.fold(raise_maximum, zeros - jnp.inf)
 
         def weights(tiles: Tiles) -> Array:
@@ -59,7 +60,7 @@ def softmax(options: Options, plan: RowPlan, operands: Operands) -> Result:
             return jnp.where(jnp.isneginf(scores(tiles)), 0, jnp.exp(gaps))
 
         def add_up(sums: tuple[Array, Array], tiles: Tiles) -> tuple[Array, Array]:
-            # A scatter adds one by one. The coarse parts add up exactly, and the rest are small.
+            # A scatter rounds at every term. Multiples of 1/256 add up exactly; the rest are small.
             terms = weights(tiles)
             coarse = jnp.round(terms * 256) / 256
             return tiles.add_row_sums(sums[0], coarse), tiles.add_row_sums(sums[1], terms - coarse)
@@ -83,7 +84,7 @@ def softmax_tangent(options: Options, plan: RowPlan, operands: Operands) -> Resu
         terms = weights * direction
         mean = walk.fold(
             lambda sums, tiles: tiles.add_row_sums(sums, tiles.at_places(terms)),
-            _zero_block_rows(plan, terms),
+            _zeros_by_token(plan, terms),
         )
 
         def write(out: Array, tiles: Tiles) -> Array:
@@ -101,7 +102,7 @@ def _as_blocks(walk: Walk, values: Array) -> Array:
     return values.reshape(-1, *walk.shape)
 
 
-def _zero_block_rows(plan: RowPlan, like: Array, by_key: bool = False, width: int = 1) -> Array:
+def _zeros_by_token(plan: RowPlan, like: Array, by_key: bool = False, width: int = 1) -> Array:
     return jnp.zeros_like(like, shape=(plan.shape[by_key], width))
 
 

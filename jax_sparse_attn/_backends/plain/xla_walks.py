@@ -1,4 +1,4 @@
-"""A plan as a scan over steps of tiles, for plain XLA. In a plan by rows, those are entries."""
+"""A plan as a scan over steps of tiles, for plain XLA. A row plan's tiles are its entries."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -34,7 +34,7 @@ _PAST_END = np.iinfo(np.int32).max
 
 
 class WithEdges(NamedTuple):
-    """Keys or values, and what each entry adds to its own. None is zero."""
+    """Keys or values, and the edge features that each entry adds to them. None is zero."""
 
     rows: Any  # [S, width]
     edges: Any  # [entries, width]
@@ -50,7 +50,7 @@ class Tiles:
 
     rows: Array  # [tiles, height]: the queries of each
     columns: Array  # [tiles, width]
-    places: Array  # [tiles]: in the value layout, for a plan by rows
+    places: Array  # [tiles]: in the value layout, for a row plan
     kept: Array
     options: Options
 
@@ -62,7 +62,7 @@ class Tiles:
     def keys(self) -> Array:
         return self.columns[:, None, :]
 
-    def cut(self, conditions: list[Array]) -> "Tiles":
+    def restricted(self, conditions: list[Array]) -> "Tiles":
         return replace(self, kept=reduce(jnp.logical_and, conditions, self.kept))
 
     def at_rows(self, x: Array) -> Array:
@@ -126,28 +126,11 @@ class Tiles:
         return total.at[self.places].add((pairs * self.at_rows(by_query))[:, 0], mode="drop")
 
 
-def at(table: Array, *indices: Any) -> Array:
-    """An index out of range, or negative, gives the nearest entry."""
-    return table.at[indices].get(mode="clip", wrap_negative_indices=False)
-
-
-def broadcasting_vmap(function: Callable[..., Any], sizes: tuple[int, ...], *operands: Any) -> Any:
-    """Maps over leading axes of these sizes. An operand's axis of size 1 is not copied."""
-    if not sizes:
-        return function(*operands)
-    inner = partial(broadcasting_vmap, function, sizes[1:])
-    if sizes[0] == 1:
-        return jax.tree.map(lambda x: x[None], inner(*jax.tree.map(lambda x: x[0], operands)))
-    axes = jax.tree.map(lambda x: 0 if len(x) == sizes[0] else None, operands)
-    operands = jax.tree.map(lambda x: x if len(x) == sizes[0] else x[0], operands)
-    return jax.vmap(inner, in_axes=axes, axis_size=sizes[0])(*operands)
-
-
 class Walk:
-    """One head's plan. `heads` is how many are walked side by side.
+    """A scan over one head's plan. `heads` is how many are walked side by side.
 
-    With an `offset`, the first query stands at that row of the plan, and only the block rows that the
-    queries can reach are walked.
+    With an `offset`, the first query stands at that row of the plan, and only the block rows that
+    the queries can reach are walked.
     """
 
     def __init__(
@@ -195,7 +178,7 @@ class Walk:
             )
         places = jnp.where(block_rows >= 0, slots, _PAST_END)
         tiles = Tiles(tokens[0], tokens[1], places, kept, self._options)
-        return tiles.cut([tiles.queries != _PAST_END])
+        return tiles.restricted([tiles.queries != _PAST_END])
 
     def _numbers(
         self, count: int, per_block_row: int, height: int, first_of: Callable[[Array], Array]
@@ -247,7 +230,7 @@ class Walk:
 
 
 def _in_bands(plan: RowPlan, height: int) -> RowPlan:
-    """Only its block and its bits are those of the bands."""
+    """The plan with its blocks split into bands of `height` rows. Its lists are not updated."""
     bands, bits = plan.block[0] // height, plan.bits
     if bits is not None:
         slots = bits.slots[:, None] * bands + np.arange(bands, dtype=np.int32)[None]
