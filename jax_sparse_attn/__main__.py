@@ -32,7 +32,7 @@ def _describe() -> None:
 
 
 def _error(pattern: Any, dtype: str) -> float:
-    """The largest of the output's and the three gradients'."""
+    """The largest relative error of the output and the three gradients."""
 
     @partial(jax.jit, static_argnums=0)
     def run(attention: Callable[..., Any], *arrays: jax.Array) -> Any:

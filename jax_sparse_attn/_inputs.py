@@ -78,7 +78,7 @@ def integer_array(name: str, value: Any) -> NDArray[np.integer[Any]]:
     if array.size == 0:  # NumPy makes an empty list float64.
         return array.astype(np.int64)
     if isinstance(value, (list, tuple)) and array.dtype == float and array.max() >= 2**63:
-        exact = np.array(value, object)  # It does the same to small ints beside 64-bit hashes.
+        exact = np.array(value, object)  # NumPy also makes floats of small ints beside uint64s.
         if all(isinstance(x, int) and x >= 0 for x in exact.flat):
             return exact.astype(np.uint64)
     if not np.issubdtype(array.dtype, np.integer):

@@ -15,7 +15,7 @@ _is_announced = contextvars.ContextVar("is_announced", default=False)
 def announced(work: str, *values: object) -> Iterator[None]:
     """Logs `work % values` if the block is slow, while it still runs. Also a decorator.
 
-    It is a warning, since Python shows nothing less by default.
+    It logs a warning, since Python hides lower levels by default.
     """
     if _is_announced.get():
         yield

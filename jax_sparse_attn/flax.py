@@ -120,7 +120,7 @@ def attention_fn(
 
 
 def _sow(module: Any, weights: jax.Array) -> None:
-    """Where Flax's own function puts them."""
+    """Records the weights where Flax's own attention function does."""
     nnx = sys.modules.get("flax.nnx")
     kind = nnx.Intermediate if nnx and isinstance(module, nnx.Module) else "intermediates"
     module.sow(kind, "attention_weights", weights)
@@ -134,7 +134,7 @@ def _join(operator: Any, first: Any, second: Any) -> Any:
 
 
 def _join_masks(first: Any, second: Any) -> Any:
-    """Negative where a float mask is, so that `attention` can still tell an additive mask."""
+    """Their AND, but negative where a float mask is, so `attention` can spot an additive one."""
     if second is None:
         return first
     both = [x if isinstance(x, jax.Array) else concrete_array("mask", x) for x in (first, second)]
@@ -174,7 +174,7 @@ def _cache_index(caller: FrameType, key: jax.Array) -> jax.Array | None:
 
 
 def _last_kept_key(mask: jax.Array, query: jax.Array, key: jax.Array) -> jax.Array:
-    """For each example, or -1."""
+    """The last key that `mask` keeps in each example, or -1 if it keeps none."""
     kept = jnp.array(mask, bool, ndmin=query.ndim).any(axis=(-3, -2))
     shape = (*kept.shape[:-1], key.shape[-3])
     positions = jax.lax.broadcasted_iota(np.int32, shape, len(shape) - 1)

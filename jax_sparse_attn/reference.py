@@ -137,8 +137,8 @@ def attention(
 
     out = product("...nts,...snd->...tnd", weights.astype(q.dtype), v)
     if given.edge_value is not None:
-        shares = jnp.exp(own - entries.pick(shift)) * entries.pick(dropout / total)
-        terms = shares.mT * entries.features(given.edge_value, is_kept).astype(wide)
+        entry_weights = jnp.exp(own - entries.pick(shift)) * entries.pick(dropout / total)
+        terms = entry_weights.mT * entries.features(given.edge_value, is_kept).astype(wide)
         out += entries.summed_by_query(terms).swapaxes(-2, -3)
     out = out.astype(q.dtype)
     lse = jnp.where(is_empty, -jnp.inf, shift + jnp.log(total))
@@ -155,7 +155,7 @@ def _capped(scores: jax.Array, cap: float) -> jax.Array:
 
 
 def _modified(checked: Arguments, scores: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
-    """With the user's functions, each mapped over all pairs."""
+    """`scores` after the user's `score_mod` and `mask_mod`, each mapped over all pairs."""
     if (checked.score_mod is None and checked.mask_mod is None) or not scores.size:
         return scores
     *batch, heads, _, _ = scores.shape
@@ -175,9 +175,9 @@ def _modified(checked: Arguments, scores: jax.Array, i: jax.Array, j: jax.Array)
 
 
 class _Entries(NamedTuple):
-    """A pattern's, for calls in which each of a pair's entries has a score of its own."""
+    """A pattern's entries, for calls in which each entry of a repeated pair has its own score."""
 
-    t: jax.Array  # [..., N, 1, entries]: the query, or -1
+    t: jax.Array  # [..., N, 1, entries]: the query, or -1 for padding
     j: jax.Array
     sizes: Sizes
 
@@ -189,7 +189,7 @@ class _Entries(NamedTuple):
         return _Entries(jnp.where(exists, t, -1), jnp.where(exists, j, -1), sizes)
 
     def pick(self, table: jax.Array) -> jax.Array:
-        """From what broadcasts to `[..., N, T, S]`. Padding gets 0."""
+        """Each entry's element of `table`, which broadcasts to `[..., N, T, S]`; 0 for padding."""
         whole = jnp.broadcast_to(table, (*self.sizes.batch, *self.sizes[1:]))
         padded = jnp.pad(whole, [(0, 0)] * (whole.ndim - 2) + [(0, 1)] * 2)
         each = jnp.vectorize(lambda x, *at: x[at], signature="(t,s),(o,e),(o,e)->(o,e)")
@@ -248,7 +248,7 @@ def _by_query_head(x: jax.Array, sizes: Sizes, trailing: int) -> jax.Array:
 
 
 def _entries(pattern: Any, sizes: Sizes) -> list[jax.Array]:
-    """The row and the column of each, `[..., N, entries]`."""
+    """The row and the column of each entry, `[..., N, entries]`."""
     shape = *pattern.batch_shape, math.prod(pattern._value_layout)
     return [_by_query_head(x.reshape(shape), sizes, 1) for x in pattern.coords()]
 
@@ -271,7 +271,10 @@ def _at_rows(table: jax.Array, checked: Arguments, t: jax.Array, offset: jax.Arr
 def _summed(
     shape: Shape, rows: jax.Array, columns: jax.Array, values: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """A spare last row and column take the padding."""
+    """Each pair's largest value, and its sum of `exp(value - largest)`.
+
+    A spare last row and column take the padding.
+    """
     lowest = jnp.full((shape[0] + 1, shape[1] + 1), -jnp.inf, values.dtype)
     top = jax.lax.optimization_barrier(lowest).at[rows, columns].max(jax.lax.stop_gradient(values))
     top = jnp.where(jnp.isneginf(top), 0, top)

@@ -90,7 +90,7 @@ def _on_host(value: Any) -> Any:
 
 
 def _write(path: FilePath, arrays: dict[str, Any]) -> None:
-    # The oldest version that holds them, so that older releases open what they can, and no more.
+    # The oldest version that can hold these arrays, so that older releases open all that they can.
     version = 2 if "groups" in arrays or "bias" in arrays else 1
     contents = {"format": _FORMAT, "version": version, "fields": [*arrays], **arrays}
     write_file(path, lambda file: np.savez(file, **contents))
@@ -98,7 +98,7 @@ def _write(path: FilePath, arrays: dict[str, Any]) -> None:
 
 @contextmanager
 def _opened(path: FilePath, max_bytes: int | None = None) -> Iterator[Fields]:
-    """The arrays of a file of ours. A complaint about them becomes a ValueError that names it."""
+    """The arrays of a file from `save`. Any fault in them becomes a ValueError that names it."""
     with open(path, "rb") as file:
         start = file.read(2)
         if not b"PK".startswith(start):

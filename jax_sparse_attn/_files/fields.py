@@ -11,7 +11,7 @@ import numpy as np
 from .._inputs import MAX_LENGTH
 
 _MOST_AXES = 32
-# Limits in bytes: this many, plus so many times the size of the file.
+# Limits in bytes, as (a, b) in a + b * the size of the file.
 _MOST_INFLATED = 2**16, 32
 _MOST_CLAIMED = 2**29, 256
 
@@ -28,7 +28,7 @@ _MALFORMED = (
 
 
 class Fields:
-    """Every complaint is a BadZipFile. No size is believed before it is held against the file's."""
+    """An archive's arrays. Faults raise BadZipFile, and stated sizes are checked before use."""
 
     def __init__(self, file: BinaryIO, max_bytes: int | None) -> None:
         size = file.seek(0, io.SEEK_END)
@@ -51,7 +51,7 @@ class Fields:
             raise zipfile.BadZipFile(complaint)
 
     def claim(self, name: str, size: int) -> None:
-        """Call this before taking `size` bytes on the word of `name`, with no data behind them."""
+        """Call this before allocating `size` bytes that `name` asks for but holds no data for."""
         self.require(
             size <= self._max_bytes,
             f"its {name} asks for {size:,} bytes, out of proportion to the file. If you trust it, "
@@ -64,7 +64,7 @@ class Fields:
             self.require(name in self, f"it has no {name}")
 
     def array(self, name: str, dtype: Any, shape: tuple[int | None, ...]) -> np.ndarray:
-        """None in `shape` is any size."""
+        """The array `name`, checked against `dtype` and `shape`, in which None is any size."""
         array = self._stored(name)
         sizes = (n in (None, m) for n, m in zip(shape, array.shape, strict=True))
         fits = array.dtype == dtype and array.ndim == len(shape) and all(sizes)

@@ -15,7 +15,7 @@ from ..masks._hints import read_hints
 from .fields import Fields
 
 KINDS = {"block": BlockPattern, "csr": CSRPattern, "top_k": TopKPattern}
-# What a hint's order of tokens takes for each of them.
+# The memory that a hint's order takes for each token.
 _BYTES_TO_REORDER = 16
 
 
@@ -89,12 +89,10 @@ def _lists(fields: Fields, batch: tuple[int, ...], grid: Shape) -> RowLists:
 
 
 def _as_lists(fields: Fields, lists: RowLists, length: int) -> np.ndarray:
-    block_rows = lists.offsets.shape[-1] - 1
-    is_even = (np.diff(lists.offsets) == length).all() and lists.indices.shape[
-        -1
-    ] == block_rows * length
+    rows = lists.offsets.shape[-1] - 1
+    is_even = (np.diff(lists.offsets) == length).all() and lists.indices.shape[-1] == rows * length
     fields.require(is_even and length >= 0, f"its lists are not all {length} long")
-    return lists.indices.reshape(*lists.indices.shape[:-1], block_rows, length)
+    return lists.indices.reshape(*lists.indices.shape[:-1], rows, length)
 
 
 def _groups(fields: Fields, lists: np.ndarray) -> np.ndarray | None:

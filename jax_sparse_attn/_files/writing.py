@@ -14,7 +14,7 @@ Writer = Callable[[BinaryIO], None]
 
 
 def write_file(path: FilePath, write: Writer) -> None:
-    """Every OSError names `path`, and never the file that stands in for it meanwhile."""
+    """Every OSError names `path`, and never the temporary file."""
     name = os.fsdecode(path)
     try:
         if _can_be_replaced(name):
@@ -29,7 +29,7 @@ def write_file(path: FilePath, write: Writer) -> None:
 
 
 def _can_be_replaced(path: str) -> bool:
-    """Pipes, devices and folders cannot, nor a file that has a descriptor but no name."""
+    """Whether a rename may replace it: not a pipe, a device, a folder or an unlinked open file."""
     try:
         found = os.stat(path)
     except FileNotFoundError:

@@ -11,13 +11,14 @@ import numpy as np
 from jax.lax import Precision
 
 from .._backends.operands import accumulator_dtype
-from .._inputs import checked_array, integer, is_traced, matrix_shape
+from .._inputs import checked_array, integer
 from .._patterns.csr import CSRPattern
 from .._patterns.pattern import Pattern
 from .._patterns.top_k import TopKPattern
 from .._patterns.union import PatternUnion, sides_of
 from ..masks import Mask
 from .keywords import Keywords, Sizes, check_keywords, edge_table, python_number
+from .pattern_arguments import check_pattern, rows_by_position
 
 MAX_HEAD_SIZE = 576
 DTYPES = ("bfloat16", "float16", "float32", "float64")
@@ -27,14 +28,14 @@ class Arguments(NamedTuple):
     query: jax.Array
     key: jax.Array
     value: jax.Array | None
-    value_size: int | None  # if there is no value
+    value_size: int | None  # given if there is no value
     pattern: Mask | Pattern | PatternUnion | None
     keywords: Keywords
     # For each side of the pattern: how many rows it has, if `query_offset` moves along them.
     pattern_rows: tuple[int | None, ...]
-    scale: float  # unless it is among the keywords
+    scale: float  # 1 if the scale is a JAX array, which is then among the keywords
     is_causal: bool
-    softcap: float  # or 0
+    softcap: float  # 0 for no cap
     score_mod: Callable[..., Any] | None
     mask_mod: Callable[..., Any] | None
     dropout_rate: float
@@ -65,7 +66,7 @@ def check_arguments(
     _check_dtypes(query, key, key if value is None else value)
     _check_shapes(query.shape, key.shape, (key if value is None else value).shape)
     for side in (sides := sides_of(pattern)):
-        _check_pattern(side, query.shape, key.shape, given["query_offset"] is not None)
+        check_pattern(side, query.shape, key.shape, given["query_offset"] is not None)
     if len(sides) > 1 and given["sparse_bias"] is not None:
         raise TypeError("sparse_bias needs a value layout, and a union has none: use score_mod")
     scale, given["scale"] = _scale(given["scale"], query)
@@ -91,7 +92,7 @@ def check_arguments(
         value_size,
         pattern,
         keywords,
-        pattern_rows=tuple(_rows_by_position(x, sizes, given["query_offset"]) for x in sides),
+        pattern_rows=tuple(rows_by_position(x, sizes, given["query_offset"]) for x in sides),
         scale=scale,
         softcap=softcap,
         dropout_rate=rate,
@@ -121,7 +122,7 @@ def _value(value: Any, size: Any, key: jax.Array) -> tuple[jax.Array | None, int
 def _edges(
     given: dict[str, Any], key: jax.Array, value_width: int, pattern: Any
 ) -> dict[str, jax.Array]:
-    """The tables of those that were given. One array that serves as both gives one table."""
+    """The tables of the edge features that were given. One array given as both makes one table."""
     tables: dict[str, jax.Array] = {}
     for name, width in (("edge_key", key.shape[-1]), ("edge_value", value_width)):
         if given[name] is None:
@@ -149,13 +150,13 @@ def _checked_function(name: str, parameters: str, function: Any) -> Any:
 
 
 def _own_layout(values: jax.Array, pattern: Pattern) -> tuple[int, ...]:
-    """The value layout, but for the axes along which `values` broadcast."""
+    """The value layout, with size 1 on the axes along which `values` broadcast."""
     pairs = zip((1, 1, *values.shape)[-2:], pattern._value_layout, strict=True)
     return tuple(1 if given == 1 else size for given, size in pairs)
 
 
 def _scale(scale: Any, query: jax.Array) -> tuple[float, jax.Array | None]:
-    """As a Python number, or as a table if it is a JAX array."""
+    """`(scale, None)` for a Python number, and `(1, a table)` for a JAX array."""
     if scale is None:
         return 1 / math.sqrt(query.shape[-1]), None
     if not isinstance(scale, jax.Array):
@@ -166,18 +167,18 @@ def _scale(scale: Any, query: jax.Array) -> tuple[float, jax.Array | None]:
 
 
 def _dropout(rate: Any, rng: Any) -> tuple[float, Any]:
-    share = python_number("dropout_rate", rate)
-    if not 0 <= share < 1:
-        raise ValueError(f"dropout_rate must be at least 0 and below 1, got {share}")
-    if share == 0:
-        return share, None
+    fraction = python_number("dropout_rate", rate)
+    if not 0 <= fraction < 1:
+        raise ValueError(f"dropout_rate must be at least 0 and below 1, got {fraction}")
+    if fraction == 0:
+        return fraction, None
     try:
         if jax.random.key_data(rng).ndim == 1:
-            return share, rng
+            return fraction, rng
     except TypeError:
         pass
     raise TypeError(
-        f"a dropout_rate of {share} needs dropout_rng, one key from jax.random.key, got {rng!r}"
+        f"a dropout_rate of {fraction} needs dropout_rng, one key from jax.random.key, got {rng!r}"
     )
 
 
@@ -216,87 +217,6 @@ def _check_shapes(query: tuple[int, ...], key: tuple[int, ...], value: tuple[int
         all(1 <= size <= MAX_HEAD_SIZE for size in (query[-1], value[-1])),
         f"head sizes must be from 1 to {MAX_HEAD_SIZE}",
     )
-
-
-def _check_pattern(
-    pattern: Any, query: tuple[int, ...], key: tuple[int, ...], shifted: bool
-) -> None:
-    shape = matrix_shape((query[-3], key[-3]))
-    if pattern is None:
-        return
-    if isinstance(pattern, Mask):
-        pattern._check_shape((shape[1], shape[1]) if shifted else shape)
-        check_leading_axes(pattern._batch_shape, query, key)
-        return
-    if isinstance(pattern, jax.core.Tracer):
-        raise TypeError(
-            "pattern must be a Mask, a pattern or None, got a traced array. Pass one flag for each "
-            "pair as mask=, or wrap one for each block in BlockPattern.from_layout"
-        )
-    if not isinstance(pattern, Pattern):
-        raise TypeError(
-            f"pattern must be a Mask, a pattern or None, got {type(pattern).__name__}. Pass an "
-            "array as mask= or wrap it in BlockPattern.from_dense; wrap a sparse matrix in "
-            "CSRPattern.from_sparse and a "
-            "rule in masks.from_function, and call the functions of masks, as in masks.causal()"
-        )
-    if pattern.shape[1] != shape[1] or (pattern.shape[0] != shape[0] and not shifted):
-        raise ValueError(
-            f"pattern has shape {pattern.shape}, but query and key have lengths {shape}: "
-            f"make it with shape={shape}"
-        )
-    from_lists = pattern._contents.list_length is not None
-    if from_lists and len(pattern.batch_shape) not in (0, len(query) - 2):
-        raise ValueError(
-            f"a pattern made from index lists needs no leading axes or all of (batch, heads), "
-            f"here {(*query[:-3], query[-2])}, but it has {pattern.batch_shape}. Write "
-            "chosen[:, None] for one list per example, or chosen[None] for one per head"
-        )
-    check_leading_axes(pattern.batch_shape, query, key)
-    if pattern._contents.unclear_axes and _fits_the_batch(pattern.batch_shape, query[:-3]):
-        raise ValueError(
-            f"pattern has leading axes {pattern.batch_shape}, which fit both the batch "
-            f"{query[:-3]} and the heads. Make it from x[:, None] for one matrix per example, or "
-            "from x[None] for one per head: that is, with an axis for each of (batch, heads)"
-        )
-
-
-def _fits_the_batch(leading: tuple[int, ...], batch: tuple[int, ...]) -> bool:
-    """Whether axes that broadcast against (batch, heads) could also mean the batch alone."""
-    starts = range(len(batch) - len(leading) + 1) if math.prod(leading) > 1 else ()
-    return any(
-        all(n in (1, m) for n, m in zip(leading, batch[start:], strict=False)) for start in starts
-    )
-
-
-def _rows_by_position(pattern: Mask | Pattern | None, sizes: Sizes, offsets: Any) -> int | None:
-    """None without a pattern or offsets, or if the pattern has a row for each query as given."""
-    if pattern is None or offsets is None:
-        return None
-    rows = sizes.keys if isinstance(pattern, Mask) else pattern.shape[0]
-    if rows == sizes.queries < sizes.keys:
-        return None
-    on_host = not is_traced(offsets) and getattr(offsets, "is_fully_addressable", True)
-    if rows and on_host and (last := np.asarray(offsets).max(initial=0)) >= rows:
-        raise ValueError(
-            f"query_offset is {last}, past all {rows} rows of the pattern, so nothing "
-            "would be kept. Give a pattern with a row for each position, or with exactly one for "
-            "each query; a mask has a row for each key"
-        )
-    return rows
-
-
-def check_leading_axes(
-    leading: tuple[int, ...], query: tuple[int, ...], key: tuple[int, ...]
-) -> None:
-    allowed = [(1, size) for size in query[:-3]] + [(1, query[-2], key[-2])]
-    fits = all(size in sizes for size, sizes in zip(leading[::-1], allowed[::-1], strict=False))
-    if not fits or len(leading) > len(allowed):
-        raise ValueError(
-            f"pattern has leading axes {leading}, which must broadcast against (batch, heads) = "
-            f"{(*query[:-3], query[-2])}; the last may also be the {key[-2]} key heads. "
-            "For one pattern per example, give it a head axis of size 1"
-        )
 
 
 def checked_flag(name: str, value: Any) -> bool:

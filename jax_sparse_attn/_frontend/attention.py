@@ -19,7 +19,7 @@ from .in_chunks import attend_in_chunks
 from .memo import jit_for
 from .problem import Problem, operands_of_sides
 
-# Held here, so that other masks never push its programs out.
+# Held here so that `memo` never evicts the programs that were compiled for it.
 NO_PATTERN = full()
 
 
@@ -70,8 +70,8 @@ def attention(
       pattern: a mask, a pattern of shape `(T, S)`, a union `a | b` of those, or None for all pairs.
         Its leading axes broadcast against `(..., N)`; a head axis of size K serves each group of
         query heads.
-      value_size: the value is the key's first so many channels, as in multi-head latent attention.
-        They are read where they lie.
+      value_size: the value is this many leading channels of the key, as in multi-head latent
+        attention. They are read in place, with no copy.
       scale: a number of any sign, or a traced scalar; by default `1 / sqrt(D)`.
       is_causal: keep `j <= i`.
       query_offset: an int or `[B]`: query t stands at position `offset + t`, for the pattern's
@@ -85,19 +85,19 @@ def attention(
       mask: broadcasts to `[B, N, T, S]`; nonzero keeps. An additive mask is a `bias`: negative
         floats here, or in `key_mask`, raise, or give NaN where they are traced.
       bias: broadcasts to `[B, N, T, S]`, and is added to the scores; -inf masks.
-      sparse_bias: the same for each stored entry: broadcasts to `[B, N, *value layout]`.
+      sparse_bias: a bias for each stored entry, which broadcasts to `[B, N, *value layout]`.
       edge_key: a vector for each entry of a CSRPattern or TopKPattern, which then sees
         `key[j] + edge_key[entry]`. It broadcasts to `[B, K, *value layout, D]`.
-      edge_value: the same for the value, with Dv channels.
+      edge_value: like `edge_key`, but added to `value[j]`, and with Dv channels.
       alibi_slopes: `[N]`: adds `-slope * abs(i - j)`.
-      softcap: scores become `softcap * tanh(score / softcap)`, before those three are added.
+      softcap: scores become `softcap * tanh(score / softcap)`, before biases and ALiBi are added.
       score_mod: a JAX function of the scalars `(score, b, h, i, j)`, applied after all of those.
         It returns the pair's logit, or -inf to drop it. `b` counts through the batch axes, and `h`
         is the query head. It may index arrays that it closes over.
-      mask_mod: the same of `(b, h, i, j)`, which returns whether to keep the pair. The tiles that
-        it empties are skipped.
+      mask_mod: like `score_mod`, but of `(b, h, i, j)`, and returns whether to keep the pair. The
+        tiles that it empties are skipped.
       sinks: `[N]`: one more logit in each softmax's denominator, with no value.
-      dropout_rate: the share of weights that is dropped; the rest are divided by `1 - rate`.
+      dropout_rate: the fraction of weights that is dropped; the rest are divided by `1 - rate`.
       dropout_rng: a JAX key. What is dropped depends only on it and on (example, head, i, j).
       broadcast_dropout: drop the same pairs in all examples and heads.
       return_lse: also return the log of each softmax's denominator.
@@ -118,7 +118,7 @@ def attention(
 
 
 def checked_call(*arguments: Any, **keywords: Any) -> Arguments:
-    """For the functions that take some of `attention`'s arguments."""
+    """Checks the arguments of a function that takes some of `attention`'s, with its defaults."""
     given = inspect.signature(attention).bind(*arguments, **keywords)
     given.apply_defaults()
     return check_arguments(**given.arguments)
@@ -131,10 +131,10 @@ def compiled_for(pattern: Any, function: Callable[..., Any], **options: Any) -> 
 
 
 def _sparse_attention(mask: Mask, problems: list[Problem]) -> Any:
-    parts, sinks = [], None
+    states, sinks = [], None
     for options, inputs, structure in operands_of_sides(mask, problems):
         if len(problems) > 1 or any_empty(inputs, structure):
             sinks, inputs = inputs.sinks, inputs._replace(sinks=None)
         run = attend_in_chunks if isinstance(structure.plan, GroupedLists) else attend
-        parts.append(run(options, inputs, structure))
-    return problems[0].results(parts, sinks)
+        states.append(run(options, inputs, structure))
+    return problems[0].results(states, sinks)

@@ -77,7 +77,7 @@ def dot_product_attention(
 
 
 def _tokens(sizes: Sizes) -> jax.Array:
-    """`[..., T]`, with an axis for each of the batch."""
+    """The queries' indices `[..., T]`, with an axis of size 1 for each batch axis."""
     return jnp.arange(sizes.queries, dtype=np.int32)[(None,) * len(sizes.batch)]
 
 
@@ -102,7 +102,7 @@ def _window_bounds(left: int, right: int, offset: Any, sizes: Sizes) -> Bounds:
         positions += jnp.array(first[..., None], ndmin=positions.ndim)
 
     def moved(distance: int) -> jax.Array:
-        """Clipped to the keys first, so that the sum cannot overflow."""
+        """`positions + distance`, clipped to the keys before the sum so that it cannot overflow."""
         distance = max(min(distance, 2**31 - 1), keys + 1 - 2**31)
         return positions.clip(-distance, keys - distance) + distance
 

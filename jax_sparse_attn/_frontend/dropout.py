@@ -16,7 +16,10 @@ from .keywords import Sizes
 
 
 def draws(rng: Any, sizes: Sizes, offsets: Any, shared: bool) -> tuple[jax.Array, jax.Array]:
-    """uint32 `[*batch, N, 1, T]` and `[..., 1, 1, S]`; `shared` by all examples and heads."""
+    """The words of the queries, uint32 `[*batch, N, 1, T]`, and of the keys, `[..., 1, 1, S]`.
+
+    With `shared`, all examples and heads have the same.
+    """
     rank = len(sizes.batch) + 3
     seeds = jax.random.bits(rng, (6,), np.uint32).reshape(6, *(1,) * rank)
 

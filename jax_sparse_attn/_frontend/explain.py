@@ -126,7 +126,7 @@ def _of_one_call(
 
 
 def _platform(device: Any) -> tuple[str | None, bool]:
-    """And whether it is a Hopper GPU."""
+    """The platform of `device`, and whether it is a Hopper GPU."""
     if isinstance(device, jax.Device):
         capability = str(getattr(device, "compute_capability", ""))
         is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
@@ -183,7 +183,7 @@ def _kept_pairs(pattern: Mask | Pattern | None, keywords: dict[str, Any], call: 
 
 
 def _kept_by_union(union: Any, keywords: dict[str, Any], call: Call) -> int:
-    """Where all logits are 0, a row's softmax divides by the number of its pairs."""
+    """Counts by running attention on zeros: `exp(lse)` is then the number of a row's pairs."""
     leading = [x._batch_shape if isinstance(x, Mask) else x.batch_shape for x in sides_of(union)]
     batch = np.broadcast_shapes(*(x[:-1] for x in leading))
     heads = {x[-1] for x in leading if x and x[-1] > 1} or {1}
@@ -202,17 +202,19 @@ def _kept_by_union(union: Any, keywords: dict[str, Any], call: Call) -> int:
 def _computed_pairs(chosen: Route) -> int:
     call, plan = chosen.call, chosen.call.plan
     lists = chosen.blocks.rows if chosen.blocks else plan.rows if chosen.way == "rows" else None
-    lines, tiles = (-(-n // TILE) for n in (call.queries, call.keys))
+    block_rows, tiles = (-(-n // TILE) for n in (call.queries, call.keys))
     if lists is not None:
         pairs = lists.num_entries * math.prod(lists.block)
         pairs = min(pairs, call.queries * lists.longest[0]) if call.has_offset else pairs
     elif chosen.subplans:
         pairs = sum(subplan.tiles.max_tiles for subplan in chosen.subplans) * TILE**2
     else:
-        lines += call.has_offset and not chosen.is_by_row
-        listed = lines * tiles if plan.tiles is None else plan.tiles.max_tiles
+        block_rows += call.has_offset and not chosen.is_by_row
+        listed = block_rows * tiles if plan.tiles is None else plan.tiles.max_tiles
         if call.has_offset and plan.tiles is not None:
-            listed = min(listed, (lines + chosen.is_by_row) * 2 * plan.tiles.longest, lines * tiles)
+            listed = min(
+                listed, (block_rows + chosen.is_by_row) * 2 * plan.tiles.longest, block_rows * tiles
+            )
         pairs = listed * TILE**2
     return pairs * call.examples * (call.key_heads if chosen.packs_heads else call.heads)
 

@@ -1,6 +1,6 @@
 """Attention on lists that queries share, a chunk of queries at a time.
 
-Kernels read a list for each query. Only one chunk's exist at once, in the backward pass too.
+Kernels read a list for each query. Only one chunk's lists exist at once, in the backward pass too.
 """
 
 import math
@@ -29,7 +29,7 @@ from .._scores.nodes import INT, KEY, QUERY, ZERO, load, op
 
 # Each chunk gives a gradient for all keys. With this many entries to a key, that costs little.
 _ENTRIES_PER_KEY = 16
-# The axis of the queries, in the operands that have one, beside the program's tables.
+# The query axis of each operand that has one. The program's tables are added to these later.
 _QUERY_AXES = {
     "query": -3,
     "mask": -2,
@@ -76,7 +76,7 @@ def attend_in_chunks(options: Options, inputs: Inputs, structure: Structure) -> 
         for name, axis in axes.items()
         if named[name] is not None and named[name].shape[axis] == queries
     }
-    # The chunks' gradients are summed in the dtype of what they share, so that is made wide.
+    # The chunks' gradients of a shared operand are summed in its dtype, so that is widened.
     shared = {
         name: x.astype(accumulator_dtype(x.dtype))
         for name in ("key", "value", "sinks", *tables)
@@ -124,7 +124,7 @@ def _take_rows(table: jax.Array, rows: jax.Array) -> jax.Array:
 
 
 def _broadcast_like(table: jax.Array, other: jax.Array) -> jax.Array:
-    """With the leading axes of `other` too, and their sharding, as a gather needs."""
+    """`table` with the leading axes of `other` too, and their sharding, as a gather needs."""
     return table + jnp.zeros_like(other[..., :1, :1], table.dtype)
 
 

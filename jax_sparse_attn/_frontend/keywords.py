@@ -31,15 +31,15 @@ class Sizes(NamedTuple):
 
 
 class Offsets(NamedTuple):
-    """The first query's position, of any width, as tables `[..., 1, 1, 1]`."""
+    """The first query's position, an integer of any width, as tables `[..., 1, 1, 1]`."""
 
-    nearest: Any  # int32
-    excess: Any  # float: how far it lies from that
-    low_bits: Any  # uint32
+    nearest: Any  # int32: the position, clipped to that range
+    excess: Any  # float: how far the position lies from `nearest`
+    low_bits: Any  # uint32: the position modulo 2**32
 
 
 class Keywords(NamedTuple):
-    """None where one was not given."""
+    """The array keywords as tables, with None for each that was not given."""
 
     scale: Any  # only if it is a JAX array
     offsets: Offsets | None
@@ -112,7 +112,7 @@ def check_keywords(
 
 
 def head_weights_table(value: Any, query: jax.Array) -> Any:
-    """`[..., N, T, 1]`."""
+    """The `head_weights` of `select_keys`, as a table `[..., N, T, 1]`."""
     return factors("head_weights", value, "[B, T, N]", query.shape[:-1], query.dtype).mT[..., None]
 
 
@@ -136,14 +136,14 @@ def _broadcastable(name: str, array: Any, meaning: str, shape: tuple[int, ...]) 
 
 
 def _by_token(name: str, array: Any, meaning: str, shape: tuple[int, ...]) -> Any:
-    """Only the batch axes broadcast."""
+    """A table `[..., 1, 1, tokens]` from an array in which only the batch axes may broadcast."""
     if array.shape[-1:] != shape[-1:]:
         raise ValueError(f"{name} must have shape {meaning} = {shape}, got {array.shape}")
     return _broadcastable(name, array, meaning, shape)[..., None, None, :]
 
 
 def _mask(name: str, value: Any) -> jax.Array:
-    """As bool, unless it holds floats whose signs cannot be checked yet."""
+    """`value` as bool. Traced floats stay floats, since their signs cannot be checked yet."""
     # Compared on the host where it can be: without x64, JAX would wrap 2**32 to zero.
     stays = isinstance(value, jax.Array) or is_traced(value)
     array = checked_array(name, value) if stays else concrete_array(name, value)
@@ -165,7 +165,7 @@ def whole_numbers(name: str, value: Any) -> Any:
 
 
 def int32_array(name: str, value: Any) -> jax.Array:
-    """Whole numbers of any width, with those past its range at its ends."""
+    """Integers of any width as int32, clipped to its range."""
     array = whole_numbers(name, value)
     return jnp.asarray(array if array.dtype == np.int32 else saturate(array))
 
@@ -233,7 +233,7 @@ def _stored(values: jax.Array, sizes: Sizes, layout: tuple[int, ...] | None) -> 
 
 
 def edge_table(name: str, value: Any, like: Any, layout: tuple[int, ...], width: int) -> jax.Array:
-    """`like` is the key."""
+    """Edge features as `[..., K, entries, width]`. `like` is the key, whose dtype they take."""
     array, (*batch, _, heads, _) = checked_array(name, value), like.shape
     if array.dtype == bool or jnp.iscomplexobj(array):
         raise TypeError(f"{name} must hold real numbers, got dtype {array.dtype}")

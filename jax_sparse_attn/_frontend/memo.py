@@ -20,7 +20,7 @@ _memos: weakref.WeakKeyDictionary[Any, tuple[weakref.ref[Any], Memo]] = weakref.
 
 
 def memo_of(owner: Mask | Pattern) -> Memo:
-    """It lasts while the user holds `owner`, or a mask equal to it is among the last few used.
+    """A cache that lasts while the user holds `owner`, or an equal mask was among the last used.
 
     What goes into it must not refer to `owner`, which would then never be freed.
     """

@@ -1,4 +1,4 @@
-"""Joins attention over disjoint sets of keys."""
+"""Merges attention states: the results of attention over disjoint sets of keys."""
 
 from collections.abc import Sequence
 
@@ -14,14 +14,14 @@ from .._inputs import checked_array
 def merge(outs: Sequence[ArrayLike], lses: Sequence[ArrayLike]) -> tuple[jax.Array, jax.Array]:
     """Attention over the union of disjoint sets of keys, from its results on each.
 
-    A part in which a query kept no key adds nothing. Give `sinks` to one part only.
+    A set in which a query kept no key adds nothing. Give `sinks` to only one of the calls.
 
     Args:
       outs: each `[..., T, N, Dv]`.
       lses: each `[..., T, N]`, from `return_lse=True`.
 
     Returns:
-      `(out, lse)`, with the shapes and dtypes of one part.
+      `(out, lse)`, with the shapes and dtypes of one call's results.
     """
     outputs = [checked_array("outs", x) for x in outs]
     totals = [checked_array("lses", x) for x in lses]

@@ -53,7 +53,7 @@ class _Runs(NamedTuple):
 def without_pairs_of(
     source: Plan | GroupedLists, offsets: jax.Array | None, program: Program, tables: Tables
 ) -> Program:
-    """`offsets` is the first query's row in `source`."""
+    """`program`, made to drop the pairs of `source`, where the first query has row `offsets`."""
     if any(x.size == 0 for x in jax.tree.leaves(source)):
         return program
     row = QUERY if offsets is None else op("add", QUERY, tables.load(offsets))
@@ -71,6 +71,8 @@ def without_pairs_of(
 
 
 def _has_pair(runs: _Runs, row: Node, tables: Tables) -> Node:
+    """Whether `runs` has the pair (`row`, KEY), by an unrolled binary search of its block row."""
+
     def reader(vector: jax.Array) -> Any:
         table = tables.with_rank(vector[..., None, :])
         return lambda index: tables.load(table, ZERO, index)

@@ -59,7 +59,7 @@ def paged_attention(
       query: `[B, T, N, D]`, the last T positions of each sequence. With `query_lengths`,
         `[tokens, N, D]`: each sequence's last positions, back to back, and then padding.
       key_pages: `[pages, page_size, K, D]`, in the query's dtype, float8_e4m3fn or int8.
-      value_pages: `[pages, page_size, K, Dv]`, likewise. None with `value_size`.
+      value_pages: `[pages, page_size, K, Dv]`, in one of those dtypes. None with `value_size`.
       page_table: ints `[B, n]`. Sequences may share pages. An entry out of range, such as -1, is an
         evicted page, whose keys are dropped.
       lengths: ints `[B]`, which count the new tokens too.
@@ -68,7 +68,7 @@ def paged_attention(
       query_lengths: ints `[B]`, for a ragged batch.
       key_scale: multiplies the keys, and with `value_size` the values. It broadcasts to
         `[pages, page_size, K]`.
-      value_scale: the same for the values.
+      value_scale: multiplies the values, and broadcasts as `key_scale` does.
 
     Returns:
       `out`, of the query's shape but for Dv; or with `return_lse`, `(out, lse)`. Padding, and a
@@ -107,7 +107,7 @@ def paged_attention(
 
 
 class _Located(NamedTuple):
-    """Vectors, as the first fields of `Queries`."""
+    """For each query: the first three fields of `Queries`, as vectors."""
 
     sequence: jax.Array
     position: jax.Array
@@ -118,10 +118,10 @@ class _Located(NamedTuple):
 def _locate(
     lengths: jax.Array, counts: jax.Array | None, shape: tuple[int, ...], room: int
 ) -> _Located:
-    """Whatever the lengths hold, sequences never fall and positions rise by one within each."""
+    """Even for invalid lengths, `sequence` never falls, and positions rise by one within each."""
     tokens, sequences = int(np.prod(shape)), len(lengths)
     counts = jnp.full(sequences, shape[-1], np.int32) if counts is None else counts.clip(0, tokens)
-    # Should the sum wrap around, it has passed the last token before.
+    # The sum can wrap around only after it has passed the last token, so cummax hides that.
     ends = jax.lax.cummax(replicated(counts).cumsum(dtype=np.int32))
     sequence = count_up_to(ends, tokens)
     length, end = (
@@ -134,7 +134,10 @@ def _locate(
 
 
 def _by_token(function: Callable[..., Any] | None, queries: _Located) -> Any:
-    """The program counts all sequences' queries together, so that no table has an axis for each."""
+    """Adapts a user's function to the program, which numbers all sequences' queries together.
+
+    That way no table needs an axis for the sequences.
+    """
 
     def with_own_numbers(*scalars: Any) -> Any:
         assert function is not None

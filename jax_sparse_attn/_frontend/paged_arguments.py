@@ -12,8 +12,9 @@ from .._inputs import MAX_LENGTH, Shape, block_grid, checked_array
 from .._patterns.pattern import Pattern
 from .._primitives.explicit_mesh import replicated, split_over
 from ..masks import Mask
-from .arguments import DTYPES, MAX_HEAD_SIZE, check_leading_axes
+from .arguments import DTYPES, MAX_HEAD_SIZE
 from .keywords import factors, int32_array
+from .pattern_arguments import check_leading_axes
 
 _NARROW_DTYPES = ("float8_e4m3fn", "int8")
 
@@ -22,16 +23,16 @@ class Cache(NamedTuple):
     key: Any
     value: Any  # None with `value_size`
     page_table: jax.Array
-    key_scale: Any  # with three axes, or None
+    key_scale: Any  # broadcasts to [pages, page_size, K], with three axes; or None
     value_scale: Any
 
     @property
     def room(self) -> int:
-        """The most keys of a sequence."""
+        """The most keys that one sequence can have."""
         return self.page_table.shape[1] * self.key.shape[1]
 
     def with_a_page(self) -> "Cache":
-        """In place of an empty pool or table, one page that is evicted."""
+        """The cache, with one evicted page in place of an empty pool or table."""
         if self.room and len(self.key) and len(self.page_table):
             return self
         key, value = (x if x is None else jnp.zeros((1, *x.shape[1:]), x.dtype) for x in self[:2])
@@ -39,7 +40,7 @@ class Cache(NamedTuple):
         return Cache(key, value, table, None, None)
 
     def scales_by_slot(self) -> Inputs:
-        """As `Paging` has them."""
+        """The scales in the layout of `Paging.page_scales`."""
 
         def by_slot(scales: jax.Array) -> jax.Array:
             if scales.shape[1] > 1:
@@ -103,7 +104,7 @@ def checked_lengths(lengths: Any, query_lengths: Any, sequences: int) -> tuple[j
 
 
 def checked_pattern(pattern: Any, query: tuple[int, ...], cache: Cache) -> Lists | None:
-    """None for a mask, or no pattern."""
+    """The index lists of `pattern`, or None if it is a mask or None."""
     if pattern is None:
         return None
     by_sequence = len(cache.page_table), *query[-3:]

@@ -46,7 +46,8 @@ class Problem:
     query: jax.Array
     key: jax.Array
     value: jax.Array | None
-    source: Plan | GroupedLists | None  # None for a mask, which jit's caches would keep alive
+    # None for a mask, which is passed separately, since jit's caches would keep it alive.
+    source: Plan | GroupedLists | None
     keywords: Keywords
     scoring: Scoring
     options: Options = field(metadata={"static": True})
@@ -74,14 +75,14 @@ class Problem:
             source = pattern._grouped if in_chunks and not has_edges else None
             source = source or (pattern._plan_with_places if with_places else pattern._plan)
         has_rows = pattern is not None or (checked.is_causal and keywords.offsets is None)
-        # A mask takes the cut into its plan, which then orders its rows by their true cost.
+        # A mask takes causality into its plan, which then orders its rows by their true cost.
         in_plan = source is None and checked.is_causal and has_rows
         options = Options(
             scale=scale,
             is_causal=checked.is_causal and not in_plan,
             pattern_has_rows=has_rows,
             value_size=checked.value_size,
-            # Until `operands` has the tables, these count from edge_key.
+            # Indices into (edge_key, edge_value), until `operands` appends those to the tables.
             edges=(
                 None if edges[0] is None else 0,
                 None if edges[1] is None else int(edges[0] is not edges[1]),
@@ -99,7 +100,7 @@ class Problem:
         return cached_plan(intersect(mask, causal()) if self.causal_in_plan else mask, shape)
 
     def operands(self, splits_tokens: bool = False) -> tuple[Options, Inputs, Structure]:
-        """With no plan yet. Pass the outputs on them through `results`."""
+        """The primitives' operands, with no plan yet. Pass their outputs through `results`."""
         for name in ("query", "key", "value"):
             array = getattr(self, name)
             if not splits_tokens and array is not None and (names := split_over(array, -3)):
@@ -123,7 +124,7 @@ class Problem:
         rows = near = beyond = None
         if given.offsets is not None:
             near = self._near_offsets()
-            if self.scoring.score_mod is not None:  # It sees the whole score.
+            if self.scoring.score_mod is not None:  # It must see ALiBi's whole term.
                 beyond = self._distance_past_near_offsets()
             if self.pattern_rows is not None:
                 rows = given.offsets.nearest.clip(-sizes.queries, self.pattern_rows)
@@ -140,14 +141,14 @@ class Problem:
         options = replace(options, program=program, edges=(of_key, of_value))
         return options, inputs, Structure(None, masking, rows, scale)
 
-    def results(self, parts: Sequence[tuple[Outputs, Any]], sinks: jax.Array | None) -> Any:
-        """Those of `attention`, from `attend`'s on disjoint keys, and any sinks that they lack.
+    def results(self, states: Sequence[tuple[Outputs, Any]], sinks: jax.Array | None) -> Any:
+        """`attention`'s results, from `attend`'s states on disjoint keys and any sinks they lack.
 
         An lse of -inf that nobody asked for must not leave the jit: it would trip jax.debug_infs.
         """
-        softmaxes, maxima = zip(*parts, strict=True)
+        softmaxes, maxima = zip(*states, strict=True)
         outputs = softmaxes[0]
-        if len(parts) > 1 or sinks is not None:
+        if len(states) > 1 or sinks is not None:
             outputs = merge_states(softmaxes, None if sinks is None else by_head(sinks))
         outputs = self._finish(outputs)
         results = [outputs.out, *([outputs.lse] if self.return_lse else [])]
@@ -160,12 +161,12 @@ class Problem:
         return results[0] if len(results) == 1 else tuple(results)
 
     def unfinished(self, lse: jax.Array, inputs: Inputs) -> jax.Array:
-        """An lse from `results`, as the kernels had it."""
+        """An lse from `results` as the kernels had it, before `_finish`."""
         _, common = self._sinks_and_common_alibi(inputs)
         return lse if common is None else lse + by_head(common)
 
     def _finish(self, outputs: Outputs) -> Outputs:
-        """Takes the part of ALiBi that `operands` left out from the lse."""
+        """Subtracts from the lse the common ALiBi term, which `operands` left out."""
         sinks, table = self._sinks_and_common_alibi(outputs)
         if table is None:
             return outputs
@@ -174,15 +175,15 @@ class Problem:
         row_max = jnp.where(outputs.is_empty, nothing, (outputs.row_max - fixed).clip(nothing))
         log_sum = jnp.where(outputs.is_empty, nothing, outputs.log_sum - (common - fixed))
         if sinks is not None:
-            # A sink that leads its row is put back as it was given, since the sum has rounded it.
+            # A sink that is its row's maximum is restored as given: adding the term rounded it.
             sink = jax.lax.stop_gradient(by_head(sinks))
             row_max = jnp.where(outputs.row_max == sink + fixed, sink, row_max)
         return Outputs(outputs.out, log_sum, row_max)
 
     def _sinks_and_common_alibi(self, lead: Inputs | Outputs) -> tuple[Any, Any]:
-        """Tables that are split over devices as `lead` is, or None.
+        """The sinks and the common ALiBi term, as tables sharded like `lead`. Either may be None.
 
-        The second is what ALiBi takes from all of a head's scores for the way past `_near_offsets`.
+        ALiBi takes that term from all of a head's scores, for the distance past `_near_offsets`.
         """
         given, slopes, distance = self.keywords, None, None
         if given.offsets and given.slopes is not None and self.scoring.score_mod is None:
@@ -198,14 +199,14 @@ class Problem:
     def _distance_past_near_offsets(self) -> Any:
         offsets = self.keywords.offsets
         assert offsets is not None
-        cut_off = abs(offsets.nearest - self._near_offsets())
-        return offsets.excess + cut_off.astype(offsets.excess.dtype)
+        clipped = abs(offsets.nearest - self._near_offsets())
+        return offsets.excess + clipped.astype(offsets.excess.dtype)
 
     def _near_offsets(self) -> jax.Array:
-        """No farther out than puts all queries before, or after, all keys.
+        """The offsets, clipped to where all queries stand just before, or just after, all keys.
 
-        Going on from there adds the same to all of a query's distances. Left in the scores, that
-        term would round them away.
+        Going farther adds the same amount to all of a query's distances. Left in the scores, that
+        term would round away their differences.
         """
         assert self.keywords.offsets is not None
         near: jax.Array = self.keywords.offsets.nearest.clip(
@@ -217,7 +218,7 @@ class Problem:
 def operands_of_sides(
     mask: Mask, problems: Sequence[Problem]
 ) -> Iterator[tuple[Options, Inputs, Structure]]:
-    """With their plans, or GroupedLists in their place. No two sides keep the same pair."""
+    """Each side's operands, with its plan or GroupedLists. No two sides keep the same pair."""
     earlier: list[tuple[Plan | GroupedLists, Any]] = []
     for problem in problems:
         (options, inputs, structure), source = problem.operands(), problem.source
@@ -252,7 +253,7 @@ def _fold_scale(query: jax.Array, scale: float) -> tuple[jax.Array, float]:
 
 
 def take_out_scale(query: jax.Array, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The same for a traced scale.
+    """`_fold_scale` for a traced scale.
 
     The query's factor is a power of two, so it rounds only subnormal numbers, yet it carries every
     derivative.

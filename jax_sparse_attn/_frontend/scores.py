@@ -29,17 +29,17 @@ from .arguments import Arguments
 from .dropout import draws
 from .keywords import Keywords, Sizes
 
-# A cap above the limit leaves scores as they are, and all below its inverse flatten them.
+# A cap above the limit changes no score, and every cap below its inverse flattens them all.
 _SOFTCAP_LIMITS = {"float32": 2.0**60, "float64": 2.0**900}
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Scoring:
-    """What `Keywords` lacks of it. Equal functions give equal nodes, and so compile once."""
+    """What changes scores, beside `Keywords`. Equal functions give equal nodes and one compile."""
 
     closed_over: tuple[Any, ...]
-    score: Node = field(metadata={"static": True})  # the leaf
+    score: Node = field(metadata={"static": True})  # the leaf that stands for a pair's score
     score_mod: Node | None = field(metadata={"static": True})
     mask_mod: Node | None = field(metadata={"static": True})
     softcap: float = field(metadata={"static": True})
@@ -68,7 +68,10 @@ class Scoring:
     def program(
         self, options: Options, given: Keywords, sizes: Sizes, near: Any, beyond: Any
     ) -> tuple[Program | None, tuple[jax.Array, ...]]:
-        """None if the call needs none. ALiBi counts from the offsets `near`, plus `beyond`."""
+        """The score program and its tables, or `(None, ())` if the call needs none.
+
+        ALiBi counts distances from the clipped offsets `near`, and adds `beyond` to them.
+        """
         lengths = sizes.queries, sizes.keys
         tables = Tables((*sizes.batch, sizes.heads), lengths, options.reproducible)
         logit = self._from_keywords(tables, given, near, beyond)
@@ -120,7 +123,7 @@ class Scoring:
 def amended(
     options: Options, inputs: Inputs, change: Callable[[Program, Tables], Program]
 ) -> tuple[Options, Inputs]:
-    """With a change to their program, which may load further tables."""
+    """`options` and `inputs` after `change` to their program, which may load further tables."""
     sizes = Sizes.of(inputs.query, inputs.key)
     tables = Tables((*sizes.batch, sizes.heads), (sizes.queries, sizes.keys), options.reproducible)
     tables.arrays += inputs.tables

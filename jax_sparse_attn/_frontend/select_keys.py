@@ -93,14 +93,15 @@ def _select(problem: Problem, weights: jax.Array, count: int, activation: str | 
 
 
 def _criteria(problem: Problem, structure: Structure, scale: float, weights: jax.Array) -> Criteria:
-    """Where a keyword was left out, with a table that changes nothing."""
+    """The selection's operands. A keyword that was left out gets a table that changes nothing."""
     zero = jnp.zeros((1,) * problem.query.ndim, np.int32)
     masking = structure.masking.within(zero, zero + problem.key.shape[-3])
     if problem.causal_in_plan:
         tokens = jnp.arange(problem.query.shape[-3], dtype=np.int32)
         masking = masking.up_to(tokens.reshape(*zero.shape[1:], len(tokens)))
     key_mask = zero == 0 if masking.key_mask is None else masking.key_mask
-    if (misread := problem.keywords.misread) is not None:  # Indices have no NaN to show it with.
+    # Indices cannot be NaN, so an additive mask drops every key instead.
+    if (misread := problem.keywords.misread) is not None:
         key_mask &= ~misread
     return Criteria(
         zero.astype(weights.dtype) + scale if structure.scale is None else structure.scale,

@@ -152,7 +152,7 @@ def _checked_pattern(pattern: Any) -> Pattern:
 
 
 def _checked_operands(pattern: Pattern, **given: tuple[Any, tuple[Any, ...]]) -> list[jax.Array]:
-    """Each is `(array, trailing shape)`, where a string is any size. Returns them in one dtype."""
+    """Checks each `(array, trailing shape)`, where a string is any size. Promotes the dtypes."""
     arrays, leading = [], {"pattern": pattern.batch_shape}
     for name, (value, trailing) in given.items():
         array = checked_array(name, value)

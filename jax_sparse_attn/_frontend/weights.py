@@ -116,7 +116,7 @@ def _weights(
 ) -> jax.Array:
     is_union, sides = len(problems) > 1, []
     for options, inputs, structure in operands_of_sides(mask, problems):
-        # With one value of zero, the products that have no part in the weights cost little. The
+        # The weights need no values, so one channel of zeros makes those products cheap. The
         # kernels for wider heads read their values from the key.
         if inputs.key.shape[-1] <= WIDEST_ON_TENSOR_CORES:
             inputs = inputs._replace(value=jnp.zeros_like(inputs.key[..., :1]))
@@ -126,8 +126,8 @@ def _weights(
         sides.append((options, inputs, structure))
 
     if is_union:
-        parts = [forward(x, inputs._replace(sinks=None), rest) for x, inputs, rest in sides]
-        outputs = merge_states(parts, None if inputs.sinks is None else by_head(inputs.sinks))
+        states = [forward(x, inputs._replace(sinks=None), rest) for x, inputs, rest in sides]
+        outputs = merge_states(states, None if inputs.sinks is None else by_head(inputs.sinks))
         sides = [(x, inputs._replace(sinks=None), rest) for x, inputs, rest in sides]
     else:
         outputs = _statistics(problems[0], *sides[0], lse)
@@ -137,7 +137,7 @@ def _weights(
 
 
 def _probed(layout: _Layout, program: Program, tables: Tables) -> Program:
-    """With the zeros as its last table, which kernels never read."""
+    """`program` with a last table of zeros, which kernels never read, added to its logit."""
     (*batch, heads), dtype = tables.leading, program.logit.dtype
     if layout.pool is None:
         (rows, columns), row, column = (1, math.prod(layout.shape)), ZERO, PLACE
@@ -162,7 +162,10 @@ def _probed(layout: _Layout, program: Program, tables: Tables) -> Program:
 def _statistics(
     problem: Problem, options: Options, inputs: Inputs, structure: Structure, lse: Any
 ) -> Outputs:
-    """The output is of no account, and the derivatives form their own softmax."""
+    """Each query's softmax statistics, taken from `lse` if that is precise enough.
+
+    The output is not needed, and nor are tangents: the derivatives form their own softmax.
+    """
     inputs, structure, lse = vary_together(jax.lax.stop_gradient((inputs, structure, lse)))
     zeros = jnp.zeros_like(inputs.query[..., :1])
 
@@ -180,7 +183,7 @@ def _statistics(
 
 @custom_vmap
 def _any(flags: jax.Array) -> jax.Array:
-    """Also over the axes of vmap, which would otherwise run both branches of a cond."""
+    """Reduces over the axes of vmap too, which would otherwise run both branches of a cond."""
     return flags.any()
 
 

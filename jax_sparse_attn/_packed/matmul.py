@@ -52,7 +52,7 @@ def packed_matmul(x: ArrayLike, packed: PackedMatrix, *, backend: str | None = N
 def _multiply(options: PackedOptions, x: jax.Array, packed: PackedMatrix) -> jax.Array:
     rank = max(x.ndim, len(packed.shape)) - 2
     own, theirs = ((1,) * (rank + 2 - len(s)) + s[:-2] for s in (x.shape, packed.shape))
-    # The vectors of all last axes that share a matrix are one product, which reads it once.
+    # Along the last axes that share one matrix, all vectors form one product, which reads it once.
     kept = max((axis + 1 for axis in range(rank) if theirs[axis] != 1), default=0)
     batch, shared = list(own[:kept]), (*own[kept:], x.shape[-2])
     group = 1

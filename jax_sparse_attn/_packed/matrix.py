@@ -43,7 +43,7 @@ class PackedMatrix:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """That of the matrix that was packed."""
+        """The dtype of the matrix that was packed."""
         return jnp.dtype(self._dtype)
 
     @property

@@ -23,10 +23,10 @@ def prune(w: ArrayLike, sparsity: float) -> jax.Array:
     Returns:
       `[..., N, K]`. Gradients reach the entries that stay.
     """
-    matrices, share = checked_matrices(w, DTYPES), python_number("sparsity", sparsity)
-    if not 0 <= share <= 1:
-        raise ValueError(f"sparsity must be from 0 to 1, got {share}")
-    count = round(share * math.prod(matrices.shape[-2:]))
+    matrices, fraction = checked_matrices(w, DTYPES), python_number("sparsity", sparsity)
+    if not 0 <= fraction <= 1:
+        raise ValueError(f"sparsity must be from 0 to 1, got {fraction}")
+    count = round(fraction * math.prod(matrices.shape[-2:]))
     return _without_smallest(matrices, count) if count else matrices
 
 

@@ -80,7 +80,7 @@ class BlockPattern(Pattern):
     ) -> "BlockPattern":
         """The blocks where `layout` `[..., Qb, Kb]` is nonzero.
 
-        `mask` cuts the pairs inside them; a block that it empties is still stored. `shape` is
+        `mask` drops pairs inside them; a block that it empties is still stored. `shape` is
         `(T, S)`, by default `(Qb * bq, Kb * bk)`, and may end inside the last blocks.
 
         With a traced layout, or `dynamic=True`, the value layout has all `Qb * Kb` blocks, and
@@ -172,12 +172,12 @@ def from_stored(
     block_rows, blocks, rules = entry_rows(lists), [], []
     for index in np.ndindex(batch_shape):
         rows, columns = block_rows[index], lists.indices[index]
-        is_cut = np.zeros(len(rows), bool) if bits is None else bits.slots[index] >= 0
-        whole, cut = (rows >= 0) & ~is_cut, (rows >= 0) & is_cut
+        has_bits = np.zeros(len(rows), bool) if bits is None else bits.slots[index] >= 0
+        whole, partial = (rows >= 0) & ~has_bits, (rows >= 0) & has_bits
         rule: Mask = Blocks(rows[whole], columns[whole], grid, block_size)
-        if bits is not None and cut.any():
-            slots, table = bits.slots[index][cut], bits.table[index].view(np.uint8)
-            rule |= partial_blocks(rows[cut], columns[cut], slots, table, shape, block_size)
+        if bits is not None and partial.any():
+            slots, table = bits.slots[index][partial], bits.table[index].view(np.uint8)
+            rule |= partial_blocks(rows[partial], columns[partial], slots, table, shape, block_size)
         blocks.append(np.stack([rows, columns], axis=-1)[rows >= 0])
         rules.append(rule)
     joined = stack(rules, batch_shape)
@@ -212,7 +212,7 @@ def _build(
     bits = None if whole_blocks else stacked_bits(tiles, blocks, shape, block_size)
     lists = from_row_major(blocks, tiles.batch_shape, block_grid(shape, block_size)[0])
     stored = plan_rows(lists, shape, block_size, bits)
-    # Rows would pay for every pair of a block, kept or not.
+    # The row kernels would pay for every pair of a partial block, kept or not.
     plan = plan_beside(tiles, shape, stored if bits is None else None, rule)
     # Hints are static, so where they are of no use they would only make jit trace again.
     hints = write_hints(rule, shape) if plan.shortcuts.subplans else None
@@ -250,7 +250,7 @@ def _from_dynamic_layout(
     columns = xp.broadcast_to(xp.arange(grid[1], dtype=np.int32), kept.shape)
     lists = evenly_spaced(xp.where(kept, columns, np.int32(-1)))
     stored = replace(dynamic_rows(lists, shape, block_size, grid[1]), bits=bits)
-    # Rows would step over every block that is not there.
+    # The row kernels would step over every absent block, so the fill is given as 1 to favour tiles.
     plan = Plan(tiles, stored, estimated_fill(1, block_size), rows_mask_tiles=True)
     # Axes that come from the mask alone broadcast as a mask's do.
     unclear_axes = may_be_unclear and (math.prod(given_axes) > 1 or math.prod(kept.shape[:-2]) == 1)
@@ -276,7 +276,7 @@ def _checked_indices(indices: ArrayLike, grid: Shape, dynamic: bool) -> Any:
 
 
 def _without_repeats(lists: Any) -> Any:
-    """-1 in place of what a list has already named."""
+    """Puts -1 in place of each index that its list has already named."""
     if is_traced(lists):
         return jnp.where(_is_repeat(lists), -1, lists)
     which_list = np.arange(lists.size) // max(lists.shape[-1], 1)

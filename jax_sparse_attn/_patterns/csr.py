@@ -131,7 +131,7 @@ class CSRPattern(Pattern):
 
     @property
     def indices(self) -> jax.Array:
-        """int32 `[..., nnz]`: the keys, query by query, or -1.
+        """int32 `[..., nnz]`: the keys, query by query, with -1 for padding.
 
         After `from_coo` this is not the order of the values: `coords()` gives that.
         """

@@ -28,7 +28,7 @@ def register_for_export(node: type) -> None:
 
 
 def _restored(value: Any) -> Any:
-    """JSON turns tuples into lists. The only ones of three floats are Fills."""
+    """Undoes JSON's turning tuples into lists. Only a Fill is a list of exactly three floats."""
     if not isinstance(value, list):
         return value
     is_fill = len(value) == len(Fill._fields) and all(isinstance(x, float) for x in value)

@@ -10,7 +10,7 @@ from .._plans.rows import aligned_empty, array_module
 
 
 def integers(name: str, value: Any) -> Any:
-    """A NumPy array, or a tracer."""
+    """`value` as a NumPy array or a tracer, checked to hold integers."""
     array = jnp.asarray(value) if is_traced(value) else integer_array(name, value)
     if not jnp.issubdtype(array.dtype, np.integer):
         raise TypeError(f"{name} must hold integers, got dtype {array.dtype}")
@@ -52,7 +52,7 @@ def require_in_range(name: str, indices: np.ndarray, count: int, what: str, more
 
 
 def saturate(values: Any) -> Any:
-    """To int32, without wrapping a large value back into range."""
+    """Converts to int32 by clipping, so that a large value cannot wrap back into range."""
     held, wanted = np.iinfo(values.dtype), np.iinfo(np.int32)
     bounds = np.array([max(held.min, wanted.min), min(held.max, wanted.max)], values.dtype)
     return values.clip(*bounds).astype(np.int32)

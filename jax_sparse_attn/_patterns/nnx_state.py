@@ -1,8 +1,9 @@
 """Lets a Flax NNX module hold a pattern as a plain attribute, with no plan in its state.
 
-NNX takes every array of a pytree for state, and a checkpoint of a plan would not outlive the
-kernels. So it is given another view: a dynamic pattern's lists are state, and the rest is static.
-Flax is optional and slow to import, so it is told this when the user imports it.
+NNX takes every array of a pytree for state, but a plan's format changes with the kernels, so it
+must not enter a checkpoint. NNX is given another view: a dynamic pattern's lists are state, and the
+rest is static. Flax is optional and slow to import, so the view is registered only once the user
+imports it.
 """
 
 import sys
@@ -23,7 +24,7 @@ from .top_k import TopKPattern
 from .union import PatternUnion
 
 _NNX = "flax.nnx"
-# By their paths in a pattern's contents. The names are those of a saved file.
+# The leaves that are state, by their paths in a pattern's contents. The names are a saved file's.
 _LISTS = {
     ".stored.by_query.offsets": "indptr",
     ".stored.by_query.indices": "indices",
@@ -35,7 +36,7 @@ _LISTS = {
 @dataclass(frozen=True)
 class _Static:
     tree: Any
-    leaves: tuple[Any, ...]  # a name in place of each that is in the state
+    leaves: tuple[Any, ...]  # with a name in place of each leaf that is in the state
 
     def __hash__(self) -> int:
         return hash(self.tree)
@@ -83,7 +84,7 @@ def _register(nnx: ModuleType) -> None:
         return
 
     def flatten(pattern: Pattern) -> tuple[list[tuple[str, Any]], _Static]:
-        """Unmarked, the shapes that eval_shape leaves in place of arrays would count as static."""
+        """Marks leaves as data, or the shapes that eval_shape puts there would count as static."""
         items, static = _flatten(pattern)
         return [(name, graphs.DataElem(leaf)) for name, leaf in items], static
 
@@ -94,7 +95,7 @@ def _register(nnx: ModuleType) -> None:
 
 
 class _RegisterOnImport:
-    """A finder for `sys.meta_path`, which changes nothing but what follows NNX's own import."""
+    """A finder for `sys.meta_path` that only calls `_register` once NNX has been imported."""
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         if name != _NNX or (spec := PathFinder.find_spec(name, path, target)) is None:

@@ -35,7 +35,7 @@ class Contents:
     rows_mask_tiles: bool = field(metadata={"static": True})
     # n, if the pattern was made from lists of n indices.
     list_length: int | None = field(metadata={"static": True})
-    # Whether it was made from arrays whose leading axes are as often examples as heads.
+    # Whether it was made from arrays whose leading axes could mean either examples or heads.
     unclear_axes: bool = field(metadata={"static": True})
     # For `save`, if the plan reorders tokens: the terms of the rule, from `write_hints`.
     hints: str | None = field(metadata={"static": True})
@@ -142,9 +142,9 @@ class Pattern(ABC):
 
     @property
     def _plan_with_places(self) -> Plan:
-        """One in which a pair's place in the value layout can be found.
+        """A plan from which kernels can find each pair's place in the value layout.
 
-        Tiles find it in a table of all blocks, which would be too large for small ones.
+        Tiles find it in a table of all blocks, which would be too large for small blocks.
         """
         if math.prod(self._stored.block) < 64:
             return Plan(None, self._stored)
@@ -175,8 +175,8 @@ class Pattern(ABC):
         else:
             whole: Any = self if traced else jax.device_get(self)
             kept = whole._grouped.count_pairs()
-        share = kept / float(max(math.prod(self.batch_shape + self.shape), 1))
-        return share if traced else float(share)
+        density = kept / float(max(math.prod(self.batch_shape + self.shape), 1))
+        return density if traced else float(density)
 
     def coords(self) -> tuple[jax.Array, jax.Array]:
         """Rows and columns, int32 `[*batch_shape, *value layout]`; -1 where nothing is kept."""
@@ -187,7 +187,7 @@ class Pattern(ABC):
     def plot(self, axes: Any = None, *, index: int | tuple[int, ...] | None = None) -> Any:
         """Draws a `[T, S]` matrix, on the matplotlib `axes` or on new ones, and returns those.
 
-        Past 512 tokens, a pixel shows the share kept in a square of pairs. `index` picks among the
+        Past 512 tokens, a pixel shows the density in a square of pairs. `index` picks among the
         leading axes; by default the first matrix is drawn.
         """
         if is_traced(self):

@@ -14,7 +14,7 @@ _PAIRS_AT_ONCE = 2**22
 
 
 def kept_shares(stored: RowPlan) -> tuple[np.ndarray, int]:
-    """The share of pairs kept in each square of a concrete matrix, and the squares' side."""
+    """The density in each square of a concrete matrix, and the squares' side."""
     side = 1 << (math.ceil(max(*stored.shape, 1) / _MOST_PIXELS) - 1).bit_length()
     sizes = [np.minimum(n - np.arange(0, n, side), side) for n in stored.shape]
     (height, width), block_rows = stored.block, entry_rows(stored.by_query)
@@ -30,11 +30,11 @@ def kept_shares(stored: RowPlan) -> tuple[np.ndarray, int]:
         np.add.at(counts, (top, left), pairs_in_entries(stored)[entries])
     else:
         step = _PAIRS_AT_ONCE // (height * width)
-        for part in (slice(start, start + step) for start in range(0, len(entries), step)):
-            kept = _kept(stored, block_rows, entries[part])
+        for some in (slice(start, start + step) for start in range(0, len(entries), step)):
+            kept = _kept(stored, block_rows, entries[some])
             cells = kept.reshape(-1, down, height // down, across, width // across).sum(axis=(2, 4))
-            rows = top[part, None, None] + np.arange(down)[:, None]
-            np.add.at(counts, (rows, left[part, None, None] + np.arange(across)), cells)
+            rows = top[some, None, None] + np.arange(down)[:, None]
+            np.add.at(counts, (rows, left[some, None, None] + np.arange(across)), cells)
     return counts[: len(sizes[0]), : len(sizes[1])] / np.outer(*sizes), side
 
 
@@ -55,13 +55,13 @@ def draw(stored: RowPlan, axes: Any) -> Any:
         from matplotlib import colors, pyplot
     except ImportError as error:
         raise ImportError("plot needs matplotlib: install jax_sparse_attn[plot]") from error
-    shares, side = kept_shares(stored)
+    densities, side = kept_shares(stored)
     axes = pyplot.subplots()[1] if axes is None else axes
-    if shares.size:
-        # By the square root, or thinly spread pairs would not show.
-        norm = colors.PowerNorm(0.5, 0, shares.max() or 1)
-        extent = 0, side * shares.shape[1], side * shares.shape[0], 0
-        axes.imshow(shares, cmap="Blues", norm=norm, extent=extent)
+    if densities.size:
+        # Shaded by the square root, since thinly spread pairs would not show otherwise.
+        norm = colors.PowerNorm(0.5, 0, densities.max() or 1)
+        extent = 0, side * densities.shape[1], side * densities.shape[0], 0
+        axes.imshow(densities, cmap="Blues", norm=norm, extent=extent)
         axes.set(xlim=(0, stored.shape[1]), ylim=(stored.shape[0], 0))
     axes.set(xlabel="key", ylabel="query")
     return axes

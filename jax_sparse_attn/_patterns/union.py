@@ -41,7 +41,7 @@ class PatternUnion:
 
     @property
     def _sides(self) -> list[Any]:
-        """Each gives up the pairs of those before it, so those quickest to look up come first."""
+        """The sides in the order they run. Each searches those before it, so the quickest lead."""
 
         def cost(pattern: Any) -> tuple[bool, bool, int]:
             contents = pattern._contents

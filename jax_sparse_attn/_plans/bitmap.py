@@ -25,7 +25,7 @@ class Bitmap:
 
     @staticmethod
     def of(kept: Any) -> "Bitmap":
-        """From bool `[..., N, K]`, on the host or traced."""
+        """The bitmap of bool `kept` `[..., N, K]`, which may be on the host or traced."""
         xp, (*leading, rows, columns) = array_module(kept), kept.shape
         chunks, unchanged = -(-columns // CHUNK), [(0, 0)] * (kept.ndim - 1)
         padded = xp.pad(kept, [*unchanged, (0, chunks * CHUNK - columns)])

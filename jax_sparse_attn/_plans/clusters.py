@@ -1,7 +1,7 @@
 """Orders a graph's queries and keys into compact clusters, whose edges fill few tiles.
 
 Each node gets a few coordinates: its distances from landmarks, by breadth-first search, averaged
-over its neighbours. Recursive inertial bisection then cuts the nodes into tiles. Queries and keys
+over its neighbours. Recursive inertial bisection then sorts the nodes into tiles. Queries and keys
 are the two sides of a bipartite graph, so the matrix need be neither symmetric nor square.
 """
 
@@ -19,36 +19,36 @@ Points = NDArray[np.floating[Any]]  # [nodes, coordinates]
 
 _PROBES = 64
 _LANDMARKS = 8
-# A graph that is much longer than wide needs no more, and each of its searches takes many hops.
+# A graph much longer than it is wide needs fewer landmarks, and each search takes many hops.
 _LANDMARKS_IF_THIN = 3
 # How many of each node's edges are sampled: for the searches, and for each round of averaging.
 _EDGES_SEARCHED, _EDGES_AVERAGED = 4, (8, 128)
 # A node with this many times the mean degree is a hub. Through it, all nodes would seem close.
 _HUB = 8
-# So many of a cluster's nodes choose the direction of its cut.
-_NODES_FOR_A_CUT = 128
-# Bisection goes on within a tile, since the CPU's kernels skip its empty parts.
+# This many of a cluster's nodes are sampled to choose the axis along which it is bisected.
+_NODES_FOR_AN_AXIS = 128
+# Bisection goes on within a tile, since the CPU's kernels skip a tile's empty cells.
 _SMALLEST_CLUSTER = 16
 
 
 def shared_keys(by_query: RowLists, by_key: RowLists) -> float:
-    """Where two queries share a key, about what share of one's other keys the other has too.
+    """For two queries that share a key, estimates the fraction of one's other keys that both have.
 
     It is near a half on a mesh, and the density in a random graph.
     """
-    rng, shares = np.random.default_rng(0), []
+    rng, fractions = np.random.default_rng(0), []
     edges = rng.integers(by_key.offsets[-1], size=_PROBES)
     keys = by_key.offsets.searchsorted(edges, "right") - 1
     siblings = rng.integers(by_key.offsets[keys], by_key.offsets[keys + 1])
     for pair in by_key.indices[np.stack([edges, siblings], axis=1)[edges != siblings]]:
         owners, listed = entries_of(by_query, pair)
         in_both = np.count_nonzero(np.diff(np.sort(listed)) == 0)
-        shares.append((in_both - 1) / max(int(owners.searchsorted(1)) - 1, 1))
-    return float(np.mean(shares)) if shares else 0.0
+        fractions.append((in_both - 1) / max(int(owners.searchsorted(1)) - 1, 1))
+    return float(np.mean(fractions)) if fractions else 0.0
 
 
 def clustered_orders(by_query: RowLists, by_key: RowLists) -> Orders:
-    """Of one matrix. Its samples have a fixed seed, so equal lists get equal orders."""
+    """The orders for one matrix. Sampling has a fixed seed, so equal lists get equal orders."""
     rng = np.random.default_rng(0)
     sides = queries, keys = _Side(by_query, 0), _Side(by_key, len(by_query.offsets) - 1)
     both_ways = (queries, keys), (keys, queries)
@@ -67,26 +67,26 @@ def clustered_orders(by_query: RowLists, by_key: RowLists) -> Orders:
 
 
 class _Side:
-    """The queries or the keys, as the nodes from `first` on."""
+    """One side of the bipartite graph, the queries or the keys, numbered from `first` on."""
 
     def __init__(self, lists: RowLists, first: int) -> None:
         self._lists, self._first, self._degrees = lists, first, np.diff(lists.offsets)
         self._mean_degree = self._degrees[self._degrees > 0].mean()
-        # The last one is for padding.
+        # The appended False is what padding, index -1, looks up.
         self._is_usable = np.append(
             (self._degrees > 0) & (self._degrees <= _HUB * self._mean_degree), False
         )
         self.nodes = first + np.arange(len(self._degrees))
 
     def sample(self, other: "_Side", nodes: Ints, count: int, rng: np.random.Generator) -> Ints:
-        """`[count, nodes]`: neighbours from all along each list, or else the node itself."""
-        block_rows = nodes - self._first
-        strides = self._degrees[block_rows] / count
-        firsts = self._lists.offsets[block_rows] + strides * rng.random(len(block_rows))
+        """`[count, nodes]`: neighbours from all along each list, or the node itself if unusable."""
+        rows = nodes - self._first
+        strides = self._degrees[rows] / count
+        firsts = self._lists.offsets[rows] + strides * rng.random(len(rows))
         # Node by node, so that the lists are read in order.
         entries = (firsts[:, None] + strides[:, None] * np.arange(count)).astype(np.intp)
         found = self._lists.indices.take(entries, mode="clip").T.astype(np.intp, order="C")
-        is_usable = self._is_usable[block_rows] & other._is_usable.take(found)
+        is_usable = self._is_usable[rows] & other._is_usable.take(found)
         return np.where(is_usable, other._first + found, nodes)
 
     def average(self, other: "_Side", points: Points, most: int, rng: np.random.Generator) -> None:
@@ -99,7 +99,7 @@ class _Side:
 
 
 def _undirected(ends: Ints) -> RowLists:
-    """From each node's neighbours `[n, nodes]`, without loops."""
+    """The undirected graph, without loops, in which node x has the neighbours `ends[:, x]`."""
     starts = np.broadcast_to(np.arange(ends.shape[1]), ends.shape)
     edges = np.stack([starts[starts != ends], ends[starts != ends]], dtype=np.int32)
     return compress(edges.ravel(), edges[::-1].ravel(), ends.shape[1])
@@ -120,7 +120,7 @@ def _components(graph: RowLists) -> Ints:
 
 
 def _landmark_distances(graph: RowLists, components: Ints) -> Points:
-    """Each component's next landmark is its farthest node from the earlier ones."""
+    """`[nodes, landmarks]`. A component's next landmark is its node farthest from all earlier."""
     nodes = np.arange(len(components))
     roots = np.flatnonzero(components == nodes)
     distances = [nearest := _distances(graph, roots)]
@@ -134,7 +134,7 @@ def _landmark_distances(graph: RowLists, components: Ints) -> Points:
 
 
 def _distances(graph: RowLists, frontier: Ints) -> Ints:
-    """In hops from the nearest of these nodes, by breadth-first search."""
+    """Each node's distance in hops from the nearest node of `frontier`, by breadth-first search."""
     distances, hops = np.full(len(graph.offsets) - 1, -1), 0
     while len(frontier):
         distances[frontier], hops = hops, hops + 1
@@ -147,28 +147,28 @@ def _distances(graph: RowLists, frontier: Ints) -> Ints:
 
 
 def _bisect(points: Points, groups: Ints) -> Ints:
-    """The nodes group by group. Each is halved again and again, at the edge of a tile if it can."""
+    """Orders the nodes by group, and bisects each group recursively, at a tile's edge if it can."""
     order = np.argsort(groups, kind="stable")
     bounds = np.flatnonzero(np.diff(groups[order], prepend=-1, append=-1))
     while True:
         starts, stops = bounds[:-1], bounds[1:]
         unit = np.where(starts // TILE < (stops - 1) // TILE, TILE, _SMALLEST_CLUSTER)
-        cuts = (starts + stops + unit) // (2 * unit) * unit
-        if not (is_cut := (starts < cuts) & (cuts < stops)).any():
+        middles = (starts + stops + unit) // (2 * unit) * unit
+        if not (is_split := (starts < middles) & (middles < stops)).any():
             return order
-        starts, sizes = starts[is_cut], (stops - starts)[is_cut]
-        count = min(int(sizes.mean()), _NODES_FOR_A_CUT)
+        starts, sizes = starts[is_split], (stops - starts)[is_split]
+        count = min(int(sizes.mean()), _NODES_FOR_AN_AXIS)
         sample = order[starts[:, None] + np.arange(count) * sizes[:, None] // count]
         axes = _principal_axes(points.take(sample, axis=0))
         cluster, places = expand_ranges(starts, sizes)
         nodes = order[places]
         along = np.einsum("nc,nc->n", points.take(nodes, axis=0), axes.take(cluster, axis=0))
         order[places] = nodes[np.argsort(cluster * (float(np.ptp(along)) + 1) + along)]
-        bounds = np.sort(np.concatenate([bounds, cuts[is_cut]]))
+        bounds = np.sort(np.concatenate([bounds, middles[is_split]]))
 
 
 def _principal_axes(clusters: Points) -> Points:
-    """Of `[clusters, nodes, coordinates]`: all that is left in a high power of the covariance."""
+    """The principal axis of each of `[clusters, nodes, coordinates]`, by power iteration."""
     centred = clusters - clusters.mean(axis=1, keepdims=True)
     power = centred.mT @ centred
     for _ in range(4):

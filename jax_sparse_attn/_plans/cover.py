@@ -30,7 +30,7 @@ class Cover:
 
 
 def cover(mask: Mask, shape: Shape) -> Cover:
-    """Quarters the matrix until each piece is uniform. `mask` is unbatched."""
+    """Quarters the matrix until each box is uniform or one tile. `mask` is unbatched."""
     grid = block_grid(shape, (TILE, TILE))
     origin = np.zeros(1 if min(shape) else 0, np.int64)
     pending = [Boxes(origin, origin, TILE << max(max(grid) - 1, 0).bit_length(), shape)]

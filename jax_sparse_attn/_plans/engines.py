@@ -1,8 +1,9 @@
 """Plans a concrete pattern for tiles, for rows, or for both.
 
-A tile costs the same however few of its pairs are kept, and a row costs its pairs. So the two
-engines meet at one fill, which depends on the platform, the dtype and the head size. A pattern that
-may be on either side of it carries both plans, and the route picks.
+A pattern's *fill* is its density within the tiles that it touches. A tile costs the same however
+few of its pairs are kept, and a row costs its pairs. So the two engines break even at one fill,
+which depends on the platform, the dtype and the head size. A pattern that may be on either side of
+it carries both plans, and the route picks.
 """
 
 import functools
@@ -26,14 +27,14 @@ from .shortcuts import FEWEST_TILES, WORTHWHILE, Shortcuts, find_shortcuts, shor
 from .tile_blocks import touched_blocks
 from .tiles import TilePlan, plan_tiles, reshape_leading
 
-# Where forward with backward costs the same on both engines, from `benchmarks.engines`.
+# The fill at which forward plus backward costs the same on both engines, from `benchmarks.engines`.
 _EVEN_FILL_GPU_16_BITS = {32: 0.034, 64: 0.023, 128: 0.018, 256: 0.024}  # by head size
 _EVEN_FILL_GPU_WIDE = 0.28
 _EVEN_FILL_CPU = 0.09  # a little lower, since rows lose more once the keys leave the cache
 
-# The CPU's tile kernels skip each subplan of this many queries by keys that keeps nothing.
+# The CPU's tile kernels skip each cell of this many queries by keys that keeps nothing.
 _CPU_CELL = (16, 8)
-# Whatever they skip, a tile takes this share of a whole one's time.
+# However many cells they skip, a tile takes this fraction of a full tile's time.
 _CPU_TILE_OVERHEAD = 0.2
 # Listing a rule's pairs takes about a second for every 2^22, so there are limits: where every
 # device would use the list, and where only some would.
@@ -43,11 +44,11 @@ _PLANNING = "planning %.200r for lengths %s"
 
 
 class Fill(NamedTuple):
-    """The share of pairs kept in the touched tiles, and in the touched cells."""
+    """The density of kept pairs within the touched tiles, and within the touched cells."""
 
     of_tiles: float
     of_cells: float
-    of_keys: float = 0.0  # `of_tiles`, without the rows that a matrix lower than a tile lacks
+    of_keys: float = 0.0  # `of_tiles`, not counting the padding under fewer than TILE queries
 
     def suits_tiles(self, platform: str | None, dtype: Any, head_size: int) -> bool:
         if platform != "cuda":
@@ -58,7 +59,7 @@ class Fill(NamedTuple):
 
     @property
     def on_cpu(self) -> float:
-        """That of tiles with no empty cell which take a CPU as long."""
+        """The fill at which tiles with no empty cell would cost a CPU as much for each pair."""
         return 1 / (_CPU_TILE_OVERHEAD / self.of_tiles + (1 - _CPU_TILE_OVERHEAD) / self.of_cells)
 
     def verdicts(self) -> list[bool]:
@@ -71,12 +72,12 @@ class Fill(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Plan:
-    """At least one of the two, with the same leading axes. With no fill, tiles come first."""
+    """Has tiles, rows or both, with the same leading axes. With no `fill`, tiles are preferred."""
 
     tiles: TilePlan | None
     rows: RowPlan | None
     fill: Fill | None = field(default=None, metadata={"static": True})
-    # For a dynamic block pattern: the tiles, or all if there are none, are cut to the rows' blocks.
+    # For a dynamic block pattern: the blocks in `rows` mask `tiles`, or all tiles if that is None.
     rows_mask_tiles: bool = field(default=False, metadata={"static": True})
     shortcuts: Shortcuts = field(default_factory=Shortcuts)
 
@@ -112,10 +113,10 @@ def cached_tiles(mask: Mask, shape: Shape) -> Plan:
         return Plan(plan_tiles(mask, shape), None)
 
 
-def estimated_fill(share: float, block: Shape) -> Fill:
-    """For blocks that are not known yet, and keep this share of all pairs."""
-    of_tiles = max(share, min(block[0], TILE) * min(block[1], TILE) / TILE**2)
-    return Fill(of_tiles, max(share, min(block[0] / _CPU_CELL[0], 1)))
+def estimated_fill(density: float, block: Shape) -> Fill:
+    """The fill of blocks that are not known yet, and keep this fraction of all pairs."""
+    of_tiles = max(density, min(block[0], TILE) * min(block[1], TILE) / TILE**2)
+    return Fill(of_tiles, max(density, min(block[0] / _CPU_CELL[0], 1)))
 
 
 def plan_beside(
@@ -125,8 +126,9 @@ def plan_beside(
     mask: Mask | None = None,
     clusters: Reordering | None = None,
 ) -> Plan:
-    """Keeps what some device would use. Without `rows`, lists the pairs if there are few enough.
+    """A plan with `tiles`, `rows` or both: whichever some device would use.
 
+    Without `rows`, it lists the pairs of the tiles, if there are few enough.
     `mask` is the rule that the tiles came from, whose structure may show a better order of tokens.
     A graph has `clusters` instead.
     """
@@ -134,15 +136,15 @@ def plan_beside(
     if clusters and clusters.fill_on_cpu and WORTHWHILE * clusters.fill_on_cpu < fill.on_cpu:
         clusters = clusters._replace(fill_on_cpu=0.0)
     shortcuts = find_shortcuts(tiles, shape, pairs, mask, clusters)
-    places = fill.verdicts()
-    places[0] |= fill.of_keys >= 0.5
-    limit = _MOST_PAIRS_LISTED_IN_CASE if any(places) else _MOST_PAIRS_LISTED
-    if all(places) or (rows is None and pairs > limit):
+    tiles_suit = fill.verdicts()
+    tiles_suit[0] |= fill.of_keys >= 0.5
+    limit = _MOST_PAIRS_LISTED_IN_CASE if any(tiles_suit) else _MOST_PAIRS_LISTED
+    if all(tiles_suit) or (rows is None and pairs > limit):
         return Plan(tiles, None, shortcuts=shortcuts)
     if rows is None:
         matrices = [touched_blocks(lists, shape, (1, 1)) for lists in tiles.matrices()]
         rows = plan_rows(from_row_major(matrices, tiles.batch_shape, shape[0]), shape)
-    if any(places):
+    if any(tiles_suit):
         return Plan(tiles, rows, fill, shortcuts=shortcuts)
     return Plan(None, rows, shortcuts=shortcuts)
 
@@ -157,7 +159,7 @@ def plan_entries(rows: RowPlan) -> Plan:
     most = min(int(pairs / TILE**2 / min(_EVEN_FILL_GPU_16_BITS.values())), MOST_BIT_MASKS)
     count = count_tiles(rows, most)
     cost = min(count, most) + math.prod(rows.batch_shape) * -(-rows.shape[0] // TILE)
-    # One block row of queries is decoding, which GQA packing and split-K serve in the keys' own order.
+    # Up to a tile of queries is decoding, which GQA packing and split-K serve in the keys' order.
     may_reorder = cost >= FEWEST_TILES and rows.shape[0] > TILE
     clusters = clustered_subplan(rows, pairs, WORTHWHILE * cost) if may_reorder else None
     if clusters is not None:

@@ -20,18 +20,18 @@ _MOST_BLOCK_ROWS_PER_STEP = 64
 
 
 class _Step(NamedTuple):
-    """Some whole block rows. Rows and tiles count from the first of them, row by row."""
+    """A few whole block rows. `touched`, `tiles` and `rows` count from the first, row by row."""
 
     first_block_row: int
     touched: Ints
-    # For each entry.
+    # Each entry's tile, row and column.
     tiles: Ints
     rows: Ints
     columns: Ints
 
 
 def count_tiles(plan: RowPlan, most: int) -> int:
-    """In all matrices, with the tokens in their own order. It stops once it is past `most`."""
+    """The touched tiles of all matrices, without reordering. Counting stops past `most`."""
     count = 0
     for step in (step for lists in plan.matrices() for step in _steps(lists, plan, None)):
         if (count := count + len(step.touched)) > most:
@@ -40,7 +40,7 @@ def count_tiles(plan: RowPlan, most: int) -> int:
 
 
 def plan_entry_tiles(plan: RowPlan, most: int, orders: Orders | None = None) -> TilePlan | None:
-    """For matrices in which no pair repeats. None if they touch more than `most` tiles."""
+    """The tile plan of lists with no repeated pair. None if they touch more than `most` tiles."""
     grid, count, matrices = block_grid(plan.shape, (TILE, TILE)), 0, []
     for lists in plan.matrices():
         catalogue, found = Catalogue(), [np.empty((2, 0), np.int64)]

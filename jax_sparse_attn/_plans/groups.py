@@ -17,8 +17,8 @@ ENTRIES_AT_ONCE = 2**22
 class GroupedLists:
     """Both arrays have the pattern's leading axes."""
 
-    lists: Any  # int32 [..., C, n]: keys, or -1
-    groups: Any  # int32 [..., T]: each query's list, or -1
+    lists: Any  # int32 [..., C, n]: keys, or -1 for padding
+    groups: Any  # int32 [..., T]: each query's list, or -1 for none
     num_keys: int = field(metadata={"static": True})
 
     def by_query(self) -> Any:

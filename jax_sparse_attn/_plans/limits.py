@@ -1,12 +1,12 @@
-"""How large a plan may grow. Each is checked before its memory is taken."""
+"""How large a plan may grow. Each limit is for one matrix, and is checked before allocating."""
 
-# In one matrix. A bit mask takes 2 KiB by query, and as much by key.
+# A bit mask takes 2 KiB by query, and as much by key.
 MOST_BIT_MASKS = 2**18
-# Runs of equal tiles along the block rows of one matrix, before neighbours are joined.
+# Runs of equal tiles along the block rows, before neighbours are joined.
 MOST_RUNS = 2**25
-# In one matrix, under keywords that drop pairs: those number the tiles in 32 bits.
+# Applies under keywords that drop pairs, which number the tiles in 32 bits.
 MOST_TILES = 2**31 - 2**10
-# Pairs or blocks that are listed from a mask, in one matrix. Each takes about 80 bytes meanwhile.
+# Pairs or blocks that are listed from a mask. Each takes about 80 bytes while it is being listed.
 MOST_LISTED = 2**26
 
 

@@ -1,4 +1,4 @@
-"""Cuts up the rows and columns of tiles, such as global tokens', that would set a GPU's time."""
+"""Splits into chunks the long block rows, such as global tokens', that would set a GPU's time."""
 
 import jax
 import numpy as np
@@ -11,9 +11,9 @@ from .tile_blocks import runs_of
 from .tiles import TileLists, block_row_lengths, lists_of_squares, stack_lists
 
 _SHORTEST_CHUNK = 16
-# A chunk is this many average block rows long, and a block row is cut from two chunks on.
+# A chunk is this many average block rows long. A block row of two chunks or more is split.
 _AVERAGE_BLOCK_ROWS = 4
-# Chunks are planned tile by tile.
+# Chunks are planned tile by tile, so larger plans are not split.
 _MOST_TILES = 2**22
 
 
@@ -46,15 +46,17 @@ def split_long_rows(subplan: Subplan, shape: Shape) -> Split | None:
         lambda x: np.broadcast_to(x, plan.batch_shape + x.shape),
         (rows.order(subplan.queries, shape[0]), columns.order(subplan.keys, shape[1])),
     )
-    shares = [
+    fractions = [
         float(x.max() * matrices / total) if len(side.heavy) else 0.0
         for x, side in zip(longest, (rows, columns), strict=True)
     ]
-    return Split(Subplan(stack_lists([*both], plan.batch_shape), *orders), (shares[0], shares[1]))
+    return Split(
+        Subplan(stack_lists([*both], plan.batch_shape), *orders), (fractions[0], fractions[1])
+    )
 
 
 class _Chunks:
-    """One axis. Each heavy block row keeps its first chunk, and the others become further block rows."""
+    """The split of one axis. A heavy block row keeps its first chunk; the rest are appended."""
 
     def __init__(self, lengths: Ints, others: int, chunk: int) -> None:
         self.heavy = np.flatnonzero(lengths >= 2 * chunk)
@@ -69,7 +71,7 @@ class _Chunks:
         )
 
     def order(self, before: Order | None, length: int) -> Order | None:
-        """Of tokens that were in the order `before`."""
+        """The order after the split, for tokens that were in the order `before`."""
         if not len(self.heavy):
             return before
         tokens = np.arange(length) if before is None else before.addresses[0].clip(-1)

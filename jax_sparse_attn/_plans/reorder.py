@@ -1,4 +1,4 @@
-"""Puts tokens in an order that fills tiles: for each disjoint subplan of a mask, or for a graph.
+"""Puts tokens in an order that fills tiles: one for each term of a mask, or one for a graph.
 
 Costs are in the time of one tile on a GPU, in 16 bits.
 """
@@ -26,10 +26,10 @@ from .subplans import Order, Subplan
 from .tile_blocks import runs_of
 from .tiles import TilePlan, plan_tiles, tile_cost
 
-# For each block row: to load it by address, and to join its result with an earlier one.
+# The cost for each block row: to load it by address, and to merge its result with an earlier one.
 _GATHER_COST, _MERGE_COST = 0.5, 1.5
-# A tile whose tokens come row by row, by cp.async, over one that TMA loads. It is a cautious guess,
-# which `benchmarks.engines` can measure.
+# The cost of a tile whose tokens come row by row, by cp.async, where one that TMA loads costs 1.
+# It is a cautious guess, which `benchmarks.engines` can measure.
 _IRREGULAR_TILE_COST = 1.5
 # A reordered mask is evaluated pair by pair, at about 10,000 tiles a second.
 _MOST_TILES_EVALUATED = 2**17
@@ -42,7 +42,7 @@ class Reordering(NamedTuple):
 
 
 def reordered_subplans(mask: Mask, tiles: TilePlan, shape: Shape) -> Reordering | None:
-    """Of an unbatched mask whose plan is `tiles`."""
+    """Disjoint subplans of an unbatched mask whose plan is `tiles`, or None if no order helps."""
     terms, moved, unmoved = mask._terms(), [], []
     for term in terms:
         layout = term._layout(shape)
@@ -74,7 +74,7 @@ def reordered_subplans(mask: Mask, tiles: TilePlan, shape: Shape) -> Reordering 
 
 
 def clustered_subplan(rows: RowPlan, pairs: int, limit: float) -> Reordering | None:
-    """Of lists of so many distinct single pairs, if it costs no more than `limit`.
+    """One subplan in clustered order, for `pairs` distinct pairs. None if it costs over `limit`.
 
     All matrices share one order, which is found from the one with most pairs.
     """
@@ -83,7 +83,7 @@ def clustered_subplan(rows: RowPlan, pairs: int, limit: float) -> Reordering | N
     matrices = math.prod(rows.batch_shape)
     for_block_rows = matrices * (-(-rows.shape[0] // TILE) + _GATHER_COST * sum(rows.shape) / TILE)
     most = min(int((limit - for_block_rows) / _IRREGULAR_TILE_COST), MOST_BIT_MASKS)
-    # In any order, a query takes a row of some tile, and tiles are hardly fuller than the share of
+    # In any order, a query takes a row of some tile, and the fill is hardly above the fraction of
     # keys that related queries have in common. That refuses a random graph after a few lists.
     queries = np.count_nonzero(np.diff(rows.by_query.offsets))
     if queries > most * TILE or pairs > most * TILE**2 * shared_keys(*lists):
@@ -113,8 +113,8 @@ def _without_unused(tiles: TilePlan, shape: Shape) -> Layout | None:
     )
     if not len(used[0]) or (len(queries), len(keys)) == shape:
         return None
-    block_rows = -(-len(queries) // TILE) * -(-len(keys) // TILE)
-    return Layout(queries, keys, block_rows, lambda x: x[None], lambda low, *_: low[0] >= 0)
+    num_tiles = -(-len(queries) // TILE) * -(-len(keys) // TILE)
+    return Layout(queries, keys, num_tiles, lambda x: x[None], lambda low, *_: low[0] >= 0)
 
 
 def _used_tokens(tiles: TilePlan, by_key: bool) -> Ints:

@@ -1,4 +1,7 @@
-"""Parts of a concrete plan, in units of whole tiles and blocks. All arrays are NumPy's."""
+"""Selects submatrices of a concrete plan, for a sequence that is split over devices.
+
+Tokens are selected in *units*, which hold whole tiles and whole blocks. All arrays are NumPy's.
+"""
 
 from typing import NamedTuple
 
@@ -17,20 +20,20 @@ _COST_OF_A_GATHERED_PAIR = 50
 
 
 class Spans(NamedTuple):
-    """Each says that a unit of queries meets the units of keys from `first` to before `stop`."""
+    """Each span says that one unit of queries meets the units of keys in `[first, stop)`."""
 
     query: Ints
     first: Ints
     stop: Ints
-    pairs: np.ndarray  # the work in each of those, as pairs on tiles in one matrix
+    pairs: np.ndarray  # the work for each unit of keys, counted as pairs on tiles in one matrix
 
     def where(self, kept: np.ndarray) -> "Spans":
         return Spans(*(x[kept] for x in self))
 
     def causal(self, ahead: int) -> "Spans":
-        """Where the queries stand at most `ahead` units past their rows."""
-        cut = self._replace(stop=np.minimum(self.stop, self.query + ahead + 1))
-        return cut.where(cut.first < cut.stop)
+        """The spans that causality leaves, if queries stand up to `ahead` units past their rows."""
+        clipped = self._replace(stop=np.minimum(self.stop, self.query + ahead + 1))
+        return clipped.where(clipped.first < clipped.stop)
 
 
 def unit_of(plan: Plan) -> int:
@@ -57,9 +60,9 @@ def spans_of(plan: Plan) -> Spans:
 
 
 def select(plan: Plan, queries: Ints, keys: Ints) -> tuple[Plan, Ints | None]:
-    """A plan for each row of `queries` and `keys`, which list rising units, and then -1.
+    """A plan for each row of `queries` and `keys`, which list rising units and are padded with -1.
 
-    If it has rows, also where their entries are in the value layout of `plan`, or -1 for padding.
+    If `plan` has rows, it also returns each entry's place in its value layout, or -1 for padding.
     """
     unit = unit_of(plan)
     tiles = plan.tiles and _select_tiles(plan.tiles, unit, queries, keys)

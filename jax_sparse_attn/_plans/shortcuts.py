@@ -14,7 +14,7 @@ from .small_blocks import SmallBlocks, best_block, plan_small_blocks
 from .subplans import Split, Subplan
 from .tiles import TilePlan, tile_cost
 
-# Cost models are rough, so a shortcut must promise to take no more than this share of the time.
+# Cost models are rough, so a shortcut must promise to take at most this fraction of the time.
 WORTHWHILE = 0.85
 # Below this many tiles, launches set the time.
 FEWEST_TILES = 16
@@ -26,13 +26,14 @@ class Shortcuts:
     subplans: tuple[Subplan, ...] = ()
     blocks: SmallBlocks | None = None
     split: Split | None = None
-    # The kept pairs, over those of as many tiles as the subplans cost.
+    # The subplans' effective fill: the kept pairs, over the pairs in as many tiles as they cost.
     subplans_fill: float = field(default=0.0, metadata={"static": True})
-    # The same on a CPU, whose kernels skip the empty subplans of a tile.
+    # That fill on a CPU, whose kernels skip the empty cells of a tile.
     subplans_fill_on_cpu: float = field(default=0.0, metadata={"static": True})
     # What the subplans cost, over what the tiles do.
     subplans_cost: float = field(default=1.0, metadata={"static": True})
-    # Of the orders. All matrices use the first one's, so this stops others being stacked on them.
+    # A checksum of the token orders. Every matrix uses the first one's, so patterns whose orders
+    # differ must not stack.
     checksum: int = field(default=0, metadata={"static": True})
 
 

@@ -1,6 +1,6 @@
 """Lists of blocks smaller than a tile, for the GPU's gathering kernels.
 
-Costs are in the time that tiles take.
+Costs are relative to the time that the tile kernels take for the same pairs.
 """
 
 import itertools
@@ -18,10 +18,10 @@ from .tile_blocks import stacked_bits, touched_blocks
 from .tiles import TilePlan
 
 _SIDES = (64, 32, 16)
-# What a pair costs, by the rows that share each loaded token. Below these, L2 sets the time.
+# A pair's cost, by the number of rows that share each loaded token. Below these, L2 sets the time.
 _PAIR_COST = {64: 1.3, 32: 2.2, 16: 3.6}
-# A block that is not whole costs this many that are.
-_CUT_BLOCK_COST = 3
+# A partial block costs as much as this many full ones.
+_PARTIAL_BLOCK_COST = 3
 # A block row takes as long to start and finish as this many more tokens in its list would.
 _BLOCK_ROW_COST = 128
 _MOST_BLOCKS = 2**24
@@ -35,11 +35,12 @@ class SmallBlocks:
     rows: RowPlan
     # int32 [1, block rows], by query and by key: the block rows, longest first.
     orders: tuple[Any, Any] = (None, None)
+    # How many block rows are `_HEAVY`, by query and by key.
     heavy: Shape = field(default=(0, 0), metadata={"static": True})
 
 
 def pair_cost(rows: int) -> float:
-    """In a pass whose lists each serve so many rows."""
+    """A pair's cost in a pass whose lists each serve this many rows."""
     side = next((x for x in _SIDES if rows > x // 2), _SIDES[-1])
     return _PAIR_COST[side] * side * -(-rows // side) / rows
 
@@ -57,13 +58,13 @@ def best_block(tiles: TilePlan) -> tuple[Shape, float]:
 
     def cost(height: int, width: int) -> float:
         by_block = -1, TILE // height, height // side, TILE // width, width // side
-        listed, uncut = (
+        listed, full = (
             uses @ join(x.reshape(by_block), axis=(2, 4)).sum(axis=(1, 2))
             for join, x in ((np.any, touched), (np.all, whole))
         )
         if listed + counts[is_full].sum() * TILE**2 / (height * width) > _MOST_BLOCKS:
             return np.inf
-        partial = (uncut + _CUT_BLOCK_COST * (listed - uncut)) * height * width / TILE**2
+        partial = (full + _PARTIAL_BLOCK_COST * (listed - full)) * height * width / TILE**2
         pairs = partial + counts[is_full].sum() + tiles.by_query.order.size * _BLOCK_ROW_COST / TILE
         return float(pairs * (0.6 * pair_cost(height) + 0.4 * pair_cost(width)))
 

@@ -12,28 +12,29 @@ from .._numpy import Ints
 from ..masks._boxes import TILE
 from .tiles import TilePlan
 
-# TMA loads a run at once, but takes an instruction for each. Shorter ones come row by row.
+# TMA loads a run of evenly spaced tokens in one instruction. Shorter runs come row by row.
 RUN_LENGTHS = (32, 16, 8)
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Order:
-    """The token at each place of one axis. It has the plan's leading axes, but does not vary."""
+    """The token at each place of one axis. It is the same along all of the plan's leading axes."""
 
-    # int32 [2, places]: where each place is read, and where its result goes. A place with no token
-    # has `~token` of the nearest in its run. Kernels skip it, and a tile's keywords stay uniform.
+    # int32 [2, places]: where each place is read, and where its result goes. An empty place holds
+    # `~token` for the nearest in its run: kernels skip it, and a tile's keywords stay uniform.
     addresses: Any
     # int32 [n, further copies]: the tokens with several places. The results of the further copies
     # spill past the last token, in this order.
     repeated: Any
     is_complete: bool = field(metadata={"static": True})  # every token has a place
-    # So many places at a time, or 0, have tokens at this distance: Tensor::run in common/arrays.h.
+    # (length, stride) of the runs of evenly spaced tokens, or length 0 if there are none.
+    # See Tensor::run in common/arrays.h.
     runs: Shape = field(metadata={"static": True})
 
     @staticmethod
     def of(tokens: Ints, length: int) -> "Order | None":
-        """From the token at each place, or -1. None if that moves nothing."""
+        """The order with `tokens[p]` at place p, where -1 is no token. None if it moves nothing."""
         if np.array_equal(tokens, np.arange(length)):
             return None
         runs, filled = _find_runs(tokens, length), np.flatnonzero(tokens >= 0)
@@ -82,8 +83,9 @@ class Subplan:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Split:
-    """A plan's longest block rows cut into pieces, each of which meets its own copy of their tokens."""
+    """A plan's longest block rows split into chunks, each with its own copy of their tokens."""
 
     subplan: Subplan
-    # How many matrices' work the longest row, and the longest column, were before; or 0.
+    # By query and by key: the longest block row's fraction of a matrix's tiles before the split,
+    # or 0 if that side was not split.
     shares: tuple[float, float] = field(metadata={"static": True})

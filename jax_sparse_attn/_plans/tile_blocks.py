@@ -55,7 +55,7 @@ def _occupied(bits: Bits, height: int, width: int) -> Any:
 def stacked_bits(
     tiles: TilePlan, blocks: Sequence[Ints], shape: Shape, block_size: Shape
 ) -> BlockBits | None:
-    """None if every block keeps all of its pairs."""
+    """The bit masks of each matrix's `blocks`, or None if every block keeps all of its pairs."""
     each = [_block_bits(*x, shape, block_size) for x in zip(tiles.matrices(), blocks, strict=True)]
     if not any(len(bits.table) for bits in each):
         return None
@@ -87,10 +87,12 @@ def _block_bits(lists: TileLists, blocks: Ints, shape: Shape, block_size: Shape)
         masks = (masks >> across[..., 0] % sharers * width & 2**width - 1).astype(np.uint8)
     masks = np.pad(masks, [(0, 0), (0, -masks.shape[1] % 4)])
 
-    cut = np.bitwise_count(masks).sum(axis=-1) < inside[examples]
-    distinct, which = np.unique(masks[cut].view(f"V{masks.shape[1]}").ravel(), return_inverse=True)
+    is_partial = np.bitwise_count(masks).sum(axis=-1) < inside[examples]
+    distinct, which = np.unique(
+        masks[is_partial].view(f"V{masks.shape[1]}").ravel(), return_inverse=True
+    )
     slot = np.full(len(examples), FULL, np.int32)
-    slot[cut] = which
+    slot[is_partial] = which
     return BlockBits(slot[group], distinct.view("<u4").reshape(-1, masks.shape[1] // 4))
 
 

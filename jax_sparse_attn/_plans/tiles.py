@@ -39,7 +39,8 @@ class TilePlan:
     by_key: TileLists
     # The most tiles in any one matrix: plain XLA needs a static bound.
     max_tiles: int = field(metadata={"static": True})
-    # The most runs and tiles of any block row by query, rounded to powers of two: up, and down.
+    # The most runs in a block row by query, rounded up to a power of two, and the most tiles,
+    # rounded down to one.
     max_runs: int = field(metadata={"static": True})
     longest: int = field(metadata={"static": True})
 
@@ -75,7 +76,7 @@ def plan_tiles(mask: Mask, shape: Shape) -> TilePlan:
 def stack_lists(
     matrices: list[tuple[TileLists, TileLists]], batch_shape: tuple[int, ...]
 ) -> TilePlan:
-    """From each matrix's lists by query and by key."""
+    """The plan of each matrix's lists by query and by key, stacked along `batch_shape`."""
     by_query, by_key = jax.tree.map(lambda *x: stack_padded(x, batch_shape, 0), *matrices)
     by_query, by_key = (x._replace(runs=numbered(x.runs)) for x in (by_query, by_key))
     max_tiles = int(by_query.runs[..., 1].sum(axis=-1).max(initial=0))
@@ -85,7 +86,7 @@ def stack_lists(
 
 
 def numbered(runs: Any) -> Any:
-    """Fills in the last column from the others."""
+    """Fills in each run's last column: the number of tiles that are listed before it."""
     counts = runs[..., 1:2]
     before = counts.cumsum(axis=-2, dtype=np.int32) - counts
     return array_module(runs).concatenate([runs[..., :3], before], axis=-1)
@@ -97,15 +98,15 @@ def block_row_lengths(lists: TileLists) -> Ints:
 
 
 def tile_cost(plan: TilePlan) -> int:
-    """In tiles. Starting and finishing a block row takes as long as one more."""
+    """The plan's cost in tiles. Starting and finishing a block row takes as long as one more."""
     return int(plan.by_query.runs[..., 1].sum(dtype=np.int64) + plan.by_query.order.size)
 
 
 def both_lists(found: Cover) -> tuple[TileLists, TileLists]:
     transposed = np.empty_like(found.bits)
     for start in range(0, len(transposed), 64):
-        piece = unpack_bits(found.bits[start : start + 64])
-        transposed[start : start + 64] = pack_bits(np.ascontiguousarray(piece.mT))
+        flags = unpack_bits(found.bits[start : start + 64])
+        transposed[start : start + 64] = pack_bits(np.ascontiguousarray(flags.mT))
     return (
         lists_of_squares(
             found.rows, found.columns, found.sides, found.slots, found.bits, found.grid[0]
@@ -134,7 +135,7 @@ def lists_of_squares(
 
 
 def lists_of_runs(block_row: Ints, runs: Ints, bits: Any, block_rows: int) -> TileLists:
-    """`block_row` is each run's, and never falls."""
+    """`block_row` gives each run's block row, in rising order."""
     lengths = np.bincount(block_row, runs[:, 1], minlength=block_rows)
     return TileLists(
         order=np.argsort(-lengths, kind="stable").astype(np.int32),

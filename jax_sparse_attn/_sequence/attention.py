@@ -159,7 +159,7 @@ def _across_devices(mesh: Any, axis: str, problem: Problem, schedule: Schedule) 
 def _masking(
     problem: Problem, options: Options, structure: Structure, schedule: Schedule
 ) -> Masking:
-    """With what a step cannot tell from its own tokens: causality, and which ones are padding."""
+    """The masking, plus what a step cannot tell from its own tokens: causality, and padding."""
     masking, queries, keys = structure.masking, schedule.queries, schedule.keys
     leading = (1,) * (problem.query.ndim - 1)
     tokens = jnp.arange(queries.length, dtype=np.int32).reshape(*leading, -1)
@@ -190,11 +190,11 @@ def _with_tables_to_split(options: Options, inputs: Inputs, schedule: Schedule) 
         if schedule.entries is not None and (is_edges or number == program.sparse_bias):
             width = values.shape[-1] if is_edges else math.prod(schedule.steps[0].plan.rows.block)
             flat = jax.lax.collapse(values, -2)[..., None, :]
-            missing = schedule.keys.devices * schedule.entries.share * width - flat.shape[-1]
+            missing = schedule.keys.devices * schedule.entries.per_device * width - flat.shape[-1]
             padded = jnp.pad(flat, [(0, 0)] * (flat.ndim - 1) + [(0, missing)])
             return PairTable(padded, False, False, is_stored=True, has_vectors=is_edges)
         table = PairTable(values, *program.token_axes(number))
-        # The gradient of any other is a sum over the steps.
+        # Unless a table has both token axes, its gradient is summed over the steps, so widen it.
         is_narrow = values.dtype == jnp.bfloat16 and not table.is_full
         return replace(table, values=values.astype(np.float32)) if is_narrow else table
 

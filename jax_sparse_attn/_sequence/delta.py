@@ -1,7 +1,7 @@
-"""What a step adds to the error of delta, which the derivatives take from a rounded output.
+"""Corrects delta, the row sum of `out * d_out`, which the derivatives take from a rounded output.
 
 Moving all of a query's logits alike should not move its output. It does, by the output's rounding
-error. `drift` gives one step's part of that movement. Its transpose is the row sums of the logits'
+error. `drift` gives one step's term of that movement. Its transpose is the row sums of the logits'
 gradient, from the pass with which `_backends/compiled/delta.py` corrects a call on one device.
 """
 
@@ -21,7 +21,7 @@ from .._primitives.tree_primitive import Rule, TreePrimitive
 
 
 def needs_correction(options: Options, inputs: Inputs, d_inputs: Inputs) -> bool:
-    """Only the tables' gradients are finer than a rounded output."""
+    """Only the tables' gradients are precise enough to show the error of a rounded output."""
     dtype, is_exact = inputs.query.dtype, options.precision == jax.lax.Precision.HIGHEST
     uses_tf32 = dtype == "float32" and not is_exact and options.backend is None
     return bool(jax.tree.leaves(d_inputs.tables)) and (dtype.itemsize == 2 or uses_tf32)
@@ -61,7 +61,10 @@ def _row_sums(
 
 
 def _linear_map(name: str, types: Rule, plain: Rule, kernel: Rule) -> TreePrimitive:
-    """Of its last operand. The others' tangents are left out, as the steps' total is always 0."""
+    """A primitive that is linear in its last operand.
+
+    The other operands' tangents are left out, since the total over the steps is always 0.
+    """
     primitive = TreePrimitive(f"sparse_attention_{name}", types, leading_rank)
 
     def jvp(options: Options, primals: Any, tangents: Any) -> tuple[Outputs, Outputs]:

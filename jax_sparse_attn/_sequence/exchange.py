@@ -1,4 +1,4 @@
-"""Moves tokens between devices, and picks out a step's. All of this runs inside shard_map."""
+"""Moves tokens between devices, and picks out those of a step. It all runs inside shard_map."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -23,10 +23,10 @@ Operands = TypeVar("Operands", Inputs, Masking)
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class PairTable:
-    """A dense mask, or a table of the program. Its rows go with the queries, and a single row with
-    the keys. With neither, every device has all of it.
+    """A dense mask, or a table of the score program.
 
-    The flags say which axes do not broadcast, which the shape of a shard of one token cannot.
+    One with rows is sharded with the queries, one with only columns with the keys, and any other is
+    replicated. The flags say which axes do not broadcast, which a shard of one token cannot show.
     """
 
     values: Any
@@ -84,7 +84,7 @@ def rebalance(mesh_axis: str, layout: Layout, x: jax.Array, axis: int) -> jax.Ar
 
 @dataclass(frozen=True)
 class Exchange:
-    """One device's part in a step."""
+    """One device's view of a step."""
 
     mesh_axis: str
     schedule: Schedule
@@ -110,7 +110,7 @@ class Exchange:
         return (at.add if add else at.set)(x, mode="drop", wrap_negative_indices=False)
 
     def take_keys(self, x: jax.Array, axis: int, dtype: Any = None) -> jax.Array:
-        """They travel as `dtype`."""
+        """Receives the step's keys, or any array by key. They travel as `dtype`."""
         x = x if self.step.whole[1] else _take(self._sent_places, x, axis)
         x, unit = x.astype(dtype or x.dtype), self.keys.unit
         received = [
@@ -188,7 +188,7 @@ class Exchange:
         return rows
 
     def _whole_sequence(self, axis: int, number: int, ndim: int) -> tuple[Node, jax.Array]:
-        """Where the step's queries or keys stand in it, and the table of that `number` which tells.
+        """The positions of the step's queries or keys, as a node and its table, of this `number`.
 
         Tokens that follow each other need only the first, which kernels read most quickly.
         """
@@ -231,7 +231,7 @@ class Exchange:
 
 
 def _positions(layout: Layout, units: jax.Array) -> jax.Array:
-    """In the whole sequence. Those of padding are negative."""
+    """The position in the whole sequence of each token of `units`; negative for padding."""
     return (units[:, None] * layout.unit + np.arange(layout.unit, dtype=np.int32)[None]).ravel()
 
 

@@ -1,7 +1,8 @@
 """Decides, on the host, where tokens are worked on and which keys travel.
 
-In step n, each device attends to keys of the device n places before it. Only the units of tokens
-that meet take part, and a step in which none do is left out.
+In step n, each device attends to keys of the device n places before it. Tokens are scheduled in
+*units* of whole tiles and blocks. Only units with pairs in common take part, and a step that has
+none is left out.
 """
 
 from dataclasses import dataclass, field, replace
@@ -20,7 +21,7 @@ from .entries import Entries, plan_entries
 # Moving a token's key and value, or its query and output, takes as long as attending this many
 # pairs. That is 600 TFLOP/s against a link of 300 GB/s, in 16 bits.
 _PAIRS_PER_MOVE = 2000
-# Messages of one step are padded to one length, unless that adds more than a third to one.
+# Messages of one step are padded to one length, unless that would lengthen one by over a third.
 _LEAST_FILL = 0.75
 
 
@@ -48,7 +49,7 @@ class Message(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Step:
-    """Arrays have a leading axis for devices. Lists of units rise, and end in -1."""
+    """Arrays have a leading axis for devices. Lists of units rise, and are padded with -1."""
 
     plan: Any  # a Plan
     entries: Any  # for a sparse bias: where each of the plan's entries is kept
@@ -57,7 +58,7 @@ class Step:
     sent: Any  # the keys of the device that this one serves
     shift: int = field(metadata={"static": True})
     messages: tuple[Message, ...] = field(metadata={"static": True})
-    # Whether the queries, and the keys, are just the shard as it lies.
+    # Whether the step's queries, and its keys, are the device's whole shard, in order.
     whole: tuple[bool, bool] = field(metadata={"static": True})
     # Whether they follow each other with no gap, on every device.
     contiguous: tuple[bool, bool] = field(metadata={"static": True})
@@ -65,7 +66,7 @@ class Step:
 
 @dataclass(frozen=True)
 class Layout:
-    """Each device holds two halves. When `balanced`, its second is that of the opposite device.
+    """A shard has two halves. When `balanced`, opposite devices swap their second halves.
 
     Every device then has as many early tokens as late ones, which evens out a causal mask.
     """
@@ -84,7 +85,7 @@ class Layout:
         return self.shard % (2 * self.unit if self.balanced else self.unit) == 0
 
     def halves(self, device: Any) -> list[tuple[Any, int]]:
-        """The first position and the length of each."""
+        """The first position and the length of each half that `device` holds."""
         half = self.shard // 2
         source = self.devices - 1 - device if self.balanced else device
         return [(device * self.shard, half), (source * self.shard + half, self.shard - half)]
@@ -107,7 +108,9 @@ class Reach(NamedTuple):
 
     @property
     def is_fixed(self) -> bool:
-        """If not, a step's plan has all rows within reach, and kernels apply the offset."""
+        """Whether the offset is one known shift. If not, steps plan all rows within reach, and the
+        kernels apply the offset.
+        """
         return self.low == self.high >= 0
 
     def rows(self, queries: Ints) -> Ints:
@@ -166,7 +169,7 @@ def make_schedule(plan: Plan, request: Request) -> Schedule:
 
 
 def _meetings(spans: Spans, queries: Layout, keys: Layout, reach: Reach) -> list[list[_Meeting]]:
-    """By shift, and then by device."""
+    """The units that meet, and their work, for each shift and then each device."""
     devices, last = queries.devices, -(-keys.length // keys.unit)
     held = [keys.units(device) for device in range(devices)]
     meetings: list[list[_Meeting]] = [[] for _ in range(devices)]
@@ -185,7 +188,7 @@ def _meetings(spans: Spans, queries: Layout, keys: Layout, reach: Reach) -> list
 
 
 def _time(meetings: list[list[_Meeting]], queries: Layout, keys: Layout, request: Request) -> float:
-    """In pairs. Every step waits for its busiest device."""
+    """A schedule's time, counted in pairs. Every step waits for its busiest device."""
     work, group = sum(max(x.pairs for x in step) for step in meetings), request.group
     moved = keys.unit * sum(max(len(x.keys) for x in step) for step in meetings[1:]) / group
     if queries.balanced:

@@ -36,18 +36,18 @@ def map_over_tokens(
         return jax.tree.unflatten(jax.tree.structure(tree), split.specs(split.spread_types(tree)))
 
     def with_devices_last(x: Any) -> Any:
-        """So that a plan's leading axes are the batch and the heads, as everywhere."""
+        """Leaves the batch and the heads as a plan's leading axes, as the primitives expect."""
         return jnp.moveaxis(x, 0, -1)
 
     plans = [jax.tree.map(with_devices_last, _with_rank(x, rank)) for x in schedule.steps]
     steps = tuple(replace(x, plan=None, entries=None) for x in schedule.steps)
     operands, lists = (inputs, structure, plans), replace(schedule, steps=steps)
     input_specs = map_inputs(with_tokens, with_tokens, specs_of(inputs))
-    by_share = (
+    by_entry = (
         replace(x, values=with_tokens(x.values, -1)) if x.is_stored else x
         for x in input_specs.tables
     )
-    input_specs = input_specs._replace(tables=tuple(by_share))
+    input_specs = input_specs._replace(tables=tuple(by_entry))
     specs = (
         input_specs,
         map_structure(with_tokens, with_tokens, specs_of(structure)),
@@ -55,7 +55,7 @@ def map_over_tokens(
         jax.tree.map(lambda _: jax.P(axis, None), lists),
     )
 
-    def explicit_part(spec: jax.P) -> jax.NamedSharding:
+    def explicit_sharding(spec: jax.P) -> jax.NamedSharding:
         is_auto = axis not in mesh.explicit_axes
         return jax.NamedSharding(
             split.mesh, jax.P(*(None if is_auto and x == axis else x for x in spec))
@@ -75,12 +75,12 @@ def map_over_tokens(
         in_specs=specs,
         out_specs=map_outputs(with_tokens, specs_of(output_types(options, inputs))),
         axis_names={axis, *mesh.explicit_axes},
-    )(*resized((*operands, lists), types, [*map(explicit_part, jax.tree.leaves(specs))]))
+    )(*resized((*operands, lists), types, [*map(explicit_sharding, jax.tree.leaves(specs))]))
     return outputs
 
 
 def _with_rank(step: Step, rank: int) -> tuple[Any, Any]:
-    """The parts of a step that have the pattern's leading axes."""
+    """The step's plan and entries, with `rank` leading axes after that of the devices."""
     devices, *leading = step.plan.batch_shape
     shape = devices, *[1] * (rank - len(leading)), *leading
     return reshape_leading((step.plan, step.entries), 1 + len(leading), shape)

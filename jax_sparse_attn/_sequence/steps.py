@@ -1,7 +1,7 @@
 """One device's attention over a schedule's steps, and its derivative.
 
-A derivative taken with the final outputs is a plain sum over the steps. So the backward
-pass keeps nothing from them: it fetches each step's keys again.
+A derivative taken with the final outputs is a plain sum over the steps. So the backward pass
+saves nothing from the steps: it fetches each one's keys again.
 """
 
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from .delta import drift, needs_correction
 from .exchange import Exchange, map_outputs
 from .schedule import Schedule
 
-# One step's keys may travel during the other's work.
+# Steps are unrolled in pairs, so that one step's keys may travel during the other's work.
 _STEPS_PER_ROUND = 2
 
 
@@ -30,11 +30,11 @@ def attend_in_steps(
     options: Options, mesh_axis: str, inputs: Inputs, structure: Structure, schedule: Schedule
 ) -> Outputs:
     def merge_step(exchange: Exchange, total: Outputs) -> Outputs:
-        part = forward(*exchange.operands(options, inputs, structure))
-        part = part._replace(out=part.out.astype(total.out.dtype))
+        state = forward(*exchange.operands(options, inputs, structure))
+        state = state._replace(out=state.out.astype(total.out.dtype))
         if exchange.step is not schedule.steps[0]:
-            part = merge_states([map_outputs(exchange.take_queries, total), part])
-        return map_outputs(exchange.put_queries, total, part)
+            state = merge_states([map_outputs(exchange.take_queries, total), state])
+        return map_outputs(exchange.put_queries, total, state)
 
     zeros = _zeros(options, inputs, schedule)
     empty = zeros.log_sum + lowest(zeros.log_sum)
@@ -60,9 +60,9 @@ def _jvp(options: Options, mesh_axis: str, primals: Any, tangents: Any) -> tuple
         def add_step(exchange: Exchange, total: Outputs) -> Outputs:
             own_outputs = map_outputs(exchange.take_queries, outputs)
             point = *exchange.operands(options, inputs, structure), own_outputs
-            part = linear_map(*point, operand(exchange))
-            part = part._replace(out=part.out.astype(total.out.dtype))
-            return map_outputs(partial(exchange.put_queries, add=True), total, part)
+            term = linear_map(*point, operand(exchange))
+            term = term._replace(out=term.out.astype(total.out.dtype))
+            return map_outputs(partial(exchange.put_queries, add=True), total, term)
 
         return _fold(add_step, mesh_axis, schedule, start)
 
@@ -75,7 +75,7 @@ def _jvp(options: Options, mesh_axis: str, primals: Any, tangents: Any) -> tuple
         change = sunk * by_head(d_inputs.sinks)
         d_out, d_lse = d_out - change[..., None] * out, d_lse + change
     if needs_correction(options, inputs, d_inputs):
-        # The sinks' part of the drift, and then the steps'.
+        # The sinks' term of the drift comes first, and the steps add theirs.
         start = Outputs(-d_lse[..., None] * jax.lax.stop_gradient(sunk[..., None] * out), None)
         error = sum_over_steps(drift, lambda x: Outputs(None, x.take_queries(d_lse, -2)), start)
         d_out = d_out - error.out
@@ -88,7 +88,7 @@ def _fold(
     schedule: Schedule,
     start: Outputs,
 ) -> Outputs:
-    """A loop, since XLA may start all the transfers of unrolled steps at once."""
+    """Applies `update` for each step, in a loop: XLA may start all unrolled transfers at once."""
 
     def one_round(first: int, total: Outputs) -> Outputs:
         for step in schedule.steps[first : first + _STEPS_PER_ROUND]:

@@ -1,4 +1,4 @@
-"""A concrete index out of range is a mistake in the originals, but padding to a dynamic pattern."""
+"""Checks concrete indices. Out of range, one is an error in the originals, but padding here."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ def check_indices(name: str, indices: Any, count: int, what: str) -> None:
 
 
 def csr_pattern(offsets: ArrayLike, columns: ArrayLike, shape: tuple[int, int]) -> "jsa.CSRPattern":
-    """Planned on the device. Columns past a matrix's last offset may hold anything."""
+    """A dynamic CSRPattern. Columns past a matrix's last offset may hold anything."""
     pattern = jsa.CSRPattern(offsets, columns, shape, dynamic=True)
     if not is_traced(offsets, columns):
         covered = np.arange(pattern.nnz) < np.asarray(offsets)[..., -1:]

@@ -106,7 +106,7 @@ class BlocksparseTransformer:
     def softmax(
         self, x: ArrayLike, scale: ArrayLike = 1.0, dtype: DTypeLike | None = None
     ) -> jax.Array:
-        """Over all stored blocks of a row."""
+        """The softmax over all stored blocks of a row."""
         with self._scope():
             if dtype is None:
                 return jsa.softmax(x, self._pattern, scale=scale)
@@ -123,7 +123,7 @@ class BlocksparseTransformer:
         autoregress_at_key: ArrayLike | None = None,
         dtype: DTypeLike | None = None,
     ) -> jax.Array:
-        """Over the pairs that the callback keeps.
+        """The softmax over the pairs that the callback keeps.
 
         With `autoregress_at_key` as a, which may be traced, only those with `k < a or k <= q`.
         """
@@ -132,7 +132,7 @@ class BlocksparseTransformer:
             rows, columns = self._pattern.coords()
             kept = ((columns < autoregress_at_key) | (columns <= rows)) & kept
         if np.shape(x)[-3:] != (self.blocks, *self.blk_shape):
-            return self.softmax(x, scale)  # which says what is wrong
+            return self.softmax(x, scale)  # raises, and says what is wrong
         x = jnp.asarray(x)
         with self._scope():
             masked = jnp.where(jnp.broadcast_to(kept, x.shape), x, -jnp.inf)

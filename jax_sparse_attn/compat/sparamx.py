@@ -33,7 +33,7 @@ class SparseLinear:
     def from_weights(
         w: ArrayLike, num_threads: int = 32, shallow: bool = False, *, bias: ArrayLike | None = None
     ) -> "SparseLinear":
-        """From `w` `[N, K]` and `bias` `[N]`."""
+        """A layer from `w` `[N, K]` and `bias` `[N]`."""
         _check_num_threads(num_threads)
         weight = _pack("w", w, "N", "K")
         if bias is not None and np.shape(bias) != weight.shape[:1]:
@@ -44,7 +44,7 @@ class SparseLinear:
     def from_batched_weights(
         w: ArrayLike, num_threads: int = 32, shallow: bool = False
     ) -> "SparseLinear":
-        """From `w` `[B, H, N, K]`."""
+        """A layer with no bias from `w` `[B, H, N, K]`."""
         _check_num_threads(num_threads)
         return SparseLinear(_pack("w", w, "B", "H", "N", "K"))
 

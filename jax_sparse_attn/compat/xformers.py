@@ -139,7 +139,7 @@ class SparseCS:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """That of the values."""
+        """The dtype of the values."""
         return self.values.dtype
 
     @property
@@ -168,7 +168,7 @@ class SparseCS:
         return self._with(jsa.sddmm(a, transposed, self._pattern, precision="highest"))
 
     def softmax(self) -> "SparseCS":
-        """Over each row's stored entries."""
+        """The softmax over each row's stored entries."""
         return self._with(jsa.softmax(self.values, self._pattern))
 
     def spmm(self, b: ArrayLike) -> jax.Array:
@@ -233,7 +233,7 @@ class SparseCS:
     __rmul__ = __mul__
 
     def __add__(self, other: "SparseCS") -> "SparseCS":
-        """Another structure raises. Where that shows only in traced indices, the sum is NaN."""
+        """Adds matrices of one structure. A mismatch raises, or gives NaN if indices are traced."""
         if not isinstance(other, SparseCS):
             return NotImplemented
         same: Any = (self.shape, self._pattern.nnz) == (other.shape, other._pattern.nnz)

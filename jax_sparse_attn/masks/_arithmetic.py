@@ -58,7 +58,7 @@ class Strided(Mask):
         return ((tiles.top - tiles.left) % self.stride,)
 
     def _layout(self, shape: Shape) -> Layout:
-        """By residue."""
+        """Groups the tokens by residue class, since only pairs within a class are kept."""
         queries, keys = map(self._by_residue, shape)
         return Layout(
             queries,
@@ -69,7 +69,7 @@ class Strided(Mask):
         )
 
     def _by_residue(self, length: int) -> Ints:
-        """Where few places go unused, each class starts a tile, or a run that TMA can load."""
+        """Pads each class to whole tiles, or to runs that TMA can load, if that wastes little."""
         size = -(-length // self.stride)
         size += next(-size % unit for unit in (TILE, 32, 16, 8, 1) if -size % unit <= size // 8)
         tokens = np.arange(min(self.stride, length))[:, None] + self.stride * np.arange(size)

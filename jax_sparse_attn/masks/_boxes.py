@@ -1,4 +1,4 @@
-"""The terms in which the planner questions a mask."""
+"""Boxes of pairs, and what a mask can tell the planner about them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -86,10 +86,11 @@ class TileBits(NamedTuple):
 class Layout(NamedTuple):
     """Orders of the tokens in which a mask's pairs lie closer together."""
 
-    queries: Ints  # the token at each place, or -1; those that are left out must keep nothing
+    # The token at each place, or -1 for none. A token that is left out must keep nothing.
+    queries: Ints
     keys: Ints
-    tiles: int  # about how many the mask then touches
-    coordinates: Callable[[Ints], Ints]  # from tokens `[n]` to `[axes, n]`, none negative
+    tiles: int  # about how many tiles the mask touches in these orders
+    coordinates: Callable[[Ints], Ints]  # maps tokens `[n]` to coordinates `[axes, n]`, all >= 0
     # From the least and greatest coordinates of some queries, then of some keys, each
     # `[axes, boxes]`: whether any pair of them may be kept.
     may_meet: Callable[[Ints, Ints, Ints, Ints], Flags]

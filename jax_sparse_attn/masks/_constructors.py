@@ -15,7 +15,7 @@ from ._natten import Natten
 from ._neighborhood import EDGES, Neighborhood
 from ._tables import Blocks, Function, GlobalTokens, Segments
 
-# What takes the place of a mask whose arguments are traced.
+# What an error suggests in place of a mask whose arguments are traced.
 _USE_MASK = "give attention a bool array as mask="
 _USE_RANGE = "give attention each query's keys as key_range=(start, stop)"
 _USE_IDS = "give attention each token's id as segment_ids="
@@ -130,7 +130,7 @@ def natten(
       grid, start: as in `neighborhood`.
       kernel_size: how many keys a query keeps on an axis. At a border the window moves inward.
         This and the next three are one value, or one for each axis.
-      stride: so many queries in a row share one window. It is at most `kernel_size`.
+      stride: this many adjacent queries share one window. It is at most `kernel_size`.
       dilation: a query keeps only keys at multiples of this distance. `kernel_size * dilation` must
         fit the axis.
       is_causal: the window ends at the query.
@@ -189,8 +189,8 @@ def blocks(layout: ArrayLike, block_size: int | tuple[int, int]) -> Mask:
 def from_function(fn: Callable[[Any, Any], Any]) -> Mask:
     """Keeps the pairs for which `fn(i, j)` is nonzero.
 
-    `fn` gets broadcast NumPy arrays of in-range positions, piece by piece, so planning takes
-    bounded memory and time in proportion to T x S. It may not use traced values.
+    `fn` gets broadcast NumPy arrays of in-range positions, a batch at a time, so planning takes
+    bounded memory, and time in proportion to T x S. It may not use traced values.
 
     The mask copies the numbers, arrays and plain functions that `fn` reads, and masks of the same
     code and equal copies are equal. If `fn` reads anything else, such as a list, an object or an

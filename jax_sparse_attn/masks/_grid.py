@@ -13,7 +13,7 @@ from .._numpy import Flags, Ints
 from ._boxes import TILE, Bits, Boxes, Layout, Verdict, pack_bits
 from ._mask import Mask
 
-# Every shape of patch is tried.
+# `_layout` tries every shape of patch, which limits the number of axes.
 _MOST_AXES_PATCHED = 4
 
 # Row n has a tile's first n bits set.
@@ -22,7 +22,7 @@ _FIRST_BITS = pack_bits(np.tri(TILE + 1, TILE, -1, bool)).view(np.uint64)
 
 @dataclass(frozen=True)
 class Axis(ABC):
-    """Coordinates that are equal modulo the dilation form a line, and meet only each other."""
+    """One axis of the grid. A query keeps only keys of its residue class modulo the dilation."""
 
     size: int
     step: int  # in tokens
@@ -31,7 +31,7 @@ class Axis(ABC):
     @property
     @abstractmethod
     def margin(self) -> int:
-        """This far from the ends, windows move with their queries, a `period` at a time."""
+        """This far from both ends, moving a query by `period` moves its window by as much."""
 
     @property
     def period(self) -> int:
@@ -39,11 +39,14 @@ class Axis(ABC):
 
     @abstractmethod
     def reach(self, side: int) -> tuple[int, int]:
-        """For so many queries of a line: how far their keys start before them, and their number."""
+        """For `side` adjacent queries of a class: how far back their keys start, and how many."""
 
     @abstractmethod
     def covers(self, low_query: Ints, high_query: Ints, low_key: Ints, high_key: Ints) -> Flags:
-        """Whether the windows from `low_query` to `high_query` span `low_key` to `high_key`."""
+        """Whether the windows from `low_query` to `high_query` span `low_key` to `high_key`.
+
+        With the two keys swapped, it tells whether the windows overlap that range.
+        """
 
     @abstractmethod
     def ranges(self, query: Ints) -> Iterator[tuple[Ints, Ints]]:
@@ -53,7 +56,7 @@ class Axis(ABC):
         return self.covers(query, query, key, key)
 
     def rank(self, coordinate: Ints) -> Ints:
-        """Rises along each line in turn."""
+        """Orders the coordinates by residue class, and then within each class."""
         return coordinate % self.dilation * self.size + coordinate // self.dilation
 
     def ranks_meet(self, low_query: Ints, high_query: Ints, low_key: Ints, high_key: Ints) -> Flags:
@@ -69,12 +72,12 @@ class Axis(ABC):
         return np.where(high < self.size, low, 0), np.minimum(high, self.size - 1)
 
     def count_meetings(self, side: int) -> int:
-        """Of patches of queries with patches of keys."""
+        """About how many pairs of a query patch and a key patch, each `side` long, keep a pair."""
         length = -(-self.size // self.dilation)
         return self.dilation * -(-length // side) * -(-min(self.reach(side)[1], length) // side)
 
     def in_patches(self, side: int, of_keys: bool) -> Ints:
-        """`[patches, side]`, with -1 for padding. The keys' start where queries begin to reach."""
+        """Coordinates `[patches, side]`, or -1. Key patches start where a query patch's keys do."""
         length, (behind, reached) = -(-self.size // self.dilation), self.reach(side)
         shift = behind % side if of_keys and reached < length else 0
         places = np.arange(-(-(length + shift) // side) * side) - shift
@@ -112,20 +115,20 @@ class GridWindows(Mask):
         return kept
 
     def _evaluate(self, tiles: Boxes) -> Bits:
-        # A query keeps ranges of keys in each line of the grid, and a tile spans few lines.
+        # A query keeps ranges of keys in each row of the grid, and a tile spans few such rows.
         *outer, last = self._axes()
         if last.size < 16 or last.dilation > 1:
             return super()._evaluate(tiles)
         i, left = tiles.positions()[0], tiles.left[:, None, None]
-        lines = (
+        row_starts = (
             left - (left - self.start) % last.size + np.arange(0, TILE + last.size - 1, last.size)
         )
-        near = self._near(i, lines, outer)
+        near = self._near(i, row_starts, outer)
         bits = np.zeros((len(tiles), TILE, TILE // 64), np.uint64)
         for window in last.ranges(last.coordinate(i - self.start)):
-            low, high = (np.clip(edge + lines - left, 0, TILE) * near for edge in window)
-            for line in range(lines.shape[-1]):
-                bits |= _FIRST_BITS.take(high[..., line], 0) ^ _FIRST_BITS.take(low[..., line], 0)
+            low, high = (np.clip(edge + row_starts - left, 0, TILE) * near for edge in window)
+            for row in range(row_starts.shape[-1]):
+                bits |= _FIRST_BITS.take(high[..., row], 0) ^ _FIRST_BITS.take(low[..., row], 0)
         return bits.view(np.uint8)
 
     def _judge(self, boxes: Boxes) -> Verdict:
@@ -139,7 +142,7 @@ class GridWindows(Mask):
             low_query, high_query = axis.span(top, bottom)
             low_key, high_key = axis.span(left, right)
             touched &= axis.covers(low_query, high_query, high_key, low_key)
-            # Some distance between them must be a multiple of the dilation.
+            # The distance from some query to some key must be a multiple of the dilation.
             touched &= (
                 high_key - low_query
             ) % axis.dilation <= high_key - low_query + high_query - low_key
@@ -158,7 +161,7 @@ class GridWindows(Mask):
         return phase, tiles.top - tiles.left
 
     def _layout(self, shape: Shape) -> Layout | None:
-        """In patches of one tile."""
+        """Orders the grid in patches of TILE tokens, of the shape that touches fewest tiles."""
         axes = list(self._axes())
         is_in_order = len(axes) == 1 and axes[0].dilation == 1
         if is_in_order or len(axes) > _MOST_AXES_PATCHED or math.prod(self.grid) > 2 * max(shape):

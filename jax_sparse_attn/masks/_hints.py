@@ -23,7 +23,7 @@ from ._natten import Natten
 from ._neighborhood import Neighborhood
 from ._tables import GlobalTokens
 
-# For one hint. They bound the time that a file can make the planner spend on each pair.
+# Limits on one hint. They bound the time that a file can make the planner spend on each pair.
 _MOST_CHARACTERS, _MOST_RULES, _MOST_AXES = 2**16, 64, 8
 
 # The public constructors check the arguments that a file gives them.
@@ -48,7 +48,7 @@ _UNREADABLE = (ValueError, TypeError, LookupError, OverflowError, RecursionError
 
 @dataclass(frozen=True)
 class Hinted(Mask):
-    """Keeps what `pairs` keeps. Its terms are their share of each hint, and the rest."""
+    """Keeps what `pairs` keeps. Its terms are `pairs & hint` for each hint, and then `rest`."""
 
     pairs: Mask
     hints: tuple[Mask, ...]
@@ -69,7 +69,7 @@ class Hinted(Mask):
 
 
 def write_hints(rule: Mask, shape: Shape) -> str | None:
-    """None if `rule` has no term that can be written."""
+    """The hints of `rule` as JSON, or None if it has no term that can be written."""
     hints = rule.hints if isinstance(rule, Hinted) else _hints_of(rule, shape)
     return json.dumps([_described(hint) for hint in hints]) if hints else None
 
@@ -85,22 +85,22 @@ def read_hints(text: str) -> list[Mask]:
 
 def _hints_of(rule: Mask, shape: Shape) -> Sequence[Mask]:
     """Each term, without the factors that hold a user's function or table."""
-    terms = [x.parts if isinstance(x, Intersection) else (x,) for x in rule._terms()]
+    terms = [x.operands if isinstance(x, Intersection) else (x,) for x in rule._terms()]
     shared = set(terms[0]).intersection(*terms)
     hints = []
     for factors in terms:
         known = [x for x in factors if _checked(_described(x)) is not None]
         if (hint := _checked(["&", *map(_described, known)])) is None:
             continue
-        # Without a factor of its own, a hint also takes other terms' pairs. Only a better order
-        # of tokens is worth that.
+        # A hint that has lost a factor which other terms lack also takes some of their pairs.
+        # That is worthwhile only if it offers a better order of tokens.
         if shared.issuperset(set(factors) - set(known)) or hint._layout(shape) is not None:
             hints.append(hint)
     return hints
 
 
 def _described(mask: Mask) -> Any:
-    """With None in place of each rule that has no description."""
+    """`mask` as nested lists, with None in place of each rule that cannot be described."""
     match mask:
         case Window(left, right):
             return ["window", left, right]
@@ -119,10 +119,10 @@ def _described(mask: Mask) -> Any:
             return [f"global_{side}", positions.tolist()]
         case Complement(inner):
             return ["~", _described(inner)]
-        case Intersection(parts):
-            return ["&", *map(_described, parts)]
-        case Union(parts):
-            return ["|", *map(_described, parts)]
+        case Intersection(operands):
+            return ["&", *map(_described, operands)]
+        case Union(operands):
+            return ["|", *map(_described, operands)]
     return None
 
 

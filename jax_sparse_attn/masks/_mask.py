@@ -17,8 +17,8 @@ from .._numpy import Flags, Ints, group_equal
 from ._boxes import TILE, Bits, Boxes, Layout, TileBits, Verdict, pack_bits
 
 # Bounds the temporaries of a rule that is evaluated pair by pair.
-_TILES_PER_PIECE = 64
-# Each term of a union is planned on its own.
+_TILES_PER_STEP = 64
+# Each term of a union is planned on its own, so their number is limited.
 MOST_TERMS = 6
 # Masks are walked by recursion, within Python's limit on it, and a rule is visited at each mention.
 _MOST_LEVELS, _MOST_RULES = 128, 2**16
@@ -59,7 +59,7 @@ class Mask(ABC):
         shape = matrix_shape(shape)
         self._check_shape(shape)
         dense = np.zeros(self._batch_shape + shape, bool)
-        rows = max(1, _TILES_PER_PIECE * TILE**2 // max(1, shape[1]))
+        rows = max(1, _TILES_PER_STEP * TILE**2 // max(1, shape[1]))
         for matrix, target in zip(self._matrices(), np.ndindex(self._batch_shape), strict=True):
             for top in range(0, shape[0] if shape[1] else 0, rows):
                 i = np.arange(top, min(top + rows, shape[0]))[:, None]
@@ -81,7 +81,7 @@ class Mask(ABC):
 
     @property
     def _extent(self) -> tuple[int, int]:
-        """How many levels of operators it has, and how many rules they join."""
+        """How many levels of operators the mask has, and how many rules they join."""
         return 0, 1
 
     @abstractmethod
@@ -89,6 +89,7 @@ class Mask(ABC):
         """The rule itself, on broadcast arrays of in-range positions."""
 
     def _judge(self, boxes: Boxes) -> Verdict:
+        """Which boxes are certainly empty, full or periodic. By default nothing is known."""
         unknown = np.zeros(len(boxes), bool)
         return Verdict(empty=unknown, full=unknown)
 
@@ -101,12 +102,14 @@ class Mask(ABC):
         return [self]
 
     def _layout(self, shape: Shape) -> Layout | None:
+        """Orders of the tokens in which the mask touches fewer tiles, if it knows any."""
         return None
 
     def _evaluate(self, tiles: Boxes) -> Bits:
         return pack_bits(np.broadcast_to(self._keeps(*tiles.positions()), (len(tiles), TILE, TILE)))
 
     def _tile_bits(self, tiles: Boxes) -> TileBits:
+        """The pairs that each tile keeps. Only one tile of each signature is evaluated."""
         verdict = self._judge(tiles)
         undecided = ~(verdict.empty | verdict.full)
         rest = tiles[undecided]
@@ -117,9 +120,9 @@ class Mask(ABC):
         slots[undecided] = 2 + group
         table = np.empty((2 + len(examples), TILE, TILE // 8), np.uint8)
         table[0], table[1] = 0, 0xFF
-        for start in range(0, len(examples), _TILES_PER_PIECE):
-            piece = examples[start : start + _TILES_PER_PIECE]
-            table[2 + start : 2 + start + len(piece)] = self._evaluate(rest[piece])
+        for start in range(0, len(examples), _TILES_PER_STEP):
+            step = examples[start : start + _TILES_PER_STEP]
+            table[2 + start : 2 + start + len(step)] = self._evaluate(rest[step])
         return TileBits(slots, table)
 
 
@@ -180,7 +183,7 @@ class Complement(Mask):
 class _Junction(Mask):
     """Any number of unbatched masks under one operator; flat, so that long chains stay shallow."""
 
-    parts: tuple[Mask, ...]
+    operands: tuple[Mask, ...]
     extent: tuple[int, int]
 
     @property
@@ -193,18 +196,18 @@ class _Junction(Mask):
         """The bitwise operator that joins kept pairs, and the one that joins dropped pairs."""
 
     def _check_shape(self, shape: Shape) -> None:
-        for part in self.parts:
-            part._check_shape(shape)
+        for operand in self.operands:
+            operand._check_shape(shape)
 
     def _keeps(self, i: Ints, j: Ints) -> Flags:
-        kept = self.parts[0]._keeps(i, j)
-        for part in self.parts[1:]:
-            kept = self._operators[0](kept, part._keeps(i, j))
+        kept = self.operands[0]._keeps(i, j)
+        for operand in self.operands[1:]:
+            kept = self._operators[0](kept, operand._keeps(i, j))
         return kept
 
     def _judge(self, boxes: Boxes) -> Verdict:
         join_kept, join_dropped = self._operators
-        verdicts = [part._judge(boxes) for part in self.parts]
+        verdicts = [operand._judge(boxes) for operand in self.operands]
         return Verdict(
             empty=join_dropped.reduce([verdict.empty for verdict in verdicts]),
             full=join_kept.reduce([verdict.full for verdict in verdicts]),
@@ -212,9 +215,9 @@ class _Junction(Mask):
         )
 
     def _tile_bits(self, tiles: Boxes) -> TileBits:
-        joined = self.parts[0]._tile_bits(tiles)
-        for part in self.parts[1:]:
-            joined = join_tile_bits(self._operators[0], joined, part._tile_bits(tiles))
+        joined = self.operands[0]._tile_bits(tiles)
+        for operand in self.operands[1:]:
+            joined = join_tile_bits(self._operators[0], joined, operand._tile_bits(tiles))
         return joined
 
 
@@ -222,16 +225,16 @@ class Intersection(_Junction):
     _operators = (np.bitwise_and, np.bitwise_or)
 
     def __repr__(self) -> str:
-        return "(" + " & ".join(map(repr, self.parts)) + ")"
+        return "(" + " & ".join(map(repr, self.operands)) + ")"
 
     def _terms(self) -> list[Mask]:
-        factors = [part._terms() for part in self.parts]
+        factors = [operand._terms() for operand in self.operands]
         if not 1 < math.prod(map(len, factors)) <= MOST_TERMS:
             return [self]
         return [functools.reduce(intersect, each) for each in itertools.product(*factors)]
 
     def _layout(self, shape: Shape) -> Layout | None:
-        layouts = filter(None, (part._layout(shape) for part in self.parts))
+        layouts = filter(None, (operand._layout(shape) for operand in self.operands))
         return min(layouts, key=lambda layout: layout.tiles, default=None)
 
 
@@ -239,10 +242,10 @@ class Union(_Junction):
     _operators = (np.bitwise_or, np.bitwise_and)
 
     def __repr__(self) -> str:
-        return "(" + " | ".join(map(repr, self.parts)) + ")"
+        return "(" + " | ".join(map(repr, self.operands)) + ")"
 
     def _terms(self) -> list[Mask]:
-        terms = [term for part in self.parts for term in part._terms()]
+        terms = [term for operand in self.operands for term in operand._terms()]
         return terms if len(terms) <= MOST_TERMS else [self]
 
 
@@ -260,12 +263,12 @@ def broadcast_matrices(mask: Mask, batch_shape: tuple[int, ...]) -> list[Mask]:
 
 
 def intersect(first: Mask, second: Mask) -> Mask:
-    """`first & second` for the library's own use, which may pass the limits by a little."""
+    """`first & second` for the library's own use, which may exceed the limits by a little."""
     return _join(Intersection, first, second)
 
 
 def unite(first: Mask, second: Mask) -> Mask:
-    """`first | second`, likewise."""
+    """`first | second` for the library's own use, with no check of the limits."""
     return _join(Union, first, second)
 
 
@@ -295,12 +298,14 @@ def _join(junction: type[_Junction], first: Mask, second: Mask) -> Mask:
             f"{second._batch_shape}: they must broadcast"
         ) from None
 
-    def parts(mask: Mask) -> tuple[Mask, ...]:
-        return mask.parts if isinstance(mask, junction) else (mask,)
+    def operands(mask: Mask) -> tuple[Mask, ...]:
+        return mask.operands if isinstance(mask, junction) else (mask,)
 
     def joined(*pair: Mask) -> Mask:
         levels = max(x._extent[0] + (not isinstance(x, junction)) for x in pair)
-        return junction(parts(pair[0]) + parts(pair[1]), (levels, sum(x._extent[1] for x in pair)))
+        return junction(
+            operands(pair[0]) + operands(pair[1]), (levels, sum(x._extent[1] for x in pair))
+        )
 
     pairs = zip(*(broadcast_matrices(mask, batch_shape) for mask in (first, second)), strict=True)
     return stack([joined(*pair) for pair in pairs], batch_shape)

@@ -30,11 +30,11 @@ class _Axis(Axis):
         return behind, self.kernel + max(side - self.stride, 0)
 
     def covers(self, low_query: Ints, high_query: Ints, low_key: Ints, high_key: Ints) -> Flags:
-        # Lines differ in length by one at most, and a longer one moves no window back.
-        lines = self.dilation
-        start = self._window(low_query // lines, self.size // lines)[0]
-        end = self._window(high_query // lines, -(-self.size // lines))[1]
-        return (start <= low_key // lines) & (high_key // lines <= end)
+        # Residue classes differ in length by one at most, and a longer one moves no window back.
+        classes = self.dilation
+        start = self._window(low_query // classes, self.size // classes)[0]
+        end = self._window(high_query // classes, -(-self.size // classes))[1]
+        return (start <= low_key // classes) & (high_key // classes <= end)
 
     def keeps(self, query: Ints, key: Ints) -> Flags:
         query, key = self.rank(query), self.rank(key)
@@ -42,9 +42,10 @@ class _Axis(Axis):
 
     def ranks_meet(self, low_query: Ints, high_query: Ints, low_key: Ints, high_key: Ints) -> Flags:
         def window(rank: Ints, side: int) -> Ints:
-            line, place = np.divmod(rank, self.size)
+            residue, place = np.divmod(rank, self.size)
             return (
-                line * self.size + self._window(place, -((line - self.size) // self.dilation))[side]
+                residue * self.size
+                + self._window(place, -((residue - self.size) // self.dilation))[side]
             )
 
         return (window(low_query, 0) <= high_key) & (low_key <= window(high_query, 1))
@@ -54,7 +55,7 @@ class _Axis(Axis):
         yield start, end + 1
 
     def _window(self, place: Ints, length: Any) -> tuple[Ints, Ints]:
-        """Its first and last places on a line of this length."""
+        """The first and last place of a query's window, in a residue class of this length."""
         first = place // self.stride * self.stride
         if self.is_causal:
             return np.maximum(np.minimum(first + self.stride, length) - self.kernel, 0), place

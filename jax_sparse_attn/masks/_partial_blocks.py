@@ -12,7 +12,7 @@ from ._tables import Blocks, ComparedByContent
 def partial_blocks(
     rows: Ints, columns: Ints, slots: Ints, table: Bits, shape: Shape, block_size: Shape
 ) -> Mask:
-    """Blocks that are narrower than a byte are one row high, and are listed pair by pair."""
+    """The mask of these blocks. Those narrower than a byte, and so one row high, become pairs."""
     if (width := block_size[1]) >= 8:
         return PartialBlocks(rows, columns, slots, table, block_grid(shape, block_size), block_size)
     block, across = np.nonzero(unpack_bits(table[slots, :1])[:, :width])
@@ -26,7 +26,7 @@ class PartialBlocks(ComparedByContent):
     def __init__(
         self, rows: Ints, columns: Ints, slots: Ints, table: Bits, grid: Shape, block_size: Shape
     ) -> None:
-        """The blocks are in row-major order."""
+        """The blocks must be given in row-major order."""
         self._blocks, self._slots = Blocks(rows, columns, grid, block_size), slots
         self._table = table[:, : block_size[0] * block_size[1] // 8].reshape(
             -1, block_size[0], block_size[1] // 8

@@ -1,4 +1,4 @@
-"""A copy of a user's function that later changes to what it reads cannot reach.
+"""Copies a user's function, so that later changes to what it reads cannot reach it.
 
 Plans are cached by a mask's equality, so two rules may be equal only if they are sure to keep the
 same pairs. The function's identity does not say that: an array that it reads may have changed.
@@ -18,7 +18,7 @@ import numpy as np
 from .._numpy import digest
 
 _CONSTANTS = (type(None), bool, int, float, str, range, np.number, np.bool_, np.dtype)
-# Their functions depend on their arguments alone.
+# These libraries' functions are taken to depend on their arguments alone.
 _LIBRARIES = ("numpy", "jax", "math", "operator", "_operator", "functools", "itertools", "builtins")
 _READS_OTHER_STATE = (globals, vars, eval, exec, open, __import__)
 _LARGEST_ARRAY_BYTES = 2**26
@@ -34,7 +34,7 @@ class _OpaqueError(Exception):
 
 
 def snapshot(function: Any) -> Snapshot:
-    """If it reads a list, an object or the like: the function itself, and a key like no other."""
+    """A function that reads a list, an object or the like is not copied, and gets a unique key."""
     try:
         return _copy(function, ())
     except _OpaqueError:
@@ -56,8 +56,8 @@ def _copy(value: Any, callers: tuple[FunctionType, ...]) -> Snapshot:
         items = [_copy(item, callers) for item in value]
         return Snapshot(tuple(x.value for x in items), tuple(x.key for x in items))
     if type(value) is functools.partial:
-        parts = value.func, value.args, tuple(value.keywords.items())
-        (function, arguments, keywords), key = _copy(parts, callers)
+        contents = value.func, value.args, tuple(value.keywords.items())
+        (function, arguments, keywords), key = _copy(contents, callers)
         return Snapshot(functools.partial(function, *arguments, **dict(keywords)), ("partial", key))
     if isinstance(value, FunctionType) and value not in callers and not vars(value):
         return _copy_function(value, (*callers, value))
@@ -69,7 +69,7 @@ def _is_from_a_library(value: Any) -> bool:
         return value.__name__.partition(".")[0] in _LIBRARIES
     if not callable(value) or any(value is x for x in _READS_OTHER_STATE):
         return False
-    module = str(getattr(value, "__module__", "numpy"))  # A ufunc may name none.
+    module = str(getattr(value, "__module__", "numpy"))  # A ufunc may have no `__module__`.
     exported = getattr(sys.modules.get(module), getattr(value, "__name__", ""), None)
     return module.partition(".")[0] in _LIBRARIES and exported is value
 
@@ -81,8 +81,8 @@ def _copy_function(function: FunctionType, callers: tuple[FunctionType, ...]) ->
         cells = tuple(cell.cell_contents for cell in function.__closure__ or ())
     except (KeyError, ValueError):  # It reads a variable that has no value yet.
         raise _OpaqueError from None
-    parts = names, cells, function.__defaults__, tuple((function.__kwdefaults__ or {}).items())
-    (names, cells, defaults, keywords), key = _copy(parts, callers)
+    contents = names, cells, function.__defaults__, tuple((function.__kwdefaults__ or {}).items())
+    (names, cells, defaults, keywords), key = _copy(contents, callers)
     copy = FunctionType(code, dict(names), None, defaults, tuple(map(CellType, cells)))
     copy.__kwdefaults__ = dict(keywords)
     return Snapshot(copy, (id(code), key))

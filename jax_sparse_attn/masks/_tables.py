@@ -216,9 +216,8 @@ class Function(Mask):
         name = "the result of masks.from_function's fn"
         refuse_traced(name, result, "give attention a bool array as mask=")
         kept = concrete_array(name, result)
-        if not np.issubdtype(
-            kept.dtype, np.integer
-        ):  # Far from the diagonal, j - i looks additive.
+        # Integers are exempt: far from the diagonal, a result such as j - i would look additive.
+        if not np.issubdtype(kept.dtype, np.integer):
             refuse_additive(name, kept)
         shape = np.broadcast_shapes(i.shape, j.shape)
         try:
