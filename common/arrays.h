@@ -14,7 +14,7 @@ constexpr int element_bytes(DType dtype) {
   return dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2;
 }
 
-// The axis whose tokens a worker owns while it streams those of the other.
+// A worker keeps a few tokens of one axis ("owned"), and loops over the other's ("streamed").
 enum class Axis { kQuery, kKey };
 
 JSA_INLINE constexpr Axis opposite(Axis axis) {
@@ -51,16 +51,16 @@ struct Tensor {
   int tokens, heads, width;
   int pitch = width;
 
-  // A tile plan counts in places. Where those are not the tokens in their own order, this table
-  // has the token at each place.
+  // A tile plan indexes "places", which may be the tokens in another order. If so, this table has
+  // the token at each place.
   const int32_t* addresses = nullptr;
   int num_addresses = 0;
   int64_t address_stride = 0;  // between examples
-  // If `run` is not 0, the tokens of each so many places lie `run_stride` apart. Places with no
-  // token come only at one end of a run.
+  // If `run` is not 0, each group of `run` places holds tokens that are `run_stride` apart, which
+  // TMA can load. Places with no token come only at one end of such a group.
   int run = 0;
   Divisor run_stride = {};
-  // For a result: it already holds that of other pairs, with which the kernel joins its own.
+  // For a result: it holds an earlier call's result, into which the kernel merges its own.
   bool accumulates = false;
   // For a result that XLA sums further: it is float32, as float16 might overflow before the sum.
   bool is_wide = false;
@@ -89,13 +89,13 @@ struct Tensor {
     return other;
   }
 
-  // Of a row's first element, for an index in this tensor's own batch.
+  // The offset of a row's first element. `batch_index` is in this tensor's own batch.
   JSA_INLINE int64_t row_index(int batch_index, int token, int head) const {
     const int64_t token_index = int64_t{batch_index} * tokens + token;
     return (token_index * heads + head) * pitch;
   }
 
-  // Results have the whole batch.
+  // A result never broadcasts, so its batch index needs no mapping.
   template <typename T>
   JSA_INLINE T* result_row(int batch_index, int token, int head) const {
     return static_cast<T*>(data) + row_index(batch_index, token, head);
@@ -107,7 +107,7 @@ struct Tensor {
   }
 };
 
-// A plan's leading axes.
+// The batch and head axes of a plan or table, which has one matrix for each index of them.
 struct Matrices {
   Broadcast batch;
   int heads;
@@ -130,7 +130,7 @@ struct Table : Matrices {
     return static_cast<T*>(data) + matrix(batch_index, query_head) * rows * columns;
   }
 
-  // An index out of range is given the last row or column.
+  // An index out of range, even a negative one, is clamped to the last row or column.
   JSA_INLINE unsigned row(int index) const { return lesser<unsigned>(index, rows - 1); }
   JSA_INLINE unsigned column(int index) const { return lesser<unsigned>(index, columns - 1); }
   JSA_INLINE int64_t index(int i, int j) const { return int64_t{row(i)} * columns + column(j); }
@@ -138,13 +138,14 @@ struct Table : Matrices {
   int64_t size() const { return int64_t{batch.count} * heads * rows * columns; }
 };
 
+// Consecutive tiles of a block row that have the same bit mask.
 struct alignas(16) Run {
   int32_t first, count;
-  int32_t slot;    // of its bit mask; a negative one keeps every pair
+  int32_t slot;    // the bit mask's row in TileLists::bits; negative if every pair is kept
   int32_t number;  // how many tiles the matrix lists before this run
 };
 
-// One direction of a plan; jax_sparse_attn/_plans/tiles.py describes the arrays.
+// A tile plan, by query or by key; jax_sparse_attn/_plans/tiles.py describes the arrays.
 struct TileLists : Matrices {
   const int32_t* order;
   const int32_t* offsets;
@@ -153,8 +154,8 @@ struct TileLists : Matrices {
   int num_block_rows, num_runs;
 };
 
-// The same for a plan by rows; see jax_sparse_attn/_plans/rows.py. An entry is a block of
-// 2^own_shift by 2^other_shift pairs, and a block row here is a block row of blocks.
+// A row plan, by query or by key, in BSR form; see jax_sparse_attn/_plans/rows.py. An entry is a
+// block of 2^own_shift by 2^other_shift pairs.
 struct RowLists : Matrices {
   const int32_t* offsets;
   const int32_t* indices;
@@ -167,13 +168,14 @@ struct RowLists : Matrices {
 
   JSA_INLINE int block_shift() const { return own_shift + other_shift; }
   JSA_INLINE bool are_single_pairs() const { return block_shift() == 0 && !slots; }
-  // Whether a block's rows are made of runs of eight pairs.
+  // Whether a block is at least eight keys wide, so that eight values can move as one vector.
   JSA_INLINE bool have_runs() const { return (own == Axis::kQuery ? other_shift : own_shift) >= 3; }
   JSA_INLINE int words_per_block() const { return ceil_div(1 << block_shift(), 32); }
   JSA_INLINE int padded_tokens() const { return num_block_rows << own_shift; }
 };
 
-// One bit for each block of 2^row_shift owned by 2^column_shift streamed tokens, 32 to a column.
+// One bit for each block of 2^row_shift owned by 2^column_shift streamed tokens. A column of the
+// table is a word of 32 such bits.
 struct BitMatrix : Table {
   int row_shift, column_shift;
 };

@@ -16,23 +16,23 @@ struct AttentionAttributes {
   int32_t plan_rows, block_queries, block_keys;                  // of the pattern
   int32_t query_run, query_run_stride, key_run, key_run_stride;  // see Tensor
   int32_t num_matrices;
-  int32_t value_width;  // of the columns that are read
-  int64_t shifts;       // a byte by query and a byte by key, for each bit matrix
-  // The optional operands, which come last: names, each followed by a space. If the call
-  // accumulates, those named "earlier" share their memory with its first results.
+  int32_t value_width;  // how many of the value's columns are read
+  int64_t shifts;       // for each bit matrix, two bytes: log2 of its block's queries and keys
+  // The names of the optional operands, which come last. A space follows each name. If the call
+  // accumulates, those named "earlier" are aliased to its first results.
   std::string_view operands;
-  int32_t num_tables,
-      num_sums;  // of the program: the first optional operands, and the last results
-  // Results after the sums, or -1. Both edge features may have the same.
+  // The program's tables are the first optional operands, and its sums the first optional results.
+  int32_t num_tables, num_sums;
+  // Which result after the sums holds each edge feature's gradient, or -1. They may be the same.
   int32_t edge_key_result, edge_value_result;
   std::string_view forms;
 
   // The route: see jax_sparse_attn/_backends/route.py. On the CPU, `kernels` is an instruction set.
   std::string_view kernels, key_kernels, hopper_kernels, hopper_key_kernels;
   int32_t head_size, hopper_head_size;
-  std::string_view to_compile,
-      hopper_to_compile;                     // the kernels for the program: see cuda/compiled.h
-  int32_t splits, query_chunks, key_chunks;  // see params.h and cuda/launch.h
+  // The kernels that NVRTC compiles for the program: see cuda/compiled.h.
+  std::string_view to_compile, hopper_to_compile;
+  int32_t splits, query_chunks, key_chunks;  // see Problem, and Scratch in cuda/workspace.h
   int32_t heavy_queries, heavy_keys;         // see BlockRowOrder
 };
 
@@ -42,7 +42,9 @@ class AttentionCall : public CallBuffers {
                 const AttentionAttributes& attributes)
       : CallBuffers(operands, results, attributes.forms), attributes_(attributes) {}
 
-  // `on_gpu`, a plan by rows may run on tensor cores. The operands then serve both of its routes.
+  // The operands are query, key and value, the lists by query, any lists by key, those of a
+  // derivative, and then the optional ones. With `on_gpu`, a row plan may run on the gathering
+  // kernels, and the call has the operands of both routes: for Hopper, and for any other GPU.
   template <typename Params>
   ffi::Error decode(Params& p, bool on_gpu = false) {
     constexpr bool kBackward = std::is_base_of_v<Gradients, Params>;
@@ -66,7 +68,8 @@ class AttentionCall : public CallBuffers {
     if (!kByRows) read_addresses(p);
     read_masking(p);
     read_program(p);
-    // The gathering kernels know a streamed token in each lane, and so read its row of bits.
+    // Except by entry, a lane of the gathering kernels holds one streamed token and reads that
+    // token's row of bits, so they need the bit matrices of the axis that they do not own.
     if (!only_gathers || has_lists_by_key) read_matrices(p, Axis::kQuery);
     if (gathers ? !by_entry : kBackward && !kByRows) read_matrices(p, Axis::kKey);
     read_scores(p);
@@ -205,7 +208,7 @@ class AttentionCall : public CallBuffers {
     g.only_measures = p.scores.program && p.scores.program->outputs.only_measures;
   }
 
-  // Decodes what both passes share, and the shapes that the outputs must have.
+  // Decodes what all passes share, and the shapes that the outputs must have.
   bool read_problem(Problem& p) {
     require(attributes_.num_sums >= 0 && attributes_.num_tables <= count(attributes_.operands),
             "the program's tables");
@@ -245,7 +248,8 @@ class AttentionCall : public CallBuffers {
             "more than 2^29 block rows");
   }
 
-  // A table has two rows: the tokens that operands are read from, and those that results go to.
+  // An address table has two rows: the tokens that operands are read from, and those that results
+  // are written to.
   void read_addresses(Problem& p) {
     const auto read = [&](std::string_view name, int run, int run_stride,
                           std::initializer_list<Tensor*> tensors) {
@@ -269,7 +273,8 @@ class AttentionCall : public CallBuffers {
     p.accumulates = accumulates_ = find(attributes_.operands, "earlier") >= 0;
   }
 
-  // With addresses, a result may have further tokens, for the copies of long block rows.
+  // With addresses, a result may have extra tokens. Where a long block row is split, the copies of
+  // its tokens write there, so that they do not race.
   Tensor placed_result(size_t index, Tensor like, ffi::DataType type) {
     if (like.addresses) like.tokens = size(result(index), 0), like.addresses += like.num_addresses;
     like.accumulates = accumulates_;
@@ -289,7 +294,7 @@ class AttentionCall : public CallBuffers {
     return -1;
   }
 
-  // Empty if the call has none. It must have at least so many rows and columns.
+  // The named operand, of at least `rows` by `columns`, or an empty table if the call lacks it.
   Table optional(std::string_view name, ffi::DataType type, const Problem& p, int rows = 1,
                  int columns = 1) {
     const int index = find(attributes_.operands, name);
@@ -390,7 +395,7 @@ class AttentionCall : public CallBuffers {
   Edges edges_{};
   std::vector<ProgramReader::Sum> sums_;
   size_t first_optional_operand_ = 0, first_optional_result_ = 0;
-  int operands_read_ = 0;  // of the optional ones
+  int operands_read_ = 0;  // counts only the optional ones
   bool on_gpu_ = false, accumulates_ = false;
   ffi::DataType data_type_{};
 };

@@ -9,7 +9,8 @@ namespace jsa {
 
 namespace ffi = xla::ffi;
 
-// How a buffer was reshaped for XLA's partitioner; see _backends/compiled/partitioned_call.py.
+// How a buffer was reshaped for XLA's partitioner, which needs groups of heads as a leading axis;
+// see jax_sparse_attn/_backends/compiled/partitioned_call.py.
 enum class Form : char {
   kPlain = '.',
   kByToken = 't',  // [batch, groups, tokens, heads, ...], stored with the tokens first

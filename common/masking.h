@@ -10,7 +10,7 @@ struct alignas(4 * kCount) Words {
   uint32_t word[kCount];
 };
 
-// A block of scores: its example, its query head, and its first place on each axis.
+// Where a block of scores starts: its example, its query head, and its first place on each axis.
 struct Origin {
   int batch, head, own, streamed;
 };
@@ -28,6 +28,7 @@ JSA_INLINE bool is_excluded(const uint32_t* key_mask, int key) {
   return key_mask && !(key_mask[key / 32] >> key % 32 & 1);
 }
 
+// The row of a BitMatrix for one owned token.
 class BitRow {
  public:
   JSA_INLINE BitRow(const BitMatrix& matrix, int batch, int head, int own)
@@ -35,13 +36,14 @@ class BitRow {
         last_(matrix.columns - 1),
         shift_(matrix.column_shift) {}
 
-  // The bit of the block that holds `streamed`, and those after it.
+  // Bit 0 is for the block that holds `streamed`, and the higher bits for the blocks after it.
   JSA_INLINE uint32_t from(int streamed) const {
     const int block = streamed >> shift_;
     return words_[lesser(block / 32, last_)] >> block % 32;
   }
 
-  // A bit for each of the 32 tokens from `streamed` on. No block is 2 or 4 tokens wide.
+  // A bit for each of the 32 tokens from `streamed` on. No block is 2 or 4 tokens wide. For widths
+  // of 8 and 16, the multiplications spread the blocks' bits apart and then repeat each.
   JSA_INLINE uint32_t word(int streamed) const {
     const uint32_t bits = from(streamed);
     if (shift_ == 0) return bits;
@@ -55,8 +57,8 @@ class BitRow {
   int last_, shift_;
 };
 
-// One bit for each streamed token from `at.streamed` on: its pair with `at.own` is kept, unless
-// a comparison below drops it.
+// A bit for each of the 32 * kCount streamed tokens from `at.streamed` on, set if its pair with
+// `at.own` is kept. The caller must still apply `for_each_comparison`.
 template <Axis kOwn, int kCount>
 JSA_INLINE Words<kCount> kept_words(const Masking& masking, const TileMask& mask, Origin at) {
   Words<kCount> kept;
@@ -92,8 +94,8 @@ JSA_INLINE Words<kCount> kept_words(const Masking& masking, const TileMask& mask
   return kept;
 }
 
-// The keywords that compare a number of each owned token with one of each streamed token. For each,
-// calls `visit(own_number(token), streamed_numbers, keeps(own, streamed))`.
+// Segment ids and ranges compare a number of the owned token with one of the streamed token. For
+// each such test, calls `visit(own_number(token), streamed_numbers, keeps(own, streamed))`.
 template <Axis kOwn, typename Visit>
 JSA_INLINE void for_each_comparison(const Masking& masking, int batch, Visit visit) {
   if (masking.query_ids) {

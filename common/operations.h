@@ -9,7 +9,7 @@ namespace jsa::op {
 template <typename T>
 constexpr bool kIsFloat = std::is_same_v<T, float> || std::is_same_v<T, double>;
 
-// What T's sums and products are taken in, so that they wrap around.
+// The type for T's sums and products: unsigned for integers, so that overflow wraps around.
 template <typename T>
 using Wrapping =
     std::conditional_t<kIsFloat<T>, T, std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>>;
@@ -20,7 +20,7 @@ using Signed = std::conditional_t<sizeof(T) == 4, int32_t, int64_t>;
 template <typename T>
 constexpr Wrapping<T> kBits = 8 * sizeof(T);
 
-// Every pass must round a logit alike, so no compiler may fuse this with a sum of its own accord.
+// Every pass must round a logit alike, so the compiler must not contract this into an FMA.
 template <typename T>
 JSA_INLINE T product(T a, T b) {
 #ifdef __CUDA_ARCH__
@@ -56,14 +56,14 @@ JSA_INLINE int count_ones(uint64_t bits) {
 #endif
 }
 
-// To so many significant bits, with nothing finer than `finest`, and infinity past `largest`.
+// Rounds to `bits` significant bits, in steps of at least `finest`; past `largest`, to infinity.
 JSA_INLINE float narrowed(float a, int bits, float finest, float largest) {
   const float power = bit_cast<float>(bit_cast<uint32_t>(a) & 0x7F800000);
   const float unit = greater(power * (2.0f / (1 << bits)), finest), rounded = rint(a / unit) * unit;
   return fabs(a) == INFINITY || fabs(rounded) > largest ? a * INFINITY : rounded;
 }
 
-// Floats saturate as integers, and NaN is 0.
+// From a float to an integer, this saturates, and takes NaN to 0.
 template <typename To, typename From>
 JSA_INLINE To convert(From a) {
   if constexpr (kIsFloat<From> && !kIsFloat<To>) {

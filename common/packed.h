@@ -5,7 +5,7 @@
 
 namespace jsa {
 
-// The columns that one offset covers, and those of a word of the bitmap.
+// A row has an offset into the nonzeros for each kChunk columns, and a word for each kWordBits.
 constexpr int kChunk = 256, kWordBits = 64;
 
 enum class Stored { kBFloat16, kFloat16, kFloat32, kInt8 };
@@ -18,7 +18,7 @@ struct NonzeroRange {
 struct PackedMatrix {
   const uint64_t* bitmap;
   const int32_t* offsets;
-  int64_t first_nonzero;  // in the whole batch's
+  int64_t first_nonzero;  // this matrix's start in the nonzeros of the whole batch
   int words, chunks, capacity;
 
   JSA_INLINE const uint64_t* row(int index) const { return bitmap + int64_t{index} * words; }
@@ -28,7 +28,7 @@ struct PackedMatrix {
     return {pair[0], pair[1]};
   }
 
-  // So that no offsets can make a kernel leave its buffers.
+  // Clamped so that corrupt offsets cannot make a kernel leave its buffers.
   JSA_INLINE NonzeroRange clamped(NonzeroRange range) const {
     const int begin = lesser(greater(range.begin, 0), capacity);
     return {begin, begin + lesser(lesser(greater(range.end, begin), capacity) - begin, kChunk)};

@@ -36,7 +36,7 @@ class PackedCall : public CallBuffers {
                 result(0).element_count(),
             "the shapes of a packed product");
 
-    // A matrix that the whole batch shares is then read once.
+    // If the whole batch shares one matrix, fold the batch into the vectors, to read it only once.
     if (p.bitmap_batch.count == 1 && p.nonzeros_batch.count == 1 && p.x_batch.identity &&
         int64_t{p.batch} * p.vectors <= INT_MAX / 2) {
       p.vectors *= std::exchange(p.batch, 1);

@@ -14,7 +14,7 @@ struct WorkItem {
   int32_t block_row;
 };
 
-// The tokens of `key` and `value` are slots: the places in all pages.
+// A token of `key` or `value` is a slot of the cache: page * page_size + the offset in the page.
 struct PagedParams : Problem {
   struct Pages {
     PageType type;
@@ -24,11 +24,12 @@ struct PagedParams : Problem {
   Divisor page_size;
   Table page_table, items;
   int item_height, heads_together;
-  // With entries of a width, the pattern is `lists`. Otherwise it is runs of tiles.
+  // If `entry_width` is not 0, the pattern is `lists`, in which an entry names that many keys.
+  // Otherwise it is a tile plan: `offsets`, `runs` and `bits`.
   int entry_width, listed_keys;
   Table lists, offsets, runs, bits;
 
-  // Whatever the table holds, its queries exist and its keys have an entry in the page table.
+  // Clamped, so that the item's queries exist and its keys have an entry in the page table.
   JSA_INLINE WorkItem item(int batch_index, int number) const {
     WorkItem x = reinterpret_cast<const WorkItem*>(items.of<int32_t>(batch_index))[number];
     x.first = lesser(greater(x.first, 0), query.tokens);
@@ -39,7 +40,7 @@ struct PagedParams : Problem {
     return x;
   }
 
-  // Of a key below its sequence's length, or -1 if its page is evicted.
+  // The slot of a key below its sequence's length, or -1 if its page is evicted.
   JSA_INLINE int slot(int batch_index, int sequence, int position) const {
     const int page =
         page_table.of<int32_t>(batch_index)[page_table.index(sequence, position / page_size)];

@@ -7,7 +7,7 @@
 
 namespace jsa {
 
-// One token's pairs under one query head. Without kKeywords, the call has none but is_causal.
+// Masks one token's pairs in one query head. Without kKeywords, only is_causal is applied.
 template <Axis kOwn, bool kKeywords = true>
 class PairRules {
   static constexpr bool kOwnsQuery = kOwn == Axis::kQuery;
@@ -19,7 +19,8 @@ class PairRules {
     if (kKeywords && !kOwnsQuery) offset_ = query_offset(p, batch);
   }
 
-  // From what the plan gives, a key or a query's row, to its token, or -1 if the pair is dropped.
+  // `token` is what the plan lists: a key, or a query's row in the pattern. Returns the index of
+  // that key or query, or -1 if the pair is dropped.
   JSA_INLINE int look_up(const Problem& p, int token) const {
     if (kKeywords && !kOwnsQuery && token >= 0) {
       const int64_t shifted = int64_t{token} - offset_;

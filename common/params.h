@@ -5,23 +5,23 @@
 
 namespace jsa {
 
-// Keywords that drop pairs from the plan at run time; see masking.h. They are indexed by place
-// (Tensor::address), and padded to whole tiles.
+// The keywords that drop pairs at run time; masking.h applies them. Their tables are indexed by
+// place (see Tensor::addresses), and padded to whole tiles.
 struct Masking {
   static constexpr int kMaxMatrices = 3;
 
   struct Side {
     BitMatrix matrices[kMaxMatrices];
     Table codes;    // for tiles: a TileCode for each that the plan lists
-    Table indices;  // for gathered blocks: in place of the plan's; see gathered/walk.cuh
+    Table indices;  // for the gathering kernels: replaces the plan's; see cuda/gathered/walk.cuh
   };
 
-  bool is_causal;   // by place
-  bool by_program;  // the score program drops pairs, in the tiles and blocks marked as cut
+  bool is_causal;   // compares places, not tokens
+  bool by_program;  // the score program drops pairs, in the tiles and blocks marked as partial
   int num_matrices;
-  Table key_mask;       // a bit for each key. What the others hold, even NaN, must reach nothing
+  Table key_mask;       // a bit for each key. An excluded key, even NaN, must affect no result
   Table ranges;         // two rows: each query's first position, and the one after its last
-  Table key_positions;  // for the ranges, if they are not the keys' places
+  Table key_positions;  // what the ranges are compared with; if empty, the keys' places
   Table query_ids, key_ids;
   Side by_query, by_key;
   const uint32_t* quarter_bits;  // the bit masks of the tile codes below kWhole
@@ -34,25 +34,25 @@ struct Masking {
 
 struct ScoreProgram;
 
-// From products to weights. Floats are float32, or float64 for float64.
+// What turns products into weights. Its floats are float32, or float64 for float64 inputs.
 struct Scores {
-  Table scale;    // in place of Problem::scale
-  Table offsets;  // the first query's row in a plan by rows
+  Table scale;    // a traced scale, which overrides Problem::scale
+  Table offsets;  // the first query's row in a row plan
   Table sinks;
   const ScoreProgram* program;  // in host memory, or null
   double boost;                 // for the weights that survive dropout: 1 / (1 - rate)
   bool keys_fall;               // a query's tiles are taken from the last to the first
 };
 
-// What an entry of a plan by rows adds to its key and to its value: a row for each place in the
-// value layout. Any may be empty.
+// Edge features: what an entry of a row plan adds to its key and to its value. Each table has a row
+// for each place in the value layout, and any may be empty.
 struct Edges {
   Table key, value;
   Table key_tangent, value_tangent;
-  // Cleared first, and added to by key, so they have a matrix for each of the plan's and each key
-  // head. They may be one buffer.
+  // Cleared first, and then added to by the pass by key. So they have a matrix for each of the
+  // plan's matrices and each key head. The two may be one buffer.
   Table d_key, d_value;
-  bool gradients_are_wide;  // in the type of sums, and not of the inputs
+  bool gradients_are_wide;  // they have the accumulators' type, not the inputs'
 };
 
 // A query's softmax is saved as two numbers: a weight is exp((logit - row_max) - log_sum). Their
@@ -72,11 +72,11 @@ struct Problem {
   const Edges* edges;  // in host memory
   double scale;        // positive
   bool allow_tf32, reproducible;
-  bool accumulates;  // as all of its results do
-  // Their gradients are added later, so a kernel may put both in the key's.
+  bool accumulates;  // see Tensor::accumulates; it holds for all results or for none
+  // The key is also the value. Their gradients are added later, so a kernel may put both in d_key.
   bool value_is_key;
-  // Split-K, a power of two. The last batch axis has this size, and its entries take turns at
-  // tiles.
+  // Split-K, a power of two. The last batch axis has this size, and its index i takes the tiles
+  // whose number is i modulo `splits`.
   int splits;
 
   JSA_INLINE int key_head(int query_head) const { return query_head / group; }
@@ -85,7 +85,8 @@ struct Problem {
 struct Gradients {
   Tensor d_out, d_lse, d_query, d_key, d_value;
   Divisor heads_per_d_key;  // query heads
-  // The call only makes its program's sums, in the pass by query. Otherwise the pass by key does.
+  // The call computes only its program's sums, in the pass by query, and no other gradient. In any
+  // other call, the pass by key computes the sums.
   bool only_measures;
 };
 
@@ -93,7 +94,7 @@ struct AttentionParams : Problem {
   TileLists by_query;
 };
 
-// d_key and d_value may have more heads than key: each then sums a split of its group.
+// d_key and d_value may have more heads than key. Each then sums over a subset of a GQA group.
 struct BackwardParams : AttentionParams, Gradients {
   TileLists by_key;
 };
@@ -103,10 +104,10 @@ struct Direction {
   Tensor query, key, value;
 };
 
-// Forward mode. The outputs are operands.
+// Forward mode. Problem's out, log_sum and row_max are operands, saved by the forward pass.
 struct Tangents {
   Direction along;
-  Tensor d_out, d_lse;  // On the CPU, both have the type of sums.
+  Tensor d_out, d_lse;  // On the CPU, both have the accumulators' type.
   Tensor wide_out;      // On the CPU, for 16-bit inputs: the output once more, not rounded.
 };
 
@@ -123,28 +124,30 @@ struct SecondOrder {
 
 struct SecondOrderParams : BackwardParams, SecondOrder {};
 
-// For the gathering kernels, and optional: the block rows, longest first, and how many are far
-// longer than the rest.
+// An optional order of work for the gathering kernels: the block rows, longest first. The first
+// `heavy` are far longer than the rest.
 struct BlockRowOrder {
   Table block_rows;
   int heavy;
 };
 
 struct RowParams : Problem {
-  RowLists by_query, by_key;  // the latter only where a kernel reads them
+  RowLists by_query, by_key;  // by_key is set only if a kernel reads it
   bool gathers_queries;       // see cuda/gathered/entries.cuh
   BlockRowOrder query_order;
-  // If positive, the forward pass only renews log_sum and row_max, where |row_max| is above this.
+  // If positive, the forward pass only recomputes log_sum and row_max, for the rows whose |row_max|
+  // is above this. See renew_large_rows in cuda/handlers.cc.
   float renews_above;
 };
 
 struct RowBackwardParams : RowParams, Gradients {
   BlockRowOrder key_order;
-  // What the pass by query leaves for the other: row_max, log_sum, delta and a spare number.
+  // From the pass by query to the pass by key: each query's row_max, log_sum, delta and padding.
   Tensor totals;
-  bool
-      keys_on_rows;  // after a gathering pass by query, which otherwise leaves them in its own form
-  float* key_sums;   // see KeySums in cuda/workspace.h
+  // The row kernels run the pass by key. A gathering pass by query then writes `totals` as above,
+  // and not in its own layout (see shifts_of in cuda/gathered/backward.cuh).
+  bool keys_on_rows;
+  float* key_sums;  // see KeySums in cuda/workspace.h
 };
 
 struct RowTangentParams : RowParams, Tangents {};
@@ -152,12 +155,14 @@ struct RowSecondOrderParams : RowParams, Gradients, SecondOrder {};
 
 enum class StepKind { kSddmm, kSpmm, kSoftmax, kSoftmaxTangent };
 
-// One of the three steps. Dense operands have one head; values are [batch, entries, 1, block].
+// The parameters of sddmm, spmm or softmax.
+// Dense operands have one head; stored values are [batch, entries, 1, block].
 struct StepParams {
   DType dtype;
   int batch;
   RowLists lists;
-  // sddmm: a, b. spmm: values, b. softmax: values, twice. Its tangent: weights, a direction.
+  // The operands are (a, b) for sddmm, (values, b) for spmm, (values, values) for softmax, and
+  // (weights, the values' tangent) for its tangent.
   Tensor first, second, result;
   double scale;
 };

@@ -21,7 +21,7 @@ namespace jsa {
 enum class Code : int64_t { JSA_SPECIAL_OPERATIONS(JSA_ENUMERATOR) JSA_OPERATIONS(JSA_ENUMERATOR) };
 #undef JSA_ENUMERATOR
 
-// The last three are only stored: they load as kFloat32 or kInt32.
+// The last three are for tables only: they load as kFloat32 or kInt32.
 enum class Type : int64_t {
   kFloat32,
   kFloat64,
@@ -41,7 +41,8 @@ struct Operation {
   int64_t data;     // a literal's bits, or a table's number
 };
 
-// When an operation is needed. One that is the same for all of a head's pairs has kOfHead alone.
+// Flags for the outputs that need an operation. One whose value is the same for all of a head's
+// pairs has kOfHead alone.
 enum Stage : uint8_t {
   kLogit = 1,
   kKeeps = 2,

@@ -19,7 +19,7 @@ class ProgramReader {
     bool is_exact;
   };
 
-  // The sums come after the other tables.
+  // Add the sums last.
   void add_table(const Table& table, ffi::DataType type, bool is_sum) {
     tables_.push_back(table), types_.push_back(type);
     if (is_sum) sums_.push_back({table.data, table.size() * int64_t(ffi::ByteWidth(type)), false});
@@ -83,7 +83,7 @@ class ProgramReader {
     return x.code == Code::k_load || (entries % kTile == 0 && entries >= tokens.places());
   }
 
-  // An exact sum's table is given the columns that its entries make.
+  // An ExactSum spans several columns of its buffer, so this divides the table's columns by that.
   bool check_sum(const Operation& x, const Problem& p) {
     const bool is_double = p.dtype == DType::kFloat64, is_exact = x.code == Code::k_exact_sum;
     if (x.data < first_sum() || x.data >= int64_t(tables_.size()) || !has_type(x) ||

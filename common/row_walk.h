@@ -1,4 +1,4 @@
-// Reads a plan by rows. Every index is checked, so that none can make a kernel leave its buffers.
+// Reads a row plan. Every index is checked, so that none can make a kernel leave its buffers.
 #pragma once
 
 #include "common/params.h"
@@ -10,7 +10,7 @@ struct PairRange {
 };
 
 // One matrix, by query or by key. A token's pairs are numbered through the blocks of its block row,
-// so with blocks of one pair the numbers are those of the entries. Without kBlocks, they must be.
+// so with 1 x 1 blocks a pair's number is its entry's. Without kBlocks, blocks must be 1 x 1.
 template <bool kBlocks = true>
 class RowWalk {
  public:
@@ -31,7 +31,7 @@ class RowWalk {
     return within(offsets_[block_row], lists_.num_entries);
   }
 
-  // None for a negative token.
+  // The numbers of a token's pairs. With kBlocks, a negative token has none.
   JSA_INLINE PairRange pairs(int token) const {
     if (kBlocks && token < 0) return {0, 0};
     const int block_row = token >> own_shift(), begin = offset(block_row);
@@ -48,7 +48,7 @@ class RowWalk {
     return block_row;
   }
 
-  // The same, at once where all block rows are equally long, as top-k lists are.
+  // As block_row_of, but with no search if all block rows are equally long, as top-k lists are.
   JSA_INLINE int block_row_near(int entry) const {
     const int guess = lesser(entry / greater(lists_.num_entries / lists_.num_block_rows, 1),
                              lists_.num_block_rows - 1);
@@ -64,7 +64,7 @@ class RowWalk {
     return found;
   }
 
-  // The same, but heeding neither the block's mask nor the end of the owned axis.
+  // As `pair`, but ignoring both the block's bit mask and the end of the owned axis.
   JSA_INLINE Pair in_block(int token, int number) const {
     const int own_shift = this->own_shift(), other_shift = this->other_shift();
     const int entry = number >> other_shift;
@@ -86,24 +86,26 @@ class RowWalk {
     return lists_.bits[table_row * lists_.words_per_block() + inside / 32] >> inside % 32;
   }
 
-  // By query: which of the eight pairs from `first` on are kept. It comes from `in_block`.
+  // By query: a bit for each of the eight pairs from `first` on, set if it is kept. `first` comes
+  // from `in_block`.
   JSA_INLINE uint32_t kept_run(int token, Pair first) const {
     if (first.token < 0 || token >= lists_.own_tokens) return 0;
     return kept_bits(first.place) & ((1u << lesser(lists_.other_tokens - first.token, 8)) - 1);
   }
 
-  // Calls `visit(place)` for a share of the places of the entries that no block row covers.
+  // Calls `visit(place)` for the padding: the entries that no block row covers. The places are
+  // divided among `workers` callers.
   template <typename Visit>
-  JSA_INLINE void for_each_uncovered(int64_t share, int64_t shares, Visit visit) const {
+  JSA_INLINE void for_each_uncovered(int64_t worker, int64_t workers, Visit visit) const {
     const int shift = own_shift() + other_shift(), first = offset(0);
     const int covered = greater(offset(lists_.num_block_rows) - first, 0);
-    for (int64_t i = share; i < int64_t{lists_.num_entries - covered} << shift; i += shares) {
+    for (int64_t i = worker; i < int64_t{lists_.num_entries - covered} << shift; i += workers) {
       const int entry = (i >> shift) + (i >> shift < first ? 0 : covered);
       visit(int64_t{place_of(entry)} << shift | (i & ((1 << shift) - 1)));
     }
   }
 
-  // The entry's block row on the other axis, or `other_block_rows` for padding.
+  // The entry's block row in the transpose, or `other_block_rows` for padding.
   JSA_INLINE int block_column(int entry, int other_block_rows) const {
     const bool covered = offset(0) <= entry && entry < offset(lists_.num_block_rows);
     return covered && checked(indices_[entry], other_block_rows) >= 0 ? indices_[entry]

@@ -1,4 +1,4 @@
-// The scale, the sinks, and the end of a softmax.
+// The scale, the sinks, and the softmax's epilogue.
 #pragma once
 
 #include "common/params.h"
@@ -19,8 +19,8 @@ JSA_INLINE Real sink_of(const Problem& p, int batch, int head) {
   return p.scores.sinks ? *p.scores.sinks.of<Real>(batch, head) : -INFINITY;
 }
 
-// The end of a softmax, from a logit near its largest and the sum of its weights relative to that.
-// It joins the sink, and what the results hold already if they accumulate.
+// The epilogue of one query's softmax. `top` is a logit near the largest, and `total` the sum of
+// exp(logit - top). It merges in the sink and, if the results accumulate, the earlier call's.
 template <typename Real>
 class RowResult {
  public:
@@ -40,11 +40,11 @@ class RowResult {
         total_ == 0 ? kLowest<Real> : Real(log(total_));
   }
 
-  Real factor;              // for the weighted values
-  Real earlier_factor = 0;  // for what `out` holds
+  Real factor;              // multiplies the weighted sum of values
+  Real earlier_factor = 0;  // multiplies what `out` already holds
 
  private:
-  // Returns the other softmax's sum, relative to the new maximum.
+  // Merges in another softmax, and returns that one's sum relative to the new maximum.
   JSA_INLINE Real join(Real row_max, Real log_sum) {
     const Real top = greater(row_max_, row_max), correction = exp(row_max_ - top);
     const Real sum = exp(row_max - top + log_sum);

@@ -7,7 +7,7 @@ namespace jsa {
 
 enum class Activation { kNone, kRelu, kSoftmax };
 
-// Every table is given. One that the user left out has a single entry, which broadcasts.
+// No table is empty: one that the user left out has a single entry, which broadcasts.
 struct SelectionParams {
   DType dtype;
   int batch;

@@ -9,7 +9,7 @@ struct StepAttributes {
   double scale;
   bool by_key;
   int32_t queries, keys, block_queries, block_keys;
-  int32_t chunks;  // see cuda/launch.h
+  int32_t chunks;  // see Scratch in cuda/workspace.h
   std::string_view kernels, forms;
 };
 
@@ -43,7 +43,7 @@ class StepCall : public CallBuffers {
     return error();
   }
 
-  // The lists count in blocks here, so the geometry has blocks of one pair.
+  // Transposing moves whole entries, so the lists are read as if their blocks were 1 x 1.
   ffi::Error decode(TransposeParams& p) {
     const int batch = begin(kRowListArrays, 3, /*trailing_rank=*/2);
     if (failed()) return error();

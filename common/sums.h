@@ -20,25 +20,26 @@ JSA_INLINE void add_atomically(Real& target, Real value) {
 }
 
 // A sum that does not depend on the order of its terms, since nothing is rounded until the end.
-// Each term is cut at fixed powers of two, and a double holds 2^29 pieces of 24 bits exactly.
+// Each term is split at fixed powers of two into 24-bit digits, and each digit is added to its own
+// bin: a double, which holds the sum of 2^29 of them exactly.
 template <typename Real>
 class ExactSum {
  public:
   JSA_INLINE void add(Real term) {
     if (!(fabs(term) < INFINITY)) return add_atomically<double>(bins_[0], term);
-    // From the bits, and with no division: in a kernel, a call would stall the tensor cores.
+    // No library call and no division: in a kernel, a subroutine would stall the tensor cores.
     const int exponent = static_cast<int>(bit_cast<uint64_t>(double{term}) >> 52 & 0x7FF) - 1023;
     double rest = term;
     JSA_LOOP
     for (int bin = (exponent - kFinest) / kBinBits; bin >= 0 && rest != 0; --bin) {
       const int unit = kFinest + bin * kBinBits;
-      const double piece = trunc(rest * power_of_two(-unit)) * power_of_two(unit);
-      add_atomically(bins_[bin], piece);
-      rest -= piece;
+      const double digit = trunc(rest * power_of_two(-unit)) * power_of_two(unit);
+      add_atomically(bins_[bin], digit);
+      rest -= digit;
     }
   }
 
-  // Once all terms are in: leaves the sum in the first bytes.
+  // Call after the last `add`. Leaves the sum, as a Real, in this object's first bytes.
   JSA_INLINE void finish() {
     double total = 0;
     for (const double bin : bins_) total += bin;

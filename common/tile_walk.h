@@ -1,18 +1,18 @@
-// Reads a plan: which tiles a block row meets, and which pairs each of them keeps.
-// Every index is clamped, so that no plan can make a kernel leave its buffers.
+// Reads a tile plan: which tiles a block row has, and which pairs each of them keeps. Every index
+// is clamped, so that no plan can make a kernel leave its buffers.
 #pragma once
 
 #include "common/params.h"
 
 namespace jsa {
 
-// What the masking does to a tile. The codes between these say which of its quarters they keep.
+// What the masking does to a tile. Codes 1 to 14 have a bit for each 64 x 64 quarter that is kept.
 enum TileCode : uint8_t { kDead = 0, kWhole = 15, kMaskedByPair = 16 };
 
 struct TileMask {
   const uint32_t* plan_bits;  // [kTile, kWordsPerRow], or null if the plan keeps every pair
-  bool by_pair;               // cut by the arrays of Masking
-  bool diagonal;              // cut by is_causal
+  bool by_pair;               // Masking's tables may drop some pairs
+  bool diagonal;              // is_causal drops some pairs
 
   JSA_INLINE bool masked() const { return by_pair || diagonal; }
   JSA_INLINE bool partial() const { return plan_bits || masked(); }
@@ -25,8 +25,8 @@ JSA_INLINE int block_row_by_rank(const TileLists& lists, int batch, int query_he
 }
 
 // The tiles of one block row, less those that the masking empties. They come in rising order, or in
-// falling order for a bias such as ALiBi: a softmax that meets the nearest keys first keeps its
-// maximum.
+// falling order for a bias such as ALiBi: an online softmax that meets the nearest keys first finds
+// its maximum early, and seldom rescales.
 template <Axis kOwn>
 class TileWalk {
  public:
@@ -90,7 +90,7 @@ class TileWalk {
     slot_ = lesser(run.slot, num_slots_ - 1);
   }
 
-  // On to the next tile that may be live. The codes are padded to a multiple of 32.
+  // Skips dead tiles, testing 8 or 32 codes at a time. The codes are padded to a multiple of 32.
   JSA_INLINE void skip_dead_tiles() {
     const uint64_t* const eights = reinterpret_cast<const uint64_t*>(codes_);
     int number = next_ + to_number_;

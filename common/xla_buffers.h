@@ -1,5 +1,5 @@
 // Reads the buffers of a custom call. Python has checked the user's arguments; this repeats only
-// what protects memory, and keeps the first complaint.
+// the checks that protect memory, and reports the first that fails.
 #pragma once
 
 #include <algorithm>
@@ -19,8 +19,8 @@ namespace jsa {
 
 #define JSA_MEMBER(Struct, name) ::xla::ffi::StructMember<decltype(jsa::Struct::name)>(#name)
 
-// Of the calls' operands and attributes, which exported programs hold. Any change to them raises
-// this number, and CALL_VERSION in jax_sparse_attn/_backends/extensions.py.
+// The version of the calls' operands and attributes, which exported programs hold. After any change
+// to them, raise it, and CALL_VERSION in jax_sparse_attn/_backends/extensions.py.
 constexpr int32_t kCallVersion = 5;
 
 // A call's attributes are its "version", and the rest in a dictionary, "call".
@@ -40,7 +40,7 @@ ffi::Error read_attributes(ffi::Dictionary given, Attributes& attributes) {
   return ffi::Error::Success();
 }
 
-// The matrix that lists describe, and the pairs in each of their entries.
+// The shape of a row plan's matrix, and of its blocks.
 struct Geometry {
   int32_t queries, keys, block_queries, block_keys;
 };
@@ -63,7 +63,8 @@ class CallBuffers {
  protected:
   static constexpr size_t kRowListArrays = 5;
 
-  // The first result has the whole batch, and then `trailing_rank` axes. Returns the batch size.
+  // Checks the number of buffers, and returns the batch size. The batch axes are the first
+  // result's, less its last `trailing_rank`.
   int begin(size_t num_operands, size_t num_results, size_t trailing_rank = 3) {
     const bool has_forms = forms_.size() == operands_.size() + results_.size();
     if (!require(operands_.size() == num_operands && results_.size() >= num_results &&
@@ -132,7 +133,7 @@ class CallBuffers {
             size(buffer, 2)};
   }
 
-  // It takes the addresses of `like` too.
+  // Checks that the buffer has the shape of `like`, whose addresses and flags the result keeps.
   Tensor shaped_like(const Buffer& buffer, Tensor like, ffi::DataType type) {
     const Tensor t = tensor(buffer, type);
     require(t.tokens == like.tokens && t.heads == like.heads && t.pitch == like.pitch,
@@ -156,7 +157,7 @@ class CallBuffers {
     return int64_t{l.batch.count} * l.heads;
   }
 
-  // Its heads divide `heads`.
+  // The table's number of heads must divide `heads`.
   Table table(const Buffer& buffer, ffi::DataType type, int heads) {
     Table t{};
     read_leading_axes(t, buffer, heads);

@@ -23,7 +23,7 @@ Key key_of(std::string_view program, std::string_view kernels) {
   return {device, std::string(program), std::string(kernels)};
 }
 
-// The two APIs number their errors alike.
+// The driver and runtime APIs number their errors alike.
 template <typename Function, typename... Arguments>
 cudaError_t call(Function function, Arguments... arguments) {
   return function ? cudaError_t(function(arguments...)) : cudaErrorInsufficientDriver;
@@ -50,7 +50,8 @@ std::string load_compiled(std::string_view program, std::string_view kernels) {
   int major = 0, minor = 0;
   cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, std::get<0>(key));
   cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, std::get<0>(key));
-  // With no lock: the compiler takes Python's, and loading may wait for another device's thread.
+  // The mutex is not held here: compiling takes the GIL, and loading may wait for another device's
+  // thread.
   CompiledKernels functions{};
   try {
     const std::vector<Image> images = compile(program, kernels, 10 * major + minor);

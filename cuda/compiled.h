@@ -1,5 +1,4 @@
-// The kernels that NVRTC compiles for a score program. Python compiles them, and keeps them on
-// disk.
+// Loads the kernels that NVRTC compiles for a score program. Python compiles and caches them.
 #pragma once
 
 #include <array>
@@ -16,16 +15,16 @@ struct Image {
   std::string binary, name;
 };
 
-// Takes a program's words, the kernels that the call names, and a compute capability such as 90.
+// Takes an encoded program, the kernels that the call names, and a compute capability such as 90.
 // Returns an Image for each Slot, or throws.
 using Compiler = std::vector<Image> (*)(std::string_view program, std::string_view kernels,
                                         int capability);
 void set_compiler(Compiler compiler);
 
-// Onto the current device, unless they are there. Returns what went wrong, or nothing.
+// Loads the kernels onto the current device, once. Returns an error message, empty on success.
 std::string load_compiled(std::string_view program, std::string_view kernels);
 
-// Null unless they have been loaded onto the current device.
+// Null unless the kernels have been loaded onto the current device.
 const CompiledKernels* find_compiled(std::string_view program, std::string_view kernels);
 
 }  // namespace jsa::cuda

@@ -3,7 +3,7 @@
 
 #include "common/program.h"
 #include "cuda/device/program.cuh"
-#include "cuda/launch.h"
+#include "cuda/launchers.h"
 
 namespace jsa::cuda {
 
@@ -36,7 +36,7 @@ cudaError_t with_config(const AttentionParams& p, const Launch& launch, Body bod
   return p.dtype == DType::kFloat16 ? with_head_size(__half{}) : with_head_size(__nv_bfloat16{});
 }
 
-// Made by `kListed`.
+// A kernel that is registered in `kernels_of`. Get one from `kListed`.
 template <typename Params, typename... More>
 struct Kernel {
   void (*const function)(Params, More...);
@@ -46,7 +46,7 @@ struct Kernel {
   }
 };
 
-// Naming a kernel so puts it in `kernels_of` its parameters, when the module is imported.
+// Any use of kListed<kernel> registers that kernel when the module is imported.
 template <auto kFunction>
 inline const Kernel kListed{kFunction};
 
@@ -63,8 +63,8 @@ cudaError_t start_kernel(Kernel<Parameters...> kernel, dim3 blocks, int threads,
   return cudaGetLastError();
 }
 
-// For an attention kernel, whose last parameter is the program's Tables. With a program, it starts
-// the same template as NVRTC compiled it, which has as many tables as the program does.
+// Starts an attention kernel, whose last parameter is the program's Tables. With a program, it
+// starts NVRTC's build of the same template instead, in which Tables has the program's size.
 template <typename Params, typename... More, typename... Arguments>
 cudaError_t start_attention(Slot slot, Kernel<Params, More...> kernel, dim3 blocks, int threads,
                             int shared_bytes, const Launch& launch, const Params& p,

@@ -1,4 +1,4 @@
-// The pass after a backward kernel that made exact sums.
+// Rounds the exact sums (common/sums.h) that a backward kernel has added to.
 #include "common/sums.h"
 #include "cuda/dispatch.cuh"
 

@@ -8,6 +8,7 @@
 #include "common/selection_call.h"
 #include "common/step_call.h"
 #include "cuda/compiled.h"
+#include "cuda/launchers.h"
 
 namespace jsa {
 namespace {
@@ -59,7 +60,7 @@ struct Route {
   }
 };
 
-// Of a type of over 16 bits, or with heads wider than the route's head size.
+// Whether the dtype has over 16 bits, or the heads are wider than the route's head size.
 bool is_wide(const Problem& p, const Route& route) {
   return element_bytes(p.dtype) > 2 || greater(p.key.width, p.value.width) > route.head_size;
 }
@@ -140,8 +141,8 @@ ffi::Error gather(Pass pass, const Params& p, const cuda::Launch& launch, const 
   return to_error(cuda::gathered::on_mma(pass, name == "mma16" ? 16 : 32, p, launch));
 }
 
-// The row kernels round a product otherwise than the tensor cores did, which shows in the weights
-// of large logits. So for those rows, they replace the statistics in `totals` with their own.
+// The row kernels round a product differently from the tensor cores, which shows in the weights of
+// large logits. So for those rows, they recompute the statistics in `totals`.
 cudaError_t renew_large_rows(const RowBackwardParams& backward, const cuda::Launch& launch) {
   RowParams p = backward;
   p.renews_above = cuda::kLargeLogitIn16Bits;
@@ -150,6 +151,7 @@ cudaError_t renew_large_rows(const RowBackwardParams& backward, const cuda::Laun
   return cuda::rows::forward(p, launch, {});
 }
 
+// The backward pass as one pass by query, which adds to the keys' gradients with atomics.
 ffi::Error scatter(RowBackwardParams& p, const cuda::Launch& launch, const Route& route,
                    const cuda::Scratch& scratch) {
   const cuda::gathered::KeySums layout(p);
@@ -272,16 +274,18 @@ ffi::Error packed_product(cudaStream_t stream, ffi::RemainingArgs operands,
   return to_error(cuda::packed::product(p, launch));
 }
 
-// CUDA would load a kernel at its first launch, which can wait for running kernels: beside a
-// collective that waits for this very call, for ever. XLA prepares a program before it starts any.
+// CUDA loads a kernel lazily at its first launch, which can wait for running kernels. That
+// deadlocks beside a collective that waits for this call. So kernels are loaded in the `prepare`
+// stage, which XLA runs before it starts a program.
 template <typename... Params>
 ffi::Error load_kernels(int32_t device) {
   static std::mutex mutex;
   static std::set<int32_t> done;
-  // Not held while loading, which may wait for another device's thread to get past here.
+  // The mutex is not held while loading, which may wait for another device's thread to get here.
   if (std::lock_guard lock(mutex); done.count(device)) return ffi::Error::Success();
   JSA_RETURN_IF_FAILED(to_error(cudaSetDevice(device)));
-  // Some are for other architectures. A kernel that is needed and missing fails at its launch.
+  // Asking for a kernel's attributes loads it. Errors are ignored, since some kernels are for other
+  // architectures; one that is needed and missing fails at its launch.
   cudaFuncAttributes unused;
   for (const auto* kernels : {&cuda::kernels_of<Params>()...}) {
     for (const void* kernel : *kernels) cudaFuncGetAttributes(&unused, kernel);
@@ -320,7 +324,7 @@ ffi::Error execute(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Remain
   return kFunction(stream, operands, results, attributes);
 }
 
-// `Params` are those of all kernels that `kFunction` may launch.
+// `Params` are the parameter types of all kernels that `kFunction` may launch.
 template <auto kFunction, typename Attributes, typename... Params>
 Handler handler(const char* name) {
   constexpr auto kRun = execute<kFunction, Attributes>;

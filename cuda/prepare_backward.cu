@@ -1,4 +1,4 @@
-// The pass before every backward kernel: two numbers for each query.
+// Runs before the tile kernels' backward pass: each query's shift (its lse) and delta.
 #include "cuda/device/saved_softmax.cuh"
 #include "cuda/dispatch.cuh"
 
@@ -21,7 +21,8 @@ __global__ void __launch_bounds__(kThreads)
   const int head = blockIdx.x % p.query.heads;
   const int first_query = blockIdx.x / p.query.heads % blocks_per_head * kQueriesPerBlock;
   const int batch = blockIdx.x / p.query.heads / blocks_per_head;
-  const int place = first_query + threadIdx.x / kLanesPerQuery, part = threadIdx.x % kLanesPerQuery;
+  const int place = first_query + threadIdx.x / kLanesPerQuery,
+            member = threadIdx.x % kLanesPerQuery;
 
   const int query = p.out.address(batch, place);
   const auto statistics = Statistics<Real>::of(p, batch, query, head);
@@ -31,14 +32,14 @@ __global__ void __launch_bounds__(kThreads)
     const auto* out = reinterpret_cast<const Octet<T>*>(p.out.row<T>(batch, query, head));
     const auto* d_out = reinterpret_cast<const Octet<T>*>(p.d_out.row<T>(batch, query, head));
     _Pragma("unroll 2")
-    for (int i = part; i < p.out.width / 8; i += kLanesPerQuery) {
+    for (int i = member; i < p.out.width / 8; i += kLanesPerQuery) {
       const Octet<T> a = out[i], b = d_out[i];
       JSA_UNROLL
       for (int e = 0; e < 8; ++e) dot += Real(a.value[e]) * Real(b.value[e]);
     }
   }
 
-  // Not this block's queries' sums: clearing all in the order of memory is faster.
+  // These are not the sums of this block's queries: clearing them in memory order is faster.
   float4* const sums = reinterpret_cast<float4*>(
       workspace.d_query + int64_t{blockIdx.x} * kQueriesPerBlock * sum_columns);
   for (int i = threadIdx.x; i < kQueriesPerBlock * sum_columns / 4; i += kThreads) sums[i] = {};
@@ -48,7 +49,7 @@ __global__ void __launch_bounds__(kThreads)
   for (int step = 1; step < kLanesPerQuery; step *= 2) dot += __shfl_xor_sync(kAllLanes, dot, step);
   const int64_t row = workspace_row(p, batch, head, place);
   const Real shift = Base<T>::shift(statistics.row_max, statistics.log_sum);
-  if (part == 0) {
+  if (member == 0) {
     static_cast<Real*>(workspace.shift)[row] = shift;
     static_cast<Real*>(workspace.delta)[row] =
         statistics.log_sum == kLowest<Real> ? 0 : dot - d_lse;

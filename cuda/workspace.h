@@ -14,19 +14,20 @@ struct Workspace {
   int* counter;      // work items handed out so far; for gathered blocks, whether any row is large
   void* shift;       // see Base::shift; +inf where there is no query
   void* delta;       // dot(d_out, out) - d_lse
-  void* statistics;  // row_max and log_sum for large rows, and zeros for the others
-  bool* any_large;   // for each 32 queries
+  void* statistics;  // row_max and log_sum if |row_max| is large (see Base), or zeros
+  bool* any_large;   // whether any of 32 queries is a large row
   float* d_query;    // Hopper's running sums: blocks of 16 queries, in accumulator order
 };
 
-// Room for the partial sums of long block rows, which are cut into at most `chunks` + 1 parts.
+// Room for the partial sums of long block rows. A matrix's pairs are split into `chunks` + 1 equal
+// ranges: see device/chunks.cuh.
 struct Scratch {
   void* data;
   int64_t bytes;
   int chunks;
 };
 
-// Up to here, float32 holds an lse far more exactly than 16 bits hold a weight.
+// Up to this size of logit, float32 holds an lse far more exactly than 16 bits hold a weight.
 constexpr float kLargeLogitIn16Bits = 256;
 
 JSA_INLINE int64_t padded_queries(const AttentionParams& p) {
@@ -40,20 +41,21 @@ JSA_INLINE int64_t workspace_row(const AttentionParams& p, int batch, int head, 
 
 namespace gathered {
 
-// kScatter is by query, and makes the gradients of keys and values too.
+// kScatter runs by query, and also adds to the gradients of keys and values with atomics.
 enum class Pass { kForward, kByQuery, kByKey, kScatter };
 
 JSA_INLINE constexpr Axis axis_of(Pass pass) {
   return pass == Pass::kByKey ? Axis::kKey : Axis::kQuery;
 }
 
-// The query heads that share both a list and their keys.
+// How many query heads share both a list and a key head, and so can be packed as in GQA.
 JSA_INLINE int heads_together(const RowParams& p) {
   return gcd(p.group.value(), p.by_query.group.value());
 }
 
-// The float32 sums of kScatter: for each key and head, the key's gradient and then the value's, or
-// the two added. Each 16 columns are in the accumulators' order, so that a lane adds four at once.
+// The float32 sums of kScatter. For each key and head, a row has the key's gradient and then the
+// value's, or with value_is_key their sum. Each 16 columns are in the accumulators' order, so that
+// a lane adds four at once.
 class KeySums {
  public:
   static constexpr int kGroup = 32;  // columns

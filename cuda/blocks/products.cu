@@ -1,9 +1,9 @@
-// sddmm and spmm of 16-bit blocks on tensor cores. A warp owns up to 16 tokens of one block row of
-// blocks, and takes the block row's pairs 32 at a time.
+// sddmm and spmm of 16-bit blocks on tensor cores. A warp owns up to 16 tokens of one block row,
+// and takes their pairs 32 at a time.
 //
-// The stored values bound both products, so operands come straight from L1, 16 bytes to a lane.
-// That is not the order in which a product wants them, but any order of the summed axis gives the
-// same sum, and the order of the other axes is chosen so that results leave 16 bytes at a time too.
+// Moving the stored values is the bottleneck, so operands come straight from L1, 16 bytes to a
+// lane. That is not mma's operand layout, but any order of the summed axis gives the same sum, and
+// the order of the other axes is chosen so that results leave 16 bytes at a time too.
 #include "common/masking.h"
 #include "common/row_walk.h"
 #include "cuda/device/mma.cuh"
@@ -58,7 +58,7 @@ JSA_DEVICE uint32_t keep_halves(uint32_t word, uint32_t kept) {
   return word & ((kept & 1 ? 0xFFFF : 0) | (kept & 2 ? 0xFFFF0000 : 0));
 }
 
-// One half, the same, of each of two words.
+// Packs the low halves of two words into one, or with `half` their high halves.
 JSA_DEVICE uint32_t join_halves(uint32_t low, uint32_t high, int half) {
   return __byte_perm(low, high, half ? 0x7632 : 0x5410);
 }
@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(32 * kWarps)
   uint16_t* const values = p.result.result_row<uint16_t>(band.batch, 0, 0);
 
   for (int first = band.pairs.begin; first < band.pairs.end; first += kStepPairs) {
-    // Column c of product j is pair c / 2 * 8 + 2 * j + c % 2: a lane ends with eight in a row.
+    // Column c of product j is pair c / 2 * 8 + 2 * j + c % 2, so a lane gets eight adjacent pairs.
     const int run_start = band.pair(0, first + quad / 2 * 8).token;
     float sums[4][4] = {};
     for (int column = 0; column < p.first.width; column += 32) {
@@ -112,13 +112,13 @@ __global__ void __launch_bounds__(32 * kWarps)
                                [&](int64_t place) { values[place] = 0; });
 }
 
-// What a lane gives to one step: its eight pairs' tokens, and their values for two owned tokens.
+// A lane's operands for one step: its eight pairs' tokens, and their values for two owned tokens.
 struct Factors {
   int tokens[8];
   Octet values[2];
 };
 
-// By query, a lane's two tokens are eight apart, and each one's values lie in a row.
+// By query, a lane's two owned tokens are eight apart, and each one's values are contiguous.
 JSA_DEVICE Factors factors_by_query(const Band& band, const uint16_t* values, int first) {
   Factors f{};
   const int number = first + lane() % 4 * 8, run_start = band.pair(0, number).token;
@@ -136,7 +136,7 @@ JSA_DEVICE Factors factors_by_query(const Band& band, const uint16_t* values, in
   return f;
 }
 
-// By key, its two tokens are neighbours, and share a word of each pair's row.
+// By key, a lane's two owned tokens are adjacent, so one word holds both values for a query.
 JSA_DEVICE Factors factors_by_key(const Band& band, const uint16_t* values, int first) {
   Factors f;
   const Pair own = band.pair(0, first + lane());

@@ -1,7 +1,7 @@
-// So that no single worker sets the time, a long list keeps only its pairs up to the next multiple
-// of the chunk length. An earlier launch gives each further chunk its own worker, which finds its
-// block row by bisection, and the block row's worker adds what those saved. That needs nothing from
-// the plan.
+// Load balancing for long lists. A long block row's own worker takes only its pairs up to the next
+// multiple of the chunk length. An earlier launch gives each further chunk a worker, which finds
+// its block row by binary search and saves partial sums; the block row's worker adds those. The
+// plan needs no extra arrays for this.
 #pragma once
 
 #include "common/row_walk.h"
@@ -23,14 +23,15 @@ struct Chunks {
     return lesser<int64_t>(int64_t{chunk + 1} * length >> lists.other_shift, INT32_MAX);
   }
 
-  // The chunks that start inside a long block row, after its first pair.
+  // The chunks that start inside a block row, after its first pair. None unless the block row is
+  // over twice the chunk length.
   JSA_INLINE PairRange later(PairRange pairs) const {
     if (!count || (pairs.end - pairs.begin) / 2 <= length) return {0, 0};
     return {pairs.begin / length, (pairs.end - 1) / length};
   }
 
-  // Of a block row's pairs: a chunk's, or for a negative one, those that the block row keeps.
-  JSA_INLINE PairRange share(PairRange pairs, int chunk) const {
+  // Which of a block row's pairs `chunk` takes. A negative `chunk` is the block row's own worker.
+  JSA_INLINE PairRange taken_by(PairRange pairs, int chunk) const {
     if (chunk >= 0) {
       const int begin = (chunk + 1) * length;
       return {begin, begin + lesser(length, pairs.end - begin)};

@@ -12,17 +12,17 @@ class Source {
   JSA_DEVICE Source(const Tensor& tensor, int batch)
       : tensor_(tensor), start_(tensor.row<uint16_t>(batch, 0, 0) + threadIdx.x % 8 * 8) {}
 
-  // Starts to copy this lane's part of a row, `down` rows below its first. A negative token, or
-  // what lies past the tensor's width, arrives as zeros.
+  // Starts a cp.async of this lane's 16-byte vectors of a row, `down` rows below the lane's first.
+  // A negative token, or columns past the tensor's width, arrive as zeros.
   template <int kThreads, typename Tile>
   JSA_DEVICE void start_copy(Tile& tile, int down, int token, int head) const {
-    const int piece = threadIdx.x % 8;
+    const int vector = threadIdx.x % 8;
     const uint16_t* const source = at_token(start_ + head * tensor_.pitch, tensor_, token);
-    const uint32_t target = tile.address(threadIdx.x % kThreads / 8 + down % 8, piece);
+    const uint32_t target = tile.address(threadIdx.x % kThreads / 8 + down % 8, vector);
     JSA_UNROLL
     for (int column = 0; column < Tile::kColumns; column += 64) {
       start_copy_or_clear(target + Tile::offset(down / 8 * 8, column), source + column, token,
-                          column + 8 * piece < tensor_.width);
+                          column + 8 * vector < tensor_.width);
     }
   }
 
@@ -68,7 +68,7 @@ class StepCopy {
 
 JSA_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-// The rows that `key_mask` excludes are stored as zeros.
+// Stores a fragment, times `factor`, to its owned rows. Rows that `key_mask` excludes get zeros.
 template <typename T, int kSize, typename Rows>
 JSA_DEVICE void store_owned(const float (&fragment)[kSize], const float (&factor)[2], char* staging,
                             const Tensor& target, const Rows& owned, int first_row,
@@ -83,6 +83,26 @@ JSA_DEVICE void store_owned(const float (&fragment)[kSize], const float (&factor
         *reinterpret_cast<uint4*>(place) = is_excluded(key_mask, token) ? uint4{} : rows[i];
     }
   });
+}
+
+template <typename Storage>
+JSA_DEVICE Storage& shared_storage() {
+  extern __shared__ __align__(1024) char shared_bytes[];
+  return *reinterpret_cast<Storage*>(shared_bytes);
+}
+
+// The epilogue stages results in the tiles' shared memory, which the loop no longer needs.
+template <typename Storage>
+JSA_DEVICE char* staging(Storage& shared) {
+  return reinterpret_cast<char*>(&shared) + warp() * kStoreStagingBytes;
+}
+
+// Waits until all but the latest kPending cp.async groups of every thread are ready to multiply.
+template <typename Mma, int kPending>
+JSA_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+  Mma::publish_copies();
+  __syncthreads();
 }
 
 }  // namespace jsa::cuda::gathered

@@ -1,7 +1,6 @@
-// Work for the gathering kernels where too few heads share a query's list to fill a product. The
-// entries are sorted by key block, and a thread block owns a stretch of them: the queries that
-// chose one block, or a few. Each entry has a result of its own, and merge_entries.cu joins a
-// query's.
+// The gathering kernels' schedule where too few heads share a query's list to fill an mma tile. The
+// entries are sorted by key block, and a thread block owns consecutive ones: the queries that chose
+// one key block, or a few. Each entry gets a partial result, and merge_entries.cu merges a query's.
 #pragma once
 
 #include "cuda/gathered/walk.cuh"
@@ -13,7 +12,7 @@ struct HeadSet {
   int batch, first_head;
 };
 
-// One entry by query, as the masking leaves it.
+// The key block of one entry by query, after masking. See Walk for the encoding of the indices.
 struct ListedBlock {
   int block;  // -1 if it keeps nothing
   bool is_masked;
@@ -36,7 +35,7 @@ struct EntryRow {
   ListedBlock listed;
 };
 
-// As Owned.
+// The counterpart of Owned, in schedule.cuh.
 struct OwnedEntries {
   int batch, first_head, set;
   const EntryRow* rows;
@@ -58,7 +57,8 @@ struct OwnedEntries {
   JSA_DEVICE Results results() const { return {set, rows}; }
 };
 
-// As Walk. Each of the rows' blocks in turn, which the other rows drop.
+// The counterpart of Walk. It streams each distinct key block of the owned rows in turn, and masks
+// out the rows that list another.
 template <int kRows>
 class EntryWalk {
  public:
@@ -69,7 +69,7 @@ class EntryWalk {
     offset_ += kRows;
     if ((offset_ >= width() || first_key() >= p_.key.tokens) && !next_block()) return false;
     const uint32_t* const key_mask = key_mask_bits(p_.masking, owned_.batch);
-    bool is_partial = is_cut_;
+    bool is_partial = drops_pairs_;
     JSA_UNROLL
     for (int i = 0; i < kRows / 32; ++i) {
       const int key = first_key() + 32 * i + lane();
@@ -84,7 +84,7 @@ class EntryWalk {
     return true;
   }
 
-  // For the step that `next` gave last.
+  // `step` must be the last one that `next` gave.
   JSA_DEVICE KeptEntries<kRows> kept(const Step<kRows>& step, int first_row) const {
     if (!step.is_partial) return {};
     Words<kRows / 32> words[2];
@@ -124,17 +124,18 @@ class EntryWalk {
     least = __reduce_min_sync(kAllLanes, least);
     if (least > INT32_MAX) return false;
     block_ = least, offset_ = 0;
-    bool is_cut = p_.by_query.slots;
+    bool drops_pairs = p_.by_query.slots;
     for (int n = lane(); n < owned_.num_rows; n += 32) {
       const EntryRow& row = owned_.rows[n];
       const bool crosses = p_.masking.is_causal && row.token - first_key() < width() - 1;
-      is_cut |= row.token >= 0 && (row.listed.block != block_ || row.listed.is_masked || crosses);
+      drops_pairs |=
+          row.token >= 0 && (row.listed.block != block_ || row.listed.is_masked || crosses);
     }
-    is_cut_ = is_cut;
+    drops_pairs_ = drops_pairs;
     return true;
   }
 
-  // For 32 keys, `ahead` of the step's first.
+  // A bit for each of 32 keys, from `ahead` keys past the step's first: whether `row` keeps it.
   JSA_DEVICE uint32_t kept_word(const EntryRow& row, int ahead) const {
     const RowLists& lists = p_.by_query;
     const RowWalk<> walk(lists, lists.matrix(owned_.batch, owned_.first_head));
@@ -147,10 +148,10 @@ class EntryWalk {
   const RowParams& p_;
   const OwnedEntries& owned_;
   int block_ = -1, offset_;
-  bool is_cut_ = false;  // in this lane's rows
+  bool drops_pairs_ = false;  // the current block may be partial in one of this lane's rows
 };
 
-// As Schedule, for the sets from `first_set` on.
+// The counterpart of Schedule, for `sets` HeadSets from `first_set` on.
 struct EntrySchedule {
   int first_set, sets;
   Divisor together, sets_per_example, blocks_per_set;
@@ -162,7 +163,7 @@ struct EntrySchedule {
             (first_set + set) % sets_per_example * together.value()};
   }
 
-  // By the whole block.
+  // Every thread of the block must call this.
   template <int kOwnRows>
   JSA_DEVICE OwnedEntries own(const RowParams& p) const {
     __shared__ EntryRow rows[kOwnRows];

@@ -11,12 +11,12 @@ template <typename T>
 __global__ void __launch_bounds__(kThreads)
     round_kernel(const __grid_constant__ RowBackwardParams p, int64_t rows) {
   const KeySums layout(p);
-  const int pieces = (p.d_key.width + p.d_value.width) / 8;
-  const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x, row = index / pieces;
+  const int vectors = (p.d_key.width + p.d_value.width) / 8;
+  const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x, row = index / vectors;
   if (row >= rows) return;
-  const bool is_key = index % pieces * 8 < p.d_key.width;
+  const bool is_key = index % vectors * 8 < p.d_key.width;
   const Tensor& target = is_key ? p.d_key : p.d_value;
-  const int column = index % pieces * 8 - (is_key ? 0 : p.d_key.width);
+  const int column = index % vectors * 8 - (is_key ? 0 : p.d_key.width);
   const float* const sums = p.key_sums + row * layout.width() +
                             (is_key ? 0 : layout.value_start()) + column / 16 * 16 +
                             column / 8 % 2 * 2;
@@ -33,10 +33,10 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 cudaError_t round_key_sums(const RowBackwardParams& p, const Launch& launch) {
-  const int64_t rows = KeySums(p).rows(), pieces = (p.d_key.width + p.d_value.width) / 8;
+  const int64_t rows = KeySums(p).rows(), vectors = (p.d_key.width + p.d_value.width) / 8;
   const auto& kernel = p.dtype == DType::kFloat16 ? kListed<round_kernel<__half>>
                                                   : kListed<round_kernel<__nv_bfloat16>>;
-  return start_kernel(kernel, ceil_div<int64_t>(rows * pieces, kThreads), kThreads, 0, launch, p,
+  return start_kernel(kernel, ceil_div<int64_t>(rows * vectors, kThreads), kThreads, 0, launch, p,
                       rows);
 }
 

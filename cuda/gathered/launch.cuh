@@ -42,14 +42,14 @@ cudaError_t launch_variant(const RowParams& forward, const Launch& launch) {
   }
 }
 
-// Where entries leave their results, in the scratch memory.
+// The entries' partial results, in the scratch memory.
 struct EntryResults {
   Tensor rows, log_sum, row_max;
 };
 
 cudaError_t prepare_entries(const RowBackwardParams& p, const Launch& launch);
 cudaError_t merge_entries(const RowParams& p, const EntrySchedule& schedule,
-                          const EntryResults& parts, const Tensor& result, bool is_softmax,
+                          const EntryResults& partials, const Tensor& result, bool is_softmax,
                           const Launch& launch);
 
 // Takes as many sets of heads at a time as the scratch memory has room for.
@@ -70,8 +70,8 @@ cudaError_t launch_on_entries(const Params& p, const Launch& launch) {
                   together,
                   columns};
   };
-  const EntryResults parts{in_scratch(0, width), in_scratch(2 * width, 1),
-                           in_scratch(2 * width + 4, 1)};
+  const EntryResults partials{in_scratch(0, width), in_scratch(2 * width, 1),
+                              in_scratch(2 * width + 4, 1)};
 
   Params of_entries = p;
   if constexpr (!kIsForward) JSA_RETURN_IF_ERROR(prepare_entries(p, launch));
@@ -83,27 +83,27 @@ cudaError_t launch_on_entries(const Params& p, const Launch& launch) {
                              launch, of_entries, schedule, more...);
     };
     if constexpr (kIsForward) {
-      of_entries.out = parts.rows, of_entries.log_sum = parts.log_sum;
-      of_entries.row_max = parts.row_max, of_entries.scores.sinks = {};
+      of_entries.out = partials.rows, of_entries.log_sum = partials.log_sum;
+      of_entries.row_max = partials.row_max, of_entries.scores.sinks = {};
       JSA_RETURN_IF_ERROR(
           start(kListed<forward_kernel<Mma, false, EntrySchedule>>, ForwardStorage<Mma>::bytes()));
-      JSA_RETURN_IF_ERROR(merge_entries(p, schedule, parts, p.out, /*is_softmax=*/true, launch));
+      JSA_RETURN_IF_ERROR(merge_entries(p, schedule, partials, p.out, /*is_softmax=*/true, launch));
     } else {
-      of_entries.d_query = parts.rows;
+      of_entries.d_query = partials.rows;
       JSA_RETURN_IF_ERROR(start(kListed<backward_kernel<Mma, Pass::kByQuery, false, EntrySchedule>>,
                                 sizeof(BackwardStorage<Mma>), launch.workspace.counter));
       if (!p.only_measures)
         JSA_RETURN_IF_ERROR(
-            merge_entries(p, schedule, parts, p.d_query, /*is_softmax=*/false, launch));
+            merge_entries(p, schedule, partials, p.d_query, /*is_softmax=*/false, launch));
     }
   }
   return cudaSuccess;
 }
 
-// Even unused, the code for masking costs these short loops a twentieth of their time.
+// There is a variant without masking: even unused, that code costs these short loops about 5%.
 template <typename Mma, Pass kPass>
 cudaError_t launch_pass(const RowParams& p, const Launch& launch) {
-  // A route never gathers queries for 16 rows, but where that is all that fits.
+  // A route gathers queries with 16 rows only at head size 256, where 32 do not fit.
   if constexpr (Mma::kRows > 16 || Mma::kHeadSize == 256) {
     if (p.gathers_queries && kPass == Pass::kForward) return launch_on_entries<Mma>(p, launch);
     if (p.gathers_queries && kPass == Pass::kByQuery)

@@ -1,5 +1,5 @@
-// What runs around the kernels of entries.cuh: before them, each query's shift and delta; after
-// them, the joining of its entries' results.
+// The kernels before and after a pass by entry (entries.cuh): one finds each query's shift and
+// delta, and the other merges its entries' partial results.
 #include "cuda/gathered/launch.cuh"
 
 namespace jsa::cuda::gathered {
@@ -27,13 +27,13 @@ __global__ void __launch_bounds__(kThreads)
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
     merge_kernel(const __grid_constant__ RowParams p, const EntrySchedule schedule,
-                 const __grid_constant__ EntryResults parts, const __grid_constant__ Tensor result,
-                 bool is_softmax) {
-  const int pieces = result.width / 8, together = schedule.together.value(), set = blockIdx.y;
+                 const __grid_constant__ EntryResults partials,
+                 const __grid_constant__ Tensor result, bool is_softmax) {
+  const int vectors = result.width / 8, together = schedule.together.value(), set = blockIdx.y;
   const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  if (index / pieces / together >= result.tokens) return;
-  const int column = index % pieces * 8, member = index / pieces % together,
-            token = index / pieces / together;
+  if (index / vectors / together >= result.tokens) return;
+  const int column = index % vectors * 8, member = index / vectors % together,
+            token = index / vectors / together;
   const HeadSet heads = schedule.head_set(set);
   const RowWalk<> walk(p.by_query, p.by_query.matrix(heads.batch, heads.first_head));
   const auto for_each_entry = [&](auto visit) {
@@ -48,21 +48,22 @@ __global__ void __launch_bounds__(kThreads)
 
   float top = kLowest<float>, total = 0, sums[8] = {}, factor = 1;
   if (is_softmax)
-    for_each_entry([&](int entry) { top = fmaxf(top, number(parts.row_max, entry)); });
+    for_each_entry([&](int entry) { top = fmaxf(top, number(partials.row_max, entry)); });
   for_each_entry([&](int entry) {
-    const auto part =
-        *reinterpret_cast<Vector<T, 8>*>(parts.rows.result_row<T>(set, entry, member) + column);
+    const auto partial =
+        *reinterpret_cast<Vector<T, 8>*>(partials.rows.result_row<T>(set, entry, member) + column);
     const float weight =
-        is_softmax ? __expf(number(parts.row_max, entry) - top + number(parts.log_sum, entry)) : 1;
+        is_softmax ? __expf(number(partials.row_max, entry) - top + number(partials.log_sum, entry))
+                   : 1;
     JSA_UNROLL
-    for (int i = 0; i < 8; ++i) sums[i] += weight * float(part.value[i]);
+    for (int i = 0; i < 8; ++i) sums[i] += weight * float(partial.value[i]);
     total += weight;
   });
   const int head = heads.first_head + member;
   if (is_softmax) {
     const RowResult<float> merged(p, heads.batch, token, head, top, total);
     if (column == 0) merged.store_statistics(p, heads.batch, token, head);
-    factor = merged.factor / float(p.scores.boost);  // which the entries have had
+    factor = merged.factor / float(p.scores.boost);  // the partials already have the boost
   }
   Vector<uint32_t, 4> packed;
   JSA_UNROLL
@@ -84,13 +85,13 @@ cudaError_t prepare_entries(const RowBackwardParams& p, const Launch& launch) {
 }
 
 cudaError_t merge_entries(const RowParams& p, const EntrySchedule& schedule,
-                          const EntryResults& parts, const Tensor& result, bool is_softmax,
+                          const EntryResults& partials, const Tensor& result, bool is_softmax,
                           const Launch& launch) {
   const int64_t threads = int64_t{result.tokens} * schedule.together.value() * (result.width / 8);
   const auto& kernel = p.dtype == DType::kFloat16 ? kListed<merge_kernel<__half>>
                                                   : kListed<merge_kernel<__nv_bfloat16>>;
   return start_kernel(kernel, dim3(ceil_div<int64_t>(threads, kThreads), schedule.sets), kThreads,
-                      0, launch, p, schedule, parts, result, is_softmax);
+                      0, launch, p, schedule, partials, result, is_softmax);
 }
 
 }  // namespace jsa::cuda::gathered

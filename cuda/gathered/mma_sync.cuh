@@ -14,19 +14,19 @@ struct Mma {
   static constexpr int kFragments = kHeadSize == 64 ? kRows / 16 : 1;
   static constexpr int kThreads = 32 * kRows / (16 * kFragments);
   static constexpr int kKeyStages = kFragments;
-  // Holds registers down to what so many blocks can have, where shared memory has room for them.
+  // For __launch_bounds__: caps registers so that as many blocks fit as shared memory allows.
   static constexpr int blocks(Pass pass) {
     return pass != Pass::kForward || kHeadSize > 64 ? 1 : kRows == 16 ? 16 : 12;
   }
   template <int kHeight>
   using Tile = mma::SharedTile<kHeight, kHeadSize>;
 
-  // Whether so many operands of owned rows stay in registers.
+  // Whether there are registers to hold this many left operands (owned rows) through the loop.
   JSA_INLINE static constexpr bool holds(int operands) {
     return operands * kFragments * kHeadSize <= 128;
   }
 
-  // A warp's owned rows: one of kOfAll such operands.
+  // A warp's owned rows, as the left operand of a product. The kernel has kOfAll such operands.
   template <int kOfAll>
   class Left {
    public:
@@ -39,12 +39,12 @@ struct Mma {
       }
     }
 
-    JSA_DEVICE void load_left(uint32_t (&left)[4], int, int fragment, int piece) const {
+    JSA_DEVICE void load_left(uint32_t (&left)[4], int, int fragment, int vector) const {
       if constexpr (kIsHeld) {
         JSA_UNROLL
-        for (int i = 0; i < 4; ++i) left[i] = held_[(fragment * kPieces + piece) / 2][i];
+        for (int i = 0; i < 4; ++i) left[i] = held_[(fragment * kPieces + vector) / 2][i];
       } else {
-        tile_.load_left(left, first_row_, fragment, piece);
+        tile_.load_left(left, first_row_, fragment, vector);
       }
     }
 
@@ -68,7 +68,7 @@ struct Mma {
     mma::add_a_b<T>(sums, left, right, first_column);
   }
 
-  // These products are over when they return.
+  // mma.sync is synchronous, so the copies start first, and `wait` has nothing to do.
   template <typename Multiply, typename Copy>
   JSA_DEVICE static void overlap(Multiply multiply, Copy copy) {
     copy();

@@ -1,4 +1,4 @@
-// The pairs of a fragment of gathered blocks, for StepScores.
+// Applies the score program and the softmax to a fragment of gathered blocks.
 #pragma once
 
 #include "cuda/device/scores.cuh"
@@ -9,7 +9,7 @@ namespace jsa::cuda::gathered {
 // A thread's two rows of a fragment. By query, each may be of another head.
 struct OwnRows {
   int tokens[2];  // -1 for padding
-  int places[2];  // what they add to a place in the value layout
+  int places[2];  // the rows' offsets within a block of the value layout
   HeadScores<float> heads[2];
 
   OwnRows() = default;
@@ -34,7 +34,7 @@ struct OwnRows {
   }
 };
 
-// A place with no token is given the first.
+// Tells StepScores the query and key of each entry. Padding gets token 0, which is safe to look up.
 template <Pass kPass, int kRows>
 class GatheredPairs {
   static constexpr Axis kOwn = axis_of(kPass);
@@ -58,7 +58,7 @@ class GatheredPairs {
     return pair(half_of(entry), streamed_[entry / 4 * 2 + entry % 2]);
   }
 
-  // These two are by the whole warp. Its columns are all among the same 32.
+  // Every lane must call these two, as they shuffle. The lanes' columns must be in one group of 32.
   JSA_DEVICE Pair in_first_row(int column) const {
     return pair(0, in_column(column, column >= 32));
   }
@@ -108,7 +108,8 @@ JSA_DEVICE void store_statistics(const Problem& p, const RowTotals<T>& totals, c
   totals.store_statistics(p, owned.batch, owned.token(row), owned.head(row));
 }
 
-// From a step's products to its packed weights. It returns what OnlineSoftmax::absorb does.
+// From a step's products to its packed weights. Returns whether the output must be rescaled by
+// `correction`.
 template <typename T, int kRows>
 JSA_DEVICE bool weigh(const GatheredScores<T, Pass::kForward, kRows>& program,
                       OnlineSoftmax<T>& softmax, float (&scores)[kRows / 2],
@@ -125,7 +126,7 @@ JSA_DEVICE bool weigh(const GatheredScores<T, Pass::kForward, kRows>& program,
   return rescales;
 }
 
-// StepScores::pull_back. A row of padding must not reach what is summed over the rows.
+// Calls StepScores::pull_back. It drops rows of padding where results are summed over the rows.
 template <typename Scores, int kRows, typename... Rest>
 JSA_DEVICE void pull_back(const Problem& p, const Scores& program, const OwnRows& rows,
                           float (&products)[kRows / 2], float (&gradient)[kRows / 2],

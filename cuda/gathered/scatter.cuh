@@ -1,6 +1,6 @@
 // The gradients of keys and values from the pass by query, added to float32 sums by atomics. A pass
-// by key would load every head's query for each entry of a list, which for narrow entries is far
-// more than the sums.
+// by key would load every head's query for each entry of a list, which for narrow blocks is far
+// more traffic than the atomics.
 #pragma once
 
 #include "cuda/gathered/walk.cuh"
@@ -8,20 +8,20 @@
 
 namespace jsa::cuda::gathered {
 
-// A step's weights and the gradient of its scores.
+// A step's weights and the gradient of its scores (P and dS), in shared memory.
 template <int kRows, int kStep>
 struct Squares {
   mma::SharedTile<kRows, kStep> weights, d_scores;
 
-  // One warp's fragment of each.
+  // Stores one warp's fragment of each.
   template <int kSize>
   JSA_DEVICE void write(const uint32_t (&own_weights)[kSize], const uint32_t (&own_d_scores)[kSize],
                         int first_row, int first_column = 0) {
     JSA_UNROLL
     for (int i = 0; i < kSize; i += 4) {
       const auto in = [&](const auto& tile) {
-        return [&](int row, int piece) {
-          return tile.address(first_row + row, first_column / 8 + i / 2 + piece);
+        return [&](int row, int vector) {
+          return tile.address(first_row + row, first_column / 8 + i / 2 + vector);
         };
       };
       store_matrices(own_weights + i, in(weights));
@@ -40,7 +40,7 @@ JSA_DEVICE void add_four(float* sums, float a, float b, float c, float d) {
 #endif
 }
 
-// 16 columns of a square, as the left operand of a product over all of its rows.
+// 16 columns of P or dS, transposed: the left operand of a product that sums over the owned rows.
 template <typename T, int kRows>
 class Transposed {
  public:
@@ -72,12 +72,12 @@ class Transposed {
   uint32_t left_[kRows / 16][4];
 };
 
-// By all kWarps warps, which share out the keys and then the columns. `tokens` is as in a Step.
+// All kWarps warps must call this. They divide the keys, then the columns. `tokens` is as in Step.
 template <typename T, int kWarps, int kRows, int kStep, typename QueryTile, typename OutTile>
 JSA_DEVICE void scatter(const RowBackwardParams& p, const Owned& owned, float scale,
                         const Squares<kRows, kStep>& squares, const QueryTile& query,
                         const OutTile& d_out, const int (&tokens)[kStep / 32]) {
-  constexpr int kFragments = kStep / 16, kSharers = greater(kWarps / kFragments, 1);
+  constexpr int kFragments = kStep / 16, kWarpsPerFragment = greater(kWarps / kFragments, 1);
   const KeySums layout(p);
   const float boost = boost_of<float>(p);
   const int key_head = p.key_head(owned.first_head), own_warp = warp();
@@ -94,7 +94,7 @@ JSA_DEVICE void scatter(const RowBackwardParams& p, const Owned& owned, float sc
     const Transposed<T, kRows> d_scores(squares.d_scores, 16 * fragment);
     JSA_LOOP
     for (int column = own_warp / kFragments * layout.kGroup; column < layout.width();
-         column += kSharers * layout.kGroup) {
+         column += kWarpsPerFragment * layout.kGroup) {
       float sums[layout.kGroup / 2] = {};
       if (column < p.key.width) d_scores.add_product(sums, query, column);
       scale_rows(sums, {scale / boost, scale / boost});

@@ -1,6 +1,5 @@
-// Deals out the work of the gathering kernels. A thread block owns rows that share one list of
-// blocks: a block row's queries in all heads that read the same list and keys, or a block row's
-// keys.
+// Assigns the gathering kernels' work to thread blocks. Each owns rows that share one list: a block
+// row's queries in all heads with the same list and keys (GQA packing), or a block row's keys.
 #pragma once
 
 #include "cuda/device/chunks.cuh"
@@ -9,11 +8,11 @@
 
 namespace jsa::cuda::gathered {
 
-// A thread block's rows, numbered through the tokens and then the heads.
+// A thread block's rows. Each head has 2^shift of them, one for each token of the block row.
 struct Owned {
   int batch, first_head;  // of the owned tensors
   int first_token, first_row, rows, shift, tokens;
-  // By key: the query heads whose lists it walks, and its chunk of those, or -1.
+  // By key: the query heads whose lists it walks, and its chunk (see Chunks), or -1 for none.
   int first_listed = first_head, num_listed = 1, chunk = -1;
 
   // -1 for a row that is padding.
@@ -24,7 +23,7 @@ struct Owned {
 
   JSA_DEVICE int head(int row) const { return first_head + ((first_row + row) >> shift); }
 
-  // What the row adds to a place in the value layout.
+  // The row's offset within a block of the value layout.
   JSA_DEVICE int place(int row, int other_shift) const {
     return ((first_row + row) & ((1 << shift) - 1)) << other_shift;
   }
@@ -65,7 +64,9 @@ class Schedule : Side<kOwn> {
         heavy_block_rows_(greater(this->order(p).heavy, 1)),
         other_block_rows_(greater(this->lists(p).num_block_rows - this->order(p).heavy, 1)) {}
 
-  // By key. The sums are [batch, heads that have a list of their own, count, slices, width].
+  // For the pass by key, which is launched twice: with `of_chunks` for the chunks of long lists,
+  // and then for the block rows. The partial sums are [batch, heads that have a list of their own,
+  // count, slices, width].
   Schedule with_chunks(const Params& p, const Scratch& scratch, int width, bool of_chunks) const {
     Schedule other = *this;
     other.chunks_ = Chunks::of(this->lists(p), scratch.data, scratch.chunks, width);
@@ -101,7 +102,7 @@ class Schedule : Side<kOwn> {
     return int64_t{p.batch} * sets_.value() * this->lists(p).num_block_rows * slices_.value();
   }
 
-  // It has no lists to walk if its chunk starts in a block row that is not cut.
+  // The rows of this thread block.
   template <int>
   JSA_DEVICE Owned own(const Params& p) const {
     if (kOwn == Axis::kKey && of_chunks_) return own_chunk(p);
@@ -114,7 +115,7 @@ class Schedule : Side<kOwn> {
     const int batch = index / block_rows / sets_,
               head = index / block_rows % sets_ * heads_per_block_;
     const int rank = index % block_rows + (is_heavy ? 0 : order.heavy);
-    // With no order, the guess is that the pattern is causal.
+    // With no order, guess that the pattern is causal, and start with its longest block rows.
     int block_row = kOwn == Axis::kQuery ? lists.num_block_rows - 1 - rank : rank;
     if (order.block_rows) {
       block_row = order.block_rows.of<int32_t>(batch, head * query_heads_per_head_)[rank];
@@ -137,6 +138,7 @@ class Schedule : Side<kOwn> {
   }
 
  private:
+  // `num_listed` is 0 if the chunk starts in a block row that is too short to be split.
   JSA_DEVICE Owned own_chunk(const Params& p) const {
     const RowLists& lists = this->lists(p);
     const int block = blockIdx.x, chunk = block / slices_ % chunks_.count;

@@ -8,20 +8,20 @@
 
 namespace jsa::cuda::gathered {
 
-// Lane l of every warp knows streamed rows l, l + 32 and so on.
+// The streamed tokens of one iteration. Lane l of every warp holds rows l, l + 32 and so on.
 template <int kRows>
 struct Step {
   int tokens[kRows / 32];  // -1 for one that keeps no pair
-  int slots[kRows / 32];   // of their blocks' masks, or -1
+  int slots[kRows / 32];   // of their blocks' bit masks; -1 if a block keeps every pair
   int places[kRows / 32];  // in the value layout, of their pairs with a block's first owned token
   int head;                // of the queries
   bool is_partial;         // some of its pairs are dropped
 };
 
-// Under masking, each example has its own copy of the plan's indices. A block that the masking
+// With kMasked, each example has its own copy of the plan's indices. A block that the masking
 // empties is -1 there, and block b is -2 - b if the masking may drop some of its pairs. By key,
-// key_mask alone marks no block so, unless the program has sums: an excluded key spoils only its
-// own row, which is not stored.
+// key_mask alone does not make a block partial, unless the program has sums: an excluded key spoils
+// only its own row of the gradients, which is stored as zeros.
 template <Axis kOwn, int kRows, bool kMasked>
 class Walk {
  public:
@@ -50,7 +50,7 @@ class Walk {
         step.tokens[i] = is_kept ? static_cast<int>(token) : -1;
         if (Program::kReadsPlace) step.places[i] = is_kept ? place_of(number(i) - kRows) : 0;
         any |= is_kept;
-        is_partial |= !is_kept || is_masked || is_cut(step.tokens[i], step.slots[i]);
+        is_partial |= !is_kept || is_masked || may_drop_pairs(step.tokens[i], step.slots[i]);
       }
       fetch();
       step.is_partial = __any_sync(kAllLanes, is_partial);
@@ -59,7 +59,7 @@ class Walk {
     return false;
   }
 
-  // Of the fragment that starts at `first_row`. Ask before the products take their registers.
+  // The kept entries of the fragment at `first_row`. Call it before the products take registers.
   JSA_DEVICE KeptEntries<kRows> kept(const Step<kRows>& step, int first_row) const {
     if (__builtin_expect(!step.is_partial, true)) return {};
     first_row = not_hoisted(first_row);
@@ -70,11 +70,11 @@ class Walk {
     uint32_t upper = 0, lower = 0;
     JSA_LOOP
     for (int i = 0; i < kRows / 32; ++i) {
-      // By value, or the arrays would leave the registers.
+      // The unary + selects by value. Selecting a reference would move the arrays to local memory.
       const int token = i ? +step.tokens[kRows / 32 - 1] : +step.tokens[0];
       const int slot = i ? +step.slots[kRows / 32 - 1] : +step.slots[0];
       uint32_t rows = token < 0 ? 0 : kAllRows;
-      if (rows && is_cut(token, slot)) rows = kept_rows(token, slot, step.head, first_row);
+      if (rows && may_drop_pairs(token, slot)) rows = kept_rows(token, slot, step.head, first_row);
       if (rows && masks_pairs) rows &= unmasked_rows(token, step.head, first_row);
       if (__all_sync(kAllLanes, rows == 0 || rows == kAllRows)) {
         const uint32_t bits = (__ballot_sync(kAllLanes, rows) >> lane() % 4 * 2 & 0x03030303)
@@ -104,20 +104,20 @@ class Walk {
                                                << (kOwn == Axis::kKey ? owned_.shift : 0);
   }
 
-  // Of this lane's i-th pair in the step to be fetched.
+  // The number of this lane's i-th pair in the step to be fetched.
   JSA_DEVICE int number(int i) const { return range_.begin + 32 * i + threadIdx.x % 32; }
 
   JSA_DEVICE void open_list() {
     matrix_ = lists_.matrix(owned_.batch, head_);
     range_ = RowWalk<>(lists_, matrix_).pairs(owned_.first_token);
-    if (kOwn == Axis::kKey && chunks_->count) range_ = chunks_->share(range_, owned_.chunk);
+    if (kOwn == Axis::kKey && chunks_->count) range_ = chunks_->taken_by(range_, owned_.chunk);
     indices_ = kMasked ? masked_indices().template of<int32_t>(not_hoisted(owned_.batch), head_)
                        : lists_.indices + matrix_ * lists_.num_entries;
   }
 
   JSA_DEVICE const Table& masked_indices() const { return masking_.side(kOwn).indices; }
 
-  // Starts to load the blocks of the step after the next. `tokens` holds their indices meanwhile.
+  // Prefetches a step's block indices into `fetched_.tokens`; `next` turns them into tokens.
   JSA_DEVICE void fetch() {
     while (kOwn == Axis::kKey && range_.begin >= range_.end && head_ < last_head_) {
       ++head_;
@@ -142,13 +142,13 @@ class Walk {
     range_.begin += kRows;
   }
 
-  JSA_DEVICE bool is_cut(int token, int slot) const {
+  JSA_DEVICE bool may_drop_pairs(int token, int slot) const {
     const int ahead = token - owned_.first_token;
     const bool crosses = kOwn == Axis::kQuery ? ahead > 0 : ahead < (1 << owned_.shift) - 1;
     return slot >= 0 || (masking_.is_causal && crosses);
   }
 
-  // A bit for each row of a fragment: it keeps its pair with `token`.
+  // A bit for each row of a fragment: whether the plan and is_causal keep its pair with `token`.
   JSA_DEVICE uint32_t kept_rows(int token, int slot, int query_head, int first_row) const {
     slot = lesser(slot, lists_.num_slots - 1);
     const uint32_t* const bits =
@@ -168,7 +168,7 @@ class Walk {
     return kept;
   }
 
-  // The same for the arrays of Masking. A fragment has 16 tokens of one head, or fewer of several.
+  // The same for Masking's tables. A fragment has 16 tokens of one head, or fewer of several.
   JSA_DEVICE uint32_t unmasked_rows(int token, int query_head, int first_row) const {
     constexpr Axis kStreamed = opposite(kOwn);
     const int count = lesser(1 << not_hoisted(owned_.shift), 16), batch = not_hoisted(owned_.batch);
@@ -193,7 +193,7 @@ class Walk {
           }
           by_token &= bits;
         });
-    const int heads = masking_.num_matrices ? 16 / count : 1;  // Only those tell heads apart.
+    const int heads = masking_.num_matrices ? 16 / count : 1;  // Only bit matrices vary by head.
     JSA_LOOP
     for (int i = 0; i < heads; ++i) {
       const int row = lesser(first_row + i * count, owned_.rows - owned_.first_row - 1);

@@ -11,8 +11,8 @@ constexpr int kWarps = 8;
 constexpr int kBlocksPerMultiprocessor = 2;
 constexpr int kMostGroups = 8;
 
-// How the work is dealt out.
-struct Shares {
+// How rows, chunks and vectors are divided among blocks and warps.
+struct Partition {
   int chunk_shift;  // 2^chunk_shift warps share the same rows
   int groups;       // of rows, for each warp
   int row_blocks, vector_blocks;
@@ -20,11 +20,11 @@ struct Shares {
   JSA_INLINE int rows_per_block() const { return (kWarps >> chunk_shift) * groups * kGroupRows; }
 };
 
-// Two of float32 would not fit in every chip's shared memory.
+// Two stages of float32 would not fit in every chip's shared memory.
 template <typename V>
 constexpr int kStagesFor = sizeof(V) == 4 ? 1 : 2;
 
-// A chunk's nonzeros start anywhere in a piece of 16 bytes.
+// 16 spare bytes, since cp.async copies from the aligned address below a chunk's first nonzero.
 template <typename V>
 constexpr int kRowBytes = kChunk * sizeof(V) + 16;
 
@@ -35,21 +35,21 @@ constexpr int kStagingBytes = kWarps * kStagesFor<V> * kGroupRows * kRowBytes<V>
 struct Cursor {
   int chunk, group;
 
-  JSA_DEVICE void advance(const Shares& s) {
+  JSA_DEVICE void advance(const Partition& s) {
     if (++group == s.groups) group = 0, chunk += 1 << s.chunk_shift;
   }
 };
 
-// Brings in a warp's steps. A step's offsets are loaded one turn before its nonzeros.
+// Loads a warp's steps into shared memory. A step's offsets load one step before its nonzeros.
 template <typename V>
 class Stream {
   static constexpr int kStages = kStagesFor<V>;
 
  public:
-  JSA_DEVICE Stream(const PackedParams& p, const Shares& shares, int batch, int first_row,
+  JSA_DEVICE Stream(const PackedParams& p, const Partition& partition, int batch, int first_row,
                     int first_chunk, uint32_t staging)
       : p_(p),
-        shares_(shares),
+        partition_(partition),
         matrix_(p.matrix(batch)),
         whole_bytes_(p.all_nonzeros() * sizeof(V) / 16 * 16),
         own_row_(first_row + fragment_row(0)),
@@ -87,7 +87,7 @@ class Stream {
       if (word < matrix_.words)
         bits_ = __ldg(reinterpret_cast<const uint2*>(matrix_.row(row)) + word);
     }
-    ahead_.advance(shares_);
+    ahead_.advance(partition_);
   }
 
   JSA_DEVICE void start_next() {
@@ -116,9 +116,9 @@ class Stream {
   }
 
   const PackedParams& p_;
-  const Shares& shares_;
+  const Partition& partition_;
   const PackedMatrix matrix_;
-  const int64_t whole_bytes_;  // of the buffer: those in whole pieces
+  const int64_t whole_bytes_;  // the size of `nonzeros`, rounded down to a multiple of 16
   const int own_row_;
   const uint32_t staging_;
   Cursor ahead_;
@@ -130,49 +130,50 @@ class Stream {
 
 template <typename Multiplier>
 __global__ void __launch_bounds__(32 * kWarps, kBlocksPerMultiprocessor)
-    product_kernel(const __grid_constant__ PackedParams p, const __grid_constant__ Shares shares) {
+    product_kernel(const __grid_constant__ PackedParams p,
+                   const __grid_constant__ Partition partition) {
   using V = typename Multiplier::V;
   using Result = ResultOf<typename Multiplier::T, V>;
   extern __shared__ __align__(16) char shared[];
   // Vectors vary fastest, so that their passes over the same rows meet in L2.
-  const int first_vector = blockIdx.x % shares.vector_blocks * Multiplier::kVectors;
+  const int first_vector = blockIdx.x % partition.vector_blocks * Multiplier::kVectors;
   const int first_row =
-      blockIdx.x / shares.vector_blocks % shares.row_blocks * shares.rows_per_block();
-  const int batch = blockIdx.x / shares.vector_blocks / shares.row_blocks;
+      blockIdx.x / partition.vector_blocks % partition.row_blocks * partition.rows_per_block();
+  const int batch = blockIdx.x / partition.vector_blocks / partition.row_blocks;
   const int vectors = lesser(Multiplier::kVectors, p.vectors - first_vector);
-  const int per_group = vectors * kGroupRows, per_warp = shares.groups * per_group;
+  const int per_group = vectors * kGroupRows, per_warp = partition.groups * per_group;
   float* const sums = reinterpret_cast<float*>(shared + kStagingBytes<V>);
 
-  const int own = warp(), first_chunk = own & ((1 << shares.chunk_shift) - 1);
-  Stream<V> stream(p, shares, batch,
-                   first_row + (own >> shares.chunk_shift) * shares.groups * kGroupRows,
+  const int own = warp(), first_chunk = own & ((1 << partition.chunk_shift) - 1);
+  Stream<V> stream(p, partition, batch,
+                   first_row + (own >> partition.chunk_shift) * partition.groups * kGroupRows,
                    first_chunk, shared_address(shared) + own * (kStagingBytes<V> / kWarps));
   for (int i = lane(); i < per_warp; i += 32) sums[own * per_warp + i] = 0;
-  for (int chunk = first_chunk; chunk < p.first.chunks; chunk += 1 << shares.chunk_shift) {
+  for (int chunk = first_chunk; chunk < p.first.chunks; chunk += 1 << partition.chunk_shift) {
     Multiplier multiplier;
     multiplier.load(p, batch, first_vector, chunk);
     JSA_LOOP
-    for (int group = 0; group < shares.groups; ++group) {
+    for (int group = 0; group < partition.groups; ++group) {
       multiplier.add_to(sums + own * per_warp + group * per_group, vectors, stream.next());
     }
   }
   __syncthreads();
 
-  const int rows = lesser(shares.rows_per_block(), p.rows - first_row);
+  const int rows = lesser(partition.rows_per_block(), p.rows - first_row);
   for (int i = threadIdx.x; i < vectors * rows; i += blockDim.x) {
     const int vector = i / rows, row = i % rows, group = row / kGroupRows;
-    const float* const parts = sums + (group / shares.groups << shares.chunk_shift) * per_warp +
-                               group % shares.groups * per_group + vector * kGroupRows +
-                               row % kGroupRows;
+    const float* const partials =
+        sums + (group / partition.groups << partition.chunk_shift) * per_warp +
+        group % partition.groups * per_group + vector * kGroupRows + row % kGroupRows;
     float sum = 0;
-    for (int part = 0; part < 1 << shares.chunk_shift; ++part) sum += parts[part * per_warp];
+    for (int n = 0; n < 1 << partition.chunk_shift; ++n) sum += partials[n * per_warp];
     p.result_row<Result>(batch, first_vector + vector)[first_row + row] = Result(sum);
   }
 }
 
 // More groups reload the vectors less often, but the blocks should fill whole waves.
-Shares deal(const PackedParams& p, int vectors_per_block, int blocks_at_once) {
-  Shares s{0, 1, 0, ceil_div(p.vectors, vectors_per_block)}, best{};
+Partition choose_partition(const PackedParams& p, int vectors_per_block, int blocks_at_once) {
+  Partition s{0, 1, 0, ceil_div(p.vectors, vectors_per_block)}, best{};
   while (2 << s.chunk_shift <= lesser(p.first.chunks, kWarps)) ++s.chunk_shift;
   for (int64_t least = INT64_MAX; s.groups <= kMostGroups; ++s.groups) {
     s.row_blocks = ceil_div(p.rows, s.rows_per_block());
@@ -185,7 +186,8 @@ Shares deal(const PackedParams& p, int vectors_per_block, int blocks_at_once) {
 
 template <typename Multiplier>
 cudaError_t launch_product(const PackedParams& p, const Launch& launch) {
-  const Shares s = deal(p, Multiplier::kVectors, launch.multiprocessors * kBlocksPerMultiprocessor);
+  const Partition s =
+      choose_partition(p, Multiplier::kVectors, launch.multiprocessors * kBlocksPerMultiprocessor);
   const int64_t blocks = int64_t{p.batch} * s.row_blocks * s.vector_blocks;
   if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
   const int sums = kWarps * s.groups * lesser(Multiplier::kVectors, p.vectors) * kGroupRows;

@@ -13,7 +13,7 @@ constexpr int kWords = 4;
 constexpr int kChunkWords = kChunk / 32;
 constexpr int kPanel = kWords * 32 * 32;  // the columns that a warp covers at once
 
-// Keeps an address in registers, where the compiler would sum it anew at each use.
+// Keeps an address in registers, where the compiler would recompute it at each use.
 template <typename Address>
 JSA_DEVICE Address opaque(Address address) {
   if constexpr (sizeof(Address) == 8) {
@@ -24,7 +24,7 @@ JSA_DEVICE Address opaque(Address address) {
   return address;
 }
 
-// All vectors' entries in one column. At least a bank wide.
+// All vectors' entries in one column. It is at least as wide as a shared-memory bank.
 template <typename T, int kVectors>
 using Entry = Vector<std::conditional_t<kVectors == 1, float, T>, kVectors>;
 
@@ -39,10 +39,10 @@ JSA_DEVICE float to_float(const Vector<T, kVectors>& entry, int vector) {
   }
 }
 
-// Slot 0 holds zeros, for a word that has run out of bits.
+// A slot for each bit of a word, after slot 0, which holds zeros for a word with no bits left.
 constexpr int kSlots = 1 + 32;
 
-// Each lane reads its own banks.
+// The lane is the innermost axis of `x`, so look-ups have no bank conflicts.
 template <typename T, int kVectors>
 struct Shared {
   Entry<T, kVectors> x[kWords][kSlots][32];
@@ -52,31 +52,31 @@ struct Shared {
 template <typename T, int kVectors>
 JSA_DEVICE void stage_vectors(Shared<T, kVectors>& shared, const PackedParams& p, int batch,
                               int first_vector, int first_column) {
-  constexpr int kPiece = 16 / sizeof(T);
-  for (int piece = warp(); piece < kWords * 32 / kPiece; piece += kWarps) {
-    const int word = piece / (32 / kPiece), bit = piece % (32 / kPiece) * kPiece;
+  constexpr int kPerLoad = 16 / sizeof(T);
+  for (int load = warp(); load < kWords * 32 / kPerLoad; load += kWarps) {
+    const int word = load / (32 / kPerLoad), bit = load % (32 / kPerLoad) * kPerLoad;
     const int column = first_column + (32 * word + lane()) * 32 + bit;
-    Vector<T, kPiece> pieces[kVectors] = {};
+    Vector<T, kPerLoad> loaded[kVectors] = {};
     JSA_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       if (first_vector + v >= p.vectors || column >= p.columns) continue;
-      pieces[v] = *reinterpret_cast<const Vector<T, kPiece>*>(p.vector<T>(batch, first_vector + v) +
-                                                              column);
+      loaded[v] = *reinterpret_cast<const Vector<T, kPerLoad>*>(
+          p.vector<T>(batch, first_vector + v) + column);
     }
     JSA_UNROLL
-    for (int i = 0; i < kPiece; ++i) {
+    for (int i = 0; i < kPerLoad; ++i) {
       Entry<T, kVectors> entry;
       JSA_UNROLL
-      for (int v = 0; v < kVectors; ++v) entry.value[v] = pieces[v].value[i];
+      for (int v = 0; v < kVectors; ++v) entry.value[v] = loaded[v].value[i];
       shared.x[word][1 + bit + i][lane()] = entry;
     }
     if (bit == 0) shared.x[word][0][lane()] = {};
   }
 }
 
-// A lane's share of a row's panel.
+// A lane's words of one row's bitmap, in one panel.
 struct Words {
-  uint32_t bits[kWords] = {}, offsets[kWords] = {};  // those of the words' chunks
+  uint32_t bits[kWords] = {}, offsets[kWords] = {};  // the offsets are of the words' chunks
 
   JSA_DEVICE Words(const PackedMatrix& m, int row, bool exists, int first_column) {
     const uint32_t first = first_column / 32 + lane();
@@ -90,9 +90,10 @@ struct Words {
     }
   }
 
-  // Where each word's nonzeros end. No offsets can put them outside the matrix.
+  // Where each word's nonzeros end, clamped so that corrupt offsets stay inside the matrix.
   JSA_DEVICE void find_ends(uint32_t (&ends)[kWords], int capacity) const {
-    // A byte for each word. A sum may carry, but not once the lane's own count is taken off.
+    // A prefix sum over a chunk's lanes, with a byte for each word. A byte of the inclusive sum may
+    // carry, but none of the exclusive sum does.
     uint32_t counts = 0;
     JSA_UNROLL
     for (int i = 0; i < kWords; ++i) counts += __popc(bits[i]) << 8 * i;
@@ -132,7 +133,7 @@ JSA_DEVICE float multiply_row(Words words, uint32_t column, const V* nonzeros, i
       const int word = step % kWords;
       uint32_t& bits = words.bits[word];
       weights[step] = bits ? __ldg(end[word] - (1 + turn + step / kWords)) : V{};
-      int highest;  // or -1
+      int highest;  // the highest set bit, or -1 if there is none
       asm("bfind.u32 %0, %1;" : "=r"(highest) : "r"(bits));
       entries[step] = slots[kSlots * word + 1 + highest][0];
       bits &= ~__funnelshift_l(0u, 1u, highest);
@@ -204,9 +205,9 @@ __global__ void __launch_bounds__(32 * kWarps, kBlocksPerMultiprocessor)
 template <typename T, typename V, int kVectors>
 cudaError_t launch_product(const PackedParams& p, const Launch& launch) {
   const int64_t passes = int64_t{p.batch} * ceil_div(p.vectors, kVectors);
-  const int64_t even_share =
+  const int64_t even_rows =
       ceil_div<int64_t>(passes * p.rows, launch.multiprocessors * kBlocksPerMultiprocessor);
-  const int rows = lesser<int64_t>(greater<int64_t>(even_share, kWarps), kMostRows);
+  const int rows = lesser<int64_t>(greater<int64_t>(even_rows, kWarps), kMostRows);
   const int64_t blocks = passes * ceil_div(p.rows, rows);
   if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
   return start_kernel(kListed<very_sparse_kernel<T, V, kVectors>>, blocks, 32 * kWarps,

@@ -9,7 +9,7 @@ namespace jsa::cuda::packed {
 
 constexpr int kGroupRows = 8;
 
-// A lane's word, as two halves that do not wait for each other.
+// A lane's 64-bit word, as two halves with a pointer each, so that their loads are independent.
 template <typename V>
 class Word {
  public:
@@ -37,7 +37,7 @@ class Word {
 
   JSA_DEVICE float take_float(int column) {
     const uint32_t bits = take(column);
-    // A conversion instruction would be several times as slow.
+    // int8 to float through the mantissa of 1.5 * 2^23: a conversion is several times as slow.
     if (sizeof(V) == 1) return __uint_as_float(bits + 0x4B400000) - 0x1.8p23f;
     if (std::is_same_v<V, __half>) return __half2float(__ushort_as_half(bits));
     return __uint_as_float(sizeof(V) == 2 ? bits << 16 : bits);
@@ -58,22 +58,22 @@ class Word {
   uint32_t bits_[2], next_[2];
 };
 
-// Lane 4v + w has vector v's entries for word w, or zeros.
+// Loads a vector's entries for word `lane() % 4` of a chunk, or zeros where there are none.
 template <typename T, typename Element>
 JSA_DEVICE void load_entries(Element* target, const PackedParams& p, int batch, int vector,
                              int chunk) {
-  constexpr int kPerPiece = 16 / sizeof(T);
+  constexpr int kPerLoad = 16 / sizeof(T);
   const int first = chunk * kChunk + lane() % 4 * kWordBits;
   const uint4* const source = reinterpret_cast<const uint4*>(p.vector<T>(batch, vector) + first);
   JSA_UNROLL
-  for (int i = 0; i < kWordBits / kPerPiece; ++i) {
-    const uint4 piece =
-        vector < p.vectors && first + i * kPerPiece < p.columns ? __ldg(source + i) : uint4{};
-    memcpy(target + 4 * i, &piece, sizeof(piece));
+  for (int i = 0; i < kWordBits / kPerLoad; ++i) {
+    const uint4 loaded =
+        vector < p.vectors && first + i * kPerLoad < p.columns ? __ldg(source + i) : uint4{};
+    memcpy(target + 4 * i, &loaded, sizeof(loaded));
   }
 }
 
-// For 16-bit vectors. They are the left operand, as a product's right one has only eight columns.
+// For 16-bit vectors. They are mma's left operand, since the right one has only eight columns.
 template <typename T_, typename V_, int kVectors_>
 class OnTensorCores {
  public:

@@ -16,7 +16,7 @@ class Backward {
   using T = typename Subwarp::T;
   using Real = typename Subwarp::Real;
   using Pair = typename Subwarp::Pair;
-  using Scores = LineScores<Subwarp, kOwn>;
+  using Scores = RowScores<Subwarp, kOwn>;
   using Item = typename Scores::Item;
   using Head = typename Subwarp::Head;
   static constexpr int kThreads = 128, kRegisters = Subwarp::kRound > 1 ? 128 : 255;

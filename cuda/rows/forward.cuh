@@ -14,7 +14,7 @@ class Forward {
   using T = typename Subwarp::T;
   using Real = typename Subwarp::Real;
   using Pair = typename Subwarp::Pair;
-  using Scores = LineScores<Subwarp, Axis::kQuery>;
+  using Scores = RowScores<Subwarp, Axis::kQuery>;
   using Item = typename Scores::Item;
   using Head = typename Subwarp::Head;
   static constexpr int kThreads = 128, kRegisters = Subwarp::kIsPlain     ? 80
@@ -58,7 +58,7 @@ class Forward {
   JSA_DEVICE void absorb(const Item& item) {
     const Real logit = scores_.logit(p_, item, Subwarp::dots(query_, key_));
     const Real score = item.token < 0 ? -INFINITY : logit;
-    // Any shift near the maximum will do, so most rounds leave it alone.
+    // Online softmax. Any shift near the maximum will do, so most rounds need no rescaling.
     if (__any_sync(kAllLanes, score - shift_ > kHeadroom)) {
       const Real top = Subwarp::over_pairs(score, [](Real a, Real b) { return fmax(a, b); });
       raise_shift(top - shift_ > kHeadroom ? top : shift_);

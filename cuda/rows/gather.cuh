@@ -2,13 +2,15 @@
 // of them.
 //
 // A Pass has Params, Subwarp, kThreads, kRegisters, kHasGroups, lists(p), grid(p), saved_width(p),
-// offset(p, batch) and a constructor for a Owner, and then:
+// offset(p, batch) and a constructor for an Owner, and then:
 //   begin_head(head)       before each list
 //   look_up(pair) -> Item  once for each pair, in its own lanes
 //   gather(item)           starts the loads of a round
 //   absorb(item)           uses them
 //   finish_sums()          after each list, while the warp is still together
-//   save(chunk), add_saved(chunk) and store()
+//   save(chunk)            stores the partial sums of a chunk of a long list: see Chunks
+//   add_saved(chunk)       adds those to the block row's own
+//   store()                writes the results
 #pragma once
 
 #include "cuda/device/chunks.cuh"
@@ -16,8 +18,7 @@
 
 namespace jsa::cuda::rows {
 
-// A subwarp's share of a pass is one token of one own head, and the lists of all heads in its
-// group.
+// A subwarp takes one token of one owned head, and walks the lists of `group` query heads.
 struct Grid {
   int batch, group;
   Divisor own_heads, tokens;
@@ -25,6 +26,7 @@ struct Grid {
   JSA_INLINE int heads() const { return own_heads.value() * group; }
 };
 
+// The token and head whose results a subwarp computes.
 struct Owner {
   int batch, token, head;
 };
@@ -38,7 +40,7 @@ JSA_DEVICE Real* saved_chunk(const Grid& grid, const Chunks& chunks, int shift, 
          (index << shift | (owner.token & ((1 << shift) - 1))) * chunks.width;
 }
 
-// Subwarps of a warp go round together, for their shuffles.
+// A warp's subwarps all loop until the last is done, since their shuffles need every lane.
 template <typename Pass, typename Subwarp = typename Pass::Subwarp>
 JSA_DEVICE void absorb_pairs(Pass& pass, const typename Subwarp::Walk& walk, int token,
                              PairRange range) {
@@ -57,7 +59,8 @@ JSA_DEVICE void absorb_pairs(Pass& pass, const typename Subwarp::Walk& walk, int
   }
 }
 
-// Chunk n of a head, and a row of the pattern in the block row that it starts in.
+// For a subwarp of the launch over chunks: sets its chunk, and returns its query head and its row
+// of the pattern, in the block row where the chunk starts.
 template <typename Walk>
 JSA_DEVICE Owner find_chunk(const RowLists& lists, const Grid& grid, const Chunks& chunks,
                             int subwarp, int& chunk) {
@@ -110,12 +113,13 @@ __global__ void __launch_bounds__(Pass::kThreads, 65536 / Pass::kThreads / Pass:
   for (int member = 0; member < members; ++member) {
     const int head = first_head + member;
     const Walk walk(lists, lists.matrix(owner.batch, head));
-    const PairRange pairs = needed ? chunks.share(walk.pairs(row), chunk) : PairRange{0, 0};
+    const PairRange pairs = needed ? chunks.taken_by(walk.pairs(row), chunk) : PairRange{0, 0};
     pass.begin_head(head);
     absorb_pairs(pass, walk, row, pairs);
     pass.finish_sums();
     if (of_chunks || !chunks.count || !chunks.width) continue;
-    const PairRange later = chunks.later(walk.pairs(row));  // anew, to spare the loop's registers
+    // Recomputed here, so that it holds no registers through the loop over pairs.
+    const PairRange later = chunks.later(walk.pairs(row));
     _Pragma("unroll 4")
     for (int number = later.begin; number < later.end; ++number)
       pass.add_saved(saved(head, number));

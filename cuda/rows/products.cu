@@ -4,7 +4,7 @@
 namespace jsa::cuda::rows {
 namespace {
 
-// kWide takes rows of any width, a subwarp's worth of columns at a time.
+// With kWide, rows may have any width, and are taken Subwarp::kColumns at a time.
 template <typename Subwarp_, int kThreads_, bool kWide = false>
 class Sddmm {
  public:
@@ -73,7 +73,7 @@ class Sddmm {
   typename Subwarp::Round rows_ = {};
 };
 
-// Has L2 fetch the next few rounds' values too.
+// For float32, has L2 prefetch 256 bytes, which hold the next few rounds' values.
 template <typename T>
 JSA_DEVICE T load_streaming(const T* source) {
   if constexpr (std::is_same_v<T, float>) {
@@ -85,7 +85,7 @@ JSA_DEVICE T load_streaming(const T* source) {
   }
 }
 
-// Each slab of columns is a head. A narrow slab lets more of the gathered rows stay in L1.
+// The grid's heads are slabs of columns. A narrow slab lets more of the gathered rows stay in L1.
 template <typename Subwarp_, int kThreads_>
 class Spmm {
  public:
@@ -121,7 +121,7 @@ class Spmm {
   JSA_DEVICE void begin_head(int) {}
 
   JSA_DEVICE Item look_up(Pair pair) const {
-    // Not conditional on the token, which is still on its way.
+    // This does not test the token, so that it need not wait for the token's load.
     return {pair.token, pair.place < 0 ? T(0) : load_streaming(values_ + pair.place)};
   }
 
@@ -147,7 +147,8 @@ class Spmm {
   }
 
  private:
-  // L1's bandwidth is the bound, and look-ups use it too: wide subwarps make one for two gathers.
+  // L1's bandwidth is the bottleneck, and index look-ups use it too. So a subwarp with several
+  // vectors a lane looks up a whole round at once, and gathers it in two halves.
   static constexpr int kHeld =
       Subwarp::kSize > Subwarp::kPerVector ? Subwarp::kRound / 2 : Subwarp::kRound;
 

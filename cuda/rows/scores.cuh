@@ -7,7 +7,7 @@
 namespace jsa::cuda::rows {
 
 template <typename Subwarp, Axis kOwn>
-class LineScores {
+class RowScores {
   using Real = typename Subwarp::Real;
 
  public:
@@ -16,8 +16,8 @@ class LineScores {
     int place;
   };
 
-  LineScores() = default;
-  JSA_DEVICE LineScores(const Problem& p, const Tables& tables, int batch, int head, int own)
+  RowScores() = default;
+  JSA_DEVICE RowScores(const Problem& p, const Tables& tables, int batch, int head, int own)
       : tables_(&tables),
         rules_(p, batch, head, own),
         head_(HeadScores<Real>::of(p, tables, batch, head)) {}
@@ -37,8 +37,8 @@ class LineScores {
 
   JSA_DEVICE bool survives(const Item& item) const { return Program::survives(pair(item)); }
 
-  // From the logit's gradient to the score's. The terms of a sum by the own token wait in
-  // registers.
+  // From the logit's gradient to the score's. It also adds to the program's sums; those indexed by
+  // the owned token accumulate in registers until `finish_sums`.
   JSA_DEVICE Real pull_back(const Problem& p, const Item& item, Real product, Real d_logit) {
     Real terms[greater(Program::kSums, 1)];
     const Real d_score = Program::derivative(pair(item), product, scale(p), d_logit, terms);
@@ -54,7 +54,7 @@ class LineScores {
     return d_score;
   }
 
-  // By the whole warp.
+  // All lanes of the warp must call this.
   JSA_DEVICE void finish_sums() const {
     JSA_UNROLL
     for (int n = 0; kOwn == kSummedBy && n < Program::kSums; ++n) {
@@ -69,7 +69,7 @@ class LineScores {
     return Program::along(sum) == (kOwn == Axis::kQuery ? Along::kQuery : Along::kKey);
   }
 
-  // A pair that is not kept is given the first token.
+  // A dropped pair gets token 0, so that the program's loads stay in bounds.
   JSA_DEVICE Pair pair(const Item& item) const {
     const int token = greater(item.token, 0);
     return {*tables_, head_.matrices, rules_.query(token), rules_.key(token), item.place};

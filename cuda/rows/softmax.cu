@@ -1,5 +1,5 @@
-// The softmax of stored values, and its derivative. A few lanes read a row twice: to sum it up, and
-// to write it. Rows far longer than the average are left to the whole thread block.
+// The softmax of stored values, and its tangent. A subwarp reads a row twice: to reduce it, and to
+// write the results. Rows far longer than the average are left to the whole thread block.
 #include "common/row_walk.h"
 #include "cuda/device/softmax.cuh"
 #include "cuda/dispatch.cuh"
@@ -11,10 +11,10 @@ constexpr int kThreads = 512;
 constexpr int kWarps = kThreads / 32;
 constexpr int kMostStepsForALane = 256;
 
-// A step has a `total` over a row's entries, and makes each result from the entry and that.
+// Softmax and Tangent each reduce a row by `add` and `merge`, and then map each entry by `result`.
 template <typename Real>
 struct Softmax {
-  Real top = kLowest<Real>, sum = 0;  // `top` has the scale's sign taken in
+  Real top = kLowest<Real>, sum = 0;  // `top` is the largest of value * sign(scale)
 
   JSA_DEVICE void add(Real value, Real, Real scale) {
     if (value == -INFINITY) return;

@@ -1,6 +1,6 @@
-// A subwarp is a few lanes of a warp that hold one token's row between them, 16 bytes at a time. It
-// takes pairs in rounds. What is done once for each pair, such as finding its token or weighing its
-// score, is done for a whole round at once, each pair in its own lanes.
+// A subwarp is a few lanes of a warp that hold one token's row between them, in 16-byte vectors. It
+// takes kRound pairs at a time, a "round". Scalar work, such as finding a pair's token or its
+// weight, is done for a whole round at once, each pair in its own kLanesPerPair lanes.
 #pragma once
 
 #include "common/pair_rules.h"
@@ -8,15 +8,15 @@
 
 namespace jsa::cuda::rows {
 
-// Every lane of a warp must call the functions that shuffle together. Only kGeneral takes blocks
-// and keywords.
+// All lanes of a warp must call the functions that shuffle. Only kGeneral supports blocks and
+// keywords.
 template <typename T_, int kLanes_, int kVectors, int kRound_, bool kGeneral>
 struct Subwarp {
   using T = T_;
   using Real = RealOf<T>;
   static constexpr int kLanes = kLanes_, kRound = kRound_;
   static constexpr int kPerVector = 16 / sizeof(T);
-  static constexpr int kSize = kVectors * kPerVector;  // of one lane's share
+  static constexpr int kSize = kVectors * kPerVector;  // the elements that one lane holds
   static constexpr int kColumns = kLanes * kSize;
   static constexpr int kLanesPerPair = kLanes / kRound;
 
@@ -34,7 +34,7 @@ struct Subwarp {
     return (i / kPerVector * kLanes + member()) * kPerVector + i % kPerVector;
   }
 
-  // What the lanes of one of the round's pairs hold.
+  // Broadcasts `value` from the lanes of one of the round's pairs.
   template <typename Value>
   JSA_DEVICE static Value of_pair(int pair, Value value) {
     return kRound == 1 ? value : __shfl_sync(kAllLanes, value, pair * kLanesPerPair, kLanes);
@@ -49,7 +49,7 @@ struct Subwarp {
     return value;
   }
 
-  // A lane's share of a row as it is stored.
+  // A lane's vectors of a row, in the stored dtype.
   struct Row {
     uint32_t words[4 * kVectors];
 
@@ -84,8 +84,8 @@ struct Subwarp {
       return row;
     }
 
-    // A missing pair keeps the row that it had: clearing it would cost as much as the load. So
-    // start from zeros, and give it a weight of zero.
+    // For a missing pair, `rows` keeps its old contents: clearing them would cost as much as the
+    // load. So start from zeros, and give such a pair a weight of zero.
     template <int kCount>
     JSA_DEVICE void gather(Row (&rows)[kCount], int own_token, int first_pair = 0) const {
       JSA_UNROLL
@@ -115,7 +115,7 @@ struct Subwarp {
     return sum_over<kLanes>(partial_dot(a, b));
   }
 
-  // The product of `own` with the row of this lane's pair.
+  // The dot product of `own` with the row of this lane's pair.
   JSA_DEVICE static Real dots(const Row& own, const Round& rows) {
     Real sums[kRound];
     JSA_UNROLL
@@ -123,7 +123,7 @@ struct Subwarp {
     return scatter_sums<kRound, kLanes>(sums);
   }
 
-  // Adds the round's rows, each times the weight that its pair's lanes give.
+  // Adds the round's rows to `sums`, each times the weight that its pair's lanes hold.
   template <int kCount>
   JSA_DEVICE static void add(Sums& sums, Real own_weight, const Row (&rows)[kCount],
                              int first_pair = 0) {
@@ -168,8 +168,8 @@ struct Subwarp {
     return sum;
   }
 
-  // The farthest lanes first, so that a larger subwarp only adds zeros, and rounds a product alike.
-  // The passes of one call may have different subwarps.
+  // The farthest lanes go first, so that a larger subwarp only adds zeros, and rounds a dot product
+  // alike. That matters since the passes of one call may have different subwarps.
   template <int kCount>
   JSA_DEVICE static Real sum_over(Real value) {
     JSA_UNROLL
@@ -179,7 +179,8 @@ struct Subwarp {
     return value;
   }
 
-  // Each half of the lanes takes half of the sums, so a round costs about one shuffle a pair.
+  // A reduce-scatter: each half of the lanes takes half of the sums, so a round costs about one
+  // shuffle a pair.
   template <int kCount, int kAmong>
   JSA_DEVICE static Real scatter_sums(const Real* sums) {
     if constexpr (kCount == 1) {
@@ -198,11 +199,11 @@ struct Subwarp {
   }
 };
 
-// Of 16 bytes, in a lane's share of the widest row.
+// The 16-byte vectors that a lane holds when a whole warp has the widest row, of 576 elements.
 template <typename T>
 constexpr int kMostVectors = ceil_div<int>(576 * sizeof(T), 16 * 32);
 
-// The subwarp that takes blocks and keywords, for rows of at most so many vectors.
+// The subwarp that supports blocks and keywords, for rows of at most kVectors 16-byte vectors.
 template <typename T, int kVectors>
 using GeneralSubwarp = Subwarp<T, kVectors <= 8 ? 8 : 32, kVectors <= 32 ? 1 : kMostVectors<T>,
                                kVectors <= 32 ? 4 : 1, true>;

@@ -10,8 +10,8 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// Matrices that are sorted together. An entry's key is its matrix, then its new block row, with one
-// more block row for padding. So each matrix's entries stay where they are as a whole.
+// Matrices that are sorted together. An entry's sort key is its matrix, then its block row in the
+// transpose, with one more block row for padding. So entries move only within their own matrix.
 struct Section {
   int64_t first_matrix;
   int matrices;
@@ -56,8 +56,8 @@ __global__ void entries_kernel(const __grid_constant__ TransposeParams p, Sectio
 
 }  // namespace
 
-// CUB's kernels have no public names, so this runs them: it has some for short inputs, and some
-// for long.
+// CUB's kernels have no public names, so this loads them by running them. Short and long inputs use
+// different ones.
 cudaError_t load_sort() {
   constexpr int kLong = 1 << 16;
   constexpr size_t kRoom = 1 << 20, kBytes = 4 * kLong * sizeof(uint32_t) + kRoom;
@@ -96,7 +96,7 @@ cudaError_t transpose(const TransposeParams& p, const Launch& launch, void* scra
     cub::DoubleBuffer values(p.places + first * entries,
                              reinterpret_cast<int32_t*>(spare + array_bytes));
     JSA_RETURN_IF_ERROR(over(kListed<keys_kernel>, count, s, keys.Current(), values.Current()));
-    size_t room = scratch_bytes - 2 * array_bytes;  // The sort refuses too little.
+    size_t room = scratch_bytes - 2 * array_bytes;  // CUB fails if this is too small.
     const int key_bits = 32 - __builtin_clz(matrices * block_rows - 1);
     JSA_RETURN_IF_ERROR(cub::DeviceRadixSort::SortPairs(spare + 2 * array_bytes, room, keys, values,
                                                         count, 0, key_bits, launch.stream));

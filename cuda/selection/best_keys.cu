@@ -1,5 +1,5 @@
-// Picks each query's best keys from their ranks: a radix select finds the last rank that is taken,
-// and the keys at or above it are then written in their own order.
+// Picks each query's best keys: a radix select finds the lowest rank that is taken, and the keys at
+// or above it are then written in order of their indices.
 #include "cuda/selection/chunk.cuh"
 
 namespace jsa::cuda::selection {
@@ -14,7 +14,8 @@ struct Threshold {
   int ties;  // how many keys of just that rank are taken
 };
 
-// By each warp. From the counts of the next byte's values, among the ranks that match so far.
+// One step of the radix select, which every warp repeats: fixes the threshold's byte at `shift`.
+// `counts` is that byte's histogram, over the ranks whose higher bytes match the threshold's.
 template <typename Rank>
 JSA_DEVICE void narrow(Threshold<Rank>& threshold, const int (&counts)[kThreads], int shift) {
   const int* const own = counts + 8 * lane();
@@ -38,10 +39,10 @@ template <typename Rank>
 __global__ void __launch_bounds__(kThreads)
     best_keys_kernel(const __grid_constant__ SelectionParams p, const Chunk chunk) {
   __shared__ int counts[sizeof(Rank)][kThreads], above[kWarps], equal[kWarps];
-  const Line line = chunk.line(blockIdx.y);
-  const int query = line.first_query + blockIdx.x;
+  const QueryTile tile = chunk.tile(blockIdx.y);
+  const int query = tile.first_query + blockIdx.x;
   if (query >= p.query.tokens) return;
-  const QueryMasking kept = QueryMasking::of(p, line, blockIdx.x);
+  const QueryMasking kept = QueryMasking::of(p, tile, blockIdx.x);
   const int length = greater(kept.end - kept.begin, 0);
   const Rank* const ranks = static_cast<Rank*>(chunk.ranks) + kept.begin +
                             (int64_t{blockIdx.y} * chunk.height + blockIdx.x) * p.key.tokens;
@@ -58,7 +59,7 @@ __global__ void __launch_bounds__(kThreads)
     __syncthreads();
     narrow(threshold, counts[byte], 8 * byte);
   }
-  if (threshold.rank == 0) threshold.ties = 0;  // Those are dropped keys.
+  if (threshold.rank == 0) threshold.ties = 0;  // Rank 0 marks dropped keys.
 
   // Each warp takes a stretch of the keys: first to count them, and then to write them.
   const int own = warp(), stretch = ceil_div(length, kThreads) * 32, first = own * stretch;
@@ -85,7 +86,7 @@ __global__ void __launch_bounds__(kThreads)
     if (w < own) num_above += above[w], num_equal += equal[w];
   }
   int32_t* const chosen =
-      p.chosen.of<int32_t>(line.batch, line.key_head) + p.chosen.index(query, 0);
+      p.chosen.of<int32_t>(tile.batch, tile.key_head) + p.chosen.index(query, 0);
   sweep(num_above, num_equal, chosen);
   for (int i = total + threadIdx.x; i < p.chosen.columns; i += kThreads) chosen[i] = -1;
 }
@@ -95,16 +96,16 @@ __global__ void __launch_bounds__(kThreads)
 cudaError_t select_keys(const SelectionParams& p, const Launch& launch, void* scratch,
                         size_t scratch_bytes) {
   const int height = lesser(p.query.tokens, most_height(p.dtype));
-  const int lines_per_head = ceil_div(p.query.tokens, height);
-  const int64_t lines = int64_t{p.batch} * p.key.heads * lines_per_head;
-  const int64_t line_bytes = height * greater(element_bytes(p.dtype), 4);
+  const int tiles_per_head = ceil_div(p.query.tokens, height);
+  const int64_t tiles = int64_t{p.batch} * p.key.heads * tiles_per_head;
+  const int64_t tile_bytes = height * greater(element_bytes(p.dtype), 4);
   const int64_t numbers = int64_t{p.key.tokens} + 2 * (p.query.heads / p.key.heads);
-  const int at_once = lesser<int64_t>(scratch_bytes / (line_bytes * numbers), 65535);
-  if (at_once == 0 || lines > INT32_MAX - at_once) return cudaErrorInvalidValue;
-  void* const softmax = static_cast<char*>(scratch) + at_once * line_bytes * p.key.tokens;
-  for (int first = 0; first < lines; first += at_once) {
-    const int count = lesser<int>(at_once, lines - first);
-    const Chunk chunk{first,   count,  height, Divisor(lines_per_head), Divisor(p.key.heads),
+  const int at_once = lesser<int64_t>(scratch_bytes / (tile_bytes * numbers), 65535);
+  if (at_once == 0 || tiles > INT32_MAX - at_once) return cudaErrorInvalidValue;
+  void* const softmax = static_cast<char*>(scratch) + at_once * tile_bytes * p.key.tokens;
+  for (int first = 0; first < tiles; first += at_once) {
+    const int count = lesser<int>(at_once, tiles - first);
+    const Chunk chunk{first,   count,  height, Divisor(tiles_per_head), Divisor(p.key.heads),
                       scratch, softmax};
     JSA_RETURN_IF_ERROR(rank_keys(p, chunk, launch));
     const auto& kernel = p.dtype == DType::kFloat64 ? kListed<best_keys_kernel<uint64_t>>

@@ -6,12 +6,12 @@
 
 namespace jsa::cuda::selection {
 
-// A score as an integer of the same order. It is 0 for a dropped key.
+// A key's "rank" is its score as an unsigned integer that sorts alike. It is 0 for a dropped key.
 template <typename Real>
 using RankOf = std::conditional_t<sizeof(Real) == 4, uint32_t, uint64_t>;
 
 // Adjacent queries of one example and key head.
-struct Line {
+struct QueryTile {
   int batch, key_head, first_query;
 };
 
@@ -19,29 +19,30 @@ struct Line {
 struct alignas(16) QueryMasking {
   int begin, end, id;
 
-  JSA_DEVICE static QueryMasking of(const SelectionParams& p, const Line& line, int row) {
-    const int query = line.first_query + row;
+  JSA_DEVICE static QueryMasking of(const SelectionParams& p, const QueryTile& tile, int row) {
+    const int query = tile.first_query + row;
     if (query >= p.query.tokens) return {};
-    const int32_t* const ranges = p.ranges.of<int32_t>(line.batch, line.key_head);
+    const int32_t* const ranges = p.ranges.of<int32_t>(tile.batch, tile.key_head);
     const auto bound = [&](int side) {
       return lesser(greater(ranges[p.ranges.index(side, query)], 0), p.key.tokens);
     };
     return {bound(0), bound(1),
-            p.query_ids.of<int32_t>(line.batch, line.key_head)[p.query_ids.column(query)]};
+            p.query_ids.of<int32_t>(tile.batch, tile.key_head)[p.query_ids.column(query)]};
   }
 };
 
+// The query tiles that the scratch memory holds at once.
 struct Chunk {
-  int first_line, lines;
-  int height;  // of a line
-  Divisor lines_per_head, key_heads;
-  void* ranks;    // [lines, height, keys]
-  void* softmax;  // [lines, heads of a group, 2, height]: see statistics_kernel
+  int first_tile, tiles;
+  int height;  // the queries in a tile
+  Divisor tiles_per_head, key_heads;
+  void* ranks;    // [tiles, height, keys]
+  void* softmax;  // [tiles, heads of a group, 2, height]: see statistics_kernel
 
-  JSA_DEVICE Line line(int number) const {
-    const int matrix = (first_line + number) / lines_per_head;
+  JSA_DEVICE QueryTile tile(int number) const {
+    const int matrix = (first_tile + number) / tiles_per_head;
     return {matrix / key_heads, matrix % key_heads,
-            (first_line + number) % lines_per_head * height};
+            (first_tile + number) % tiles_per_head * height};
   }
 };
 

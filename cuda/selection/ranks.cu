@@ -10,10 +10,11 @@ namespace {
 
 constexpr int kWarps = mma::kWarps, kThreads = mma::kThreads;
 
-// An engine lives in shared memory. For each head, `run` calls `load(head)`, waits for the copies
-// which that starts, and calls `visit(head, products)`.
+// An Engine, one of the two structs below, multiplies keys by queries, and lives in shared memory.
+// For each head, its `run` calls `load(head)`, waits for the copies which that starts, and calls
+// `visit(head, products)`.
 
-// In 16 bits. A warp keeps its keys in registers while the heads go by.
+// For 16-bit inputs. A warp keeps its keys in registers through the loop over heads.
 template <typename T_, int kHeadSize>
 struct OnTensorCores {
   using T = T_;
@@ -23,27 +24,27 @@ struct OnTensorCores {
     static constexpr int kPieces = kHeadSize / 8;
     uint32_t held[kFragments][kPieces / 2][4];
 
-    JSA_DEVICE void load_left(uint32_t (&left)[4], int, int fragment, int piece) const {
-      memcpy(left, held[fragment][piece / 2], sizeof(left));
+    JSA_DEVICE void load_left(uint32_t (&left)[4], int, int fragment, int vector) const {
+      memcpy(left, held[fragment][vector / 2], sizeof(left));
     }
   };
 
   template <typename Load, typename Visit>
-  JSA_DEVICE void run(const SelectionParams& p, Line line, int first_key, int head, int heads,
+  JSA_DEVICE void run(const SelectionParams& p, QueryTile tile, int first_key, int head, int heads,
                       Load load, Visit visit) {
     const auto start = [&](int next) {
-      query[next % 2].start_load(p.query, line.batch, line.first_query, next);
+      query[next % 2].start_load(p.query, tile.batch, tile.first_query, next);
       load(next);
     };
     __syncthreads();
-    key.start_load(p.key, line.batch, first_key, line.key_head);
+    key.start_load(p.key, tile.batch, first_key, tile.key_head);
     start(head);
     mma::wait_for_loads();
     HeldKeys keys;
     JSA_UNROLL
     for (int i = 0; i < kFragments * keys.kPieces; i += 2) {
-      const int fragment = i / keys.kPieces, piece = i % keys.kPieces;
-      key.load_left(keys.held[fragment][piece / 2], 16 * kFragments * warp(), fragment, piece);
+      const int fragment = i / keys.kPieces, vector = i % keys.kPieces;
+      key.load_left(keys.held[fragment][vector / 2], 16 * kFragments * warp(), fragment, vector);
     }
     JSA_LOOP
     for (const int last = head + heads - 1; head <= last; ++head) {
@@ -65,13 +66,13 @@ struct ForAnyShape {
   static constexpr int kFragments = 1, kQueries = Products::kChunk;
 
   template <typename Load, typename Visit>
-  JSA_DEVICE void run(const SelectionParams& p, Line line, int first_key, int head, int heads,
+  JSA_DEVICE void run(const SelectionParams& p, QueryTile tile, int first_key, int head, int heads,
                       Load load, Visit visit) {
     for (const int last = head + heads - 1; head <= last; ++head) {
       typename Products::Fragment results[1];
       load(head);
-      products.a_bt(results[0], {p.key, line.batch, first_key + 16 * warp(), line.key_head},
-                    {p.query, line.batch, line.first_query, head}, /*active=*/true);
+      products.a_bt(results[0], {p.key, tile.batch, first_key + 16 * warp(), tile.key_head},
+                    {p.query, tile.batch, tile.first_query, head}, /*active=*/true);
       mma::wait_for_loads();
       visit(head, results);
     }
@@ -89,13 +90,14 @@ struct Storage {
 
   Engine engine;
   QueryMasking masking[Engine::kQueries];
-  // By query. The first axis is for the parity of the head, or for the warp.
+  // A number for each query. The first axis is the head's parity in ranks_kernel (double
+  // buffering), and the warp in statistics_kernel.
   alignas(16) Real weights[kWarps][Engine::kQueries], tops[kWarps][Engine::kQueries];
 
-  JSA_DEVICE static Storage& of(const SelectionParams& p, const Line& line) {
+  JSA_DEVICE static Storage& of(const SelectionParams& p, const QueryTile& tile) {
     Storage& shared = mma::shared_storage<Storage>();
     if (threadIdx.x < Engine::kQueries)
-      shared.masking[threadIdx.x] = QueryMasking::of(p, line, threadIdx.x);
+      shared.masking[threadIdx.x] = QueryMasking::of(p, tile, threadIdx.x);
     __syncthreads();
     return shared;
   }
@@ -105,11 +107,11 @@ struct Storage {
 template <typename Engine>
 class KeptKeys {
  public:
-  JSA_DEVICE KeptKeys(const SelectionParams& p, const Line& line, const QueryMasking* queries,
+  JSA_DEVICE KeptKeys(const SelectionParams& p, const QueryTile& tile, const QueryMasking* queries,
                       int first_key)
       : first_key_(first_key + 16 * Engine::kFragments * warp()) {
-    const int32_t* const ids = p.key_ids.of<int32_t>(line.batch, line.key_head);
-    const uint8_t* const mask = p.key_mask.of<uint8_t>(line.batch, line.key_head);
+    const int32_t* const ids = p.key_ids.of<int32_t>(tile.batch, tile.key_head);
+    const uint8_t* const mask = p.key_mask.of<uint8_t>(tile.batch, tile.key_head);
     JSA_UNROLL
     for (int row = 0; row < 2 * Engine::kFragments; ++row) {
       const int own = key(row / 2, 2 * row), id = ids[p.key_ids.column(own)];
@@ -144,7 +146,7 @@ JSA_DEVICE Real exponential(Real x) {
   return power_of_two(x * Real(kLog2E));
 }
 
-// These keep NaN.
+// Unlike fmax, these propagate NaN.
 JSA_DEVICE double at_least(double x, double floor) { return x < floor ? floor : x; }
 
 JSA_DEVICE float at_least(float x, float floor) {
@@ -153,21 +155,21 @@ JSA_DEVICE float at_least(float x, float floor) {
 }
 
 template <typename Real>
-JSA_DEVICE Real* softmax_of(const Chunk& chunk, int line, int group, int member) {
-  return static_cast<Real*>(chunk.softmax) + (int64_t{line} * group + member) * 2 * chunk.height;
+JSA_DEVICE Real* softmax_of(const Chunk& chunk, int tile, int group, int member) {
+  return static_cast<Real*>(chunk.softmax) + (int64_t{tile} * group + member) * 2 * chunk.height;
 }
 
-// For one head of a line: each query's weight over its softmax's denominator, and its largest
-// score.
+// For one head of a query tile, saves two numbers a query: its weight divided by its softmax's
+// denominator, and its largest logit.
 template <typename Engine>
 __global__ void __launch_bounds__(kThreads)
     statistics_kernel(const __grid_constant__ SelectionParams p, const Chunk chunk) {
   using Real = RealOf<typename Engine::T>;
   constexpr int kColumns = Engine::kQueries / 4;
-  const Line line = chunk.line(blockIdx.y);
-  auto& shared = Storage<Engine>::of(p, line);
-  const int head = line.key_head * gridDim.x + blockIdx.x;
-  const Real scale = *p.scale.of<Real>(line.batch);
+  const QueryTile tile = chunk.tile(blockIdx.y);
+  auto& shared = Storage<Engine>::of(p, tile);
+  const int head = tile.key_head * gridDim.x + blockIdx.x;
+  const Real scale = *p.scale.of<Real>(tile.batch);
   const auto join = [](Real& top, Real& sum, Real other_top, Real other_sum) {
     const Real highest = fmax(top, other_top);
     sum = sum * exponential(top - highest) + other_sum * exponential(other_top - highest);
@@ -178,7 +180,7 @@ __global__ void __launch_bounds__(kThreads)
   JSA_UNROLL
   for (Real& x : top) x = kLowest<Real>;
   for (int first_key = 0; first_key < p.key.tokens; first_key += kKeysAtOnce<Engine>) {
-    const KeptKeys<Engine> kept(p, line, shared.masking, first_key);
+    const KeptKeys<Engine> kept(p, tile, shared.masking, first_key);
     if (!kept.any_in_block()) continue;
     const auto absorb = [&](int, auto& products) {
       JSA_UNROLL
@@ -195,7 +197,7 @@ __global__ void __launch_bounds__(kThreads)
         join(top[n], sum[n], highest, total);
       }
     };
-    shared.engine.run(p, line, first_key, head, 1, [](int) {}, absorb);
+    shared.engine.run(p, tile, first_key, head, 1, [](int) {}, absorb);
   }
 
   const int own = warp();
@@ -216,7 +218,7 @@ __global__ void __launch_bounds__(kThreads)
       join(highest, total, shared.tops[w][row], shared.weights[w][row]);
     Real* const results = softmax_of<Real>(chunk, blockIdx.y, gridDim.x, blockIdx.x);
     results[row] =
-        p.weights.of<Real>(line.batch, head)[p.weights.row(line.first_query + row)] / total;
+        p.weights.of<Real>(tile.batch, head)[p.weights.row(tile.first_query + row)] / total;
     results[chunk.height + row] = highest;
   }
 }
@@ -235,18 +237,18 @@ __global__ void __launch_bounds__(kThreads)
     ranks_kernel(const __grid_constant__ SelectionParams p, const Chunk chunk) {
   using Real = RealOf<typename Engine::T>;
   constexpr int kFragments = Engine::kFragments, kSize = Engine::kQueries / 2;
-  const Line line = chunk.line(blockIdx.y);
-  auto& shared = Storage<Engine>::of(p, line);
-  const int group = p.query.heads / p.key.heads, first_head = line.key_head * group;
+  const QueryTile tile = chunk.tile(blockIdx.y);
+  auto& shared = Storage<Engine>::of(p, tile);
+  const int group = p.query.heads / p.key.heads, first_head = tile.key_head * group;
   const int first_key = blockIdx.x * kKeysAtOnce<Engine>;
-  const Real scale = *p.scale.of<Real>(line.batch);
-  const KeptKeys<Engine> kept(p, line, shared.masking, first_key);
+  const Real scale = *p.scale.of<Real>(tile.batch);
+  const KeptKeys<Engine> kept(p, tile, shared.masking, first_key);
 
   const auto load = [&](int head) {
     if (threadIdx.x >= Engine::kQueries) return;
     const int row = lesser<int>(threadIdx.x, chunk.height - 1);
     const Real* weight =
-        p.weights.of<Real>(line.batch, head) + p.weights.row(line.first_query + row);
+        p.weights.of<Real>(tile.batch, head) + p.weights.row(tile.first_query + row);
     if (p.activation == Activation::kSoftmax) {
       weight = softmax_of<Real>(chunk, blockIdx.y, group, head - first_head) + row;
       start_copy_of_one(shared.tops[head % 2][threadIdx.x], weight + chunk.height);
@@ -274,7 +276,7 @@ __global__ void __launch_bounds__(kThreads)
       add_as([floor](Real product, Real) { return at_least(product, floor); });
     }
   };
-  if (kept.any_in_block()) shared.engine.run(p, line, first_key, first_head, group, load, add);
+  if (kept.any_in_block()) shared.engine.run(p, tile, first_key, first_head, group, load, add);
 
   auto* const ranks = static_cast<RankOf<Real>*>(chunk.ranks);
   JSA_UNROLL
@@ -289,7 +291,7 @@ __global__ void __launch_bounds__(kThreads)
 template <typename Engine>
 cudaError_t rank_with(const SelectionParams& p, const Chunk& chunk, const Launch& launch) {
   const auto start = [&](auto kernel, int blocks) {
-    return start_kernel(kernel, dim3(blocks, chunk.lines), kThreads, sizeof(Storage<Engine>),
+    return start_kernel(kernel, dim3(blocks, chunk.tiles), kThreads, sizeof(Storage<Engine>),
                         launch, p, chunk);
   };
   if (p.activation == Activation::kSoftmax)
