@@ -1,6 +1,6 @@
 """Measures the fill at which tiles and rows cost the same, on the default device.
 
-`jax_sparse_attn/_plans/engines.py` holds the result. It then measures what a tile costs with its
+`jax_sparse_attn/_plans/fill.py` holds the result. It then measures what a tile costs with its
 tokens in an irregular order, for `_plans/reorder.py`.
 """
 

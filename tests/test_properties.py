@@ -11,7 +11,7 @@ from oracle import expand_layout
 
 import jax_sparse_attn as jsa
 from jax_sparse_attn import BlockPattern, CSRPattern, TopKPattern, masks
-from jax_sparse_attn._patterns.picture import kept_shares
+from jax_sparse_attn._patterns.picture import densities_by_square
 
 SEEDS = range(int(os.environ.get("JSA_TEST_SEEDS", 3)))
 INDEX_TYPES = ("int16", "int32", "int64")
@@ -74,7 +74,9 @@ def test_every_constructor_conversion_and_file_keeps_the_pairs(seed, tmp_path):
                 np.sort((rows * kept.shape[1] + columns)[rows >= 0]), np.flatnonzero(kept)
             )
             assert pattern.density == pytest.approx(kept.mean())
-            assert np.array_equal(kept_shares(jax.device_get(pattern._stored))[0], kept), pattern
+            assert np.array_equal(densities_by_square(jax.device_get(pattern._stored))[0], kept), (
+                pattern
+            )
 
 
 @pytest.mark.parametrize("seed", SEEDS)

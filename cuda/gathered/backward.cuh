@@ -229,14 +229,14 @@ __global__ void __launch_bounds__(Mma::kThreads, Mma::blocks(kPass))
     if (kOwnsKeys) Mma::template wait<0>(d_value, packed_weights);
     if constexpr (kPass == Pass::kScatter) {
       // The step's keys and values are no longer needed, so their shared memory is reused.
-      auto& squares = reinterpret_cast<Squares<Mma::kRows, kStep>&>(shared.streamed[stage]);
-      static_assert(sizeof(squares) <= sizeof(streamed));
+      auto& score_tiles = reinterpret_cast<ScoreTiles<Mma::kRows, kStep>&>(shared.streamed[stage]);
+      static_assert(sizeof(score_tiles) <= sizeof(streamed));
       __syncthreads();
       JSA_UNROLL
       for (int f = 0; f < kFragments; ++f)
-        squares.write(packed_weights[f], packed_d_scores[f], first_row + 16 * f);
+        score_tiles.write(packed_weights[f], packed_d_scores[f], first_row + 16 * f);
       __syncthreads();
-      scatter<T, Mma::kThreads / 32>(p, owned, scale, squares, shared.owned[0], shared.owned[1],
+      scatter<T, Mma::kThreads / 32>(p, owned, scale, score_tiles, shared.owned[0], shared.owned[1],
                                      step.tokens);
     }
     wait_for_copies<Mma, 0>();

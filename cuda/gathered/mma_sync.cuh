@@ -30,19 +30,19 @@ struct Mma {
   template <int kOfAll>
   class Left {
    public:
-    static constexpr int kPieces = Tile<kRows>::kPieces;
+    static constexpr int kVectors = Tile<kRows>::kVectors;
 
     JSA_DEVICE Left(const Tile<kRows>& tile, int first_row) : tile_(tile), first_row_(first_row) {
       JSA_UNROLL
-      for (int i = 0; i < kFragments * kPieces; i += 2) {
-        if (kIsHeld) tile_.load_left(held_[i / 2], first_row_, i / kPieces, i % kPieces);
+      for (int i = 0; i < kFragments * kVectors; i += 2) {
+        if (kIsHeld) tile_.load_left(held_[i / 2], first_row_, i / kVectors, i % kVectors);
       }
     }
 
     JSA_DEVICE void load_left(uint32_t (&left)[4], int, int fragment, int vector) const {
       if constexpr (kIsHeld) {
         JSA_UNROLL
-        for (int i = 0; i < 4; ++i) left[i] = held_[(fragment * kPieces + vector) / 2][i];
+        for (int i = 0; i < 4; ++i) left[i] = held_[(fragment * kVectors + vector) / 2][i];
       } else {
         tile_.load_left(left, first_row_, fragment, vector);
       }
@@ -58,7 +58,7 @@ struct Mma {
 
     const Tile<kRows>& tile_;
     const int first_row_;
-    uint32_t held_[kFragments * kPieces / 2][4];
+    uint32_t held_[kFragments * kVectors / 2][4];
   };
 
   template <int kSize>

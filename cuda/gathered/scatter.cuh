@@ -10,7 +10,7 @@ namespace jsa::cuda::gathered {
 
 // A step's weights and the gradient of its scores (P and dS), in shared memory.
 template <int kRows, int kStep>
-struct Squares {
+struct ScoreTiles {
   mma::SharedTile<kRows, kStep> weights, d_scores;
 
   // Stores one warp's fragment of each.
@@ -44,12 +44,13 @@ JSA_DEVICE void add_four(float* sums, float a, float b, float c, float d) {
 template <typename T, int kRows>
 class Transposed {
  public:
-  template <typename Square>
-  JSA_DEVICE Transposed(const Square& square, int first_column) {
+  template <typename ScoreTile>
+  JSA_DEVICE Transposed(const ScoreTile& score_tile, int first_column) {
     JSA_UNROLL
     for (int row = 0; row < kRows; row += 16) {
       const int own = row + lane() / 16 * 8 + lane() % 8;
-      load_matrices<true>(left_[row / 16], square.address(own, first_column / 8 + lane() / 8 % 2));
+      load_matrices<true>(left_[row / 16],
+                          score_tile.address(own, first_column / 8 + lane() / 8 % 2));
     }
   }
 
@@ -75,7 +76,7 @@ class Transposed {
 // All kWarps warps must call this. They divide the keys, then the columns. `tokens` is as in Step.
 template <typename T, int kWarps, int kRows, int kStep, typename QueryTile, typename OutTile>
 JSA_DEVICE void scatter(const RowBackwardParams& p, const Owned& owned, float scale,
-                        const Squares<kRows, kStep>& squares, const QueryTile& query,
+                        const ScoreTiles<kRows, kStep>& score_tiles, const QueryTile& query,
                         const OutTile& d_out, const int (&tokens)[kStep / 32]) {
   constexpr int kFragments = kStep / 16, kWarpsPerFragment = greater(kWarps / kFragments, 1);
   const KeySums layout(p);
@@ -90,8 +91,8 @@ JSA_DEVICE void scatter(const RowBackwardParams& p, const Owned& owned, float sc
       const int token = __shfl_sync(kAllLanes, held, 16 * fragment + fragment_row(half));
       rows[half] = token < 0 ? nullptr : layout.row(owned.batch, token, key_head) + lane() % 4 * 4;
     }
-    const Transposed<T, kRows> weights(squares.weights, 16 * fragment);
-    const Transposed<T, kRows> d_scores(squares.d_scores, 16 * fragment);
+    const Transposed<T, kRows> weights(score_tiles.weights, 16 * fragment);
+    const Transposed<T, kRows> d_scores(score_tiles.d_scores, 16 * fragment);
     JSA_LOOP
     for (int column = own_warp / kFragments * layout.kGroup; column < layout.width();
          column += kWarpsPerFragment * layout.kGroup) {

@@ -31,7 +31,7 @@ struct Config {
   // exponentials.
   static constexpr bool kSlicesValues = kHeadSize <= 64 && kOnlyDrops;
   // Small heads leave spare registers, into which the results to merge with are loaded early.
-  static constexpr bool kLoadsEarly = kHeadSize <= 64 && kVariant == Variant::kPlain && kOnlyDrops;
+  static constexpr bool kLoadsEarly = kHeadSize <= 64 && kVariant == Variant::kFull && kOnlyDrops;
   using QueryTile = SharedTile<kTile, kHeadSize>;
   using KeyTile = SharedTile<kStepKeys, kHeadSize>;
   using ValueTile = SharedTile<kStepKeys, value_size(kHeadSize)>;

@@ -15,7 +15,7 @@ struct Storage {
   SharedTile<kRows, kHeadSize> query;
   SharedTile<kRows, kValueSize> d_out;
   SharedTile<kHalfStep, kHeadSize> key[2];
-  Squares<kRows, 2 * kHalfStep> squares;
+  ScoreTiles<kRows, 2 * kHalfStep> score_tiles;
   QueryNumbers<1, kRows> numbers;
 };
 
@@ -90,12 +90,12 @@ __global__ void __launch_bounds__(kThreads, 1)
     uint32_t packed_weights[kHalfStep / 4], packed[2][kHalfStep / 4];
     pack<T>(packed_weights, weights);
     pack<T>(packed[0], d_scores);
-    shared.squares.write(packed_weights, packed[0], first_row, group * kHalfStep);
+    shared.score_tiles.write(packed_weights, packed[0], first_row, group * kHalfStep);
     __syncthreads();
     JSA_UNROLL
     for (int n = 0; n < kHalfStep / 8; ++n) {
       auto& left = reinterpret_cast<uint32_t (&)[4]>(packed[n / 2][n % 2 * 4]);
-      shared.squares.d_scores.load_left(left, first_row, 0, 2 * n);
+      shared.score_tiles.d_scores.load_left(left, first_row, 0, 2 * n);
     }
     JSA_UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -107,7 +107,8 @@ __global__ void __launch_bounds__(kThreads, 1)
         fence_registers(packed[1]);
     __syncthreads();
     if (more) load_ahead();
-    scatter<T, kThreads / 32>(p, owned, scale, shared.squares, shared.query, shared.d_out, tokens);
+    scatter<T, kThreads / 32>(p, owned, scale, shared.score_tiles, shared.query, shared.d_out,
+                              tokens);
     wait_for_own_copies();
     __syncthreads();
   }

@@ -68,7 +68,7 @@ cudaError_t with_shape(const AttentionParams& p, const Launch& launch, Body body
   };
   const bool reorders = p.query.addresses || p.key.addresses || p.accumulates;
   if (reorders || p.masking.any_arrays() || p.masking.is_causal || p.scores.program)
-    return with_head_size(std::integral_constant<Variant, Variant::kPlain>{});
+    return with_head_size(std::integral_constant<Variant, Variant::kFull>{});
   return with_head_size(std::integral_constant<Variant, Variant::kBare>{});
 }
 

@@ -17,7 +17,7 @@ constexpr int kMaxSharedBytes = 99 * 1024;
 template <int kRows_, int kColumns_>
 struct alignas(128) SharedTile {
   static constexpr int kRows = kRows_, kColumns = kColumns_;
-  static constexpr int kPieces = kColumns / 8;
+  static constexpr int kVectors = kColumns / 8;
 
   char bytes[2 * kRows * kColumns];
 
@@ -27,8 +27,8 @@ struct alignas(128) SharedTile {
   }
 
   JSA_DEVICE uint32_t address(int row, int vector) const {
-    const int swizzle = kPieces >= 8 ? row % 8 : row / 2 % 4;
-    return shared_address(bytes) + (row * kPieces + (vector ^ swizzle)) * 16;
+    const int swizzle = kVectors >= 8 ? row % 8 : row / 2 % 4;
+    return shared_address(bytes) + (row * kVectors + (vector ^ swizzle)) * 16;
   }
 
   // Loads 16 columns of a fragment's rows, as an MMA's A operand.
@@ -41,8 +41,8 @@ struct alignas(128) SharedTile {
   // by `key_mask` becomes zero.
   JSA_DEVICE void start_load(const Tensor& tensor, int batch, int first_place, int head,
                              const uint32_t* key_mask = nullptr) {
-    constexpr int kApart = kThreads / kPieces;
-    const int own_row = threadIdx.x / kPieces, vector = threadIdx.x % kPieces;
+    constexpr int kApart = kThreads / kVectors;
+    const int own_row = threadIdx.x / kVectors, vector = threadIdx.x % kVectors;
     const uint16_t* const start = tensor.row<uint16_t>(batch, 0, head) + 8 * vector;
     int tokens[kRows / kApart];
     JSA_UNROLL
@@ -89,7 +89,7 @@ JSA_DEVICE void a_bt(float (&result)[kFragments][B::kRows / 2], const A& a, int 
   }
   const unsigned at = lane();
   JSA_UNROLL
-  for (int vector = 0; vector < A::kPieces; vector += 2) {
+  for (int vector = 0; vector < A::kVectors; vector += 2) {
     const uint32_t top = b.address(at / 16 * 8 + at % 8, vector % 8 + at / 8 % 2);
     uint32_t left[kFragments][4], right[4];
     JSA_UNROLL

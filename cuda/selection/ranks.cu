@@ -21,8 +21,8 @@ struct OnTensorCores {
   static constexpr int kFragments = 2, kQueries = 64;
 
   struct HeldKeys {
-    static constexpr int kPieces = kHeadSize / 8;
-    uint32_t held[kFragments][kPieces / 2][4];
+    static constexpr int kVectors = kHeadSize / 8;
+    uint32_t held[kFragments][kVectors / 2][4];
 
     JSA_DEVICE void load_left(uint32_t (&left)[4], int, int fragment, int vector) const {
       memcpy(left, held[fragment][vector / 2], sizeof(left));
@@ -42,8 +42,8 @@ struct OnTensorCores {
     mma::wait_for_loads();
     HeldKeys keys;
     JSA_UNROLL
-    for (int i = 0; i < kFragments * keys.kPieces; i += 2) {
-      const int fragment = i / keys.kPieces, vector = i % keys.kPieces;
+    for (int i = 0; i < kFragments * keys.kVectors; i += 2) {
+      const int fragment = i / keys.kVectors, vector = i % keys.kVectors;
       key.load_left(keys.held[fragment][vector / 2], 16 * kFragments * warp(), fragment, vector);
     }
     JSA_LOOP

@@ -7,8 +7,9 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from .._plans.engines import Plan
-from .operands import Inputs, Options, Structure, batch_shape
+from .._plans.plan import Plan
+from .operands import Inputs, Options, Structure
+from .result_types import batch_shape
 
 Direction = Literal["forward", "backward", "tangent", "second_order"]
 WIDEST_ON_TENSOR_CORES = 256

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .operands import accumulator_dtype
+from .result_types import accumulator_dtype
 
 
 def sum_to_type(x: jax.Array, like: Any) -> jax.Array:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._plans.rows import count_up_to
+from .._plans.arrays import count_up_to
 from ..masks._boxes import TILE
 from .paged_operands import PagedOptions, Queries
 

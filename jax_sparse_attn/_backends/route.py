@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._inputs import Shape
-from .._plans.engines import Fill
+from .._plans.fill import Fill
 from .._plans.rows import RowPlan
 from .._plans.shortcuts import WORTHWHILE
 from .._plans.small_blocks import SmallBlocks, pair_cost
@@ -129,7 +129,7 @@ def route(call: Call) -> Route:
         name = "rows" if call.platform == "cuda" else call.options.cpu_kernels
         rows = Kernels(name, name)
         found = _on_lists(call, "rows", rows, rows, SmallBlocks(call.plan.rows))
-    elif shortcuts.split and _has_long_row(call, shortcuts.split.shares):
+    elif shortcuts.split and _has_long_row(call, shortcuts.split.fractions):
         found = _on_tiles(call, "tiles with long rows split", (shortcuts.split.subplan,))
     else:
         found = _on_tiles(call, "tiles", ())
@@ -187,7 +187,7 @@ def _has_long_row(call: Call, fractions: tuple[float, float]) -> bool:
 def _with_long_rows_split(call: Call, subplan: Subplan) -> Subplan:
     return (
         subplan.split.subplan
-        if subplan.split and _has_long_row(call, subplan.split.shares)
+        if subplan.split and _has_long_row(call, subplan.split.fractions)
         else subplan
     )
 

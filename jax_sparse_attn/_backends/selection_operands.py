@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .operands import Inputs, Options, batch_shape
+from .operands import Inputs, Options
+from .result_types import batch_shape
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import Precision
 
-from .._backends.operands import accumulator_dtype
+from .._backends.result_types import accumulator_dtype
 from .._inputs import checked_array, integer
 from .._patterns.csr import CSRPattern
 from .._patterns.pattern import Pattern

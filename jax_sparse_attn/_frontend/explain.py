@@ -10,12 +10,13 @@ import numpy as np
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from .._backends.call import Call
-from .._backends.operands import accumulator_dtype
+from .._backends.result_types import accumulator_dtype
 from .._backends.route import Kernels, Route, route
 from .._inputs import is_traced
 from .._patterns.pattern import Pattern
 from .._patterns.union import PatternUnion, sides_of
-from .._plans.engines import cached_tiles, measure
+from .._plans.engines import cached_tiles
+from .._plans.fill import measure
 from .._primitives.attention import forward
 from ..masks import Mask, causal
 from ..masks._boxes import TILE

@@ -12,17 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._backends.operands import (
-    Inputs,
-    Masking,
-    Options,
-    Outputs,
-    Structure,
-    accumulator_dtype,
-    leading_rank,
-)
-from .._plans.engines import Plan
+from .._backends.operands import Inputs, Masking, Options, Outputs, Structure
+from .._backends.result_types import accumulator_dtype, leading_rank
 from .._plans.groups import ENTRIES_AT_ONCE, GroupedLists, rows_of_lists
+from .._plans.plan import Plan
 from .._plans.tiles import reshape_leading
 from .._primitives.attention import attend, checkpoint_policy
 from .._scores.nodes import INT, KEY, QUERY, ZERO, load, op

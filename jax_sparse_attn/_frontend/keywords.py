@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._backends.operands import accumulator_dtype
+from .._backends.result_types import accumulator_dtype
 from .._inputs import checked_array, concrete_array, is_traced
 from .._patterns.indices import integers, saturate
 from .._scores.elementwise import NARROW

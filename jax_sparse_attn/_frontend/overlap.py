@@ -12,8 +12,8 @@ import numpy as np
 
 from .._inputs import Shape
 from .._plans.cover import FULL
-from .._plans.engines import Plan
 from .._plans.groups import GroupedLists, rows_of_lists
+from .._plans.plan import Plan
 from .._plans.rows import RowPlan, in_rising_order
 from .._plans.tiles import TilePlan
 from .._scores.hoisting import Tables

@@ -14,8 +14,8 @@ from jax.typing import ArrayLike
 from .._backends.operands import Inputs
 from .._backends.paged_operands import PagedOptions, Paging, Queries, Runs
 from .._patterns.pattern import Pattern
+from .._plans.arrays import count_up_to
 from .._plans.engines import cached_tiles
-from .._plans.rows import count_up_to
 from .._primitives.explicit_mesh import replicated
 from .._primitives.paged import attend_to_pages
 from ..masks import Mask

@@ -11,21 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._backends.merging import by_head, merge_states
-from .._backends.operands import (
-    Inputs,
-    Masking,
-    Options,
-    Outputs,
-    Structure,
-    accumulator_dtype,
-    leading_rank,
-    lowest,
-)
+from .._backends.operands import Inputs, Masking, Options, Outputs, Structure, lowest
+from .._backends.result_types import accumulator_dtype, leading_rank
 from .._inputs import Shape
 from .._patterns.pattern import Pattern
 from .._patterns.union import sides_of
-from .._plans.engines import Plan, cached_plan
+from .._plans.engines import cached_plan
 from .._plans.groups import GroupedLists
+from .._plans.plan import Plan
 from .._primitives.explicit_mesh import split_like, split_over
 from ..masks import Mask, causal
 from ..masks._mask import intersect

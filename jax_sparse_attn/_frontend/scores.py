@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._backends.operands import Inputs, Options, accumulator_dtype
+from .._backends.operands import Inputs, Options
+from .._backends.result_types import accumulator_dtype
 from .._primitives.explicit_mesh import replicated
 from .._scores.hoisting import Tables
 from .._scores.nodes import (

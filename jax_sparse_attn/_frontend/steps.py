@@ -10,7 +10,8 @@ import numpy as np
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from .._backends.operands import Options, accumulator_dtype
+from .._backends.operands import Options
+from .._backends.result_types import accumulator_dtype
 from .._inputs import checked_array
 from .._patterns.pattern import Pattern
 from .._plans.rows import RowPlan

@@ -17,7 +17,8 @@ from jax.typing import ArrayLike
 
 from .._backends.call import WIDEST_ON_TENSOR_CORES
 from .._backends.merging import by_head, merge_states
-from .._backends.operands import Inputs, Options, Outputs, Structure, accumulator_dtype, lowest
+from .._backends.operands import Inputs, Options, Outputs, Structure, lowest
+from .._backends.result_types import accumulator_dtype
 from .._inputs import Shape, block_grid, checked_array, integer
 from .._patterns.pattern import Pattern
 from .._patterns.union import PatternUnion, sides_of

@@ -11,8 +11,8 @@ from jax.typing import ArrayLike
 
 from .._inputs import MAX_LENGTH, checked_array, integer
 from .._patterns.export import register_for_export
+from .._plans.arrays import array_module, for_each_matrix
 from .._plans.bitmap import Bitmap, places_of
-from .._plans.rows import array_module, for_each_matrix
 
 DTYPES = ("bfloat16", "float16", "float32")
 _LARGEST_INT8 = 127

@@ -23,11 +23,13 @@ from .._inputs import (
     refuse_traced,
 )
 from .._numpy import Ints, group_equal
-from .._plans.engines import Plan, estimated_fill, plan_beside
+from .._plans.arrays import array_module
+from .._plans.engines import plan_beside
+from .._plans.fill import estimated_fill
+from .._plans.plan import Plan
 from .._plans.rows import (
     BlockBits,
     RowLists,
-    array_module,
     dynamic_rows,
     entry_rows,
     evenly_spaced,

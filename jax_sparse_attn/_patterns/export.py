@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from .._backends.extensions import CALL_VERSION
-from .._plans.engines import Fill
+from .._plans.fill import Fill
 from .._plans.rows import BlockBits, RowLists, RowPlan
 from .._plans.shortcuts import Shortcuts
 from .._plans.small_blocks import SmallBlocks

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._inputs import MAX_LENGTH, integer_array, is_traced
-from .._plans.rows import aligned_empty, array_module
+from .._plans.arrays import aligned_empty, array_module
 
 
 def integers(name: str, value: Any) -> Any:

@@ -12,8 +12,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from .._inputs import Shape, integer, is_traced
-from .._plans.engines import Fill, Plan, measure
+from .._plans.fill import Fill, measure
 from .._plans.groups import GroupedLists
+from .._plans.plan import Plan
 from .._plans.rows import RowPlan, entry_rows, kept_in_blocks, pairs_in_entries, without_repeats
 from .._plans.shortcuts import Shortcuts
 from .._plans.tiles import TilePlan, reshape_leading

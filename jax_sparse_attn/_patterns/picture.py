@@ -13,7 +13,7 @@ _MOST_PIXELS = 512
 _PAIRS_AT_ONCE = 2**22
 
 
-def kept_shares(stored: RowPlan) -> tuple[np.ndarray, int]:
+def densities_by_square(stored: RowPlan) -> tuple[np.ndarray, int]:
     """The density in each square of a concrete matrix, and the squares' side."""
     side = 1 << (math.ceil(max(*stored.shape, 1) / _MOST_PIXELS) - 1).bit_length()
     sizes = [np.minimum(n - np.arange(0, n, side), side) for n in stored.shape]
@@ -55,7 +55,7 @@ def draw(stored: RowPlan, axes: Any) -> Any:
         from matplotlib import colors, pyplot
     except ImportError as error:
         raise ImportError("plot needs matplotlib: install jax_sparse_attn[plot]") from error
-    densities, side = kept_shares(stored)
+    densities, side = densities_by_square(stored)
     axes = pyplot.subplots()[1] if axes is None else axes
     if densities.size:
         # Shaded by the square root, since thinly spread pairs would not show otherwise.

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .rows import array_module, unpack_words
+from .arrays import array_module, unpack_words
 
 CHUNK = 256
 _WORD_BITS = 64

@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from .rows import RowPlan, array_module, dynamic_rows, evenly_spaced
+from .arrays import array_module
+from .rows import RowPlan, dynamic_rows, evenly_spaced
 
 # Kernels read a list for each query. This many entries keep a GPU busy, and are made at a time.
 ENTRIES_AT_ONCE = 2**22

@@ -7,7 +7,7 @@ is then a block row, as in BSR. By key, it is a row of the transpose.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -17,6 +17,14 @@ import numpy as np
 
 from .._inputs import Shape, block_grid, is_traced
 from .._numpy import Ints, stack_padded
+from .arrays import (
+    ALIGNMENT,
+    aligned_empty,
+    array_module,
+    count_up_to,
+    for_each_matrix,
+    unpack_words,
+)
 
 # A row of at most this many pairs is never split, so plans need not tell shorter ones apart.
 _SHORT_ROW = 512
@@ -27,7 +35,6 @@ _SHORTEST_CHUNK = 256
 ENTRIES_PER_STEP = 2**16
 # From this length on, copying a row as a slice is quicker than gathering its entries.
 _WORTH_A_SLICE = 256
-_ALIGNMENT = 64  # of XLA's buffers on the CPU, in bytes
 
 
 class RowLists(NamedTuple):
@@ -107,33 +114,6 @@ def count_chunks(plan: RowPlan, heads: int, devices: int) -> tuple[int, int]:
     return by_query, by_key
 
 
-def array_module(*arrays: Any) -> Any:
-    return np if all(isinstance(x, np.ndarray) for x in jax.tree.leaves(arrays)) else jnp
-
-
-def for_each_matrix(function: Callable[..., Any], *arrays: Any) -> Any:
-    """Maps a function of vectors over their common leading axes."""
-    leading = arrays[0].shape[:-1]
-    if array_module(*arrays) is jnp:
-        for _ in leading:
-            function = jax.vmap(function)
-        # XLA would take minutes to fold a sum or a sort of constants.
-        return function(*jax.lax.optimization_barrier(arrays))
-    results = [function(*(x[index] for x in arrays)) for index in np.ndindex(leading)]
-    if len(results) == 1:
-        return jax.tree.map(lambda x: x.reshape(leading + x.shape), results[0])
-    # An empty batch still needs its results' shapes.
-    examples = results or [function(*(np.zeros(x.shape[-1], x.dtype) for x in arrays))]
-    return jax.tree.map(lambda *x: stack_padded(x, leading, 0), *examples)
-
-
-def count_up_to(values: Any, size: int) -> Any:
-    """For each number below `size`, how many of the values, none negative, are at most that."""
-    if isinstance(values, np.ndarray):
-        return np.bincount(values, minlength=size)[:size].cumsum(dtype=np.int32)
-    return jnp.zeros(size, np.int32).at[values].add(1, mode="drop").cumsum(dtype=np.int32)
-
-
 def entry_rows(lists: RowLists) -> Any:
     """The row of each entry, or -1 for padding."""
 
@@ -192,7 +172,7 @@ def _compress_on_host(rows: Ints, others: Ints, num_rows: int) -> RowLists:
     count = len(rows)
     steps = [slice(x, x + ENTRIES_PER_STEP) for x in range(0, count, ENTRIES_PER_STEP)]
     # Fresh memory costs more than the sort, so the two results overwrite what is sorted.
-    results = aligned_empty((2, count + -count % (_ALIGNMENT // 4)))
+    results = aligned_empty((2, count + -count % (ALIGNMENT // 4)))
     numbers, (places, indices) = results.ravel().view(np.int64)[:count], results[:, :count]
     for step in steps:
         row = np.where((rows[step] | others[step]) >= 0, rows[step], num_rows)
@@ -205,13 +185,6 @@ def _compress_on_host(rows: Ints, others: Ints, num_rows: int) -> RowLists:
         indices[step] = others.take(places[step])
     indices[offsets[-1] :] = -1
     return RowLists(offsets, indices, places)
-
-
-def aligned_empty(shape: tuple[int, ...]) -> Ints:
-    """An int32 array that JAX can put on the CPU without a copy."""
-    size = 4 * math.prod(shape)
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(np.int32).reshape(shape)
 
 
 def transpose(lists: RowLists, num_others: int) -> RowLists:
@@ -305,9 +278,3 @@ def kept_in_blocks(plan: RowPlan, rows: Any, columns: Any, places: Any) -> jax.A
     return jnp.asarray(kept) & (
         (slots < 0)[:, None, None] | bits[:, : height * width].reshape(kept.shape)
     )
-
-
-def unpack_words(words: jax.Array) -> jax.Array:
-    """uint32 `[..., n]` to bool `[..., 32 * n]`, lowest bit first."""
-    shifts = jax.lax.broadcasted_iota(np.uint32, (*words.shape, 32), words.ndim)
-    return ((words[..., None] >> shifts) & 1 != 0).reshape(*words.shape[:-1], 32 * words.shape[-1])

@@ -10,7 +10,7 @@ import numpy as np
 from .._numpy import Ints, expand_ranges, stack_padded
 from ..masks._boxes import TILE
 from .cover import FULL
-from .engines import Plan
+from .plan import Plan
 from .rows import BlockBits, RowPlan, entry_rows, from_row_major, plan_rows
 from .tile_blocks import runs_of
 from .tiles import TileLists, TilePlan, lists_of_runs, stack_lists

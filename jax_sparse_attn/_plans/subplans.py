@@ -88,4 +88,4 @@ class Split:
     subplan: Subplan
     # By query and by key: the longest block row's fraction of a matrix's tiles before the split,
     # or 0 if that side was not split.
-    shares: tuple[float, float] = field(metadata={"static": True})
+    fractions: tuple[float, float] = field(metadata={"static": True})

@@ -10,8 +10,8 @@ from .._inputs import Shape
 from .._numpy import Ints, expand_ranges, stack_padded
 from ..masks import Mask, full
 from ..masks._boxes import TILE, Bits, pack_bits, unpack_bits
+from .arrays import array_module
 from .cover import Cover, cover
-from .rows import array_module
 
 WORDS_PER_ROW = TILE // 32
 

@@ -23,18 +23,9 @@ from .._backends.merging import (
     merge_states,
     tangent_through_merge,
 )
-from .._backends.operands import (
-    Inputs,
-    Options,
-    Outputs,
-    Structure,
-    gradient_types,
-    leading_rank,
-    lowest,
-    output_types,
-    tangent_types,
-)
+from .._backends.operands import Inputs, Options, Outputs, Structure, lowest
 from .._backends.plain import xla, xla_second_order
+from .._backends.result_types import gradient_types, leading_rank, output_types, tangent_types
 from .._backends.route import route
 from .product_rule import by_formula, product_rule
 from .shared_gradients import summed_in_turns

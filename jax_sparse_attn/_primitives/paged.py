@@ -3,9 +3,10 @@
 from typing import Any
 
 from .._backends.compiled import paged_call
-from .._backends.operands import Inputs, Outputs, leading_rank, lowest, output_types
+from .._backends.operands import Inputs, Outputs, lowest
 from .._backends.paged_operands import PagedOptions, Paging
 from .._backends.plain import xla_paged
+from .._backends.result_types import leading_rank, output_types
 from .tree_primitive import TreePrimitive, any_empty, filled
 
 attend_to_pages = TreePrimitive("paged_attention", output_types, leading_rank)

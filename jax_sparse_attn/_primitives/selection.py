@@ -3,8 +3,9 @@
 from typing import Any
 
 from .._backends.compiled import selection_call
-from .._backends.operands import Inputs, leading_rank
+from .._backends.operands import Inputs
 from .._backends.plain import xla_selection
+from .._backends.result_types import leading_rank
 from .._backends.selection_operands import Criteria, SelectionOptions, chosen_type
 from .tree_primitive import TreePrimitive, any_empty, filled
 

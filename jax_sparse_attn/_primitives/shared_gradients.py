@@ -10,7 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._backends.operands import Inputs, Options, accumulator_dtype, gradient_types, leading_rank
+from .._backends.operands import Inputs, Options
+from .._backends.result_types import accumulator_dtype, gradient_types, leading_rank
 from .explicit_mesh import leading_axes
 from .tree_primitive import Rule, filled
 

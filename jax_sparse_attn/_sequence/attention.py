@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from .._backends.operands import Inputs, Masking, Options, Outputs, Structure, accumulator_dtype
+from .._backends.operands import Inputs, Masking, Options, Outputs, Structure
+from .._backends.result_types import accumulator_dtype
 from .._frontend.arguments import Arguments
 from .._frontend.attention import NO_PATTERN, attention, checked_call
 from .._frontend.memo import memo_of
@@ -21,7 +22,7 @@ from .._patterns.indices import integers, saturate
 from .._patterns.pattern import Pattern
 from .._patterns.top_k import TopKPattern
 from .._patterns.union import PatternUnion
-from .._plans.engines import Plan
+from .._plans.plan import Plan
 from .._primitives.tree_primitive import any_empty
 from .._scores.program import Program
 from ..masks import Mask

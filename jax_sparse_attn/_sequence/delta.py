@@ -14,7 +14,8 @@ import jax.numpy as jnp
 from .._backends.call import Call
 from .._backends.compiled import attention_calls
 from .._backends.merging import cotangent_through_merge, tangent_through_merge
-from .._backends.operands import Inputs, Options, Outputs, Structure, leading_rank, output_types
+from .._backends.operands import Inputs, Options, Outputs, Structure
+from .._backends.result_types import leading_rank, output_types
 from .._backends.route import route
 from .._primitives.attention import as_routed, forward, zeros_if_empty
 from .._primitives.tree_primitive import Rule, TreePrimitive

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._backends.operands import Inputs, Masking, Options, Outputs, Structure
-from .._plans.rows import count_up_to
+from .._plans.arrays import count_up_to
 from .._scores.nodes import INT, KEY, QUERY, ZERO, Node, load, op
 from .entries import send_on
 from .schedule import Layout, Schedule, Step

@@ -13,7 +13,7 @@ import numpy as np
 
 from .._inputs import Shape
 from .._numpy import Ints, count_between, stack_padded
-from .._plans.engines import Plan
+from .._plans.plan import Plan
 from .._plans.selection import Spans, select, spans_of, unit_of
 from .._progress import announced
 from .entries import Entries, plan_entries

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._backends.operands import Inputs, Options, Outputs, Structure, leading_rank, output_types
+from .._backends.operands import Inputs, Options, Outputs, Structure
+from .._backends.result_types import leading_rank, output_types
 from .._plans.tiles import reshape_leading
 from .._primitives.explicit_mesh import Split, resized, vary_together
 from .exchange import map_inputs, map_outputs, map_structure

@@ -15,7 +15,8 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from .._backends.merging import by_head, merge_states, sink_weights
-from .._backends.operands import Inputs, Options, Outputs, Structure, accumulator_dtype, lowest
+from .._backends.operands import Inputs, Options, Outputs, Structure, lowest
+from .._backends.result_types import accumulator_dtype
 from .._primitives.attention import as_residuals, forward, tangent
 from .delta import drift, needs_correction
 from .exchange import Exchange, map_outputs

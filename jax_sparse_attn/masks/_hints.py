@@ -85,7 +85,7 @@ def read_hints(text: str) -> list[Mask]:
 
 def _hints_of(rule: Mask, shape: Shape) -> Sequence[Mask]:
     """Each term, without the factors that hold a user's function or table."""
-    terms = [x.operands if isinstance(x, Intersection) else (x,) for x in rule._terms()]
+    terms = [x.parts if isinstance(x, Intersection) else (x,) for x in rule._terms()]
     shared = set(terms[0]).intersection(*terms)
     hints = []
     for factors in terms:

@@ -183,7 +183,7 @@ class Complement(Mask):
 class _Junction(Mask):
     """Any number of unbatched masks under one operator; flat, so that long chains stay shallow."""
 
-    operands: tuple[Mask, ...]
+    parts: tuple[Mask, ...]
     extent: tuple[int, int]
 
     @property
@@ -196,18 +196,18 @@ class _Junction(Mask):
         """The bitwise operator that joins kept pairs, and the one that joins dropped pairs."""
 
     def _check_shape(self, shape: Shape) -> None:
-        for operand in self.operands:
+        for operand in self.parts:
             operand._check_shape(shape)
 
     def _keeps(self, i: Ints, j: Ints) -> Flags:
-        kept = self.operands[0]._keeps(i, j)
-        for operand in self.operands[1:]:
+        kept = self.parts[0]._keeps(i, j)
+        for operand in self.parts[1:]:
             kept = self._operators[0](kept, operand._keeps(i, j))
         return kept
 
     def _judge(self, boxes: Boxes) -> Verdict:
         join_kept, join_dropped = self._operators
-        verdicts = [operand._judge(boxes) for operand in self.operands]
+        verdicts = [operand._judge(boxes) for operand in self.parts]
         return Verdict(
             empty=join_dropped.reduce([verdict.empty for verdict in verdicts]),
             full=join_kept.reduce([verdict.full for verdict in verdicts]),
@@ -215,8 +215,8 @@ class _Junction(Mask):
         )
 
     def _tile_bits(self, tiles: Boxes) -> TileBits:
-        joined = self.operands[0]._tile_bits(tiles)
-        for operand in self.operands[1:]:
+        joined = self.parts[0]._tile_bits(tiles)
+        for operand in self.parts[1:]:
             joined = join_tile_bits(self._operators[0], joined, operand._tile_bits(tiles))
         return joined
 
@@ -225,16 +225,16 @@ class Intersection(_Junction):
     _operators = (np.bitwise_and, np.bitwise_or)
 
     def __repr__(self) -> str:
-        return "(" + " & ".join(map(repr, self.operands)) + ")"
+        return "(" + " & ".join(map(repr, self.parts)) + ")"
 
     def _terms(self) -> list[Mask]:
-        factors = [operand._terms() for operand in self.operands]
+        factors = [operand._terms() for operand in self.parts]
         if not 1 < math.prod(map(len, factors)) <= MOST_TERMS:
             return [self]
         return [functools.reduce(intersect, each) for each in itertools.product(*factors)]
 
     def _layout(self, shape: Shape) -> Layout | None:
-        layouts = filter(None, (operand._layout(shape) for operand in self.operands))
+        layouts = filter(None, (operand._layout(shape) for operand in self.parts))
         return min(layouts, key=lambda layout: layout.tiles, default=None)
 
 
@@ -242,10 +242,10 @@ class Union(_Junction):
     _operators = (np.bitwise_or, np.bitwise_and)
 
     def __repr__(self) -> str:
-        return "(" + " | ".join(map(repr, self.operands)) + ")"
+        return "(" + " | ".join(map(repr, self.parts)) + ")"
 
     def _terms(self) -> list[Mask]:
-        terms = [term for operand in self.operands for term in operand._terms()]
+        terms = [term for operand in self.parts for term in operand._terms()]
         return terms if len(terms) <= MOST_TERMS else [self]
 
 
@@ -299,7 +299,7 @@ def _join(junction: type[_Junction], first: Mask, second: Mask) -> Mask:
         ) from None
 
     def operands(mask: Mask) -> tuple[Mask, ...]:
-        return mask.operands if isinstance(mask, junction) else (mask,)
+        return mask.parts if isinstance(mask, junction) else (mask,)
 
     def joined(*pair: Mask) -> Mask:
         levels = max(x._extent[0] + (not isinstance(x, junction)) for x in pair)

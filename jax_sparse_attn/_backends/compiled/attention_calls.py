@@ -11,18 +11,8 @@ from ..._scores.program import Program
 from ..call import Call
 from ..gradient_shapes import sum_head_groups, sum_to_type, widened_to
 from ..merging import by_head, merge_stacked, merge_states
-from ..operands import (
-    Inputs,
-    Options,
-    Outputs,
-    Structure,
-    accumulator_dtype,
-    gradient_types,
-    lowest,
-    output_types,
-    tangent_types,
-    without_excluded_keys,
-)
+from ..operands import Inputs, Options, Outputs, Structure, lowest, without_excluded_keys
+from ..result_types import accumulator_dtype, gradient_types, output_types, tangent_types
 from ..route import Route, route
 from .call_operands import pad_rows
 from .kernel_call import Derivative

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._inputs import Shape, block_grid
-from ..._plans import rows as row_plans
+from ..._plans import arrays as plan_arrays
 from ..._plans.cover import FULL
 from ..._plans.rows import RowLists, RowPlan, entry_rows
 from ..._plans.tiles import TileLists, TilePlan
@@ -111,7 +111,7 @@ def stored_blocks(plan: RowPlan, numbered: bool) -> jax.Array:
         places = empty.at[block_rows, jnp.where(inside, indices, empty.shape[1])]
         return places.set(numbers if numbered else True, mode="drop")
 
-    table: jax.Array = row_plans.for_each_matrix(one_matrix, offsets, indices)
+    table: jax.Array = plan_arrays.for_each_matrix(one_matrix, offsets, indices)
     return table
 
 

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..._plans.arrays import count_up_to
 from ..._plans.limits import MOST_TILES, require_within
-from ..._plans.rows import count_up_to
 from ..._plans.tiles import TileLists
 from ..indexing import at, broadcasting_vmap
 

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from ..call import Call
 from ..gradient_shapes import sum_to_type
 from ..merging import sink_gradients
-from ..operands import Inputs, Options, Outputs, Structure, gradient_types
+from ..operands import Inputs, Options, Outputs, Structure
+from ..result_types import gradient_types
 from ..route import route
 from . import attention_calls
 

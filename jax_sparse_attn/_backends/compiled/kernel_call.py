@@ -9,7 +9,8 @@ import numpy as np
 
 from ..._plans.rows import RowPlan
 from ...masks._boxes import TILE
-from ..operands import Inputs, accumulator_dtype
+from ..operands import Inputs
+from ..result_types import accumulator_dtype
 from ..route import Route
 from .buffers import ByToken, Grid, Scratch
 from .call_operands import pad_to

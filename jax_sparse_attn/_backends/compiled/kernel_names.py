@@ -30,15 +30,15 @@ _GATHERING = {
 
 def _templates() -> dict[str, tuple[str, str]]:
     """Each kind's header under `cuda`, and its kernel in `jsa::cuda`."""
-    plain = ", hopper::Variant::kPlain"
+    full = ", hopper::Variant::kFull"
     found = {
-        "wgmma_forward": ("hopper/forward", _HOPPER.format("forward_pass", "forward", plain)),
+        "wgmma_forward": ("hopper/forward", _HOPPER.format("forward_pass", "forward", full)),
         "wgmma_tangent": ("hopper/tangent", _HOPPER.format("tangent_pass", "tangent", "")),
         "wgmma_by_query": (
             "hopper/query_gradient",
             _HOPPER.format("query_pass", "query_gradient", ""),
         ),
-        "wgmma_by_key": ("hopper/backward", _HOPPER.format("backward_pass", "backward", plain)),
+        "wgmma_by_key": ("hopper/backward", _HOPPER.format("backward_pass", "backward", full)),
         "mma_forward": ("mma/forward", _MMA.format("forward", "")),
         "mma_tangent": ("mma/tangent", _MMA.format("tangent", "")),
         "general_forward": ("general/forward", f"general::forward_kernel<{_PRODUCTS}>"),

@@ -4,10 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..operands import Inputs, Outputs, accumulator_dtype, output_types
+from ..operands import Inputs, Outputs
 from ..paged_operands import PagedOptions, Paging, Queries, Runs
 from ..paged_schedule import item_height, work_items
 from ..plain import xla_paged
+from ..result_types import accumulator_dtype, output_types
 from .buffers import ByToken, Grid
 from .by_matrix import for_each_matrix
 from .custom_call import custom_call

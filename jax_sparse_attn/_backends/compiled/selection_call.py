@@ -5,7 +5,8 @@ from typing import Any
 
 import jax
 
-from ..operands import Inputs, accumulator_dtype
+from ..operands import Inputs
+from ..result_types import accumulator_dtype
 from ..selection_operands import Criteria, SelectionOptions, chosen_type
 from .buffers import ByToken, Grid, Scratch
 from .call_operands import pad_rows

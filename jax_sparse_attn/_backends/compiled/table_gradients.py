@@ -12,7 +12,8 @@ from ..._scores import derivatives
 from ..._scores.nodes import KEY, PLACE, QUERY, ZERO, Node, node
 from ..._scores.program import Program
 from ..call import Call
-from ..operands import Inputs, Options, accumulator_dtype
+from ..operands import Inputs, Options
+from ..result_types import accumulator_dtype
 
 # The size of ExactSum in common/sums.h.
 EXACT_SUM_BYTES = {"float32": 96, "float64": 688}

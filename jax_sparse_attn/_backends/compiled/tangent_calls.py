@@ -11,15 +11,8 @@ from ..._scores.program import Program
 from ..call import Call
 from ..gradient_shapes import sum_to_type
 from ..merging import by_head, sink_weights
-from ..operands import (
-    Inputs,
-    Options,
-    Outputs,
-    Structure,
-    accumulator_dtype,
-    gradient_types,
-    tangent_types,
-)
+from ..operands import Inputs, Options, Outputs, Structure
+from ..result_types import accumulator_dtype, gradient_types, tangent_types
 from ..route import Route, route
 from .attention_calls import add_copies, for_kernels, gradients, padded_for_derivative
 from .call_operands import pad_rows

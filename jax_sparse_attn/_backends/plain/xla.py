@@ -18,17 +18,8 @@ from ..call import Call
 from ..gradient_shapes import sum_head_groups, sum_to_type, widened_to
 from ..indexing import broadcasting_vmap
 from ..merging import cotangent_through_merge, tangent_through_merge
-from ..operands import (
-    Inputs,
-    Options,
-    Outputs,
-    Structure,
-    accumulator_dtype,
-    batch_shape,
-    gradient_types,
-    lowest,
-    without_excluded_keys,
-)
+from ..operands import Inputs, Options, Outputs, Structure, lowest, without_excluded_keys
+from ..result_types import accumulator_dtype, batch_shape, gradient_types
 from ..route import runs_on_tiles
 from .xla_head import Head, Step
 from .xla_walks import Walk

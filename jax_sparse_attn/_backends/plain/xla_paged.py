@@ -8,15 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..._plans.rows import count_up_to
+from ..._plans.arrays import count_up_to
 from ..._scores.evaluate import evaluate
 from ..._scores.nodes import KEY, QUERY, Node, node
 from ...masks._boxes import TILE
 from ..indexing import at, broadcasting_vmap
 from ..merging import by_head, merge_states
-from ..operands import Inputs, Outputs, accumulator_dtype, batch_shape, lowest
+from ..operands import Inputs, Outputs, lowest
 from ..paged_operands import PagedOptions, Paging, Queries, Runs
 from ..paged_schedule import Items, item_height, work_items
+from ..result_types import accumulator_dtype, batch_shape
 
 Array = jax.Array
 

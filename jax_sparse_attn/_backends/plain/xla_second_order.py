@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..gradient_shapes import sum_to_type
-from ..operands import Inputs, Options, Outputs, Structure, gradient_types
+from ..operands import Inputs, Options, Outputs, Structure
+from ..result_types import gradient_types
 
 # A first derivative, of the options, inputs, structure, outputs and its linear operand.
 First = Callable[..., Any]

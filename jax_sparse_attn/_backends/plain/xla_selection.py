@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..indexing import broadcasting_vmap
-from ..operands import Inputs, accumulator_dtype, lowest
+from ..operands import Inputs, lowest
+from ..result_types import accumulator_dtype
 from ..selection_operands import Criteria, SelectionOptions, chosen_type
 
 Array = jax.Array

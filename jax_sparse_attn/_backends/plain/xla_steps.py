@@ -8,7 +8,8 @@ import jax.numpy as jnp
 
 from ..._plans.rows import RowPlan
 from ..indexing import broadcasting_vmap
-from ..operands import Options, accumulator_dtype
+from ..operands import Options
+from ..result_types import accumulator_dtype
 from ..step_operands import Operands, Result, dense_type, values_type
 from .xla_walks import Tiles, Walk
 

@@ -10,15 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._inputs import Shape
+from ..._plans.arrays import count_up_to, unpack_words
 from ..._plans.cover import FULL
-from ..._plans.rows import (
-    BlockBits,
-    RowPlan,
-    count_up_to,
-    entry_rows,
-    kept_in_blocks,
-    unpack_words,
-)
+from ..._plans.rows import BlockBits, RowPlan, entry_rows, kept_in_blocks
 from ..._plans.tiles import TilePlan
 from ...masks._boxes import TILE
 from ..operands import Options
