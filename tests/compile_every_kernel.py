@@ -97,7 +97,8 @@ def test_every_operation():
     used = {x.name for program, *_ in requests for x in program_code.decode(program).operations}
     # Older JAX writes it with log.
     unreachable = set() if hasattr(jax.lax, "log2_p") else {"log2"}
-    assert used == set(_cpu.operations.split()) - unreachable
+    only_on_the_cpu = {"cotangent", "cotangent_tangent"}  # the leaves of second order
+    assert used == set(_cpu.operations.split()) - unreachable - only_on_the_cpu
     for request in requests:
         assert Job.of(*request).compile().log == ""
 
