@@ -191,8 +191,7 @@ class Backward {
           return kOwn == Axis::kKey ? splat(values[token]) : vector_at(values + lane);
         };
         Vector<Real>&weight = vector_at(weights + lane), &gradient = vector_at(d_scores + lane);
-        weight =
-            power_of_two<Real>((weight - of_query(row_max) - of_query(log_sum)) * Real(kLog2E));
+        weight = exponential<Real>(weight - of_query(row_max) - of_query(log_sum));
         gradient = weight * (gradient - of_query(delta));
       }
     }

@@ -93,13 +93,13 @@ class Forward {
     }
     for (int key = 0; key < count; ++key) {
       each_vector(scores_ + key * kWidth, [&](int v, Vector<Real>& score) {
-        score = power_of_two<Real>((score - top[v]) * Real(kLog2E));
+        score = exponential<Real>(score - top[v]);
         sum[v] += score;
       });
     }
 
     each_vector(maximum_ + first_row, [&](int v, Vector<Real>& maximum) {
-      correction[v] = power_of_two<Real>((maximum - top[v]) * Real(kLog2E));
+      correction[v] = exponential<Real>(maximum - top[v]);
       maximum = top[v];
     });
     each_vector(sum_ + first_row,

@@ -124,11 +124,11 @@ class Paged {
 #pragma omp simd reduction(max : top)
     for (int n = 0; n < padded; ++n) top = top > scores[n] ? top : scores[n];
     for (int n = 0; n < padded; n += kLanes<Real>)
-      vector_at(scores + n) = power_of_two<Real>((vector_at(scores + n) - top) * Real(kLog2E));
+      vector_at(scores + n) = exponential<Real>(vector_at(scores + n) - top);
 #pragma omp simd reduction(+ : sum)
     for (int n = 0; n < padded; ++n) sum += scores[n];
     if (top != maximum_[row]) {
-      const Vector<Real> decay = power_of_two<Real>(splat((maximum_[row] - top) * Real(kLog2E)));
+      const Vector<Real> decay = exponential<Real>(splat(maximum_[row] - top));
       for (int i = 0; i < out_pitch_; i += kLanes<Real>)
         vector_at(out_ + row * out_pitch_ + i) *= decay;
       sum_[row] *= decay[0], maximum_[row] = top;

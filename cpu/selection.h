@@ -54,7 +54,7 @@ class Selection {
 
     if (p_.activation == Activation::kSoftmax) {
       normalize();
-      choose([&](int row, Vector<Real> score) { return exponential(score - top(row)); });
+      choose([&](int row, Vector<Real> score) { return exponential<Real>(score - top(row)); });
     } else if (p_.activation == Activation::kRelu) {
       choose([](int, Vector<Real> score) { return score < 0 ? Vector<Real>{} : score; });
     } else {
@@ -85,16 +85,16 @@ class Selection {
               flags(kept, v) ? vector_at(scores + v * kLanes<Real>) : splat<Real>(-kInfinity);
           highest = logits[v] > highest ? logits[v] : highest;
         }
-        Vector<Real> total = sum(row) * exponential(top(row) - highest);
+        Vector<Real> total = sum(row) * exponential<Real>(top(row) - highest);
         JSA_UNROLL
-        for (int v = 0; v < kPanelVectors; ++v) total += exponential(logits[v] - highest);
+        for (int v = 0; v < kPanelVectors; ++v) total += exponential<Real>(logits[v] - highest);
         top(row) = highest, sum(row) = total;
       }
     });
     for (int row = 0; row < rows; ++row) {
       Real highest = kLowest<Real>, total = 0;
       for (int lane = 0; lane < kLanes<Real>; ++lane) highest = greater(highest, top(row)[lane]);
-      const Vector<Real> terms = sum(row) * exponential(top(row) - highest);
+      const Vector<Real> terms = sum(row) * exponential<Real>(top(row) - highest);
       for (int lane = 0; lane < kLanes<Real>; ++lane) total += terms[lane];
       top(row) = splat(highest), weights_[row] /= total;
     }
@@ -194,10 +194,6 @@ class Selection {
     Ranks flags;
     std::memcpy(&flags, kept + vector * kLanes<Real>, sizeof(flags));
     return flags;
-  }
-
-  JSA_INLINE static Vector<Real> exponential(Vector<Real> x) {
-    return power_of_two<Real>(x * Real(kLog2E));
   }
 
   Vector<Real>& top(int row) const { return vector_at(tops_ + row * kLanes<Real>); }

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from call_transforms import PLAIN, Operands
-from keyword_oracle import Oracle, Units, disagreement
+from keyword_oracle import Oracle
 from random_calls import MOST_ENTRIES
 from random_patterns import Dice
+from rounding import Units, disagreement
 
 import jax_sparse_attn as jsa
 

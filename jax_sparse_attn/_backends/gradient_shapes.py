@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from .operands import Inputs
 from .result_types import accumulator_dtype
 
 
@@ -14,6 +15,12 @@ def sum_to_type(x: jax.Array, like: Any) -> jax.Array:
         x = x.reshape(*x.shape[:-3], like.shape[-3], -1, *x.shape[-2:]).sum(axis=-3)
     axes = tuple(axis for axis, size in enumerate(like.shape) if size != x.shape[axis])
     return (x.sum(axis=axes, keepdims=True) if axes else x).astype(like.dtype)
+
+
+def sum_to_sinks(terms: jax.Array, types: Inputs) -> jax.Array:
+    """The sinks' gradient, from each query's term `[..., T, N]`. `types` are the gradients'."""
+    whole = jnp.broadcast_to(terms, types.query.shape[:-1])
+    return sum_to_type(whole.mT[..., None], types.sinks)
 
 
 def widened_to(gradient: jax.Array, like: jax.Array) -> jax.Array:

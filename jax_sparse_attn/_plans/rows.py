@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._inputs import Shape, block_grid, is_traced
-from .._numpy import Ints, stack_padded
+from .._numpy import Ints, expand_ranges, stack_padded
 from .arrays import (
     ALIGNMENT,
     aligned_empty,
@@ -134,12 +134,12 @@ def entries_of(lists: RowLists, rows: Ints) -> tuple[Ints, Ints]:
     """For each entry in `rows` of a concrete matrix: its row's index in `rows`, and its column."""
     starts, stops = lists.offsets[rows], lists.offsets[rows + 1]
     counts = stops - starts
-    owners = np.arange(len(rows), dtype=np.int32).repeat(counts)
-    if len(owners) > _WORTH_A_SLICE * len(rows):
+    if counts.sum() > _WORTH_A_SLICE * len(rows):
+        owners: Ints = np.arange(len(rows), dtype=np.int32).repeat(counts)
         indices = np.concatenate([lists.indices[x] for x in map(slice, starts, stops)])
     else:
-        shifts = (stops - counts.cumsum()).repeat(counts)
-        indices = lists.indices.take(shifts + np.arange(len(owners)))
+        owners, entries = expand_ranges(starts, counts)
+        indices = lists.indices.take(entries)
     if indices.min(initial=0) >= 0:
         return owners, indices
     return owners[indices >= 0], indices[indices >= 0]
@@ -150,10 +150,7 @@ def compress(rows: Any, others: Any, num_rows: int) -> RowLists:
 
     def on_device(rows: Any, others: Any) -> RowLists:
         kept = (rows >= 0) & (others >= 0)
-        rows, others = (
-            jnp.where(kept, rows, num_rows),
-            jnp.where(kept, others, -1),
-        )
+        rows, others = jnp.where(kept, rows, num_rows), jnp.where(kept, others, -1)
         if 0 < (count := len(rows)) <= np.iinfo(np.int32).max // (num_rows + 1):
             # XLA sorts one array four times as fast as a pair of them.
             order = jnp.sort(rows * count + jnp.arange(count, dtype=np.int32), stable=False) % count

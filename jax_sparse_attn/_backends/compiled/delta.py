@@ -5,10 +5,8 @@ gradient then misses its true sum by delta's error, which a sum over many rows, 
 gradient, adds up. An extra pass measures that error, which is then taken out of `d_lse`.
 """
 
-import jax.numpy as jnp
-
 from ..call import Call
-from ..gradient_shapes import sum_to_type
+from ..gradient_shapes import sum_to_sinks
 from ..merging import sink_gradients
 from ..operands import Inputs, Options, Outputs, Structure
 from ..result_types import gradient_types
@@ -37,7 +35,5 @@ def backward(
     types = gradient_types(options, *point, d_outputs)
     if types.sinks is None:
         return gradients
-    terms = jnp.broadcast_to(
-        sink_gradients(inputs.sinks, outputs, d_outputs), types.query.shape[:-1]
-    )
-    return gradients._replace(sinks=sum_to_type(terms.mT[..., None], types.sinks))
+    terms = sink_gradients(inputs.sinks, outputs, d_outputs)
+    return gradients._replace(sinks=sum_to_sinks(terms, types))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from ..._scores import derivatives
 from ..._scores.program import Program
 from ..call import Call
-from ..gradient_shapes import sum_to_type
+from ..gradient_shapes import sum_to_sinks
 from ..merging import by_head, sink_weights
 from ..operands import Inputs, Options, Outputs, Structure
 from ..result_types import accumulator_dtype, gradient_types, tangent_types
@@ -66,8 +66,7 @@ def second_order(
         return results
     growth = -moved.log_sum if direction.sinks is None else by_head(direction.sinks) - moved.log_sum
     terms = -sink_weights(inputs.sinks, outputs) * (growth * delta + d_delta)
-    terms = jnp.broadcast_to(terms, wanted.query.shape[:-1])
-    return results._replace(sinks=sum_to_type(terms.mT[..., None], wanted.sinks))
+    return results._replace(sinks=sum_to_sinks(terms, wanted))
 
 
 def _unrounded(
