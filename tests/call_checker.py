@@ -34,6 +34,16 @@ def in_halves(x, pattern):
     return half, edges.reshape(*edges.shape[:-2], *layout, -1)
 
 
+def without_overflow(gradient, truth):
+    """JAX adds up parts that are float16 themselves. If some true entry is out of that range, parts
+    of others may be too, and give inf or NaN. The finite entries must still be right.
+    """
+    if gradient.dtype != np.float16 or abs(truth).max(initial=0) <= np.finfo(np.float16).max:
+        return gradient
+    with np.errstate(over="ignore"):
+        return np.where(np.isfinite(gradient), gradient, truth.astype(np.float16))
+
+
 class Checker:
     """Compiles `program` once. `attention` is what is checked."""
 
@@ -164,6 +174,7 @@ class Checker:
                 x["key"] = x["key"] + np.pad(x["value"], padding)
 
         errors = []
+        is_sum_of_parts = program.edges or program.is_latent or program.kind_name == "union"
         if program.transform_name == "forward" and is_whole:
             with jax.enable_x64(program.x64):
                 statistics = jax.device_get(self.statistics(self._operands(call)))
@@ -181,6 +192,8 @@ class Checker:
                 result = result.take(call.rows, axis=len(program.batch))
             label = name if is_output else f"gradient of {name}"
             for source, truth in truths.items():
+                if name in ("query", "key", "value") and is_sum_of_parts:
+                    result = without_overflow(result, truth[name])
                 if text := disagreement(result, truth[name], noise[name]):
                     errors.append(f"{label}, against {source}: {text}")
                     break

@@ -221,9 +221,6 @@ class Oracle:
     def _scores(self):
         self.products = self.dot(self.q, self.k)
         scores, noise = self.scale * self.products.value, abs(self.scale) * self.products.noise
-        if abs(self.scale) < 2**-8 and self.units.underflow > 1e-20:
-            # In float16, the query takes all but about 2^-8 of a traced scale, and may underflow.
-            noise = noise + 2**-7 * self.units.underflow * np.sqrt(squares(self.k)).mT
         self.cap_slope = Estimate(1.0, 0.0)
         if cap := self.given.get("softcap"):
             tanh = np.tanh(scores / cap)
@@ -291,6 +288,7 @@ class Oracle:
         highest = gaps + SPREAD * ~tied * np.sqrt(noise**2 + at(noise, best) ** 2)
         rise = (counts * np.exp(np.minimum(highest, 50)) / sums - weights) / SPREAD
         lean = self._lean_of_sums(gaps[..., :-1])
+        self.gap_noise = unit * np.nan_to_num(abs(gaps[..., :-1].max(-1, keepdims=True)), posinf=0)
         # Shared by all weights of a row, so it never averages out.
         self.common_noise = 8 * unit + lean.max(axis=-2, keepdims=True, initial=0)
         own = unit * (
@@ -369,7 +367,11 @@ class Oracle:
         rough += (units.narrow * total(terms)) ** 2
         if is_merged:  # A side's output may be any kept value, however small its share.
             rough += (rounding * self.dropout * (self.most > 0)).max(-1, keepdims=True) ** 2
-        fine, rough = np.sqrt(rough if is_rounded else fine), np.sqrt(rough)
+        # An output that is as wide as the sums is as good a source of delta as they are.
+        fine = rough if is_rounded or units.narrow == units.wide else fine
+        # Equal logits below a sink share the rounding of their gap, which moves the row's sum.
+        mean = total(terms) / np.maximum(total(p.value), 1e-300)
+        fine, rough = np.sqrt(fine + (self.gap_noise * (mean - delta)) ** 2), np.sqrt(rough)
 
         centred = d_weights.value - delta
         d_logits = Estimate(p.value * centred, p.noise * abs(centred) + self.most * d_weights.noise)

@@ -58,6 +58,16 @@ def test_a_tiny_scales_gradient_in_float16(scale, key):
     close(gradient(np.float32(scale)), 9 * key, 2e-3)
 
 
+@pytest.mark.parametrize("scale", [0, 1e-9, -1e-9])
+def test_a_scales_gradient_in_float16_outlives_the_querys(scale):
+    """Unscaled, the query's gradient would be 1e8."""
+    q, k, v = (jnp.float16(x).reshape(1, -1, 1, 1) for x in ([1], [2e4, 0], [2e4, 0]))
+    total = lambda q, x: jsa.attention(q, k, v, scale=x).astype(float).sum()  # noqa: E731
+    d_query, d_scale = jax.jit(jax.grad(total, (0, 1)))(q, np.float32(scale))
+    assert float(d_scale) == pytest.approx(1e8, rel=2e-3)
+    assert d_query.item() == pytest.approx(1e8 * scale, rel=0.02)
+
+
 def test_a_scale_of_zero_leaves_the_query_no_gradient_in_float16():
     q, k, v = (np.float16(x)[:, None, None] for x in ([1], [2e4, -2e4], [9, -9]))
     assert jax.jit(jax.grad(lambda q: jsa.attention(q, k, v, scale=0.0).sum()))(q) == 0

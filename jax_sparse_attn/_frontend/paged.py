@@ -155,13 +155,12 @@ def _attend(
     located: _Located,
     lists: Lists | None,
 ) -> Any:
-    query, given, scale = problem.query, problem.keywords, None
+    given = problem.keywords
+    query, scale, factor = take_out_scale(problem.query, given.scale)
     (tokens, heads, _), cache = query.shape, cache.with_a_page()
-    if given.scale is not None:
-        query, scale = take_out_scale(query, given.scale)
     token, sizes = jnp.arange(tokens, dtype=np.int32), Sizes((), heads, tokens, cache.room)
     offsets = (located.position - token)[None, :, None]
-    program, tables = problem.scoring.program(problem.options, given, sizes, offsets, None)
+    program, tables = problem.scoring.program(problem.options, given, sizes, factor, offsets, None)
     options = replace(
         PagedOptions(**vars(problem.options)),
         program=program,

@@ -102,10 +102,8 @@ class Problem:
                     "sequence_parallel_attention, or gather them with jax.reshard"
                 )
         value = self.key if self.value is None else self.value
-        query, given, options, scale = self.query, self.keywords, self.options, None
-        sizes = Sizes.of(query, self.key)
-        if given.scale is not None:
-            query, scale = take_out_scale(query, given.scale)
+        given, options, sizes = self.keywords, self.options, Sizes.of(self.query, self.key)
+        query, scale, factor = take_out_scale(self.query, given.scale)
         sinks, common = self._sinks_and_common_alibi(Inputs(query, self.key, value))
         if sinks is not None and common is not None:
             sinks += common
@@ -126,7 +124,7 @@ class Problem:
                 # The last key bounds the sum, which might otherwise overflow.
                 last = tokens + jnp.minimum(near, sizes.keys - tokens)
                 options, masking = replace(options, is_causal=False), masking.up_to(last)
-        program, tables = self.scoring.program(options, given, sizes, near, beyond)
+        program, tables = self.scoring.program(options, given, sizes, factor, near, beyond)
         of_key, of_value = (None if n is None else len(tables) + n for n in options.edges)
         if options.has_edges:
             tables = (*tables, given.edge_key, given.edge_value)
@@ -245,19 +243,21 @@ def _fold_scale(query: jax.Array, scale: float) -> tuple[jax.Array, float]:
     return (query if factor == 1 else query * factor), scale / factor
 
 
-def take_out_scale(query: jax.Array, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`_fold_scale` for a traced scale.
+def take_out_scale(query: jax.Array, scale: jax.Array | None) -> tuple[jax.Array, Any, Any]:
+    """`_fold_scale` for a traced scale: the query, a positive scale, and a factor for the scores.
 
-    The query's factor is a power of two, so it rounds only subnormal numbers, yet it carries every
-    derivative.
+    What the positive scale leaves is a power of two, so it rounds only subnormal numbers, yet it
+    carries every derivative. The query takes it, at no cost to the kernels. Only in float16 do the
+    scores, since the query's gradient may leave that range where the scale's does not.
     """
+    if scale is None:
+        return query, None, None
     fixed = jax.lax.stop_gradient(scale)
-    # The scale's gradient comes from the query's, which must not leave float16's narrow range.
-    smallest, in_its_place = (2.0**-8,) * 2 if query.dtype == np.float16 else (_SMALLEST_SCALE, 0.5)
-    is_tiny, mantissa = abs(fixed) < smallest, jnp.maximum(jnp.frexp(abs(fixed))[0], 0.5)
+    is_tiny, mantissa = abs(fixed) < _SMALLEST_SCALE, jnp.maximum(jnp.frexp(abs(fixed))[0], 0.5)
     is_huge = abs(fixed) > _LARGEST_SCALE
-    size = jnp.where(is_huge, abs(fixed) / 256, abs(fixed))
-    size = jnp.where(is_tiny, 2 * mantissa * in_its_place, size)
+    size = jnp.where(is_tiny, mantissa, jnp.where(is_huge, abs(fixed) / 256, abs(fixed)))
     power = jnp.where(is_huge, 256, 1)
     factor = jnp.where(is_tiny, fixed / size, jnp.sign(fixed) * power) + (scale - fixed) / size
-    return (query.astype(factor.dtype) * factor).astype(query.dtype), size
+    if query.dtype == np.float16:
+        return query, size, factor
+    return (query.astype(factor.dtype) * factor).astype(query.dtype), size, None

@@ -67,15 +67,16 @@ class Scoring:
         )
 
     def program(
-        self, options: Options, given: Keywords, sizes: Sizes, near: Any, beyond: Any
+        self, options: Options, given: Keywords, sizes: Sizes, factor: Any, near: Any, beyond: Any
     ) -> tuple[Program | None, tuple[jax.Array, ...]]:
         """The score program and its tables, or `(None, ())` if the call needs none.
 
-        ALiBi counts distances from the clipped offsets `near`, and adds `beyond` to them.
+        `factor` is from `take_out_scale`. ALiBi counts distances from the clipped offsets `near`,
+        and adds `beyond` to them.
         """
         lengths = sizes.queries, sizes.keys
         tables = Tables((*sizes.batch, sizes.heads), lengths, options.reproducible)
-        logit = self._from_keywords(tables, given, near, beyond)
+        logit = self._from_keywords(tables, given, factor, near, beyond)
         keeps = survives = low_bits = offsets = None
         if given.offsets is not None:
             low_bits = given.offsets.low_bits
@@ -104,8 +105,10 @@ class Scoring:
             )
         return program, tuple(tables.arrays)
 
-    def _from_keywords(self, tables: Tables, given: Keywords, near: Any, beyond: Any) -> Node:
-        logit = self.score
+    def _from_keywords(
+        self, tables: Tables, given: Keywords, factor: Any, near: Any, beyond: Any
+    ) -> Node:
+        logit = self.score if factor is None else op("mul", self.score, tables.load(factor))
         if self.softcap:
             logit = op("mul", op("tanh", op("mul", logit, 1 / self.softcap)), self.softcap)
         if given.bias is not None:
