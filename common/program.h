@@ -6,15 +6,19 @@
 
 namespace jsa {
 
+constexpr int kDistanceMargin = 2 * kTile;
+
 // The operations that are not arithmetic, with the leaves first. by_query and by_key are loads from
 // a table with one entry for each place, padded to whole tiles. by_pair is a load at the pair's own
-// row and column, from a table of floats whose columns are padded to a multiple of 8.
+// row and column, from a table of floats whose columns are padded to a multiple of 8. by_distance
+// is a load at column `query - key + x` of one row, which has kDistanceMargin more columns at each
+// end.
 // clang-format off
 #define JSA_SPECIAL_OPERATIONS(X)                                                       \
   X(literal, , ) X(score, , ) X(direction, , ) X(query, , ) X(key, , ) X(place, , )     \
   X(cotangent, , ) X(cotangent_tangent, , )                                             \
-  X(load, , ) X(by_query, , ) X(by_key, , ) X(by_pair, , ) X(sum, , ) X(exact_sum, , )  \
-  X(convert, , ) X(bitcast, , ) X(select, , )
+  X(load, , ) X(by_query, , ) X(by_key, , ) X(by_distance, , ) X(by_pair, , )           \
+  X(sum, , ) X(exact_sum, , ) X(convert, , ) X(bitcast, , ) X(select, , )
 // clang-format on
 
 #define JSA_ENUMERATOR(name, takes, result) k_##name,

@@ -78,6 +78,7 @@ class ProgramReader {
   bool check_load(const Operation& x, const Problem& p) const {
     if (x.data < 0 || x.data >= first_sum() || !has_type(x)) return false;
     if (x.code == Code::k_by_pair) return tables_[x.data].columns % 8 == 0;
+    if (x.code == Code::k_by_distance) return tables_[x.data].columns > 2 * kDistanceMargin;
     const int64_t entries = int64_t{tables_[x.data].rows} * tables_[x.data].columns;
     const Tensor& tokens = x.code == Code::k_by_query ? p.query : p.key;
     return x.code == Code::k_load || (entries % kTile == 0 && entries >= tokens.places());

@@ -193,6 +193,7 @@ void Interpreter::execute(int operation, int count) {
     case Code::k_load:
     case Code::k_by_query:
     case Code::k_by_key:
+    case Code::k_by_distance:
     case Code::k_by_pair:
       if (x.type == Type::kBFloat16) return load_from(BFloat16{});
       if (x.type == Type::kFloat16) return load_from(Float16{});

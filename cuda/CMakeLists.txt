@@ -13,7 +13,7 @@ endfunction()
 
 if("90a" IN_LIST JSA_CUDA_ARCHS)
   add_kernels(jsa_hopper 90a-real hopper/forward.cu hopper/backward.cu hopper/query_gradient.cu
-    hopper/tangent.cu hopper/gathered.cu hopper/latent.cu)
+    hopper/tangent.cu hopper/gathered.cu hopper/latent.cu hopper/ranks.cu)
   target_compile_definitions(_cuda PRIVATE JSA_HAS_HOPPER_KERNELS)
 endif()
 

@@ -260,8 +260,12 @@ ffi::Error select_keys(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Re
   JSA_RETURN_IF_FAILED(call.decode(p, attributes));
   JSA_RETURN_IF_FAILED(check_padding({p.key.width}));
   JSA_RETURN_IF_FAILED(describe_device(launch));
-  const cuda::Scratch scratch = scratch_of(call, 0);
-  return to_error(cuda::selection::select_keys(p, launch, scratch.data, scratch.bytes));
+  launch.scratch = scratch_of(call, 0);
+#ifdef JSA_HAS_HOPPER_KERNELS
+  if (launch.major == 9 && attributes.kernels != "mma")
+    return to_error(cuda::selection::select_keys(p, cuda::hopper::rank_keys, launch));
+#endif
+  return to_error(cuda::selection::select_keys(p, cuda::selection::rank_keys, launch));
 }
 
 ffi::Error packed_product(cudaStream_t stream, ffi::RemainingArgs operands,

@@ -75,8 +75,14 @@ cudaError_t spmm(const StepParams& p, const Launch& launch);
 }  // namespace blocks
 
 namespace selection {
-cudaError_t select_keys(const SelectionParams& p, const Launch& launch, void* scratch,
-                        size_t scratch_bytes);
+struct Chunk;
+using Ranker = cudaError_t(const SelectionParams& p, const Chunk& chunk, const Launch& launch);
+Ranker rank_keys;
+cudaError_t select_keys(const SelectionParams& p, Ranker* rank, const Launch& launch);
+}  // namespace selection
+
+namespace hopper {
+selection::Ranker rank_keys;
 }
 
 namespace packed {

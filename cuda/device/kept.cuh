@@ -58,6 +58,12 @@ class KeptEntries {
     bits_[0] &= bits, bits_[1] &= bits;
   }
 
+  // Likewise for the rows.
+  JSA_DEVICE void keep_rows(uint32_t word) {
+    JSA_UNROLL
+    for (int half = 0; half < 2; ++half) bits_[half] &= 0u - (word >> fragment_row(half) & 1);
+  }
+
   // Drops the entries for which `keeps(entry)` is false.
   template <typename Keeps>
   JSA_DEVICE void narrow(Keeps keeps) {

@@ -2,7 +2,7 @@
 // compiles the same kernels with a Program that _backends/compiled/cuda_source.py writes.
 #pragma once
 
-#include "common/operations.h"
+#include "common/program.h"
 #include "common/scores.h"
 #include "common/sums.h"
 #include "cuda/device/fragment.cuh"
@@ -12,7 +12,8 @@ namespace jsa::cuda {
 // A sum is a table that kernels add a term to for each pair, such as a bias's gradient. This says
 // what the term's index depends on, so that terms for one entry can first be added in registers.
 // kSeparable: the row depends only on the query and head, and the column only on the key.
-enum class Along { kQuery, kKey, kDiagonal, kSeparable, kPair };
+// kBlock: likewise, and each aligned block of 16 x 16 pairs has one entry.
+enum class Along { kQuery, kKey, kDiagonal, kSeparable, kBlock, kPair };
 
 // Its error of 2^-11 is no more than that of weights rounded to 16 bits.
 JSA_DEVICE float approximate_tanh(float x) {
@@ -121,6 +122,7 @@ struct Pair {
   // On a tile's streamed axis, the distance from the thread's first column, which is even; else -1.
   // These are compile-time constants, which become the loads' immediate offsets.
   int query_step = -1, key_step = -1;
+  int diagonal = 0;  // likewise: `query - key`, less that of the thread's first pair
   // If the kernel has preloaded the entry of Program::kPairTable, it is `staged`'s upper 16 bits.
   bool is_staged = false;
   uint32_t staged = 0;
@@ -145,6 +147,14 @@ struct Pair {
     return entry<T>(table, key, key_step);
   }
 
+  // The margins let all of a thread's loads share one clamped address.
+  template <typename T>
+  JSA_DEVICE T by_distance(int table, int first) const {
+    const unsigned column = unsigned(query - key - diagonal) + first + (kDistanceMargin - kTile);
+    const unsigned last = tables.table[table].columns - 2 * kTile - 1;
+    return __ldg(opaque(start<T>(table) + lesser(column, last)) + (kTile + diagonal));
+  }
+
   template <typename Stored>
   JSA_DEVICE float by_pair(int table) const {
     if (is_staged && table == Program::kPairTable) return widen<Stored>(staged);
@@ -162,16 +172,7 @@ struct Pair {
 
   template <typename Real>
   JSA_DEVICE void sum(int table, int row, int column, Real term) const {
-    Real* const total = find<Real>(table, row, column);
-    if constexpr (sizeof(Real) == 4) {
-      // An `if` would become a branch for each pair.
-      asm volatile(
-          "{\n.reg .pred p;\nsetp.neu.f32 p, %1, 0f00000000;\n"
-          "@p red.global.add.f32 [%0], %1;\n}" ::"l"(total),
-          "f"(term));
-    } else if (term != 0) {
-      add_atomically(*total, term);
-    }
+    if (term != 0) add_atomically(*find<Real>(table, row, column), term);
   }
 
   template <typename Real>

@@ -15,10 +15,9 @@ class QueryValues {
     if constexpr (kOwn == Axis::kQuery) {
       pairs_[0] = {{values[fragment_row(0)], values[fragment_row(1)]}};
     } else {
+      const Pair* const own = reinterpret_cast<const Pair*>(values + fragment_column(0));
       JSA_UNROLL
-      for (int i = 0; i < kSize; i += 4) {
-        pairs_[i / 4] = *reinterpret_cast<const Pair*>(values + fragment_column(i));
-      }
+      for (int j = 0; j < kSize / 4; ++j) pairs_[j] = own[4 * j];
     }
   }
 

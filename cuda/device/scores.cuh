@@ -29,7 +29,9 @@ class TilePairs {
 
   JSA_DEVICE Pair at(int entry) const {
     const int step = entry / 4 * 8 + entry % 2;
-    return pair(own_ + 8 * half_of(entry), streamed_ + step, step);
+    Pair found = pair(own_ + 8 * half_of(entry), streamed_ + step, step);
+    found.diagonal = (kOwn == Axis::kQuery ? 1 : -1) * (8 * half_of(entry) - step);
+    return found;
   }
 
   JSA_DEVICE Pair in_first_column(int half) const {
@@ -141,13 +143,13 @@ class StepScores {
   }
 
   JSA_DEVICE void to_gradient(const Problem& p, Fragment& weights, Fragment& gradient,
-                              const Values& delta, bool adds) const {
+                              const Values& delta, bool adds, RowSums<Real>* rows = nullptr) const {
     center(p, gradient, delta);
     Sums sums(pairs_, adds);
     JSA_UNROLL
     for (int i = 0; i < kColumns / 2; ++i)
       gradient[i] = derive(i, 0, weights[i], gradient[i], sums);
-    finish(weights, sums);
+    finish(weights, sums, rows);
   }
 
   // `pull_back` with the per-query arrays read from the workspace, from `first_row` on.
@@ -180,8 +182,8 @@ class StepScores {
     return d_score;
   }
 
-  JSA_DEVICE void finish(Fragment& weights, Sums& sums) const {
-    if (kMakesSums) sums.finish();
+  JSA_DEVICE void finish(Fragment& weights, Sums& sums, RowSums<Real>* rows = nullptr) const {
+    if (kMakesSums) sums.finish(rows);
     if (Pairs::kMakesKeys) drop_out(weights);
   }
 

@@ -116,7 +116,7 @@ class EntryWalk {
   JSA_DEVICE int first_key() const { return (block_ << p_.by_query.other_shift) + offset_; }
 
   JSA_DEVICE bool next_block() {
-    unsigned least = -1;
+    unsigned least = ~0u;
     for (int row = lane(); row < owned_.num_rows; row += 32) {
       const int block = owned_.rows[row].listed.block;
       if (block > block_) least = lesser<unsigned>(least, block);

@@ -28,6 +28,10 @@ class Walk {
   JSA_DEVICE Walk(const typename Side<kOwn>::Params& p, const Owned& owned,
                   const Chunks* chunks = nullptr)
       : lists_(Side<kOwn>::lists(p)), masking_(p.masking), owned_(owned), chunks_(chunks) {
+    // Keys that come after every owned query are not even loaded.
+    const bool ends_early = kOwn == Axis::kQuery && masking_.is_causal;
+    const int end = ends_early ? owned.first_token + (1 << owned.shift) : INT32_MAX;
+    last_token_ = lesser(lists_.other_tokens, end) - 1;
     head_ = owned.first_listed, last_head_ = head_ + owned.num_listed - 1;
     open_list();
     fetch();
@@ -41,8 +45,7 @@ class Walk {
       JSA_UNROLL
       for (int i = 0; i < kRows / 32; ++i) {
         const bool is_masked = kMasked && step.tokens[i] < -1;
-        const unsigned block = is_masked ? -2 - step.tokens[i] : step.tokens[i],
-                       last = lists_.other_tokens - 1;
+        const unsigned block = is_masked ? -2 - step.tokens[i] : step.tokens[i], last = last_token_;
         const unsigned token = block << lists_.other_shift | inside(number(i) - kRows);
         bool is_kept = block <= last >> lists_.other_shift && token <= last;
         if (kOwn == Axis::kQuery && is_masked && is_kept)
@@ -210,7 +213,7 @@ class Walk {
   const Masking& masking_;
   const Owned& owned_;
   const Chunks* chunks_;
-  int head_, last_head_;
+  int head_, last_head_, last_token_;
   int64_t matrix_;
   const int32_t* indices_;
   PairRange range_;

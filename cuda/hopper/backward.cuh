@@ -130,7 +130,7 @@ class Consumer {
         scale_(p.scale) {}
 
   JSA_DEVICE void run() {
-    for (flags_ = shared_.steps.wait(step_cursor_); !(flags_ & kEnd);) {
+    for (wait_for_step(); !(flags_ & kEnd);) {
       const PostedStep& first = shared_.steps[step_cursor_];
       const int head = first.head / p_.heads_per_d_key;
       const int batch = first.batch, place = first.own_start + own_row();
@@ -160,6 +160,8 @@ class Consumer {
  private:
   using Values = QueryValues<Axis::kKey, float, kScores>;
   using Panel = float[kPanelColumns / 2];
+  using Staged = StagedTable<Axis::kKey, C::kStepQueries>;
+  static constexpr bool kStagesTable = Staged::kIsUsed && Program::kIsAdditive;
   static constexpr int kLastPanel = C::kQueryColumns - kPanelColumns;
 
   template <bool kAfterAnother>
@@ -173,10 +175,6 @@ class Consumer {
     const StepScores<T, Axis::kKey, C::kStepQueries> program(
         {p_, tables_, step.scores(p_, tables_), at});
     if (flags_ & kMasked) program.narrow(kept);
-    // A staged table takes dP's registers, so that product starts only after the logits are made.
-    StagedTable<Axis::kKey, C::kStepQueries> staged;
-    constexpr bool kStagesTable = decltype(staged)::kIsUsed && Program::kIsAdditive;
-    if (kStagesTable) staged.start_loads(tables_, step.scores(p_, tables_), at);
 
     float weights[kScores], d_scores[kScores];
     shared_.query_ring.wait(query_cursor_);
@@ -185,20 +183,22 @@ class Consumer {
     const auto start_d_weights = [&] {
       start_a_bt<T>(d_scores, shared_.value[key_cursor_.stage()], first_key, shared_.d_out[stage]);
     };
+    // A staged table takes dP's registers, so that product starts only after the logits are made.
     if (!kStagesTable) start_d_weights();
     if ((flags_ & (kPartial | kMasked)) == kPartial) {
       const uint32_t* const bits = step.mask.plan_bits;
       __builtin_assume(__isGlobal(bits));
-      kept.load_plan_bits(bits, own_row() + step.own_start, step.start);
+      load_kept<Axis::kKey>(kept, p_, step, kPartial | (C::kMayMask ? flags_ & kExcludes : 0),
+                            {0, 0, own_row() + step.own_start, step.start}, bits);
     }
     if (kStagesTable) {
       wait_for_reduce_reads();
-      staged.rearrange(shared_.staging[warp_]);
+      staged_.rearrange(shared_.staging[warp_]);
     }
     wait_for_products<kStagesTable ? 0 : 1>();
     fence_registers(weights);
     if constexpr (Program::kIsAdditive) {
-      const float unit = Program::kIsCompiled ? program.to_logits(weights, staged) : scale_;
+      const float unit = Program::kIsCompiled ? program.to_logits(weights, staged_) : scale_;
       if (kStagesTable) fence_registers(weights), start_d_weights();
       if (flags_ & (kPartial | kLarge)) {
         kept.drop_others(weights);
@@ -260,7 +260,12 @@ class Consumer {
 
   JSA_DEVICE void next_step() {
     shared_.steps.pop(step_cursor_);
+    wait_for_step();
+  }
+
+  JSA_DEVICE void wait_for_step() {
     flags_ = shared_.steps.wait(step_cursor_);
+    if (kStagesTable) staged_.start_loads(p_, tables_, shared_.steps[step_cursor_], own_row());
   }
 
   JSA_DEVICE void write_d_scores(const uint32_t (&packed)[kScores / 2]) {
@@ -358,6 +363,7 @@ class Consumer {
   Cursor<C::kStages> query_cursor_;
   uint32_t flags_;
   uint32_t d_scores_read_ = 0;
+  Staged staged_;
   float* sums_;  // the float32 dQ of the previous step's queries
 
   float d_key_[C::kOwnColumns / 2], d_value_[C::kOwnValueColumns / 2];

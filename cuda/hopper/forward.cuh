@@ -46,12 +46,14 @@ struct Storage {
   StepQueue::TileBits bits[C::kStagesBits ? StepQueue::kDepth : 1];
   Ring<C::kQueryStages> query_ring;
   Ring<C::kStages> key_ring, value_ring;
+  Barrier values_landed;  // for the producer alone
   StepQueue steps;
 
   JSA_DEVICE void init() {
     query_ring.init(kConsumerWarps);
     key_ring.init(kConsumerWarps);
     value_ring.init(kConsumerWarps);
+    values_landed.init(1);
     steps.init(/*producers=*/3);
   }
 };
@@ -66,6 +68,43 @@ JSA_DEVICE void produce_queries(const AttentionParams& p, Operand<C::kMayReorder
     if (C::kQueryStages == 1) query.template prefetch<typename C::QueryTile>(origin);
     query.load(shared.query[cursor.stage()], origin, shared.query_ring.acquire(cursor));
     shared.query_ring.commit(cursor);
+  });
+}
+
+// Values that key_mask excludes are zeroed: they may hold NaN, which no weight cancels.
+template <typename C>
+JSA_DEVICE void produce_values(const AttentionParams& p, Operand<C::kMayReorder> value,
+                               Storage<C>& shared) {
+  using Tile = typename C::ValueTile;
+  Cursor<C::kStages> cursor;
+  uint32_t cleared = 0;
+  shared.steps.for_each([&](const PostedStep& step) {
+    const bool excludes = C::kMayMask && (step.flags & kExcludes);
+    Tile& tile = shared.value[cursor.stage()];
+    Barrier& loaded = shared.value_ring.acquire(cursor);
+    value.load(tile, {step.batch, step.start, p.key_head(step.head)},
+               excludes ? shared.values_landed : loaded);
+    if (excludes) {
+      __syncwarp();
+      if (elect_one()) shared.values_landed.arrive();
+      // A lane has a byte of the mask, and every other vector of those eight rows.
+      const auto* const kept =
+          reinterpret_cast<const uint8_t*>(key_mask_bits(p.masking, step.batch));
+      const int first = lane() / 2 * 8;
+      uint32_t rows = first < Tile::kRows ? ~kept[(step.start + first) / 8] & 0xFF : 0;
+      shared.values_landed.wait(cleared++ % 2);
+      for (; rows; rows &= rows - 1) {
+        JSA_UNROLL
+        for (int column = 0; column < Tile::kColumns; column += 16) {
+          // Each lane starts at a different 16-byte vector, to avoid bank conflicts.
+          const int offset =
+              Tile::offset(first + __ffs(rows) - 1, (column + 8 * lane()) % Tile::kColumns);
+          *reinterpret_cast<uint4*>(tile.bytes + offset) = {};
+        }
+      }
+      fence_async_proxy();
+    }
+    shared.value_ring.commit(cursor);
   });
 }
 
@@ -89,11 +128,14 @@ class Consumer {
     if (group() == 1) pass_turn(group());
     clear(out_);
     // Every block has at least one step.
-    uint32_t flags = step<Kind::kOpening>(shared_.steps.wait(step_cursor_));
+    uint32_t flags = shared_.steps.wait(step_cursor_);
+    start_table_loads();
+    flags = step<Kind::kOpening>(flags);
     while (!(flags & kEnd)) {
       while (!Program::kIsLong && flags == 0) flags = step<Kind::kSteady>(0);
-      while (!Program::kIsLong && kOnlyDrops && flags == kPartial)
-        flags = step<Kind::kSteady>(kPartial);
+      constexpr uint32_t kMayExclude = C::kMayMask ? kExcludes : 0;
+      while (!Program::kIsLong && kOnlyDrops && (flags & ~kMayExclude) == kPartial)
+        flags = step<Kind::kSteady>(kPartial | (flags & kMayExclude));
       if ((flags || Program::kIsLong) && !(flags & kEnd)) flags = step<Kind::kAny>(flags);
     }
     shared_.value_ring.wait(value_cursor_);
@@ -105,7 +147,7 @@ class Consumer {
 
  private:
   // A warp scheduler has only two consumer warps, so every test and branch costs time. Steps with
-  // no flags, or only a bit mask, run kSteady copies of the code with constant flags. kOpening is
+  // no flags, or only bit masks, run kSteady copies of the code with constant flags. kOpening is
   // the block's first step, which has no earlier P V to start.
   enum class Kind { kOpening, kSteady, kAny };
 
@@ -116,8 +158,6 @@ class Consumer {
     constexpr bool kInSlices = kKind == Kind::kSteady && C::kSlicesValues;
     if (!C::kMayMask) flags &= ~(kMasked | kExcludes);
     const PostedStep& step = shared_.steps[step_cursor_];
-    StagedTable<Axis::kQuery, C::kStepKeys> staged;
-    if (staged.kIsUsed) staged.start_loads(tables_, step.scores(p_, tables_), origin(step));
     if (flags & kFirst) shared_.query_ring.wait(query_cursor_);
     shared_.key_ring.wait(key_cursor_);
 
@@ -137,9 +177,6 @@ class Consumer {
     const StepScores<T, Axis::kQuery, C::kStepKeys> program(
         {p_, tables_, step.scores(p_, tables_), at});
     if (flags & kMasked) program.narrow(kept);
-    const int value_row = warp_ % 4 * 32 + lane();
-    const bool is_excluded = (flags & kExcludes) && value_row < C::kStepKeys &&
-                             jsa::is_excluded(step.key_mask, at.streamed % kTile + value_row);
     const OwnRows finished_rows = rows_;
     RowTotals<T> finished;
     typename Target::Rows earlier_out = {};
@@ -151,13 +188,13 @@ class Consumer {
     }
     shared_.steps.pop(step_cursor_);
     const uint32_t next_flags = shared_.steps.wait(step_cursor_);
-    staged.rearrange(shared_.staging[warp_]);
+    staged_.rearrange(shared_.staging[warp_]);
 
     wait_for_products<kAfterAnother && !kInSlices ? 1 : 0>();
     fence_registers(scores);
     shared_.key_ring.release(key_cursor_);
     if (flags & kLast) shared_.query_ring.release(query_cursor_);
-    const float unit = Program::kIsCompiled ? program.to_logits(scores, staged) : scale_;
+    const float unit = Program::kIsCompiled ? program.to_logits(scores, staged_) : scale_;
     if (flags & kPartial) kept.drop_others(scores);
     float correction[2];
     uint32_t weights[C::kStepKeys / 4];
@@ -176,6 +213,7 @@ class Consumer {
     }
     program.drop_out(weights);
     fence_registers(weights);
+    start_table_loads();  // for the next step
     if (C::kLoadsEarly && (flags & kLast)) earlier_ = load_earlier();
 
     if (kAfterAnother) finish_values();
@@ -192,29 +230,15 @@ class Consumer {
     } else if (kAfterAnother && rescale) {
       scale_rows(out_, correction);
     }
-    if (flags & kExcludes) clear_value(value_row, is_excluded);
     return next_flags;
+  }
+
+  JSA_DEVICE void start_table_loads() {
+    staged_.start_loads(p_, tables_, shared_.steps[step_cursor_], 16 * warp_);
   }
 
   JSA_DEVICE Origin origin(const PostedStep& step) const {
     return {step.batch, step.head, step.own_start + 16 * warp_, step.start};
-  }
-
-  // Zeroes the values that key_mask excludes: they may hold NaN, which a weight of zero does not
-  // cancel. Each warpgroup clears all such rows itself.
-  JSA_DEVICE void clear_value(int row, bool is_excluded) {
-    using Tile = typename C::ValueTile;
-    shared_.value_ring.wait(value_cursor_);
-    if (is_excluded) {
-      JSA_LOOP
-      for (int column = 0; column < Tile::kColumns; column += 8) {
-        // Each row starts at a different 16-byte vector, to avoid bank conflicts.
-        *reinterpret_cast<uint4*>(shared_.value[value_cursor_.stage()].bytes +
-                                  Tile::offset(row, (column + 8 * row) % Tile::kColumns)) = {};
-      }
-    }
-    fence_async_proxy();
-    sync_named<kConsumerThreads / 2>(3 + group());
   }
 
   JSA_DEVICE const typename C::ValueTile& values() const {
@@ -259,6 +283,7 @@ class Consumer {
   OwnRows rows_{};
   Statistics<float> earlier_{};
   OnlineSoftmax<T> softmax_;
+  StagedTable<Axis::kQuery, C::kStepKeys> staged_;
   uint32_t weights_[C::kStepKeys / 4];
   float out_[C::ValueTile::kColumns / 2];
 };
@@ -283,8 +308,7 @@ __global__ void __launch_bounds__(kThreads, 1)
           produce_by_key<C::kMayReorder>(p, {p.key, maps.key}, shared.steps, shared.key,
                                          shared.key_ring, &tables);
         } else {
-          produce_by_key<C::kMayReorder>(p, {p.value, maps.value}, shared.steps, shared.value,
-                                         shared.value_ring);
+          produce_values(p, {p.value, maps.value}, shared);
         }
       },
       [&](int consumer_warp) JSA_INLINED { Consumer<C>(p, tables, shared, consumer_warp).run(); });

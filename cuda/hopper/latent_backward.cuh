@@ -7,15 +7,17 @@
 
 namespace jsa::cuda::gathered::latent::backward_pass {
 
-constexpr int kThreads = 2 * kGroupThreads, kHalfStep = 32;
+// `attention_weights` needs neither d_out nor the score tiles, which leaves room for more keys.
+constexpr int kRowsOfGradients = Program::kIgnoresValues ? 1 : kRows;
+constexpr int kThreads = 2 * kGroupThreads, kHalfStep = Program::kIgnoresValues ? 64 : 32;
 // A warpgroup owns 256 of dQ's first 512 columns, and so many of the remaining ones.
 constexpr int kTailColumns = (kHeadSize - kValueSize) / 2;
 
 struct Storage {
   SharedTile<kRows, kHeadSize> query;
-  SharedTile<kRows, kValueSize> d_out;
+  SharedTile<kRowsOfGradients, kValueSize> d_out;
   SharedTile<kHalfStep, kHeadSize> key[2];
-  ScoreTiles<kRows, 2 * kHalfStep> score_tiles;
+  ScoreTiles<kRowsOfGradients, 2 * kHalfStep> score_tiles;
   QueryNumbers<1, kRows> numbers;
 };
 
@@ -36,7 +38,10 @@ __global__ void __launch_bounds__(kThreads, 1)
   const auto advance = [&] {
     Step<kHalfStep> first, second;
     if (!walk.next(first)) return false;
-    if (!walk.next(second)) second = {{-1}, {-1}, {0}, first.head, /*is_partial=*/true};
+    if (!walk.next(second)) {
+      second = {{}, {}, {}, first.head, /*is_partial=*/true};
+      for (int& token : second.tokens) token = -1;
+    }
     tokens_ahead[0] = first.tokens[0], tokens_ahead[1] = second.tokens[0];
     ahead = first;
     if (group) ahead = second;
@@ -53,7 +58,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   const auto sync_group = [&] { sync_named<kGroupThreads>(1 + group); };
 
   start_copy_of_owned<kThreads>(shared.query, p.query, owned);
-  if (!Program::kIgnoresValues) start_copy_of_owned<kThreads>(shared.d_out, p.d_out, owned);
+  if constexpr (!Program::kIgnoresValues)
+    start_copy_of_owned<kThreads>(shared.d_out, p.d_out, owned);
   bool more = advance();
   if (more) load_ahead();
   prepare_queries<T, kRows, kThreads, kValueSize>(p, owned, shared.numbers, nullptr);
@@ -81,36 +87,35 @@ __global__ void __launch_bounds__(kThreads, 1)
               shared.numbers.shift[0] + first_row, shared.numbers.delta[0] + first_row,
               any_large ? shared.numbers.large[0] + first_row : nullptr,
               /*adds=*/true);
-    if (Program::kOnlyMeasures) {
+    if constexpr (Program::kOnlyMeasures) {
       wait_for_own_copies();
       sync_group();
-      continue;
+    } else {
+      uint32_t packed_weights[kHalfStep / 4], packed[2][kHalfStep / 4];
+      pack<T>(packed_weights, weights);
+      pack<T>(packed[0], d_scores);
+      shared.score_tiles.write(packed_weights, packed[0], first_row, group * kHalfStep);
+      __syncthreads();
+      JSA_UNROLL
+      for (int n = 0; n < kHalfStep / 8; ++n) {
+        auto& left = reinterpret_cast<uint32_t (&)[4]>(packed[n / 2][n % 2 * 4]);
+        shared.score_tiles.d_scores.load_left(left, first_row, 0, 2 * n);
+      }
+      JSA_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        start_add_a_b<T>(d_query, packed[half], shared.key[half], group * kValueSize / 2);
+        start_add_a_b<T>(d_tail, packed[half], shared.key[half], kValueSize + group * kTailColumns);
+      }
+      wait_for_products<0>();
+      fence_registers(d_query), fence_registers(d_tail), fence_registers(packed[0]),
+          fence_registers(packed[1]);
+      __syncthreads();
+      if (more) load_ahead();
+      scatter<T, kThreads / 32>(p, owned, scale, shared.score_tiles, shared.query, shared.d_out,
+                                tokens);
+      wait_for_own_copies();
+      __syncthreads();
     }
-
-    uint32_t packed_weights[kHalfStep / 4], packed[2][kHalfStep / 4];
-    pack<T>(packed_weights, weights);
-    pack<T>(packed[0], d_scores);
-    shared.score_tiles.write(packed_weights, packed[0], first_row, group * kHalfStep);
-    __syncthreads();
-    JSA_UNROLL
-    for (int n = 0; n < kHalfStep / 8; ++n) {
-      auto& left = reinterpret_cast<uint32_t (&)[4]>(packed[n / 2][n % 2 * 4]);
-      shared.score_tiles.d_scores.load_left(left, first_row, 0, 2 * n);
-    }
-    JSA_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      start_add_a_b<T>(d_query, packed[half], shared.key[half], group * kValueSize / 2);
-      start_add_a_b<T>(d_tail, packed[half], shared.key[half], kValueSize + group * kTailColumns);
-    }
-    wait_for_products<0>();
-    fence_registers(d_query), fence_registers(d_tail), fence_registers(packed[0]),
-        fence_registers(packed[1]);
-    __syncthreads();
-    if (more) load_ahead();
-    scatter<T, kThreads / 32>(p, owned, scale, shared.score_tiles, shared.query, shared.d_out,
-                              tokens);
-    wait_for_own_copies();
-    __syncthreads();
   }
 
   if (Program::kOnlyMeasures) return;

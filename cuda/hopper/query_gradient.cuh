@@ -57,79 +57,131 @@ JSA_DEVICE void produce_queries(Operand<> query, Operand<> d_out, Storage<C>& sh
 }
 
 template <typename C>
-JSA_DEVICE void consume(const BackwardParams& p, const Tables& tables, const Workspace& workspace,
-                        Storage<C>& shared, int consumer_warp) {
+class Consumer {
   using T = typename C::T;
-  StepQueue::State step_cursor;
-  Cursor<1> query_cursor;
-  Cursor<C::kStages> key_cursor, value_cursor;
-  float d_query[C::kHeadSize / 2];
-  clear(d_query);
-  for (uint32_t flags; !((flags = shared.steps.wait(step_cursor)) & kEnd);
-       shared.steps.pop(step_cursor)) {
-    const PostedStep& step = shared.steps[step_cursor];
-    const Origin at{step.batch, step.head, step.own_start + 16 * consumer_warp, step.start};
-    KeptEntries<C::kStepKeys> kept;
-    load_kept<Axis::kQuery>(kept, p, step, flags, at, step.mask.plan_bits);
-    const StepScores<T, Axis::kQuery, C::kStepKeys> program(
-        {p, tables, step.scores(p, tables), at});
-    if (flags & kMasked) program.narrow(kept);
-    // A staged table takes dP's registers, so that product starts only after the logits are made.
-    StagedTable<Axis::kQuery, C::kStepKeys> staged;
-    constexpr bool kStagesTable = decltype(staged)::kIsUsed && Program::kIsAdditive;
-    if (kStagesTable) staged.start_loads(tables, step.scores(p, tables), at);
-    const int64_t row = workspace_row(p, at.batch, at.head, at.own);
-    const float* const shift = static_cast<float*>(workspace.shift) + row;
-    const float* const delta = static_cast<float*>(workspace.delta) + row;
-    const QueryValues<Axis::kQuery, float, C::kStepKeys / 2> shifts(shift), deltas(delta);
+  using Values = QueryValues<Axis::kQuery, float, C::kStepKeys / 2>;
+  using Staged = StagedTable<Axis::kQuery, C::kStepKeys>;
+  static constexpr bool kStagesTable = Staged::kIsUsed && Program::kIsAdditive;
 
-    float weights[C::kStepKeys / 2], d_scores[C::kStepKeys / 2];
-    const int first_row = consumer_warp / 4 * 64;
-    const auto start_d_weights = [&] {
-      shared.value_ring.wait(value_cursor);
-      if (!Program::kIgnoresValues)
-        start_a_bt<T>(d_scores, shared.d_out, first_row, shared.value[value_cursor.stage()]);
-    };
-    if (flags & kFirst) shared.query_ring.wait(query_cursor);
-    shared.key_ring.wait(key_cursor);
-    start_a_bt<T>(weights, shared.query, first_row, shared.key[key_cursor.stage()]);
-    if (!kStagesTable) start_d_weights();
-    const auto* const large = large_rows<Axis::kQuery, C::kStepKeys / 2>(shift, workspace, row);
-    if (kStagesTable) staged.rearrange(shared.staging[consumer_warp]);
-    wait_for_products<kStagesTable || Program::kIgnoresValues ? 0 : 1>();
-    fence_registers(weights);
-    if (Program::kOnlyMeasures) shared.key_ring.release(key_cursor);
-    if constexpr (Program::kIsAdditive) {
-      const float unit = program.to_logits(weights, staged);
-      if (kStagesTable) fence_registers(weights), start_d_weights();
-      program.to_weights(weights, unit, kept, flags & kPartial, shifts, large);
-      fence_registers(weights);
-    }
-    wait_for_products<0>();
-    if (!Program::kIgnoresValues) fence_registers(d_scores);
-    shared.value_ring.release(value_cursor);
-    if (flags & kLast) shared.query_ring.release(query_cursor);
-    if constexpr (Program::kIsAdditive) {
-      program.to_gradient(p, weights, d_scores, deltas, /*adds=*/true);
-    } else {
-      program.pull_back(p, weights, d_scores, kept, flags & kPartial, shift, delta, large,
-                        /*adds=*/true);
-    }
-    if (Program::kOnlyMeasures) continue;
-    uint32_t packed[C::kStepKeys / 4];
-    pack<T>(packed, d_scores);
-    start_add_a_b<T>(d_query, packed, shared.key[key_cursor.stage()]);
-    wait_for_products<0>();
-    fence_registers(d_query);
-    fence_registers(packed);
-    shared.key_ring.release(key_cursor);
-    if (flags & kLast) {
-      store_fragment<T>(d_query, {program.scale(), program.scale()}, shared.staging[consumer_warp],
-                        p.d_query, at.batch, at.own, at.head);
-      clear(d_query);
+  // What a work item's steps share. A warp scheduler has only two consumer warps, so each
+  // instruction or load in a step shows in the time.
+  struct Item {
+    Origin at;
+    HeadScores<float> head;
+    const float *shift, *delta;
+    Values shifts, deltas;
+    const Statistics<float>* large;
+  };
+
+ public:
+  JSA_DEVICE Consumer(const BackwardParams& p, const Tables& tables, Storage<C>& shared,
+                      int consumer_warp)
+      : p_(p), tables_(tables), shared_(shared), warp_(consumer_warp) {}
+
+  JSA_DEVICE void run(const Workspace& workspace) {
+    for (wait_for_step(); !(flags_ & kEnd);) {
+      const PostedStep& first = shared_.steps[step_cursor_];
+      const Origin at{first.batch, first.head, first.own_start + 16 * warp_, 0};
+      const int64_t row = workspace_row(p_, at.batch, at.head, at.own);
+      const float* const shift = static_cast<float*>(workspace.shift) + row;
+      const float* const delta = static_cast<float*>(workspace.delta) + row;
+      const Item item{at,
+                      first.scores(p_, tables_),
+                      shift,
+                      delta,
+                      Values(shift),
+                      Values(delta),
+                      large_rows<Axis::kQuery, C::kStepKeys / 2>(shift, workspace, row)};
+      clear(d_query_);
+      row_sums_ = {};
+      shared_.query_ring.wait(query_cursor_);
+      do {
+        step(item);
+      } while (!(flags_ & (kFirst | kEnd)));
+      if (Program::kOnlyMeasures) continue;
+      store_fragment<T>(d_query_, {item.head.scale, item.head.scale}, shared_.staging[warp_],
+                        p_.d_query, at.batch, at.own, at.head);
     }
   }
-}
+
+ private:
+  JSA_DEVICE void step(const Item& item) {
+    const uint32_t flags = flags_;
+    const PostedStep& step = shared_.steps[step_cursor_];
+    const Origin at{item.at.batch, item.at.head, item.at.own, step.start};
+    KeptEntries<C::kStepKeys> kept;
+    if (flags & kPartial) load_kept<Axis::kQuery>(kept, p_, step, flags, at, step.mask.plan_bits);
+    const StepScores<T, Axis::kQuery, C::kStepKeys> program({p_, tables_, item.head, at});
+    if (flags & kMasked) program.narrow(kept);
+    shared_.steps.pop(step_cursor_);
+
+    float weights[C::kStepKeys / 2], d_scores[C::kStepKeys / 2];
+    const int first_row = warp_ / 4 * 64;
+    const auto start_d_weights = [&] {
+      if (Program::kIgnoresValues) return;
+      shared_.value_ring.wait(value_cursor_);
+      start_a_bt<T>(d_scores, shared_.d_out, first_row, shared_.value[value_cursor_.stage()]);
+    };
+    shared_.key_ring.wait(key_cursor_);
+    start_a_bt<T>(weights, shared_.query, first_row, shared_.key[key_cursor_.stage()]);
+    // A staged table takes dP's registers, so that product starts only after the logits are made.
+    if (!kStagesTable) start_d_weights();
+    if (kStagesTable) staged_.rearrange(shared_.staging[warp_]);
+    wait_for_products<kStagesTable || Program::kIgnoresValues ? 0 : 1>();
+    fence_registers(weights);
+    if (Program::kOnlyMeasures) shared_.key_ring.release(key_cursor_);
+    if constexpr (Program::kIsAdditive) {
+      const float unit = program.to_logits(weights, staged_);
+      if (kStagesTable) fence_registers(weights), start_d_weights();
+      if (Program::kOnlyMeasures) wait_for_step();
+      program.to_weights(weights, unit, kept, flags & kPartial, item.shifts, item.large);
+      fence_registers(weights);
+    }
+    if (!Program::kIgnoresValues) {
+      wait_for_products<0>();
+      fence_registers(d_scores);
+      shared_.value_ring.release(value_cursor_);
+    }
+    if (flags & kLast) shared_.query_ring.release(query_cursor_);
+    if constexpr (Program::kIsAdditive) {
+      row_sums_.is_last = flags & kLast;
+      program.to_gradient(p_, weights, d_scores, item.deltas, /*adds=*/true, &row_sums_);
+    } else {
+      program.pull_back(p_, weights, d_scores, kept, flags & kPartial, item.shift, item.delta,
+                        item.large, /*adds=*/true);
+    }
+    if (Program::kOnlyMeasures) {
+      if (!Program::kIsAdditive) wait_for_step();
+      return;
+    }
+    uint32_t packed[C::kStepKeys / 4];
+    pack<T>(packed, d_scores);
+    start_add_a_b<T>(d_query_, packed, shared_.key[key_cursor_.stage()]);
+    wait_for_step();
+    wait_for_products<0>();
+    fence_registers(d_query_);
+    fence_registers(packed);
+    shared_.key_ring.release(key_cursor_);
+  }
+
+  JSA_DEVICE void wait_for_step() {
+    flags_ = shared_.steps.wait(step_cursor_);
+    if (kStagesTable) staged_.start_loads(p_, tables_, shared_.steps[step_cursor_], 16 * warp_);
+  }
+
+  const BackwardParams& p_;
+  const Tables& tables_;
+  Storage<C>& shared_;
+  const int warp_;
+
+  StepQueue::State step_cursor_;
+  Cursor<1> query_cursor_;
+  Cursor<C::kStages> key_cursor_, value_cursor_;
+  uint32_t flags_;
+  Staged staged_;
+  RowSums<float> row_sums_;
+  float d_query_[C::kHeadSize / 2];
+};
 
 template <typename C>
 __global__ void __launch_bounds__(kThreads, 1)
@@ -149,11 +201,14 @@ __global__ void __launch_bounds__(kThreads, 1)
           produce_queries({p.query, maps.query}, {p.d_out, maps.d_out}, shared);
         } else if (producer == 2) {
           produce_by_key(p, {p.key, maps.key}, shared.steps, shared.key, shared.key_ring, &tables);
+        } else if (Program::kIgnoresValues) {
+          shared.steps.for_each([](const PostedStep&) {});
         } else {
           produce_by_key(p, {p.value, maps.value}, shared.steps, shared.value, shared.value_ring);
         }
       },
-      [&](int consumer_warp) JSA_INLINED { consume(p, tables, workspace, shared, consumer_warp); });
+      [&](int consumer_warp)
+          JSA_INLINED { Consumer<C>(p, tables, shared, consumer_warp).run(workspace); });
 }
 
 }  // namespace jsa::cuda::hopper::query_pass

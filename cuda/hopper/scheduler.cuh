@@ -16,7 +16,7 @@ enum StepFlag : uint32_t {
   kNoTiles = 8,    // the dummy step of an item with no tiles; it starts past the last place
   kMasked = 16,    // run-time masking drops pairs, beyond the plan's bit mask
   kLarge = 32,     // backward: its queries may have a large row; see saved_softmax.cuh
-  kExcludes = 64,  // by query: key_mask excludes some keys of its tile
+  kExcludes = 64,  // key_mask excludes some keys of its tile
   kEnd = 128,      // no step: the block's work is over
 };
 
@@ -42,9 +42,9 @@ struct PostedStep : Step {
 
   // Copies the tile's key_mask into the step, so that consumers do not wait on global memory for
   // it. Clears `by_pair` if no other masking array applies. Returns the flags to add.
-  JSA_DEVICE uint32_t post_key_mask(const Masking& masking) {
-    const auto words = *reinterpret_cast<const Words<kWordsPerRow>*>(key_mask_bits(masking, batch) +
-                                                                     start / kTile * kWordsPerRow);
+  JSA_DEVICE uint32_t post_key_mask(const Masking& masking, int first_key) {
+    const auto words = *reinterpret_cast<const Words<kWordsPerRow>*>(
+        key_mask_bits(masking, batch) + first_key / kTile * kWordsPerRow);
     memcpy(key_mask, &words, sizeof(words));
     mask.by_pair =
         masking.num_matrices || masking.ranges || masking.query_ids || masking.by_program;
@@ -71,7 +71,9 @@ JSA_DEVICE void load_kept(KeptEntries<kColumns>& kept, const Problem& p, const P
   } else if ((flags & kPartial) && (!(flags & kExcludes) || step.mask.plan_bits)) {
     kept.load_plan_bits(plan_bits, at.own, at.streamed);
   }
-  if (flags & kExcludes) kept.keep_columns(step.key_mask + at.streamed % kTile / 32);
+  if (!(flags & kExcludes)) return;
+  if (kOwn == Axis::kQuery) kept.keep_columns(step.key_mask + at.streamed % kTile / 32);
+  if (kOwn == Axis::kKey) kept.keep_rows(step.key_mask[at.own % kTile / 32] >> at.own % 32);
 }
 
 class StepQueue {
@@ -125,8 +127,9 @@ class StepQueue {
                         ? previous->scores(p, tables)
                         : HeadScores<float>::of(p, tables, item.batch, step.head));
         }
-        if (kOwn == Axis::kQuery && step.mask.by_pair && p.masking.key_mask)
-          flags |= slot.post_key_mask(p.masking);
+        if (step.mask.by_pair && p.masking.key_mask)
+          flags |=
+              slot.post_key_mask(p.masking, kOwn == Axis::kQuery ? step.start : item.own_start);
         if (slot.mask.partial()) flags |= kPartial;
         if (slot.mask.masked()) flags |= kMasked;
         if (!(flags & kNoTiles) && !walk.next(step)) flags |= kLast;

@@ -54,8 +54,14 @@ class StagedTable {
   static constexpr bool kIsUsed =
       Program::kPairTable >= 0 && sizeof(typename Program::PairType) == 2 && kColumns % 64 == 0;
 
-  JSA_DEVICE void start_loads(const Tables& tables, const HeadScores<float>& head, Origin at) {
+  // For the fragment from `own_row` of the step's owned tokens on. Call it during the step before.
+  JSA_DEVICE void start_loads(const Problem& p, const Tables& tables, const PostedStep& step,
+                              int own_row) {
     if constexpr (kIsUsed) {
+      memset(words_, 0, sizeof(words_));  // or the old words would hold registers until here
+      if (step.flags & kEnd) return;
+      const HeadScores<float> head = step.scores(p, tables);
+      const Origin at{step.batch, step.head, step.own_start + own_row, step.start};
       const Table& table = tables.table[Program::kPairTable];
       const uint16_t* const start =
           Pair{tables, head.matrices}.start<uint16_t>(Program::kPairTable);

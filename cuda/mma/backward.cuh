@@ -25,8 +25,8 @@ struct Config {
     SharedTile<kRows, kHeadSize> of_scores, of_d_weights;
 
     JSA_DEVICE void start_load(const Factors& factors, int batch, int first_token) {
-      of_scores.start_load(factors.of_scores, batch, first_token, factors.head);
-      of_d_weights.start_load(factors.of_d_weights, batch, first_token, factors.head);
+      mma::start_load(of_scores, factors.of_scores, batch, first_token, factors.head);
+      mma::start_load(of_d_weights, factors.of_d_weights, batch, first_token, factors.head);
     }
   };
 

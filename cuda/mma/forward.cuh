@@ -33,16 +33,15 @@ __global__ void __launch_bounds__(kThreads)
   const int head = item.first_head, key_head = p.key_head(head);
   const int own_row = 16 * C::kFragments * warp();
   const auto head_scores = HeadScores<float>::of(p, tables, item.batch, head);
-  shared.query.start_load(p.query, item.batch, item.own_start, head);
+  start_load(shared.query, p.query, item.batch, item.own_start, head);
 
   OnlineSoftmax<T> softmax[C::kFragments];
   for (auto& each : softmax) each = OnlineSoftmax<T>(sink_of<float>(p, item.batch, head));
   float out[C::kFragments][C::kHeadSize / 2] = {};
   const auto load = [&](const Step& step, int stage) {
-    shared.key[stage].start_load(p.key, item.batch, step.start, key_head);
-    shared.value[stage].start_load(
-        p.value, item.batch, step.start, key_head,
-        step.mask.by_pair ? key_mask_bits(p.masking, item.batch) : nullptr);
+    start_load(shared.key[stage], p.key, item.batch, step.start, key_head);
+    start_load(shared.value[stage], p.value, item.batch, step.start, key_head,
+               step.mask.by_pair ? key_mask_bits(p.masking, item.batch) : nullptr);
   };
   const auto compute = [&](const Step& step, int stage) {
     const auto origin = [&](int f) {

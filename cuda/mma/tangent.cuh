@@ -30,14 +30,14 @@ __global__ void __launch_bounds__(kThreads)
   const WorkItem item = schedule.item(p, p.by_query, blockIdx.x);
   const int head = item.first_head, own_row = 16 * warp();
   const auto head_scores = HeadScores<float>::of(p, tables, item.batch, head);
-  shared.query.start_load(p.query, item.batch, item.own_start, head);
-  shared.d_query.start_load(p.along.query, item.batch, item.own_start, head);
+  start_load(shared.query, p.query, item.batch, item.own_start, head);
+  start_load(shared.d_query, p.along.query, item.batch, item.own_start, head);
 
   Origin at{item.batch, head, item.own_start + own_row, 0};
   const auto load = [&](const Tensor& tensor, const Tensor& tangent) {
     __syncthreads();
-    shared.streamed.start_load(tensor, item.batch, at.streamed, p.key_head(head));
-    shared.d_streamed.start_load(tangent, item.batch, at.streamed, p.key_head(head));
+    start_load(shared.streamed, tensor, item.batch, at.streamed, p.key_head(head));
+    start_load(shared.d_streamed, tangent, item.batch, at.streamed, p.key_head(head));
   };
   TangentSums<T, C::kHeadSize> sums;
   sums.begin(p, at);

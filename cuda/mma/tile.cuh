@@ -36,36 +36,36 @@ struct alignas(128) SharedTile {
     load_matrices<false>(left,
                          address(first_row + 16 * fragment + lane() % 16, vector + lane() / 16));
   }
-
-  // Starts to copy rows of one head. What lies past the tensor's width, has no token or is excluded
-  // by `key_mask` becomes zero.
-  JSA_DEVICE void start_load(const Tensor& tensor, int batch, int first_place, int head,
-                             const uint32_t* key_mask = nullptr) {
-    constexpr int kApart = kThreads / kVectors;
-    const int own_row = threadIdx.x / kVectors, vector = threadIdx.x % kVectors;
-    const uint16_t* const start = tensor.row<uint16_t>(batch, 0, head) + 8 * vector;
-    int tokens[kRows / kApart];
-    JSA_UNROLL
-    for (int down = 0; down < kRows; down += kApart)
-      tokens[down / kApart] = first_place + own_row + down;
-    if (tensor.addresses) {
-      JSA_UNROLL
-      for (int& token : tokens) token = tensor.address(batch, token);
-    }
-    JSA_UNROLL
-    for (int down = 0; down < kRows; down += kApart) {
-      const unsigned token = tokens[down / kApart];
-      const bool inside = token < static_cast<unsigned>(tensor.tokens) &&
-                          8 * vector < tensor.width &&
-                          !is_excluded(key_mask, first_place + own_row + down);
-      const void* source = inside ? at_token(start, tensor, token) : tensor.data;
-      asm volatile(
-          "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address(own_row + down, vector)),
-          "l"(source), "r"(inside ? 16 : 0)
-          : "memory");
-    }
-  }
 };
+
+// Starts to copy rows of one head. What lies past the tensor's width, has no token or is excluded
+// by `key_mask` becomes zero.
+template <typename Tile>
+JSA_DEVICE void start_load(Tile& tile, const Tensor& tensor, int batch, int first_place, int head,
+                           const uint32_t* key_mask = nullptr) {
+  constexpr int kRows = Tile::kRows, kVectors = Tile::kColumns / 8, kApart = kThreads / kVectors;
+  const int own_row = threadIdx.x / kVectors, vector = threadIdx.x % kVectors;
+  const uint16_t* const start = tensor.row<uint16_t>(batch, 0, head) + 8 * vector;
+  int tokens[kRows / kApart];
+  JSA_UNROLL
+  for (int down = 0; down < kRows; down += kApart)
+    tokens[down / kApart] = first_place + own_row + down;
+  if (tensor.addresses) {
+    JSA_UNROLL
+    for (int& token : tokens) token = tensor.address(batch, token);
+  }
+  JSA_UNROLL
+  for (int down = 0; down < kRows; down += kApart) {
+    const unsigned token = tokens[down / kApart];
+    const bool inside = token < static_cast<unsigned>(tensor.tokens) && 8 * vector < tensor.width &&
+                        !is_excluded(key_mask, first_place + own_row + down);
+    const void* source = inside ? at_token(start, tensor, token) : tensor.data;
+    asm volatile(
+        "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(tile.address(own_row + down, vector)),
+        "l"(source), "r"(inside ? 16 : 0)
+        : "memory");
+  }
+}
 
 JSA_DEVICE void wait_for_loads() {
   asm volatile("cp.async.wait_all;" ::: "memory");
@@ -150,7 +150,7 @@ template <typename Storage>
 JSA_DEVICE Storage& shared_storage() {
   static_assert(sizeof(Storage) <= kMaxSharedBytes);
   static_assert(sizeof(Storage) >= kWarps * kStoreStagingBytes);
-  extern __shared__ __align__(128) char shared_bytes[];
+  extern __shared__ __align__(1024) char shared_bytes[];
   return *reinterpret_cast<Storage*>(shared_bytes);
 }
 

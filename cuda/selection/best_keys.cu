@@ -93,21 +93,21 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-cudaError_t select_keys(const SelectionParams& p, const Launch& launch, void* scratch,
-                        size_t scratch_bytes) {
+cudaError_t select_keys(const SelectionParams& p, Ranker* rank, const Launch& launch) {
+  void* const scratch = launch.scratch.data;
   const int height = lesser(p.query.tokens, most_height(p.dtype));
   const int tiles_per_head = ceil_div(p.query.tokens, height);
   const int64_t tiles = int64_t{p.batch} * p.key.heads * tiles_per_head;
   const int64_t tile_bytes = height * greater(element_bytes(p.dtype), 4);
   const int64_t numbers = int64_t{p.key.tokens} + 2 * (p.query.heads / p.key.heads);
-  const int at_once = lesser<int64_t>(scratch_bytes / (tile_bytes * numbers), 65535);
+  const int at_once = lesser<int64_t>(launch.scratch.bytes / (tile_bytes * numbers), 65535);
   if (at_once == 0 || tiles > INT32_MAX - at_once) return cudaErrorInvalidValue;
   void* const softmax = static_cast<char*>(scratch) + at_once * tile_bytes * p.key.tokens;
   for (int first = 0; first < tiles; first += at_once) {
     const int count = lesser<int>(at_once, tiles - first);
     const Chunk chunk{first,   count,  height, Divisor(tiles_per_head), Divisor(p.key.heads),
                       scratch, softmax};
-    JSA_RETURN_IF_ERROR(rank_keys(p, chunk, launch));
+    JSA_RETURN_IF_ERROR(rank(p, chunk, launch));
     const auto& kernel = p.dtype == DType::kFloat64 ? kListed<best_keys_kernel<uint64_t>>
                                                     : kListed<best_keys_kernel<uint32_t>>;
     JSA_RETURN_IF_ERROR(start_kernel(kernel, dim3(height, count), kThreads, 0, launch, p, chunk));

@@ -48,6 +48,4 @@ struct Chunk {
 
 constexpr int most_height(DType dtype) { return dtype == DType::kFloat64 ? 32 : 64; }
 
-cudaError_t rank_keys(const SelectionParams& p, const Chunk& chunk, const Launch& launch);
-
 }  // namespace jsa::cuda::selection

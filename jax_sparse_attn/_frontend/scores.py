@@ -117,7 +117,7 @@ class Scoring:
             logit = op("add", logit, tables.load(given.sparse_bias, ZERO, PLACE))
         if given.slopes is not None:
             i = QUERY if near is None else op("add", QUERY, tables.load(near))
-            distance = convert(op("abs", op("sub", i, KEY)), logit.dtype)
+            distance = op("abs", convert(op("sub", i, KEY), logit.dtype))
             if beyond is not None:
                 distance = op("add", distance, tables.load(beyond))
             logit = op("sub", logit, op("mul", tables.load(given.slopes), distance))

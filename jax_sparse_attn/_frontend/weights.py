@@ -25,7 +25,7 @@ from .._patterns.union import PatternUnion, sides_of
 from .._primitives.attention import backward, forward
 from .._primitives.explicit_mesh import split_like, vary_together
 from .._scores.hoisting import Tables
-from .._scores.nodes import HEAD, KEY, PLACE, QUERY, ZERO, CustomRule, argument, node, op
+from .._scores.nodes import HEAD, KEY, PLACE, QUERY, ZERO, CustomRule, Node, argument, node, op
 from .._scores.program import Program
 from ..masks import Mask
 from .arguments import checked_flag
@@ -144,20 +144,28 @@ def _probed(layout: _Layout, program: Program, tables: Tables) -> Program:
         (rows, columns), row, column = (1, math.prod(layout.shape)), ZERO, PLACE
     else:
         rows, columns = layout.shape
-        row, column = (
-            token if side == 1 else ZERO if count == 1 else op("div", token, side)
-            for token, side, count in zip((QUERY, KEY), layout.pool, layout.shape, strict=True)
-        )
+        row, column = map(_pooled, (QUERY, KEY), layout.pool, layout.shape)
     # A table has a matrix for each head or one for all, so groups of heads take rows of their own.
     if layout.heads < heads and layout.heads > 1:
         row = op("add", op("mul", op("div", HEAD, heads // layout.heads), rows), row)
         rows *= layout.heads
-    row, column = (x if x is PLACE else tables.hoist(x, (), None) for x in (row, column))
+    # Dividing for each pair would be slow.
+    row, column = (
+        tables.hoist(x, (), None) if x.name in ("add", "div", "mul") else x for x in (row, column)
+    )
     zeros = jnp.zeros((*batch, heads if layout.heads == heads else 1, rows, columns), dtype)
     logit, _, d_logit, d_zero = (argument(n, dtype) for n in range(4))
     plus_zero = CustomRule(logit, op("add", d_logit, d_zero))
     operands = program.logit, tables.load(zeros, row, column)
     return replace(program, logit=node("custom_jvp", dtype, operands, plus_zero))
+
+
+def _pooled(token: Node, side: int, count: int) -> Node:
+    if side == 1 or count == 1:
+        return token if side == 1 else ZERO
+    if side.bit_count() == 1:  # From a shift, CUDA kernels know which pairs share an entry.
+        return op("shift_right_arithmetic", token, side.bit_length() - 1)
+    return op("div", token, side)
 
 
 def _statistics(

@@ -127,6 +127,11 @@ def _simplified(name: str, dtype: np.dtype[Any], args: tuple[Node, ...]) -> Node
             return literal(values[0], dtype)
     if name == "select" and values[0] is not None:
         return args[1 if values[0] else 2]
+    if name == "convert" and dtype.kind == "f" and args[0].name == "abs":
+        # A float's absolute value costs no instruction. Only -2**31 would differ.
+        (signed,) = args[0].args
+        if signed.name == "sub" and set(signed.args) == {QUERY, KEY}:
+            return op("abs", convert(signed, dtype))
     if name == "div" and "score" in args[0].depends and _has_reciprocal(values[1]):
         return op("mul", args[0], 1 / values[1])
     neutral = {"add": 0, "sub": 0, "mul": 1}.get(name)

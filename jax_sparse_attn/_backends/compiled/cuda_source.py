@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..._scores.elementwise import wide
-from ..._scores.nodes import INT, Node, node, ordered
+from ..._scores.nodes import INT, KEY, QUERY, ZERO, Node, node, ordered
 from .kernel_names import CUDA_FLOATS
 from .program_code import SUMS, Code
 
@@ -15,8 +15,9 @@ _LEAVES = {"query": "at.query", "key": "at.key", "place": "at.place", "direction
 _OF_A_PRODUCT = "const Pair& at, Real product, Real scale"
 # Bounds a unit (see `_in_units`), since the softmax multiplies it by log2(e), and divides by it.
 _LARGEST_UNIT = 2.0**60
-# With more operations a program is kIsLong, and kernels keep no specialised copies of their steps.
-_LONGEST_COPIED = 24
+# With more operations for each pair, a program is kIsLong: kernels keep no specialised copies of
+# their steps.
+_LONGEST_COPIED = 20
 
 
 def program_source(code: Code, is_narrow: bool) -> str:
@@ -38,7 +39,8 @@ def program_source(code: Code, is_narrow: bool) -> str:
         "bool kReadsQuery": "query" in reads,
         "bool kReadsKey": "key" in reads,
         "bool kReadsPlace": "place" in reads,
-        "bool kIsLong": len(ordered([logit, derivative, *sums])) > _LONGEST_COPIED,
+        "bool kIsLong": sum(map(_is_by_pair, ordered([logit, derivative, *sums])))
+        > _LONGEST_COPIED,
         "bool kIgnoresValues": code.ignores_values,
         "bool kIsAdditive": not _is_changed(derivative)
         and all(x.args[2].depends <= {"direction"} and "score" not in x.depends for x in sums),
@@ -114,6 +116,9 @@ class _Writer:
                 return f"at.template load<{_TYPES[x.data[1]]}>({x.data[0]}, {', '.join(args)})"
             case "by_query" | "by_key":
                 return f"at.template {x.name}<{kind}>({x.data[0]})"
+            case "by_distance":
+                start = self._names[x.args[1].args[1]]
+                return f"at.template by_distance<{kind}>({x.data[0]}, {start})"
             case "by_pair":
                 return f"at.template by_pair<{_TYPES[x.data[1]]}>({x.data[0]})"
             case "convert":
@@ -128,7 +133,8 @@ class _Writer:
 
     def _fused(self, x: Node) -> str | None:
         signs = ("", "-" * (x.name == "sub"))
-        for side in (1, 0):
+        # The score's product comes first: the other term may be the same for several pairs.
+        for side in (0, 1) if "score" in x.args[0].depends else (1, 0):
             if factors := self._factors(x.args[side]):
                 other = signs[1 - side] + self._names[x.args[1 - side]]
                 return f"fma({signs[side]}{factors[0]}, {factors[1]}, {other})"
@@ -153,6 +159,10 @@ def _nodes_of(code: Code) -> list[Node]:
             data = np.int64(x.data).astype(f"i{dtype.itemsize}").tobytes()
         nodes.append(node(x.name, dtype, tuple(nodes[n] for n in x.args), data))
     return nodes
+
+
+def _is_by_pair(x: Node) -> bool:
+    return x.depends >= {"query", "key"} or bool(x.depends & {"score", "direction", "place"})
 
 
 def _is_changed(derivative: Node | None) -> bool:
@@ -183,8 +193,17 @@ def _literal(x: Node) -> str:
     return f"bit_cast<{_TYPES[str(x.dtype)]}>({bits})"
 
 
+def _is_by_block(index: Node, token: Node) -> bool:
+    """Whether aligned runs of 16 tokens have the same index."""
+    if index.name != "shift_right_arithmetic":
+        return index is ZERO
+    return index.args[0] is token and (index.args[1].value or 0) >= 4
+
+
 def _along(x: Node, code: Code) -> str:
     row, column, _ = x.args
+    if _is_by_block(row, QUERY) and _is_by_block(column, KEY) and column is not ZERO:
+        return "kBlock"
     depends = (row.depends | column.depends) - {"load"}
     if depends <= {"key"} or depends == {"query"}:
         return "kQuery" if "query" in depends else "kKey"

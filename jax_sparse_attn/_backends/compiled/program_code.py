@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ..._scores.elementwise import wide
-from ..._scores.nodes import BOOL, INT, KEY, QUERY, ZERO, Node, ordered
+from ..._scores.nodes import BOOL, INT, KEY, QUERY, ZERO, Node, op, ordered
 from ..._scores.program import Program
 from ...masks._boxes import TILE
 from ..extensions import cpu_module
@@ -22,6 +23,8 @@ TYPES = ("float32", "float64", "int32", "uint32", "int64", "uint64", "bfloat16",
 SUMS = ("sum", "exact_sum")
 # The tables' descriptors must fit in a kernel's arguments.
 _MOST_TABLES = 192
+# kDistanceMargin in common/program.h.
+_DISTANCE_MARGIN = 2 * TILE
 
 
 class Operation(NamedTuple):
@@ -32,7 +35,7 @@ class Operation(NamedTuple):
 
     @property
     def reads_table(self) -> bool:
-        return self.name in ("load", "by_query", "by_key", "by_pair", *SUMS)
+        return self.name in ("load", "by_query", "by_key", "by_distance", "by_pair", *SUMS)
 
 
 class Code(NamedTuple):
@@ -59,20 +62,14 @@ def encode(
     """The program's code, and the tables that it reads.
 
     With `pads_vectors`, those by query or by key fill whole tiles, so that no index needs a clamp.
-    With `pads_pairs`, the rows of those by pair can be loaded 16 bytes at a time.
+    With `pads_pairs`, the rows of those by pair can be loaded 16 bytes at a time, and a thread's
+    loads from those by distance need one clamp in all.
     """
     if program is None:
         return b"", []
     nodes = ordered(program.outputs)
     numbers: dict[Node | None, int] = {x: n for n, x in enumerate(nodes)}
-    special = {(QUERY, ZERO): "by_query", (ZERO, KEY): "by_key"} if pads_vectors else {}
-    kinds = {
-        x: "by_pair"
-        if pads_pairs and x.args == (QUERY, KEY) and x.dtype == np.float32
-        else special.get((x.args[0], x.args[1]), "load")
-        for x in nodes
-        if x.name == "load"
-    }
+    kinds = {x: _kind_of_load(x, pads_vectors, pads_pairs) for x in nodes if x.name == "load"}
     read = [*dict.fromkeys((x.data, kind) for x, kind in kinds.items())]
     operands = [_as_operand(tables[number], kind) for number, kind in read]
     if (count := len(read) + len(program.sums)) > _MOST_TABLES:
@@ -110,10 +107,25 @@ def _names() -> list[str]:
     return names.split()
 
 
+def _kind_of_load(x: Node, pads_vectors: bool, pads_pairs: bool) -> str:
+    row, column = x.args
+    if pads_pairs and (row, column) == (QUERY, KEY) and x.dtype == np.float32:
+        return "by_pair"
+    if pads_pairs and row is ZERO and column.name == "add":
+        distance, start = column.args
+        if distance is op("sub", QUERY, KEY) and start.depends <= {"load"}:
+            return "by_distance"
+    special = {(QUERY, ZERO): "by_query", (ZERO, KEY): "by_key"} if pads_vectors else {}
+    return special.get((row, column), "load")
+
+
 def _as_operand(table: jax.Array, kind: str) -> jax.Array:
     if kind == "load":
         return table
     if kind == "by_pair":
         return pad_to(table, ROW_MULTIPLE)
     wider = INT if table.dtype == BOOL else wide(table.dtype)
+    if kind == "by_distance":
+        margins = [(0, 0)] * (table.ndim - 1) + [(_DISTANCE_MARGIN,) * 2]
+        return jnp.pad(table.astype(wider), margins)
     return pad_to((table.mT if kind == "by_query" else table).astype(wider), TILE)
