@@ -114,22 +114,25 @@ class DSA(nn.Module):
         )
         q, latent, lse = jax.lax.stop_gradient((q, latent, lse))
         target = jsa.attention_weights(q, latent, pattern, lse=lse, sum_heads=True) / self.heads
-        scores = index_scores(index_q, index_k, weights, pattern)
-        guess = jnp.where(chosen >= 0, nn.log_softmax(scores, where=chosen >= 0), 0)
-        divergence = (jax.scipy.special.xlogy(target, target) - target * guess).sum(axis=-1)
-        return nn.DenseGeneral(x.shape[-1], axis=(-2, -1))(out), divergence.mean()
+        loss = indexer_loss(index_q, index_k, weights, chosen, target)
+        return nn.DenseGeneral(x.shape[-1], axis=(-2, -1))(out), loss
 
 
-def index_scores(
-    q: jax.Array, k: jax.Array, weights: jax.Array, pattern: jsa.TopKPattern
+def indexer_loss(
+    q: jax.Array, k: jax.Array, weights: jax.Array, chosen: jax.Array, target: jax.Array
 ) -> jax.Array:
-    """The scores that `select_keys` gave the chosen keys, with their gradient. A head at a time."""
+    """How far the softmax of the indexer's scores is from `target`, over the chosen keys."""
+    # A key's gradient is a sum over many queries, which 16 bits could not hold.
+    wide = k[:, :, 0].astype(jnp.float32)
 
     @jax.checkpoint
-    def of_head(own_q: jax.Array, own_weights: jax.Array) -> jax.Array:
-        products = jsa.sddmm(own_q[:, None], k.swapaxes(1, 2), pattern)
-        return (own_weights[:, None, :, None] * nn.relu(products)).astype(jnp.float32)
+    def of_query(own: tuple[jax.Array, ...]) -> jax.Array:
+        q, weights, chosen, target = own
+        keys = jnp.take_along_axis(wide, chosen[..., None], axis=1).astype(q.dtype)
+        products = nn.relu(jnp.einsum("bhd,bnd->bhn", q, keys))
+        scores = (weights[..., None] * products).sum(axis=1, dtype=jnp.float32)
+        guess = jnp.where(chosen >= 0, nn.log_softmax(scores, where=chosen >= 0), 0)
+        return (jax.scipy.special.xlogy(target, target) - target * guess).sum(axis=-1)
 
-    heads = jnp.moveaxis(q, 2, 0), jnp.moveaxis(weights, 2, 0)
-    zeros = jnp.zeros(pattern.coords()[0].shape)
-    return jax.lax.scan(lambda total, head: (total + of_head(*head), None), zeros, heads)[0]
+    by_query = tuple(x.swapaxes(0, 1) for x in (q, weights, chosen[:, 0], target[:, 0]))
+    return jax.lax.map(of_query, by_query, batch_size=1024).mean()
