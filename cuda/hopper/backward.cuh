@@ -171,7 +171,9 @@ class Consumer {
     const Origin at{step.batch, step.head, step.own_start + own_row(), step.start};
     KeptEntries<C::kStepQueries> kept;
     // Run-time masking goes before the products, while their registers are still free.
-    if (C::kMayMask) load_kept<Axis::kKey>(kept, p_, step, flags_ & kMasked, at, nullptr);
+    const uint32_t excludes = C::kMayMask ? flags_ & kExcludes : 0;
+    if (C::kMayMask && (flags_ & kMasked))
+      load_kept<Axis::kKey>(kept, p_, step, kMasked | excludes, at, nullptr);
     const StepScores<T, Axis::kKey, C::kStepQueries> program(
         {p_, tables_, step.scores(p_, tables_), at});
     if (flags_ & kMasked) program.narrow(kept);
@@ -188,7 +190,7 @@ class Consumer {
     if ((flags_ & (kPartial | kMasked)) == kPartial) {
       const uint32_t* const bits = step.mask.plan_bits;
       __builtin_assume(__isGlobal(bits));
-      load_kept<Axis::kKey>(kept, p_, step, kPartial | (C::kMayMask ? flags_ & kExcludes : 0),
+      load_kept<Axis::kKey>(kept, p_, step, kPartial | excludes,
                             {0, 0, own_row() + step.own_start, step.start}, bits);
     }
     if (kStagesTable) {
