@@ -288,7 +288,8 @@ class Oracle:
         highest = gaps + SPREAD * ~tied * np.sqrt(noise**2 + at(noise, best) ** 2)
         rise = (counts * np.exp(np.minimum(highest, 50)) / sums - weights) / SPREAD
         lean = self._lean_of_sums(gaps[..., :-1])
-        self.gap_noise = unit * np.nan_to_num(abs(gaps[..., :-1].max(-1, keepdims=True)), posinf=0)
+        nearest = gaps[..., :-1].max(axis=-1, keepdims=True, initial=-np.inf)
+        self.gap_noise = unit * np.where(nearest > -750, -nearest, 0)  # Lower keys weigh nothing.
         # Shared by all weights of a row, so it never averages out.
         self.common_noise = 8 * unit + lean.max(axis=-2, keepdims=True, initial=0)
         own = unit * (

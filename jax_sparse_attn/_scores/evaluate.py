@@ -20,7 +20,9 @@ def apply(x: Node, *args: Any) -> jax.Array:
     if x.name == "bitcast":
         return jax.lax.bitcast_convert_type(operands[0], x.dtype)
     if x.name in ("bfloat16", "float16"):
-        return operands[0].astype(x.name).astype(x.dtype)
+        # On a GPU, XLA would cancel the two casts and skip the rounding.
+        rounded: jax.Array = jax.lax.optimization_barrier(operands[0].astype(x.name))
+        return rounded.astype(x.dtype)
     function = _with_rule(x.data) if x.name == "custom_jvp" else _function(x.name)
     result: jax.Array = function(*operands)
     return result
