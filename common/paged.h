@@ -28,6 +28,9 @@ struct PagedParams : Problem {
   // Otherwise it is a tile plan: `offsets`, `runs` and `bits`.
   int entry_width, listed_keys;
   Table lists, offsets, runs, bits;
+  // On a GPU, an item's keys may be split among several tasks, each with a partial result for every
+  // query. `tasks` has rows of (item, split), and `partials` where each query's results start.
+  Table tasks, partials;
 
   // Clamped, so that the item's queries exist and its keys have an entry in the page table.
   JSA_INLINE WorkItem item(int batch_index, int number) const {
@@ -40,13 +43,27 @@ struct PagedParams : Problem {
     return x;
   }
 
-  // The slot of a key below its sequence's length, or -1 if its page is evicted.
-  JSA_INLINE int slot(int batch_index, int sequence, int position) const {
-    const int page =
-        page_table.of<int32_t>(batch_index)[page_table.index(sequence, position / page_size)];
-    return page >= 0 && page < key.tokens / page_size
-               ? page * page_size.value() + position % page_size
-               : -1;
+  // The position must be below its sequence's length.
+  JSA_INLINE int page(int batch_index, int sequence, int position) const {
+    return page_table.of<int32_t>(batch_index)[page_table.index(sequence, position / page_size)];
+  }
+
+  // -1 if the page is evicted.
+  JSA_INLINE int slot(int page, int position) const {
+    const bool is_listed = page >= 0 && page < key.tokens / page_size;
+    return is_listed ? page * page_size.value() + position % page_size : -1;
+  }
+
+  // The position after the last key that one of the item's queries may keep.
+  JSA_INLINE int limit(const WorkItem& item) const {
+    return masking.is_causal ? lesser(item.length, item.position + item.count) : item.length;
+  }
+
+  // The first query's row in one of the plan's bit masks.
+  JSA_INLINE const uint32_t* bits_of(int batch_index, int head, const WorkItem& item,
+                                     int slot) const {
+    const int first_row = lesser(item.position % kTile, kTile - item.count);
+    return bits.of<uint32_t>(batch_index, head) + bits.index(slot, first_row * kWordsPerRow);
   }
 };
 

@@ -17,10 +17,9 @@ struct PagedKey {
 // Calls `visit(PagedKey)` for each key that is in a page, and that some query of the item keeps.
 template <typename Visit>
 void for_each_key(const PagedParams& p, int batch, int head, const WorkItem& item, Visit visit) {
-  const int limit =
-      p.masking.is_causal ? lesser(item.length, item.position + item.count) : item.length;
+  const int limit = p.limit(item);
   const auto offer = [&](int position, const uint32_t* bits) {
-    if (const int slot = p.slot(batch, item.sequence, position); slot >= 0)
+    if (const int slot = p.slot(p.page(batch, item.sequence, position), position); slot >= 0)
       visit(PagedKey{position, slot, bits});
   };
   if (p.entry_width) {
@@ -37,14 +36,11 @@ void for_each_key(const PagedParams& p, int batch, int head, const WorkItem& ite
   const int32_t* const offsets = p.offsets.of<int32_t>(batch, head);
   const int block_row = p.offsets.column(item.block_row),
             end = lesser(offsets[p.offsets.column(block_row + 1)], p.runs.rows);
-  const int first_row = lesser(item.position % kTile, kTile - item.count);
   for (int n = greater(offsets[block_row], 0); n < end; ++n) {
     const int32_t* const run = p.runs.of<int32_t>(batch, head) + p.runs.index(n, 0);
     const int64_t first = int64_t{greater(run[0], 0)} * kTile,
                   stop = lesser<int64_t>(first + int64_t{run[1]} * kTile, limit);
-    const uint32_t* const bits = run[2] < 0 ? nullptr
-                                            : p.bits.of<uint32_t>(batch, head) +
-                                                  p.bits.index(run[2], first_row * kWordsPerRow);
+    const uint32_t* const bits = run[2] < 0 ? nullptr : p.bits_of(batch, head, item, run[2]);
     uint32_t any[kWordsPerRow] = {}, all[kWordsPerRow] = {~0u, ~0u, ~0u, ~0u};
     for (int i = 0; bits && i < item.count * kWordsPerRow; ++i)
       any[i % kWordsPerRow] |= bits[i], all[i % kWordsPerRow] &= bits[i];

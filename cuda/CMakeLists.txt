@@ -13,7 +13,7 @@ endfunction()
 
 if("90a" IN_LIST JSA_CUDA_ARCHS)
   add_kernels(jsa_hopper 90a-real hopper/forward.cu hopper/backward.cu hopper/query_gradient.cu
-    hopper/tangent.cu hopper/gathered.cu hopper/latent.cu hopper/ranks.cu)
+    hopper/tangent.cu hopper/gathered.cu hopper/latent.cu hopper/ranks.cu hopper/paged.cu)
   target_compile_definitions(_cuda PRIVATE JSA_HAS_HOPPER_KERNELS)
 endif()
 
@@ -28,4 +28,5 @@ add_kernels(jsa_portable "${portable_archs}"
   mma/forward.cu mma/backward.cu general/forward.cu general/backward.cu
   rows/forward.cu rows/backward.cu rows/products.cu rows/softmax.cu rows/transpose.cu
   blocks/products.cu packed/product.cu packed/very_sparse.cu mma/tangent.cu gathered/mma_sync.cu
-  gathered/key_sums.cu gathered/merge_entries.cu selection/ranks.cu selection/best_keys.cu)
+  gathered/key_sums.cu gathered/merge_entries.cu gathered/paged.cu
+  selection/ranks.cu selection/best_keys.cu)

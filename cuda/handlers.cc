@@ -5,6 +5,7 @@
 #include "common/attention_call.h"
 #include "common/handlers.h"
 #include "common/packed_call.h"
+#include "common/paged_call.h"
 #include "common/selection_call.h"
 #include "common/step_call.h"
 #include "cuda/compiled.h"
@@ -45,18 +46,30 @@ ffi::Error describe_device(cuda::Launch& launch) {
   return ffi::Error::Success();
 }
 
+bool runs_hopper_kernels([[maybe_unused]] const cuda::Launch& launch) {
+#ifdef JSA_HAS_HOPPER_KERNELS
+  return launch.major == 9;
+#else
+  return false;
+#endif
+}
+
 // The route has an answer for Hopper, and one for any other GPU or a build without wgmma kernels.
 struct Route {
   std::string_view kernels, key_kernels;
   int head_size;
   std::string_view to_compile;
 
-  static Route of(const AttentionAttributes& a, [[maybe_unused]] const cuda::Launch& launch) {
-#ifdef JSA_HAS_HOPPER_KERNELS
-    if (launch.major == 9)
+  static Route of(const AttentionAttributes& a, const cuda::Launch& launch) {
+    if (runs_hopper_kernels(launch))
       return {a.hopper_kernels, a.hopper_key_kernels, a.hopper_head_size, a.hopper_to_compile};
-#endif
     return {a.kernels, a.key_kernels, a.head_size, a.to_compile};
+  }
+
+  static Route of(const PagedAttributes& a, const cuda::Launch& launch) {
+    if (runs_hopper_kernels(launch))
+      return {a.hopper_kernels, {}, a.head_size, a.hopper_to_compile};
+    return {a.kernels, {}, a.head_size, a.to_compile};
   }
 };
 
@@ -197,6 +210,17 @@ ffi::Error run_on_rows(Params& p, cuda::Launch launch, const Route& route, const
   }
 }
 
+// Checks the rows' widths, and looks up what NVRTC has compiled for the program, if there is one.
+ffi::Error find_kernels(cuda::Launch& launch, const Problem& p, std::string_view program,
+                        const Route& route) {
+  launch.head_size = route.head_size;
+  if (p.scores.program) {
+    launch.compiled = cuda::find_compiled(program, route.to_compile);
+    if (!launch.compiled) return refuse(route.to_compile);
+  }
+  return check_padding({p.query.width, p.value.width, p.value.pitch});
+}
+
 template <typename Params, auto kRun>
 ffi::Error attend(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                   AttentionAttributes attributes) {
@@ -204,14 +228,9 @@ ffi::Error attend(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Remaini
   cuda::Launch launch{stream};
   JSA_RETURN_IF_FAILED(describe_device(launch));
   const Route route = Route::of(attributes, launch);
-  launch.head_size = route.head_size;
   AttentionCall call(operands, results, attributes);
   JSA_RETURN_IF_FAILED(call.decode(p, /*on_gpu=*/true));
-  JSA_RETURN_IF_FAILED(check_padding({p.query.width, p.value.width, p.value.pitch}));
-  if (p.scores.program) {
-    launch.compiled = cuda::find_compiled(attributes.program, route.to_compile);
-    if (!launch.compiled) return refuse(route.to_compile);
-  }
+  JSA_RETURN_IF_FAILED(find_kernels(launch, p, attributes.program, route));
   for (const auto& sum : call.sums())
     JSA_RETURN_IF_FAILED(to_error(cudaMemsetAsync(sum.data, 0, sum.bytes, stream)));
   JSA_RETURN_IF_FAILED(kRun(p, launch, route, call, attributes));
@@ -221,6 +240,24 @@ ffi::Error attend(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Remaini
           to_error(cuda::finish_exact_sums({sum.data, sum.bytes}, p.dtype, launch)));
   }
   return ffi::Error::Success();
+}
+
+ffi::Error attend_to_pages(cudaStream_t stream, ffi::RemainingArgs operands,
+                           ffi::RemainingRets results, PagedAttributes attributes) {
+  PagedParams p{};
+  cuda::Launch launch{stream};
+  JSA_RETURN_IF_FAILED(describe_device(launch));
+  const Route route = Route::of(attributes, launch);
+  PagedCall call(operands, results, attributes.forms);
+  JSA_RETURN_IF_FAILED(call.decode(p, attributes, /*on_gpu=*/true));
+  JSA_RETURN_IF_FAILED(find_kernels(launch, p, attributes.program, route));
+  launch.scratch = scratch_of(call, 0);
+  if (is_wide(p, route)) return refuse(route.kernels);
+#ifdef JSA_HAS_HOPPER_KERNELS
+  if (route.kernels == "wgmma") return to_error(cuda::hopper::attend_to_pages(p, launch));
+#endif
+  if (route.kernels != "mma32") return refuse(route.kernels);
+  return to_error(cuda::gathered::attend_to_pages(p, launch));
 }
 
 template <StepKind kKind>
@@ -262,7 +299,7 @@ ffi::Error select_keys(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Re
   JSA_RETURN_IF_FAILED(describe_device(launch));
   launch.scratch = scratch_of(call, 0);
 #ifdef JSA_HAS_HOPPER_KERNELS
-  if (launch.major == 9 && attributes.kernels != "mma")
+  if (runs_hopper_kernels(launch) && attributes.kernels != "mma")
     return to_error(cuda::selection::select_keys(p, cuda::hopper::rank_keys, launch));
 #endif
   return to_error(cuda::selection::select_keys(p, cuda::selection::rank_keys, launch));
@@ -305,7 +342,8 @@ ffi::Error load_kernels(int32_t device) {
 
 template <typename Attributes, typename... Params>
 ffi::Error prepare(int32_t device, ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary given) {
-  if constexpr (std::is_same_v<Attributes, AttentionAttributes>) {
+  if constexpr (std::is_same_v<Attributes, AttentionAttributes> ||
+                std::is_same_v<Attributes, PagedAttributes>) {
     Attributes attributes{};
     JSA_RETURN_IF_FAILED(read_attributes(given, attributes));
     if (!attributes.to_compile.empty()) {
@@ -370,6 +408,7 @@ std::vector<Handler> handlers() {
           tile_handler<TangentParams>("tile_tangent"),
           row_handler<RowParams>("row_forward"),
           row_handler<RowBackwardParams, RowParams, cuda::ExactSums>("row_backward"),
+          handler<attend_to_pages, PagedAttributes, PagedParams, RowParams>("paged_forward"),
           handler<select_keys, SelectionAttributes, SelectionParams>("select_keys"),
           step_handler<StepKind::kSddmm>("sddmm"),
           step_handler<StepKind::kSpmm>("spmm"),

@@ -5,6 +5,7 @@
 
 namespace jsa {
 struct PackedParams;
+struct PagedParams;
 struct SelectionParams;
 }  // namespace jsa
 
@@ -24,6 +25,7 @@ namespace gathered {
 
 // A thread block owns `rows` rows, 16 or 32. In the backward passes, `p` is a RowBackwardParams.
 cudaError_t on_mma(Pass pass, int rows, const RowParams& p, const Launch& launch);
+cudaError_t attend_to_pages(const PagedParams& p, const Launch& launch);
 cudaError_t round_key_sums(const RowBackwardParams& p, const Launch& launch);
 
 namespace latent {
@@ -34,6 +36,7 @@ cudaError_t run(Pass pass, const RowParams& p, const Launch& launch);  // on Hop
 
 namespace hopper {
 cudaError_t gather(gathered::Pass pass, const RowParams& p, const Launch& launch);
+cudaError_t attend_to_pages(const PagedParams& p, const Launch& launch);
 cudaError_t tangent(const TangentParams& p, const Launch& launch);
 cudaError_t forward(const AttentionParams& p, const Launch& launch);
 cudaError_t backward(const BackwardParams& p, const Launch& launch);

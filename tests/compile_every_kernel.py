@@ -1,6 +1,6 @@
 """Has NVRTC compile every kind of kernel, and every operation. It is too slow for `make test`."""
 
-from functools import cache
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -50,6 +50,9 @@ def with_every_part():
         "one head's blocks",
     )
     requests = [x for name in routes for x in requests_on(name, keywords, np.ones(9, np.float32))]
+    pages = np.zeros((2, 4, 1, 64), jnp.bfloat16)
+    paged = partial(jsa.paged_attention, softcap=2.0, mask_mod=keywords(None)["mask_mod"])
+    requests += requests_of(paged, pages, pages, pages, np.zeros((2, 3), int), np.ones(2, int))
     return {x[1].partition(",")[0]: x for x in requests}
 
 
@@ -94,6 +97,11 @@ def test_every_operation():
     requests = [*map(of_random_program, range(random_programs.COUNT))]
     bias = np.zeros((ROUTES["tiles"][3]["T"], ROUTES["tiles"][3]["S"]), jnp.bfloat16)
     requests += [x for x in requests_on("tiles", lambda x: {"bias": x}, bias) if x[2] == 90]
+
+    def by_distance(x):
+        return {"score_mod": lambda s, b, h, i, j: s + x[i - j]}
+
+    requests += requests_on("tiles", by_distance, np.ones(9, np.float32), with_tangent=False)
     used = {x.name for program, *_ in requests for x in program_code.decode(program).operations}
     # Older JAX writes it with log.
     unreachable = set() if hasattr(jax.lax, "log2_p") else {"log2"}

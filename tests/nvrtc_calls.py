@@ -4,12 +4,16 @@ from unittest import mock
 
 import jax
 
-from jax_sparse_attn._backends.compiled import kernel_call
+from jax_sparse_attn._backends.compiled import kernel_call, paged_call
 
 
 def requests_of(function, *operands):
     """Each (program, kernel's name, compute capability) in the function's lowering for CUDA."""
-    with mock.patch.object(kernel_call, "custom_call", wraps=kernel_call.custom_call) as spy:
+    spy = mock.Mock(wraps=kernel_call.custom_call)
+    with (
+        mock.patch.object(kernel_call, "custom_call", spy),
+        mock.patch.object(paged_call, "custom_call", spy),
+    ):
         jax.jit(function).trace(*operands).lower(lowering_platforms=("cuda",))
     return [
         (call.kwargs["program"], name, capability)

@@ -26,6 +26,22 @@ def mask_mod(limits):
     return lambda b, h, i, j: (i + j + h) % 5 < limits[b]
 
 
+def in_16_bits(seed, **choices):
+    """What a GPU runs on tensor cores, with enough keys to be split."""
+    dice = Dice(seed, "in 16 bits")
+    defaults = {
+        "dtype": dice.one_of("bfloat16", "float16"),
+        "widths": dice.one_of((64, 64), (24, 72), (128, 128), (256, 136)),
+        "group": dice.one_of(1, 4, 5, 70),
+        "key_heads": dice.one_of(1, 2),
+        "sequences": 3,
+        "room": 900,
+        "queries": dice.one_of(1, 5, 40),
+        "transform": "jit",
+    }
+    return PagedProgram(seed, **defaults | choices)
+
+
 class PagedProgram:
     """What is compiled once. `choices` replace draws."""
 
@@ -157,6 +173,9 @@ class PagedProgram:
         )
 
     def compiled(self, backend):
+        on_gpu = backend is None and jax.config.jax_default_device.platform == "gpu"
+        self.on_tensor_cores = on_gpu and "16" in self.dtype and not np.any(np.mod(self.widths, 8))
+
         def run(x):
             if self.transform != "vmap":
                 return self.attend(backend, x)
@@ -273,12 +292,18 @@ class PagedProgram:
         """Beyond the rounding of the result, and that of the logits in the accumulators' dtype."""
         *expected, largest_logit, largest_value = self.expected(x)
         slack = 8 * float(jnp.finfo(results[1].dtype).eps) * largest_logit
+        rounded = 0
+        if self.on_tensor_cores:
+            # Weights, scaled values and a split's result are each rounded, and tanh is approximate.
+            rounded = 1.5 * float(jnp.finfo(self.dtype).eps) * largest_value
+            gain = abs(x["score_mod"]).max() if "score_mod" in self.names else 1
+            slack += 3 * 2.0**-11 * gain * ("softcap" in self.names)
         found = []
         for name, result, exact, size in zip(
             ("out", "lse"), results, expected, (largest_value, 1), strict=True
         ):
             kind = jnp.finfo(result.dtype)
-            atol = slack * size + float(kind.smallest_subnormal)
+            atol = slack * size + rounded * (name == "out") + float(kind.smallest_subnormal)
             if result.shape != exact.shape:
                 found.append(f"{name} has shape {result.shape}")
             elif (

@@ -94,10 +94,12 @@ def test_garbage_in_the_addresses_of_reordered_tokens(kernels):
     np.testing.assert_array_equal(run(whole)[0], before)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("kind", ["masks", "blocks"])
-def test_garbage_in_page_tables_and_lengths(backend, kind):
+def test_garbage_in_page_tables_and_lengths(backend, kind, dtype):
     """Then every key that is read is a real one, so results stay within the values' range."""
-    sizes = {"sequences": 7, "queries": 150, "room": 300, "is_ragged": True, "dtype": "float32"}
+    sizes = {"sequences": 7, "queries": 150, "room": 300, "is_ragged": True, "dtype": dtype}
+    sizes["widths"] = 16, 16
     program = PagedProgram(
         0, kind=kind, names=["score_mod"], stored=["int8"] * 2, transform="jit", **sizes
     )

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 from oracle import assert_near, coin_flips, make_inputs, normal
+from paged_calls import in_16_bits
 from test_steps import in_three_steps
 
 import jax_sparse_attn as jsa
@@ -256,6 +257,16 @@ def test_every_kernel_of_selected_keys(compiled, dtype, heads):
     expected = on_the_host(partial(layer, "xla"), *inputs)
     np.testing.assert_array_equal(chosen, expected[0])
     assert_near(results, expected[1:], "bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("kind", "stored", "size"), [("mask", None, 128), ("blocks", "float8_e4m3fn", 24)]
+)
+def test_every_kernel_of_pages(compiled, kind, stored, size):
+    sizes = {"widths": (size, size), "group": 4, "queries": 20, "is_ragged": True}
+    program = in_16_bits(kind, kind=kind, stored=[stored] * 2, names=["key_scale"], **sizes)
+    x = program.call(1)
+    assert not program.errors(x, program.compiled(None)(x))
 
 
 @pytest.mark.parametrize("name", ["gathered blocks, mma16", "rows, rows: a hub"])

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from oracle import assert_near, normal
-from paged_calls import KEYWORDS, PagedProgram
+from paged_calls import KEYWORDS, PagedProgram, in_16_bits
 
 import jax_sparse_attn as jsa
 from jax_sparse_attn import masks
 from jax_sparse_attn._backends.paged_operands import PagedOptions, Queries
-from jax_sparse_attn._backends.paged_schedule import work_items
+from jax_sparse_attn._backends.paged_schedule import most_extra_tasks, split_keys, work_items
 from jax_sparse_attn._frontend.paged import _locate
 
 
@@ -34,6 +34,25 @@ def small(B=3, T=2, N=4, K=2, D=8):
 def test_every_pattern(backend, kind, is_ragged):
     assert_right(
         backend, PagedProgram((kind, is_ragged), kind=kind, is_ragged=is_ragged, transform="jit")
+    )
+
+
+@pytest.mark.kernels_only
+@pytest.mark.parametrize("stored", [None, "float8_e4m3fn", "int8"])
+@pytest.mark.parametrize("kind", ["none", "mask", "masks", "top_k", "blocks"])
+def test_every_pattern_in_16_bits(backend, kind, stored):
+    assert_right(backend, in_16_bits((kind, stored), kind=kind, stored=[stored] * 2), cases=2)
+
+
+def test_every_keyword_in_16_bits_under_vmap(kernels):
+    assert_right(kernels, in_16_bits(0, names=KEYWORDS, transform="vmap", group=4), cases=2)
+
+
+def test_a_function_with_rules_for_its_derivative(lowering):
+    attend = partial(jsa.paged_attention, *small(), backend=lowering.keyword)
+    np.testing.assert_array_equal(
+        attend(score_mod=lambda s, *_: jax.nn.relu(jax.lax.stop_gradient(s))),
+        attend(score_mod=lambda s, *_: jnp.maximum(s, 0)),
     )
 
 
@@ -70,14 +89,15 @@ def test_a_key_that_only_earlier_queries_have_in_their_pattern_is_not_read(lower
     np.testing.assert_array_equal(out, 5 * q)
 
 
+@pytest.mark.parametrize("result", ["float32", "bfloat16"])
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "int8"])
-def test_every_byte_is_converted_exactly(backend, dtype):
+def test_every_byte_is_converted_exactly(backend, dtype, result):
     pages = np.arange(256, dtype=np.uint8).view(jnp.dtype(dtype)).reshape(1, 1, 1, 256)
-    one = np.ones((1, 1, 1, 1), np.float32)
+    one = np.ones((1, 1, 1, 8), jnp.dtype(result))
     out = jsa.paged_attention(
         one, one, pages, [[0]], [1], value_scale=0.5, precision="highest", backend=backend.keyword
     )
-    np.testing.assert_array_equal(out, pages.astype(np.float32) / 2)
+    np.testing.assert_array_equal(out.astype(np.float32), pages.astype(np.float32) / 2)
 
 
 def test_new_tables_lengths_and_equal_functions_compile_nothing(kernels, caplog):
@@ -200,6 +220,31 @@ def test_work_items_hold_every_query_and_none_is_too_tall(height):
         found = np.asarray(sizes(lengths, counts))
         assert found.sum() == tokens, (lengths, counts)
         assert found.max() <= height, (lengths, counts)
+
+
+@pytest.mark.parametrize("blocks_per_task", [1, 8, 5000])
+def test_tasks_share_the_keys_evenly_and_fit_their_scratch(blocks_per_task):
+    options, rng, tokens, room = PagedOptions(is_causal=True), np.random.default_rng(0), 40, 2**20
+    extra = most_extra_tasks(blocks_per_task)
+
+    @jax.jit
+    def schedule(lengths, counts):
+        located = _locate(lengths, counts, (tokens,), room)
+        items = work_items(options, 4, 3, Queries(*located, located.position))
+        tiles = jnp.arange(1, room // 128 + 1)
+        return items, split_keys(options, items, tiles, blocks_per_task, tokens)
+
+    for _ in range(100):
+        lengths, counts = rng.choice([0, 3, 900, 70_000, room], 3), rng.choice([0, 1, 1, 13], 3)
+        items, (tasks, bounds) = jax.device_get(schedule(np.int32(lengths), np.int32(counts)))
+        splits = np.diff(bounds)[items.first[items.count > 0]]
+        expected = [[item, n] for item, count in enumerate(splits) for n in range(count)]
+        assert tasks[tasks[:, 0] < len(items.first)].tolist() == expected
+        np.testing.assert_array_equal(np.diff(bounds), splits.repeat(items.count[: len(splits)]))
+        assert bounds[-1] <= tokens + 4 * extra
+        tiles = -(-np.minimum(items.position + items.count, items.length).clip(0) // 128)
+        share = tiles[: len(splits)].sum() * blocks_per_task / 396
+        assert (tiles[: len(splits)] / splits).max() <= max(share + 1, 2)
 
 
 def test_wide_integers_do_not_wrap_into_range(kernels):

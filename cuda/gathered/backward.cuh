@@ -151,7 +151,7 @@ __global__ void __launch_bounds__(Mma::kThreads, Mma::blocks(kPass))
   Step<kStep> ahead;
   bool more = walk.next(ahead);
   const auto load_ahead = [&](int stage) {
-    const StepCopy<Mma::kThreads, kStep> copy(ahead);
+    const StepCopy<Mma::kThreads, kStep> copy(ahead.tokens);
     JSA_UNROLL
     for (int i = 0; i < 2; ++i)
       copy.start(shared.streamed[stage][i], sources[i], kOwnsKeys ? ahead.head : key_head);

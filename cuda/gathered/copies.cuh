@@ -45,19 +45,20 @@ JSA_DEVICE void start_copy_of_owned(Tile& tile, const Tensor& tensor, const Rows
 template <int kThreads, int kRows>
 class StepCopy {
  public:
-  JSA_DEVICE explicit StepCopy(const Step<kRows>& step) {
+  // `tokens` is as in Step.
+  JSA_DEVICE explicit StepCopy(const int (&tokens)[kRows / 32]) {
     JSA_UNROLL
     for (int i = 0; i < kRows / kApart; ++i) {
       const int row = kApart * i % 32 + threadIdx.x % kThreads / 8;
-      tokens_[i] = __shfl_sync(kAllLanes, step.tokens[kApart * i / 32], row);
+      tokens_[i] = __shfl_sync(kAllLanes, tokens[kApart * i / 32], row);
     }
   }
 
-  template <typename Tile>
-  JSA_DEVICE void start(Tile& tile, const Source& source, int head) const {
+  template <typename Tile, typename AnySource>
+  JSA_DEVICE void start(Tile& tile, const AnySource& source, int head) const {
     JSA_UNROLL
     for (int i = 0; i < kRows / kApart; ++i)
-      source.start_copy<kThreads>(tile, kApart * i, tokens_[i], head);
+      source.template start_copy<kThreads>(tile, kApart * i, tokens_[i], head);
   }
 
  private:
@@ -98,11 +99,18 @@ JSA_DEVICE char* staging(Storage& shared) {
 }
 
 // Waits until all but the latest kPending cp.async groups of every thread are ready to multiply.
-template <typename Mma, int kPending>
-JSA_DEVICE void wait_for_copies() {
+// `finish()` may first rework the thread's own copies.
+template <typename Mma, int kPending, typename Finish>
+JSA_DEVICE void wait_for_copies(Finish finish) {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+  finish();
   Mma::publish_copies();
   __syncthreads();
+}
+
+template <typename Mma, int kPending>
+JSA_DEVICE void wait_for_copies() {
+  wait_for_copies<Mma, kPending>([] {});
 }
 
 }  // namespace jsa::cuda::gathered

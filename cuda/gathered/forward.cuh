@@ -25,10 +25,31 @@ struct ForwardStorage {
   typename Mma::template Tile<Mma::kStepRows> key[Mma::kKeyStages], value[2];
 };
 
-// `Work` is a Schedule or an EntrySchedule.
-template <typename Mma, bool kMasked, typename Work = Schedule<Axis::kQuery>>
+// Loads keys and values that lie at their own tokens. PageLoader, in pages.cuh, is the other kind.
+template <typename Mma>
+class TokenLoader {
+ public:
+  using Params = RowParams;
+  using Step = gathered::Step<Mma::kStepRows>;
+
+  JSA_DEVICE TokenLoader(const RowParams& p, int batch, int)
+      : keys(p.key, batch), values(p.value, batch) {}
+
+  JSA_DEVICE static const auto& addresses(const Step& step) { return step.tokens; }
+  template <typename Tile>
+  JSA_DEVICE void finish_keys(Tile&) const {}
+  template <typename Tile>
+  JSA_DEVICE void finish_values(Tile&, const Step&) const {}
+  JSA_DEVICE void scale_products(float*, const Step&) const {}
+
+  const Source keys, values;
+};
+
+// `Work` is a Schedule, an EntrySchedule or a PagedSchedule.
+template <typename Mma, bool kMasked, typename Work = Schedule<Axis::kQuery>,
+          typename Loader = TokenLoader<Mma>>
 __global__ void __launch_bounds__(Mma::kThreads, Mma::blocks(Pass::kForward))
-    forward_kernel(const __grid_constant__ RowParams p, const Work schedule,
+    forward_kernel(const __grid_constant__ typename Loader::Params p, const Work schedule,
                    const __grid_constant__ Tables tables) {
   using T = typename Mma::T;
   constexpr int kFragments = Mma::kFragments, kStep = Mma::kStepRows;
@@ -36,8 +57,8 @@ __global__ void __launch_bounds__(Mma::kThreads, Mma::blocks(Pass::kForward))
   const auto owned = schedule.template own<Mma::kRows>(p);
   auto walk = schedule.template walk<kStep, kMasked>(p, owned);
   start_copy_of_owned<Mma::kThreads>(shared.query(), p.query, owned);
-  const Source keys(p.key, owned.batch), values(p.value, owned.batch);
   const int first_row = 16 * kFragments * warp(), key_head = p.key_head(owned.first_head);
+  const Loader loader(p, owned.batch, key_head);
 
   OnlineSoftmax<T> softmax[kFragments];
   OwnRows rows[kFragments];
@@ -47,27 +68,33 @@ __global__ void __launch_bounds__(Mma::kThreads, Mma::blocks(Pass::kForward))
     rows[f] = OwnRows(p, tables, owned, first_row + 16 * f);
   }
   float out[kFragments][Mma::kHeadSize / 2] = {};
-  Step<kStep> ahead{};
+  typename Loader::Step ahead{};
   bool more = walk.next(ahead);
   const auto load_ahead = [&](int stage) {
-    const StepCopy<Mma::kThreads, kStep> copy(ahead);
-    if (more) copy.start(shared.key[stage % Mma::kKeyStages], keys, key_head);
+    const StepCopy<Mma::kThreads, kStep> copy(loader.addresses(ahead));
+    if (more) copy.start(shared.key[stage % Mma::kKeyStages], loader.keys, key_head);
     commit_copies();
-    if (more) copy.start(shared.value[stage], values, key_head);
+    if (more) copy.start(shared.value[stage], loader.values, key_head);
     commit_copies();
   };
   // With one stage of keys, the next keys can load only once the scores are done, and the values'
   // copies lag behind.
   constexpr bool kLoadsEarly = Mma::kKeyStages == 2;
+  const auto wait_for_ahead = [&](int stage) {
+    wait_for_copies<Mma, kLoadsEarly ? 0 : 1>([&] {
+      if (more) loader.finish_keys(shared.key[stage % Mma::kKeyStages]);
+      if (more && kLoadsEarly) loader.finish_values(shared.value[stage], ahead);
+    });
+  };
   load_ahead(0);
-  wait_for_copies<Mma, kLoadsEarly ? 0 : 1>();
+  wait_for_ahead(0);
   typename Mma::template Left</*kOfAll=*/1> query(shared.query(), first_row);
   if (shared.kHoldsQuery) __syncthreads();
   JSA_LOOP
   for (int count = 0; more; ++count) {
     float scores[kFragments][kStep / 2];
     uint32_t weights[kFragments][kStep / 4];
-    const Step<kStep> step = ahead;
+    const auto step = ahead;
     KeptEntries<kStep> kept[kFragments];
     JSA_UNROLL
     for (int f = 0; f < kFragments; ++f) kept[f] = walk.kept(step, first_row + 16 * f);
@@ -78,21 +105,22 @@ __global__ void __launch_bounds__(Mma::kThreads, Mma::blocks(Pass::kForward))
                  });
     Mma::template wait<0>(scores);
     if (!kLoadsEarly) {
-      wait_for_copies<Mma, 0>();
+      wait_for_copies<Mma, 0>([&] { loader.finish_values(shared.value[count & 1], step); });
       load_ahead(~count & 1);
     }
     JSA_UNROLL
     for (int f = 0; f < kFragments; ++f) {
       const GatheredScores<T, Pass::kForward, kStep> program({tables, rows[f], step});
       float correction[2];
+      loader.scale_products(scores[f], step);
       if (weigh(program, softmax[f], scores[f], kept[f], step.is_partial, count == 0, weights[f],
                 correction))
         scale_rows(out[f], correction);
     }
     Mma::start_add(out, weights, shared.value[count & 1], 0);
-    if (!kLoadsEarly) wait_for_copies<Mma, 1>();
+    if (!kLoadsEarly) wait_for_ahead(~count & 1);
     Mma::template wait<0>(out, weights);
-    if (kLoadsEarly) wait_for_copies<Mma, 0>();
+    if (kLoadsEarly) wait_for_ahead(~count & 1);
   }
   __syncthreads();
 

@@ -45,9 +45,28 @@ cudaError_t launch_variant(const RowParams& forward, const Launch& launch) {
 // The entries' partial results, in the scratch memory.
 struct EntryResults {
   Tensor rows, log_sum, row_max;
+
+  static int row_bytes(int width) { return 2 * width + 8; }
+
+  static EntryResults in(const Scratch& scratch, int sets, int entries, int heads, int width) {
+    const auto after = [&](int64_t bytes, int columns) {
+      return Tensor{static_cast<char*>(scratch.data) + bytes * sets * entries * heads,
+                    {},
+                    entries,
+                    heads,
+                    columns};
+    };
+    return {after(0, width), after(2 * width, 1), after(2 * width + 4, 1)};
+  }
+
+  // Has a forward pass store here. The merge takes the sinks.
+  void take_results_of(Problem& p) const {
+    p.out = rows, p.log_sum = log_sum, p.row_max = row_max, p.scores.sinks = {};
+  }
 };
 
 cudaError_t prepare_entries(const RowBackwardParams& p, const Launch& launch);
+// If the lists by query have no indices, every entry counts.
 cudaError_t merge_entries(const RowParams& p, const EntrySchedule& schedule,
                           const EntryResults& partials, const Tensor& result, bool is_softmax,
                           const Launch& launch);
@@ -60,18 +79,12 @@ cudaError_t launch_on_entries(const Params& p, const Launch& launch) {
   const int width = kIsForward ? p.out.width : p.query.width;
   const int64_t rows = int64_t{p.by_query.num_entries} * together,
                 blocks = ceil_div<int64_t>(rows, Mma::kRows);
-  const int at_once = lesser<int64_t>(launch.scratch.bytes / (rows * (2 * width + 8)), 65535);
+  const int at_once =
+      lesser<int64_t>(launch.scratch.bytes / (rows * EntryResults::row_bytes(width)), 65535);
   if (at_once == 0 || rows > INT32_MAX - Mma::kRows || blocks * at_once > INT32_MAX)
     return cudaErrorInvalidValue;
-  const auto in_scratch = [&](int bytes_before, int columns) {
-    return Tensor{static_cast<char*>(launch.scratch.data) + at_once * rows * bytes_before,
-                  {},
-                  p.by_query.num_entries,
-                  together,
-                  columns};
-  };
-  const EntryResults partials{in_scratch(0, width), in_scratch(2 * width, 1),
-                              in_scratch(2 * width + 4, 1)};
+  const auto partials =
+      EntryResults::in(launch.scratch, at_once, p.by_query.num_entries, together, width);
 
   Params of_entries = p;
   if constexpr (!kIsForward) JSA_RETURN_IF_ERROR(prepare_entries(p, launch));
@@ -83,8 +96,7 @@ cudaError_t launch_on_entries(const Params& p, const Launch& launch) {
                              launch, of_entries, schedule, more...);
     };
     if constexpr (kIsForward) {
-      of_entries.out = partials.rows, of_entries.log_sum = partials.log_sum;
-      of_entries.row_max = partials.row_max, of_entries.scores.sinks = {};
+      partials.take_results_of(of_entries);
       JSA_RETURN_IF_ERROR(
           start(kListed<forward_kernel<Mma, false, EntrySchedule>>, ForwardStorage<Mma>::bytes()));
       JSA_RETURN_IF_ERROR(merge_entries(p, schedule, partials, p.out, /*is_softmax=*/true, launch));
@@ -113,25 +125,55 @@ cudaError_t launch_pass(const RowParams& p, const Launch& launch) {
                                 : launch_variant<Mma, kPass, false>(p, launch);
 }
 
+template <typename Mma>
+cudaError_t launch_on_pages(const PagedParams& p, const Launch& launch) {
+  const int heads = p.query.heads, sets = heads / p.heads_together;
+  const int64_t row_bytes = int64_t{p.batch} * heads * EntryResults::row_bytes(p.out.width);
+  const int entries = lesser<int64_t>(launch.scratch.bytes / row_bytes, INT32_MAX);
+  const int64_t slices = ceil_div<int64_t>(int64_t{p.item_height} * p.heads_together, Mma::kRows);
+  const int64_t blocks = slices * sets * p.tasks.rows * p.batch;
+  if (blocks > INT32_MAX || p.batch > 65535) return cudaErrorInvalidConfiguration;
+  const auto partials = EntryResults::in(launch.scratch, p.batch, entries, heads, p.out.width);
+  PagedParams of_tasks = p;
+  partials.take_results_of(of_tasks);
+  const PagedSchedule schedule{Divisor(p.heads_together), Divisor(slices), Divisor(sets),
+                               Divisor(p.tasks.rows)};
+  JSA_RETURN_IF_ERROR(start_attention(
+      Slot::kByQuery, kListed<forward_kernel<Mma, false, PagedSchedule, PageLoader<Mma>>>, blocks,
+      Mma::kThreads, ForwardStorage<Mma>::bytes(), launch, of_tasks, schedule));
+
+  // To the merge, a query's splits are the entries of its list, which all heads share.
+  RowParams merged{{p}};
+  merged.by_query = {p.partials, static_cast<const int32_t*>(p.partials.data)};
+  merged.by_query.num_block_rows = p.query.tokens, merged.by_query.num_entries = entries;
+  const EntrySchedule by_example{0, p.batch, Divisor(heads), Divisor(1), Divisor(1)};
+  return merge_entries(merged, by_example, partials, p.out, /*is_softmax=*/true, launch);
+}
+
+// Calls `body(Mma<T, head size>{})`.
+template <template <typename, int> class Mma, typename Body>
+cudaError_t with_mma(const Problem& p, const Launch& launch, Body body) {
+  const auto with_head_size = [&](auto element) {
+    using T = decltype(element);
+    const int size = launch.head_size;
+    return size == 64    ? body(Mma<T, 64>{})
+           : size == 128 ? body(Mma<T, 128>{})
+           : size == 256 ? body(Mma<T, 256>{})
+                         : cudaErrorInvalidValue;
+  };
+  return p.dtype == DType::kFloat16 ? with_head_size(__half{}) : with_head_size(__nv_bfloat16{});
+}
+
 // Launches `Mma<T, head size>`. For the backward passes, `p` is a RowBackwardParams.
 template <template <typename, int> class Mma>
 cudaError_t launch_with(Pass pass, const RowParams& p, const Launch& launch) {
-  const auto with_mma = [&](auto mma) {
+  return with_mma<Mma>(p, launch, [&](auto mma) {
     using Chosen = decltype(mma);
     return pass == Pass::kForward   ? launch_pass<Chosen, Pass::kForward>(p, launch)
            : pass == Pass::kByQuery ? launch_pass<Chosen, Pass::kByQuery>(p, launch)
            : pass == Pass::kByKey   ? launch_pass<Chosen, Pass::kByKey>(p, launch)
                                     : launch_pass<Chosen, Pass::kScatter>(p, launch);
-  };
-  const auto with_head_size = [&](auto element) {
-    using T = decltype(element);
-    const int size = launch.head_size;
-    return size == 64    ? with_mma(Mma<T, 64>{})
-           : size == 128 ? with_mma(Mma<T, 128>{})
-           : size == 256 ? with_mma(Mma<T, 256>{})
-                         : cudaErrorInvalidValue;
-  };
-  return p.dtype == DType::kFloat16 ? with_head_size(__half{}) : with_head_size(__nv_bfloat16{});
+  });
 }
 
 }  // namespace jsa::cuda::gathered

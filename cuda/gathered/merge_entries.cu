@@ -47,7 +47,8 @@ __global__ void __launch_bounds__(kThreads)
     JSA_UNROLL
     for (int n = 0; n < kBatch; ++n)
       is_kept[n] =
-          (first + n < end) & (ListedBlock::of(p, heads, lesser(first + n, end - 1)).block >= 0);
+          (first + n < end) &
+          (!p.by_query.indices || ListedBlock::of(p, heads, lesser(first + n, end - 1)).block >= 0);
     uint4 partial[kBatch] = {};
     float row_max[kBatch], log_sum[kBatch], highest = top;
     JSA_UNROLL

@@ -1,6 +1,7 @@
 // Applies the score program and the softmax to a fragment of gathered blocks.
 #pragma once
 
+#include "common/paged.h"
 #include "cuda/device/scores.cuh"
 #include "cuda/gathered/walk.cuh"
 
@@ -13,14 +14,15 @@ struct OwnRows {
   HeadScores<float> heads[2];
 
   OwnRows() = default;
-  template <typename Rows>
-  JSA_DEVICE OwnRows(const RowParams& p, const Tables& tables, const Rows& owned, int first_row,
+  template <typename Params, typename Rows>
+  JSA_DEVICE OwnRows(const Params& p, const Tables& tables, const Rows& owned, int first_row,
                      Axis own = Axis::kQuery) {
     JSA_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int row = Program::kIsCompiled ? first_row + fragment_row(half) : 0;
       tokens[half] = owned.token(row);
-      places[half] = owned.place(row, own == Axis::kQuery ? p.by_query.other_shift : 0);
+      if constexpr (!std::is_same_v<Params, PagedParams>)  // Pages have no value layout.
+        places[half] = owned.place(row, own == Axis::kQuery ? p.by_query.other_shift : 0);
       const int head = lesser(owned.head(row), p.query.heads - 1);
       heads[half] = HeadScores<float>::of(p, tables, owned.batch, head);
     }

@@ -12,3 +12,4 @@
 
 #include "cuda/gathered/backward.cuh"
 #include "cuda/gathered/forward.cuh"
+#include "cuda/gathered/pages.cuh"

@@ -48,8 +48,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     return true;
   };
   const auto load_ahead = [&] {
-    StepCopy<kGroupThreads, kHalfStep>(ahead).start(shared.key[group], keys,
-                                                    p.key_head(owned.first_head));
+    StepCopy<kGroupThreads, kHalfStep>(ahead.tokens)
+        .start(shared.key[group], keys, p.key_head(owned.first_head));
   };
   const auto wait_for_own_copies = [] {
     asm volatile("cp.async.wait_all;" ::: "memory");

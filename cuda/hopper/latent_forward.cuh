@@ -40,7 +40,7 @@ JSA_DEVICE void gather_keys(const RowParams& p, const Owned& owned, Storage& sha
   Step<kStep> step;
   // The queries arrive with the first keys.
   while (walk.next(step)) {
-    const StepCopy<kGroupThreads, kStep> copy(step);
+    const StepCopy<kGroupThreads, kStep> copy(step.tokens);
     Barrier& loaded = shared.key_ring.acquire(cursor);
     copy.start(shared.key[cursor.stage()], keys, p.key_head(owned.first_head));
     loaded.expect_copies();

@@ -17,8 +17,10 @@ from .._plans.small_blocks import SmallBlocks, pair_cost
 from .._plans.subplans import Subplan
 from ..masks._boxes import TILE
 from . import list_scratch
-from .call import LATENT_HEAD_SIZE, Call
+from .call import LATENT_HEAD_SIZE, WIDEST_ON_TENSOR_CORES, Call
 from .list_scratch import ROW_MULTIPLE
+from .operands import Inputs
+from .paged_operands import PagedOptions
 
 # About two work items for each multiprocessor of a large GPU.
 _ENOUGH_WORK_ITEMS = 256
@@ -136,6 +138,19 @@ def route(call: Call) -> Route:
     return replace(found, corrects_delta=_corrects_delta(found))
 
 
+def paged_route(options: PagedOptions, inputs: Inputs) -> tuple[Kernels, Kernels] | None:
+    """The kernels of `paged_attention` on any GPU and on Hopper, or None for plain XLA.
+
+    Pages are read where they lie, so their rows cannot be padded.
+    """
+    widths = inputs.key.shape[-1], inputs.value.shape[-1], options.value_width(inputs)
+    is_aligned = not any(x % ROW_MULTIPLE for x in widths)
+    if inputs.query.dtype.itemsize > 2 or max(widths) > WIDEST_ON_TENSOR_CORES or not is_aligned:
+        return None
+    mma = Kernels("mma32", "none", _padded_head_size(max(widths), smallest=64))
+    return mma, mma if options.cuda_kernels == "mma" else mma._replace(by_query="wgmma")
+
+
 def runs_on_tiles(call: Call) -> bool:
     """Whether the pattern's own tiles beat its rows."""
     plan = call.plan
@@ -227,7 +242,7 @@ def _tile_kernels(call: Call) -> tuple[Kernels, Kernels]:
     if not call.fits_tensor_cores:
         name = "general" if call.platform == "cuda" else call.options.cpu_kernels
         return Kernels(name, name), Kernels(name, name)
-    size = _padded_head_size(call, smallest=32)
+    size = _padded_head_size(call.head_size, smallest=32)
     mma = Kernels("mma", "mma", size)
     if call.options.cuda_kernels == "mma":
         return mma, mma
@@ -235,8 +250,8 @@ def _tile_kernels(call: Call) -> tuple[Kernels, Kernels]:
     return mma, Kernels("wgmma", "wgmma", 192 if is_mla else size)
 
 
-def _padded_head_size(call: Call, smallest: int) -> int:
-    return max(1 << (call.head_size - 1).bit_length(), smallest)
+def _padded_head_size(size: int, smallest: int) -> int:
+    return max(1 << (size - 1).bit_length(), smallest)
 
 
 def _count_splits(call: Call, subplans: tuple[Subplan, ...], work_items: int) -> int:
@@ -322,7 +337,7 @@ def _gathering(call: Call, blocks: SmallBlocks) -> Route:
     if call.is_latent:
         latent = Kernels("latent", "atomics", LATENT_HEAD_SIZE)
         return _on_lists(call, "gathered blocks", Kernels("rows", "rows"), latent, blocks)
-    size, (height, width) = _padded_head_size(call, smallest=64), blocks.rows.block
+    size, (height, width) = _padded_head_size(call.head_size, smallest=64), blocks.rows.block
     by_entry = _gathers_queries(call, blocks.rows)
 
     def for_rows(rows: int, has_wgmma: bool) -> str:

@@ -3,6 +3,8 @@
 A call carries each as "kind,dtype,size,flag". Like the program, that holds no source code.
 """
 
+from typing import Any
+
 from ..._scores.program import Program
 from ..route import Kernels, Route
 
@@ -47,6 +49,8 @@ def _templates() -> dict[str, tuple[str, str]]:
     for name, (header, mma) in _GATHERING.items():
         found[f"gathered_{name}_forward"] = header, f"gathered::forward_kernel<{mma}, {{flag}}>"
         found[f"entries_{name}_forward"] = header, f"gathered::forward_kernel<{mma}, {_ENTRIES}>"
+        on_pages = f"false, gathered::PagedSchedule, gathered::PageLoader<{mma}>"
+        found[f"paged_{name}_forward"] = header, f"gathered::forward_kernel<{mma}, {on_pages}>"
         kernel = f"gathered::backward_kernel<{mma}, gathered::Pass::kByQuery, {_ENTRIES}>"
         found[f"entries_{name}_by_query"] = header, kernel
         for step, kind in _PASSES.items():
@@ -65,7 +69,11 @@ def _templates() -> dict[str, tuple[str, str]]:
             "rows/backward",
             f"rows::gather_kernel<rows::Backward<{_SUBWARP}, {axis}>>",
         )
-    return {kind: x for kind, x in found.items() if not kind.startswith("entries_mma16")}
+    return {
+        kind: x
+        for kind, x in found.items()
+        if not kind.startswith(("entries_mma16", "paged_mma16"))
+    }
 
 
 KINDS = _templates()
@@ -102,6 +110,10 @@ def kernels_to_compile(route: Route, kernels: Kernels, program: Program | None, 
         return f"{by_query} {by_key} {named('rows', 'forward')}"
     sums_queries = kernels.by_key == "wgmma" and not (route.gathers or call.options.reproducible)
     return f"{_UNUSED if sums_queries else by_query} {by_key}"
+
+
+def paged_kernel(family: str, dtype: Any, head_size: int) -> str:
+    return f"paged_{family}_forward,{dtype},{head_size},0"
 
 
 def parse(name: str) -> tuple[str, str, str] | None:
