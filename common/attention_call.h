@@ -30,10 +30,11 @@ struct AttentionAttributes {
   // The route: see jax_sparse_attn/_backends/route.py. On the CPU, `kernels` is an instruction set.
   std::string_view kernels, key_kernels, hopper_kernels, hopper_key_kernels;
   int32_t head_size, hopper_head_size;
-  // The kernels that NVRTC compiles for the program: see cuda/compiled.h.
+  // The kernels that NVRTC compiles for the call: see cuda/compiled.h.
   std::string_view to_compile, hopper_to_compile;
-  int32_t splits, query_chunks, key_chunks;  // see Problem, and Scratch in cuda/workspace.h
-  int32_t heavy_queries, heavy_keys;         // see BlockRowOrder
+  bool splits_keys;                   // see cuda/gathered/split_keys.cuh
+  int32_t query_chunks, key_chunks;   // see Scratch in cuda/workspace.h
+  int32_t heavy_queries, heavy_keys;  // see BlockRowOrder
 };
 
 class AttentionCall : public CallBuffers {
@@ -52,7 +53,7 @@ class AttentionCall : public CallBuffers {
     constexpr bool kTangent = std::is_base_of_v<Tangents, Params>;
     constexpr bool kSecond = std::is_base_of_v<SecondOrder, Params>;
     constexpr size_t kFurther = kSecond ? 2 : kBackward ? 5 : kTangent ? 3 : 0;
-    on_gpu_ = on_gpu;
+    on_gpu_ = on_gpu, on_gpu_tiles_ = on_gpu && !kByRows;
     constexpr size_t kListArrays = kByRows ? kRowListArrays : 4, kFirstList = 3;
     const bool gathers = kByRows && on_gpu && attributes_.hopper_kernels != "rows";
     const bool only_gathers = gathers && attributes_.kernels != "rows";
@@ -81,7 +82,7 @@ class AttentionCall : public CallBuffers {
       if (gathers) read_gathering(p.query_order, p, p.by_query, attributes_.heavy_queries);
       require(!has_lists_by_key || p.by_key.num_entries == p.by_query.num_entries,
               "the lists by key");
-      if (!on_gpu) read_edges(p, kTangent || kSecond, kBackward);
+      read_edges(p, kTangent || kSecond, kBackward);
       p.gathers_queries = by_entry;
       require(!by_entry || (p.by_query.own_shift == 0 && p.by_query.other_shift >= 5),
               "the block size");
@@ -90,6 +91,7 @@ class AttentionCall : public CallBuffers {
       read_tangents(p, p, further);
     } else if constexpr (kSecond) {
       read_second_order(p, p, p, further);
+      require(!kByRows || p.d_key.heads == p.key.heads, "d_key's heads");
     } else if constexpr (kBackward) {
       read_outputs(p, further);
       p.d_lse = shaped_like(operand(further + 4), p.log_sum, lse_type());
@@ -123,7 +125,7 @@ class AttentionCall : public CallBuffers {
   void read_direction(const Problem& p, Direction& along) {
     const auto read = [&](std::string_view name, const Tensor& like) {
       const int index = find(attributes_.operands, name);
-      require(index >= 0 || !on_gpu_, "a missing tangent");
+      require(index >= 0 || !on_gpu_tiles_, "a missing tangent");
       if (index < 0) return Tensor{};
       ++operands_read_;
       return shaped_like(operand(first_optional_operand_ + index), like, data_type_);
@@ -134,9 +136,9 @@ class AttentionCall : public CallBuffers {
   }
 
   void read_tangents(Problem& p, Tangents& t, size_t first) {
-    t.d_out = placed_result(0, p.out, on_gpu_ ? data_type_ : lse_type());
+    t.d_out = placed_result(0, p.out, on_gpu_tiles_ ? data_type_ : lse_type());
     t.d_lse = placed_result(1, p.log_sum, lse_type());
-    if (!on_gpu_ && data_type_ != lse_type() && require(has_result(2), "a missing result"))
+    if (!on_gpu_tiles_ && data_type_ != lse_type() && require(has_result(2), "a missing result"))
       t.wide_out = placed_result(2, p.out, lse_type());
     read_outputs(p, first);
     read_direction(p, t.along);
@@ -236,8 +238,6 @@ class AttentionCall : public CallBuffers {
     p.allow_tf32 = attributes_.allow_tf32;
     p.reproducible = attributes_.reproducible;
     p.value_is_key = attributes_.value_is_key;
-    p.splits = attributes_.splits;
-    require(p.splits > 0 && p.splits <= 1024 && !(p.splits & (p.splits - 1)), "the splits");
     require_few_block_rows(p);
     return !failed();
   }
@@ -396,7 +396,7 @@ class AttentionCall : public CallBuffers {
   std::vector<ProgramReader::Sum> sums_;
   size_t first_optional_operand_ = 0, first_optional_result_ = 0;
   int operands_read_ = 0;  // counts only the optional ones
-  bool on_gpu_ = false, accumulates_ = false;
+  bool on_gpu_ = false, on_gpu_tiles_ = false, accumulates_ = false;
   ffi::DataType data_type_{};
 };
 
@@ -420,6 +420,7 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(
     JSA_MEMBER(AttentionAttributes, hopper_kernels),
     JSA_MEMBER(AttentionAttributes, hopper_key_kernels), JSA_MEMBER(AttentionAttributes, head_size),
     JSA_MEMBER(AttentionAttributes, hopper_head_size), JSA_MEMBER(AttentionAttributes, to_compile),
-    JSA_MEMBER(AttentionAttributes, hopper_to_compile), JSA_MEMBER(AttentionAttributes, splits),
-    JSA_MEMBER(AttentionAttributes, query_chunks), JSA_MEMBER(AttentionAttributes, key_chunks),
-    JSA_MEMBER(AttentionAttributes, heavy_queries), JSA_MEMBER(AttentionAttributes, heavy_keys));
+    JSA_MEMBER(AttentionAttributes, hopper_to_compile),
+    JSA_MEMBER(AttentionAttributes, splits_keys), JSA_MEMBER(AttentionAttributes, query_chunks),
+    JSA_MEMBER(AttentionAttributes, key_chunks), JSA_MEMBER(AttentionAttributes, heavy_queries),
+    JSA_MEMBER(AttentionAttributes, heavy_keys));

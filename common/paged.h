@@ -28,12 +28,35 @@ struct PagedParams : Problem {
   // Otherwise it is a tile plan: `offsets`, `runs` and `bits`.
   int entry_width, listed_keys;
   Table lists, offsets, runs, bits;
-  // On a GPU, an item's keys may be split among several tasks, each with a partial result for every
-  // query. `tasks` has rows of (item, split), and `partials` where each query's results start.
-  Table tasks, partials;
+
+  // `attention`'s call in these terms: each example is a sequence with one page. It has neither a
+  // page table nor items, and only such a call has Masking's tables.
+  static PagedParams of(const AttentionParams& call) {
+    constexpr int kRowsInItem = 64;  // BLOCK_ROWS in _backends/split_scratch.py
+    PagedParams p{};
+    static_cast<Problem&>(p) = call;
+    const TileLists& lists = call.by_query;
+    p.page_size = Divisor(call.key.tokens), p.bits = lists.bits;
+    p.offsets = {lists, const_cast<int32_t*>(lists.offsets), 1, lists.num_block_rows + 1};
+    p.runs = {lists, const_cast<Run*>(lists.runs), lists.num_runs, sizeof(Run) / sizeof(int32_t)};
+    p.heads_together = gcd(call.group.value(), lists.group.value());
+    if (const Table& codes = call.masking.by_query.codes)
+      p.heads_together = gcd(p.heads_together, codes.group.value());
+    p.item_height = 1;
+    while (p.item_height < call.query.places() &&
+           2 * p.item_height * p.heads_together <= kRowsInItem)
+      p.item_height *= 2;
+    return p;
+  }
+
+  int num_items() const { return items ? items.rows : ceil_div(query.places(), item_height); }
 
   // Clamped, so that the item's queries exist and its keys have an entry in the page table.
   JSA_INLINE WorkItem item(int batch_index, int number) const {
+    if (!items) {
+      const int first = number * item_height, count = lesser(item_height, query.places() - first);
+      return {first, count, 0, first, key.tokens, first / kTile};
+    }
     WorkItem x = reinterpret_cast<const WorkItem*>(items.of<int32_t>(batch_index))[number];
     x.first = lesser(greater(x.first, 0), query.tokens);
     x.count = lesser(x.count, lesser(item_height, query.tokens - x.first));

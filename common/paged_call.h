@@ -10,9 +10,10 @@
 namespace jsa {
 
 struct PagedAttributes {
-  int32_t page_size, value_width, item_height, entry_width, listed_keys, num_tables, head_size;
+  int32_t page_size, value_width, item_height, entry_width, listed_keys, num_tables;
+  int32_t head_size, hopper_head_size;
   double scale;
-  bool is_causal;
+  bool is_causal, allow_tf32, value_is_key;
   std::string_view program, kernels, hopper_kernels, to_compile, hopper_to_compile, forms;
 };
 
@@ -26,7 +27,7 @@ class PagedCall : public CallBuffers {
     require(given.num_tables >= 0 && given.page_size > 0 && given.entry_width >= 0 &&
                 given.item_height > 0 && given.item_height <= kTile,
             "an attribute");
-    p.batch = begin(first_table + given.num_tables + 2 * on_gpu, 3 + on_gpu);
+    p.batch = begin(first_table + given.num_tables, 3 + on_gpu);
     if (failed()) return error();
     type_ = operand(0).element_type(), real_ = type_ == ffi::F64 ? ffi::F64 : ffi::F32;
     p.dtype = dtype(type_);
@@ -48,6 +49,7 @@ class PagedCall : public CallBuffers {
     p.scores.scale = table(operand(5), real_, heads),
     p.scores.sinks = table(operand(6), real_, heads);
     p.scale = given.scale, p.scores.boost = 1, p.masking.is_causal = given.is_causal;
+    p.allow_tf32 = given.allow_tf32, p.value_is_key = given.value_is_key;
     p.page_table = table(operand(7), ffi::S32, heads), p.items = table(operand(8), ffi::S32, heads);
     require(p.items.columns * sizeof(int32_t) == sizeof(WorkItem) &&
                 int64_t{p.page_table.columns} * given.page_size <= INT_MAX - 2 * kTile,
@@ -58,7 +60,6 @@ class PagedCall : public CallBuffers {
       program_.add_table(table(buffer, buffer.element_type(), heads), buffer.element_type(),
                          /*is_sum=*/false);
     }
-    if (on_gpu) read_tasks(p, first_table + given.num_tables);
     if (!failed()) require(program_.read(given.program, p), "the score program");
     return error();
   }
@@ -84,20 +85,12 @@ class PagedCall : public CallBuffers {
     p.entry_width = given.entry_width, p.listed_keys = given.listed_keys;
     const Table first = (p.entry_width ? p.lists : p.offsets) = table(operand(9), ffi::S32, heads);
     p.heads_together = std::gcd(p.group.value(), first.group.value());
+    require(int64_t{p.lists.columns} * p.entry_width <= INT_MAX - 2 * kTile, "the lists' length");
     if (p.entry_width) return;
     p.runs = table(operand(10), ffi::S32, heads), p.bits = table(operand(11), ffi::U32, heads);
     require(
         p.runs.columns * sizeof(int32_t) == sizeof(Run) && p.bits.columns == kTile * kWordsPerRow,
         "the plan's arrays");
-  }
-
-  void read_tasks(PagedParams& p, size_t index) {
-    p.tasks = table(operand(index), ffi::S32, p.query.heads);
-    p.partials = table(operand(index + 1), ffi::S32, p.query.heads);
-    require(p.tasks.columns == 2 && p.partials.rows == 1 &&
-                p.partials.columns == p.query.tokens + 1 &&
-                int64_t{p.lists.columns} * p.entry_width <= INT_MAX - 2 * kTile,
-            "the tasks");
   }
 
   ProgramReader program_;
@@ -111,7 +104,9 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(
     JSA_MEMBER(PagedAttributes, value_width), JSA_MEMBER(PagedAttributes, item_height),
     JSA_MEMBER(PagedAttributes, entry_width), JSA_MEMBER(PagedAttributes, listed_keys),
     JSA_MEMBER(PagedAttributes, num_tables), JSA_MEMBER(PagedAttributes, head_size),
-    JSA_MEMBER(PagedAttributes, scale), JSA_MEMBER(PagedAttributes, is_causal),
-    JSA_MEMBER(PagedAttributes, program), JSA_MEMBER(PagedAttributes, kernels),
-    JSA_MEMBER(PagedAttributes, hopper_kernels), JSA_MEMBER(PagedAttributes, to_compile),
-    JSA_MEMBER(PagedAttributes, hopper_to_compile), JSA_MEMBER(PagedAttributes, forms));
+    JSA_MEMBER(PagedAttributes, hopper_head_size), JSA_MEMBER(PagedAttributes, scale),
+    JSA_MEMBER(PagedAttributes, is_causal), JSA_MEMBER(PagedAttributes, allow_tf32),
+    JSA_MEMBER(PagedAttributes, value_is_key), JSA_MEMBER(PagedAttributes, program),
+    JSA_MEMBER(PagedAttributes, kernels), JSA_MEMBER(PagedAttributes, hopper_kernels),
+    JSA_MEMBER(PagedAttributes, to_compile), JSA_MEMBER(PagedAttributes, hopper_to_compile),
+    JSA_MEMBER(PagedAttributes, forms));

@@ -53,6 +53,8 @@ struct Edges {
   // plan's matrices and each key head. The two may be one buffer.
   Table d_key, d_value;
   bool gradients_are_wide;  // they have the accumulators' type, not the inputs'
+
+  bool any() const { return key || value; }
 };
 
 // A query's softmax is saved as two numbers: a weight is exp((logit - row_max) - log_sum). Their
@@ -61,11 +63,15 @@ struct Edges {
 template <typename Real>
 constexpr Real kLowest = sizeof(Real) == 4 ? -FLT_MAX : -DBL_MAX;
 
+struct AttentionState {
+  Tensor out, log_sum, row_max;
+};
+
 // What every kernel is told, whichever engine it belongs to.
-struct Problem {
+struct Problem : AttentionState {
   DType dtype;
   int batch;
-  Tensor query, key, value, out, log_sum, row_max;
+  Tensor query, key, value;
   Divisor group;  // the query heads that share a key head
   Masking masking;
   Scores scores;
@@ -75,9 +81,6 @@ struct Problem {
   bool accumulates;  // see Tensor::accumulates; it holds for all results or for none
   // The key is also the value. Their gradients are added later, so a kernel may put both in d_key.
   bool value_is_key;
-  // Split-K, a power of two. The last batch axis has this size, and its index i takes the tiles
-  // whose number is i modulo `splits`.
-  int splits;
 
   JSA_INLINE int key_head(int query_head) const { return query_head / group; }
 };
@@ -99,7 +102,7 @@ struct BackwardParams : AttentionParams, Gradients {
   TileLists by_key;
 };
 
-// The inputs' tangents. On the CPU, one with no data is zero.
+// The inputs' tangents. One with no data is zero, but a GPU's tile kernels need all three.
 struct Direction {
   Tensor query, key, value;
 };
@@ -107,8 +110,9 @@ struct Direction {
 // Forward mode. Problem's out, log_sum and row_max are operands, saved by the forward pass.
 struct Tangents {
   Direction along;
-  Tensor d_out, d_lse;  // On the CPU, both have the accumulators' type.
-  Tensor wide_out;      // On the CPU, for 16-bit inputs: the output once more, not rounded.
+  // Except on a GPU's tiles, d_out has the accumulators' type, and for 16-bit inputs `wide_out` is
+  // the output once more, not rounded.
+  Tensor d_out, d_lse, wide_out;
 };
 
 struct TangentParams : AttentionParams, Tangents {};

@@ -32,7 +32,7 @@ class TileWalk {
  public:
   JSA_INLINE TileWalk(const AttentionParams& p, const TileLists& lists, int batch, int query_head,
                       int block_row)
-      : p_(&p), block_row_(block_row), num_slots_(lists.bits.rows), split_(batch & (p.splits - 1)) {
+      : p_(&p), block_row_(block_row), num_slots_(lists.bits.rows) {
     const int64_t matrix = lists.matrix(batch, query_head);
     const int32_t* offsets = lists.offsets + matrix * (lists.num_block_rows + 1) + block_row;
     const int first_run = lesser(greater(offsets[0], 0), lists.num_runs);
@@ -54,8 +54,8 @@ class TileWalk {
       }
       tile = falls() ? mirror_ - next_ : next_;
       code = codes_ ? codes_[tile + to_number_] : uint8_t{kWhole};
-      next_ += p_->splits;
-      if (codes_ && p_->splits <= 8 && !falls()) skip_dead_tiles();
+      ++next_;
+      if (codes_ && !falls()) skip_dead_tiles();
     } while (code == kDead);
 
     constexpr int kTileWords = kTile * kWordsPerRow;
@@ -78,7 +78,6 @@ class TileWalk {
     if (is_causal && kOwn == Axis::kQuery) limit = lesser(limit, block_row_ + 1);
     const int first = lesser(greater(run.first, 0), limit);
     next_ = is_causal && kOwn == Axis::kKey ? greater(first, block_row_) : first;
-    next_ += (split_ - next_) & (p_->splits - 1);
     int count = lesser(greater(run.count, 0), limit - first);
     if (codes_) {
       const int num_codes = p_->masking.side(kOwn).codes.columns;
@@ -104,7 +103,6 @@ class TileWalk {
       number = (number | (eight || (four[0] | four[1] | four[2] | four[3]) ? 7 : 31)) + 1;
     }
     next_ = number - to_number_;
-    next_ += (split_ - next_) & (p_->splits - 1);
   }
 
   JSA_INLINE static int trailing_zeros(uint64_t bits) {
@@ -119,7 +117,7 @@ class TileWalk {
   const Run* run_;
   const uint32_t* bits_;
   const uint8_t* codes_ = nullptr;
-  int block_row_, num_slots_, split_, runs_left_;
+  int block_row_, num_slots_, runs_left_;
   int next_ = 0, end_ = 0, mirror_ = 0, slot_ = 0, to_number_ = 0;
 };
 

@@ -13,7 +13,8 @@ endfunction()
 
 if("90a" IN_LIST JSA_CUDA_ARCHS)
   add_kernels(jsa_hopper 90a-real hopper/forward.cu hopper/backward.cu hopper/query_gradient.cu
-    hopper/tangent.cu hopper/gathered.cu hopper/latent.cu hopper/ranks.cu hopper/paged.cu)
+    hopper/tangent.cu hopper/gathered.cu hopper/latent.cu hopper/ranks.cu hopper/paged.cu
+    hopper/general.cu)
   target_compile_definitions(_cuda PRIVATE JSA_HAS_HOPPER_KERNELS)
 endif()
 
@@ -25,8 +26,8 @@ list(TRANSFORM portable_archs APPEND "-real")
 list(APPEND portable_archs ${oldest}-virtual)
 add_kernels(jsa_portable "${portable_archs}"
   prepare_backward.cu exact_sums.cu
-  mma/forward.cu mma/backward.cu general/forward.cu general/backward.cu
-  rows/forward.cu rows/backward.cu rows/products.cu rows/softmax.cu rows/transpose.cu
-  blocks/products.cu packed/product.cu packed/very_sparse.cu mma/tangent.cu gathered/mma_sync.cu
-  gathered/key_sums.cu gathered/merge_entries.cu gathered/paged.cu
-  selection/ranks.cu selection/best_keys.cu)
+  mma/forward.cu mma/backward.cu mma/tangent.cu general/tiles.cu
+  rows/forward.cu rows/backward.cu rows/tangents.cu rows/products.cu rows/softmax.cu
+  rows/transpose.cu blocks/products.cu packed/product.cu packed/very_sparse.cu gathered/mma_sync.cu
+  gathered/key_sums.cu gathered/merge_entries.cu gathered/paged.cu gathered/split_keys.cu
+  gathered/decode.cu general/paged.cu selection/ranks.cu selection/best_keys.cu)

@@ -1,4 +1,4 @@
-// Loads the kernels that NVRTC compiles for a score program. Python compiles and caches them.
+// Loads the kernels that NVRTC compiles for a call. Python compiles and caches them.
 #pragma once
 
 #include <array>

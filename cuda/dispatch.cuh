@@ -63,8 +63,19 @@ cudaError_t start_kernel(Kernel<Parameters...> kernel, dim3 blocks, int threads,
   return cudaGetLastError();
 }
 
-// Starts an attention kernel, whose last parameter is the program's Tables. With a program, it
-// starts NVRTC's build of the same template instead, in which Tables has the program's size.
+// Starts NVRTC's build of an attention kernel, whose last parameter is the program's Tables.
+template <typename Params, typename... Arguments>
+cudaError_t start_from_nvrtc(Slot slot, dim3 blocks, int threads, int shared_bytes,
+                             const Launch& launch, const Params& p, const Arguments&... arguments) {
+  if (!launch.compiled) return cudaErrorInvalidDeviceFunction;
+  const Tables none{};
+  const ScoreProgram* const program = p.scores.program;
+  const void* addresses[] = {&p, &arguments...,
+                             program && program->num_tables ? program->tables : none.table};
+  return start_compiled(slot, blocks, threads, shared_bytes, launch, const_cast<void**>(addresses));
+}
+
+// Starts an attention kernel. With a program, it starts NVRTC's build of the same template instead.
 template <typename Params, typename... More, typename... Arguments>
 cudaError_t start_attention(Slot slot, Kernel<Params, More...> kernel, dim3 blocks, int threads,
                             int shared_bytes, const Launch& launch, const Params& p,
@@ -72,10 +83,7 @@ cudaError_t start_attention(Slot slot, Kernel<Params, More...> kernel, dim3 bloc
   static_assert(std::is_same_v<void(More...), void(Arguments..., Tables)>);
   if (!launch.compiled)
     return start_kernel(kernel, blocks, threads, shared_bytes, launch, p, arguments..., Tables{});
-  const Tables none{};
-  const ScoreProgram& program = *p.scores.program;
-  const void* addresses[] = {&p, &arguments..., program.num_tables ? program.tables : none.table};
-  return start_compiled(slot, blocks, threads, shared_bytes, launch, const_cast<void**>(addresses));
+  return start_from_nvrtc(slot, blocks, threads, shared_bytes, launch, p, arguments...);
 }
 
 }  // namespace jsa::cuda

@@ -1,6 +1,7 @@
 // The only CUDA file that sees XLA: decodes a call, and launches the kernels that its route names.
 #include <mutex>
 #include <set>
+#include <tuple>
 
 #include "common/attention_call.h"
 #include "common/handlers.h"
@@ -68,7 +69,7 @@ struct Route {
 
   static Route of(const PagedAttributes& a, const cuda::Launch& launch) {
     if (runs_hopper_kernels(launch))
-      return {a.hopper_kernels, {}, a.head_size, a.hopper_to_compile};
+      return {a.hopper_kernels, {}, a.hopper_head_size, a.hopper_to_compile};
     return {a.kernels, {}, a.head_size, a.to_compile};
   }
 };
@@ -78,20 +79,32 @@ bool is_wide(const Problem& p, const Route& route) {
   return element_bytes(p.dtype) > 2 || greater(p.key.width, p.value.width) > route.head_size;
 }
 
+template <typename Params>
+using Launcher = cudaError_t (*)(const Params&, const cuda::Launch&);
+
 struct TileKernels {
   std::string_view name;
   bool takes_wide;
-  cudaError_t (*forward)(const AttentionParams&, const cuda::Launch&);
-  cudaError_t (*backward)(const BackwardParams&, const cuda::Launch&);
-  cudaError_t (*tangent)(const TangentParams&, const cuda::Launch&);
+  std::tuple<Launcher<AttentionParams>, Launcher<BackwardParams>, Launcher<TangentParams>,
+             Launcher<SecondOrderParams>>
+      launchers;
 };
 
 constexpr TileKernels kTileKernels[] = {
 #ifdef JSA_HAS_HOPPER_KERNELS
-    {"wgmma", false, cuda::hopper::forward, cuda::hopper::backward, cuda::hopper::tangent},
+    {"wgmma",
+     false,
+     {cuda::hopper::forward, cuda::hopper::backward, cuda::hopper::tangent, nullptr}},
+    {"general_wgmma",
+     true,
+     {cuda::hopper::run_general<AttentionParams>, cuda::hopper::run_general<BackwardParams>,
+      cuda::hopper::run_general<TangentParams>, cuda::hopper::run_general<SecondOrderParams>}},
 #endif
-    {"mma", false, cuda::mma::forward, cuda::mma::backward, cuda::mma::tangent},
-    {"general", true, cuda::general::forward, cuda::general::backward, nullptr}};
+    {"mma", false, {cuda::mma::forward, cuda::mma::backward, cuda::mma::tangent, nullptr}},
+    {"general",
+     true,
+     {cuda::general::run<AttentionParams>, cuda::general::run<BackwardParams>,
+      cuda::general::run<TangentParams>, cuda::general::run<SecondOrderParams>}}};
 
 ffi::Error refuse(std::string_view kernels) {
   return ffi::Error::InvalidArgument("jax_sparse_attn: the route names the kernels '" +
@@ -109,9 +122,30 @@ cuda::Scratch scratch_of(const CallBuffers& call, int chunks) {
           greater(chunks, 0)};
 }
 
+ffi::Error run_on_split_keys(const PagedParams& p, cuda::Launch launch, const Route& route,
+                             const CallBuffers& call) {
+  launch.scratch = scratch_of(call, 0);
+  if (route.kernels == "general") return to_error(cuda::general::attend_to_pages(p, launch));
+  if (is_wide(p, route)) return refuse(route.kernels);
+#ifdef JSA_HAS_HOPPER_KERNELS
+  if (route.kernels == "wgmma") return to_error(cuda::hopper::attend_to_pages(p, launch));
+  if (route.kernels == "latent")
+    return to_error(cuda::gathered::latent::attend_to_pages(p, launch));
+#endif
+  if (route.kernels == "decoding")
+    return to_error(cuda::gathered::decoding::attend_to_pages(p, launch));
+  if (route.kernels != "mma32") return refuse(route.kernels);
+  return to_error(cuda::gathered::attend_to_pages(p, launch));
+}
+
 template <typename Params>
 ffi::Error run_on_tiles(const Params& p, cuda::Launch launch, const Route& route,
-                        const CallBuffers& call, const AttentionAttributes&) {
+                        const CallBuffers& call, const AttentionAttributes& attributes) {
+  if (attributes.splits_keys) {
+    if (!std::is_same_v<Params, AttentionParams> || p.key.addresses || p.accumulates)
+      return refuse(route.kernels);
+    return run_on_split_keys(PagedParams::of(p), launch, route, call);
+  }
   constexpr bool kBackward = std::is_same_v<Params, BackwardParams>;
   char* const start = static_cast<char*>(call.workspace().untyped_data());
   char* const arrays = start + cuda::Workspace::kCounterBytes;
@@ -129,13 +163,8 @@ ffi::Error run_on_tiles(const Params& p, cuda::Launch launch, const Route& route
                       reinterpret_cast<float*>(sums)};
   for (const TileKernels& kernels : kTileKernels) {
     if (kernels.name != route.kernels || (is_wide(p, route) && !kernels.takes_wide)) continue;
-    if constexpr (kBackward) {
-      return to_error(kernels.backward(p, launch));
-    } else if constexpr (std::is_same_v<Params, AttentionParams>) {
-      return to_error(kernels.forward(p, launch));
-    } else if (kernels.tangent) {
-      return to_error(kernels.tangent(p, launch));
-    }
+    if (const auto start = std::get<Launcher<Params>>(kernels.launchers))
+      return to_error(start(p, launch));
   }
   return refuse(route.kernels);
 }
@@ -143,7 +172,7 @@ ffi::Error run_on_tiles(const Params& p, cuda::Launch launch, const Route& route
 template <typename Params>
 ffi::Error gather(Pass pass, const Params& p, const cuda::Launch& launch, const Route& route) {
   const std::string_view name = pass == Pass::kByKey ? route.key_kernels : route.kernels;
-  if (is_wide(p, route) || p.scores.offsets) return refuse(name);
+  if (is_wide(p, route) || p.scores.offsets || p.edges->any()) return refuse(name);
   if (p.gathers_queries && pass != Pass::kByKey && name != "wgmma" && name != "mma32")
     return refuse(name);
 #ifdef JSA_HAS_HOPPER_KERNELS
@@ -204,17 +233,25 @@ ffi::Error run_on_rows(Params& p, cuda::Launch launch, const Route& route, const
     if (!p.keys_on_rows) return gather(Pass::kByKey, p, launch, route);
     if (gathers) JSA_RETURN_IF_FAILED(to_error(renew_large_rows(p, launch)));
     return to_error(cuda::rows::backward(Axis::kKey, p, launch, launch.scratch));
+  } else if constexpr (std::is_same_v<Params, RowTangentParams>) {
+    return gathers ? refuse(route.kernels) : to_error(cuda::rows::tangent(p, launch, by_query));
+  } else if constexpr (std::is_same_v<Params, RowSecondOrderParams>) {
+    if (gathers || !(p.only_measures || p.by_key.offsets)) return refuse(route.kernels);
+    JSA_RETURN_IF_FAILED(to_error(cuda::rows::second_order(Axis::kQuery, p, launch, by_query)));
+    if (p.only_measures) return ffi::Error::Success();
+    return to_error(
+        cuda::rows::second_order(Axis::kKey, p, launch, scratch(attributes.key_chunks)));
   } else {
     return gathers ? gather(Pass::kForward, p, launch, route)
                    : to_error(cuda::rows::forward(p, launch, by_query));
   }
 }
 
-// Checks the rows' widths, and looks up what NVRTC has compiled for the program, if there is one.
+// Checks the rows' widths, and looks up what NVRTC has compiled for the call, if anything.
 ffi::Error find_kernels(cuda::Launch& launch, const Problem& p, std::string_view program,
                         const Route& route) {
   launch.head_size = route.head_size;
-  if (p.scores.program) {
+  if (p.scores.program || !route.to_compile.empty()) {
     launch.compiled = cuda::find_compiled(program, route.to_compile);
     if (!launch.compiled) return refuse(route.to_compile);
   }
@@ -251,13 +288,7 @@ ffi::Error attend_to_pages(cudaStream_t stream, ffi::RemainingArgs operands,
   PagedCall call(operands, results, attributes.forms);
   JSA_RETURN_IF_FAILED(call.decode(p, attributes, /*on_gpu=*/true));
   JSA_RETURN_IF_FAILED(find_kernels(launch, p, attributes.program, route));
-  launch.scratch = scratch_of(call, 0);
-  if (is_wide(p, route)) return refuse(route.kernels);
-#ifdef JSA_HAS_HOPPER_KERNELS
-  if (route.kernels == "wgmma") return to_error(cuda::hopper::attend_to_pages(p, launch));
-#endif
-  if (route.kernels != "mma32") return refuse(route.kernels);
-  return to_error(cuda::gathered::attend_to_pages(p, launch));
+  return run_on_split_keys(p, launch, route, call);
 }
 
 template <StepKind kKind>
@@ -403,12 +434,15 @@ Handler step_handler(const char* name) {
 }  // namespace
 
 std::vector<Handler> handlers() {
-  return {tile_handler<AttentionParams>("tile_forward"),
+  return {tile_handler<AttentionParams, PagedParams>("tile_forward"),
           tile_handler<BackwardParams, cuda::ExactSums>("tile_backward"),
           tile_handler<TangentParams>("tile_tangent"),
+          tile_handler<SecondOrderParams, cuda::ExactSums>("tile_second_order"),
           row_handler<RowParams>("row_forward"),
+          row_handler<RowTangentParams>("row_tangent"),
+          row_handler<RowSecondOrderParams, cuda::ExactSums>("row_second_order"),
           row_handler<RowBackwardParams, RowParams, cuda::ExactSums>("row_backward"),
-          handler<attend_to_pages, PagedAttributes, PagedParams, RowParams>("paged_forward"),
+          handler<attend_to_pages, PagedAttributes, PagedParams>("paged_forward"),
           handler<select_keys, SelectionAttributes, SelectionParams>("select_keys"),
           step_handler<StepKind::kSddmm>("sddmm"),
           step_handler<StepKind::kSpmm>("spmm"),

@@ -40,7 +40,7 @@ struct Launch {
   int head_size;          // that the tensor-core kernels pad to
   Workspace workspace;
   Scratch scratch;  // for the gathering kernels
-  // For a call with a score program, these run in place of the kernels that CMake built.
+  // If the call names any, these run in place of the kernels that CMake built.
   const CompiledKernels* compiled;
 
   // The limit to set on a kernel's dynamic shared memory. All host threads share that setting, so

@@ -26,11 +26,22 @@ namespace gathered {
 // A thread block owns `rows` rows, 16 or 32. In the backward passes, `p` is a RowBackwardParams.
 cudaError_t on_mma(Pass pass, int rows, const RowParams& p, const Launch& launch);
 cudaError_t attend_to_pages(const PagedParams& p, const Launch& launch);
+struct SplitSchedule;
+// Lays `schedule` out in the scratch memory, and starts the kernel that fills it in.
+cudaError_t split_keys(const PagedParams& p, const Launch& launch, int own_rows, int per_processor,
+                       SplitSchedule& schedule);
+cudaError_t merge_splits(const PagedParams& p, const Launch& launch, const SplitSchedule& schedule);
 cudaError_t round_key_sums(const RowBackwardParams& p, const Launch& launch);
 
-namespace latent {
-cudaError_t run(Pass pass, const RowParams& p, const Launch& launch);  // on Hopper
+namespace decoding {
+cudaError_t attend_to_pages(const PagedParams& p, const Launch& launch);
 }
+
+namespace latent {
+// On Hopper.
+cudaError_t run(Pass pass, const RowParams& p, const Launch& launch);
+cudaError_t attend_to_pages(const PagedParams& p, const Launch& launch);
+}  // namespace latent
 
 }  // namespace gathered
 
@@ -42,6 +53,8 @@ cudaError_t forward(const AttentionParams& p, const Launch& launch);
 cudaError_t backward(const BackwardParams& p, const Launch& launch);
 // A step of `backward`, or all of it with Gradients::only_measures.
 cudaError_t query_gradient(const BackwardParams& p, const Launch& launch);
+template <typename Params>
+cudaError_t run_general(const Params& p, const Launch& launch);
 }  // namespace hopper
 
 namespace mma {
@@ -51,8 +64,10 @@ cudaError_t backward(const BackwardParams& p, const Launch& launch);
 }  // namespace mma
 
 namespace general {
-cudaError_t forward(const AttentionParams& p, const Launch& launch);
-cudaError_t backward(const BackwardParams& p, const Launch& launch);
+// For the Params of any pass on tiles.
+template <typename Params>
+cudaError_t run(const Params& p, const Launch& launch);
+cudaError_t attend_to_pages(const PagedParams& p, const Launch& launch);
 }  // namespace general
 
 namespace rows {
@@ -61,6 +76,9 @@ cudaError_t forward(const RowParams& p, const Launch& launch, const Scratch& scr
 // Call it by query first, and then by key.
 cudaError_t backward(Axis own, const RowBackwardParams& p, const Launch& launch,
                      const Scratch& scratch);
+cudaError_t tangent(const RowTangentParams& p, const Launch& launch, const Scratch& scratch);
+cudaError_t second_order(Axis own, const RowSecondOrderParams& p, const Launch& launch,
+                         const Scratch& scratch);
 cudaError_t sddmm(const StepParams& p, const Launch& launch, const Scratch& scratch);
 cudaError_t spmm(const StepParams& p, const Launch& launch, const Scratch& scratch);
 cudaError_t softmax(const StepParams& p, const Launch& launch);

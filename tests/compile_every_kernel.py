@@ -16,16 +16,17 @@ from jax_sparse_attn._backends.compiled import kernel_names, program_code
 from jax_sparse_attn._backends.compiled.kernel_images import Job
 
 
-def requests_on(name, keywords_of, arrays, dtype=None, with_tangent=True):
+def requests_on(name, keywords_of, arrays, dtype=None, order=2):
     inputs, pattern, given = case(name)
 
     def attend(x):
         return jsa.attention(*x[0], pattern, **given, **keywords_of(x[1]))
 
-    def derivatives(x):
+    def gradient(x):
         out, pull_back = jax.vjp(attend, x)
-        return pull_back(out), jax.jvp(attend, (x,), (x,)) if with_tangent else None
+        return pull_back(out)
 
+    derivatives = gradient if order == 1 else lambda x: jax.jvp(gradient, (x,), (x,))
     return requests_of(derivatives, (in_dtype(inputs[:3], dtype or inputs[0].dtype), arrays))
 
 
@@ -41,7 +42,7 @@ def with_every_part():
             "dropout_rng": jax.random.key(0),
         }
 
-    routes = "tiles", "wide tiles", "blocks of 64", "blocks of 32", "blocks of 16", "rows"
+    routes = "tiles", "float32 tiles", "blocks of 64", "blocks of 32", "blocks of 16", "rows"
     routes += (
         "shared top-k",
         "top-k of 32 heads",
@@ -50,9 +51,18 @@ def with_every_part():
         "one head's blocks",
     )
     requests = [x for name in routes for x in requests_on(name, keywords, np.ones(9, np.float32))]
-    pages = np.zeros((2, 4, 1, 64), jnp.bfloat16)
+    # The last request of a kind stands for it: for the row kernels, one with edge features.
+    edges = lambda x: keywords(x) | {"edge_key": jnp.resize(x, 32)}  # noqa: E731
+    requests += requests_on("rows", edges, np.ones(9, np.float32))
     paged = partial(jsa.paged_attention, softcap=2.0, mask_mod=keywords(None)["mask_mod"])
-    requests += requests_of(paged, pages, pages, pages, np.zeros((2, 3), int), np.ones(2, int))
+    cases = [(64, 32, "bfloat16"), (320, 1, "bfloat16")]
+    for width, queries, stored in cases + [(64, 1, x) for x in ("float8_e4m3fn", "int8")]:
+        query, pages = (
+            np.zeros((2, queries, 1, width), jnp.bfloat16),
+            jnp.zeros((2, 4, 1, width), stored),
+        )
+        latent = partial(paged, value_size=width - 16)
+        requests += requests_of(latent, query, pages, None, np.zeros((2, 3), int), np.ones(2, int))
     return {x[1].partition(",")[0]: x for x in requests}
 
 
@@ -66,7 +76,7 @@ def of_random_program(seed):
         return random_programs.functions(seed, x | others) | more
 
     with jax.enable_x64(dtype == "float64"):
-        requests = requests_on("rows", keywords, floats, dtype, with_tangent=False)
+        requests = requests_on("rows", keywords, floats, dtype, order=1)
     return next(x for x in requests if x[1].startswith("rows_by_key"))
 
 
@@ -101,12 +111,12 @@ def test_every_operation():
     def by_distance(x):
         return {"score_mod": lambda s, b, h, i, j: s + x[i - j]}
 
-    requests += requests_on("tiles", by_distance, np.ones(9, np.float32), with_tangent=False)
+    requests += requests_on("tiles", by_distance, np.ones(9, np.float32), order=1)
     used = {x.name for program, *_ in requests for x in program_code.decode(program).operations}
     # Older JAX writes it with log.
     unreachable = set() if hasattr(jax.lax, "log2_p") else {"log2"}
-    only_on_the_cpu = {"cotangent", "cotangent_tangent"}  # the leaves of second order
-    assert used == set(_cpu.operations.split()) - unreachable - only_on_the_cpu
+    of_second_order = {"cotangent", "cotangent_tangent"}  # as in test_every_kind_of_kernel
+    assert used == set(_cpu.operations.split()) - unreachable - of_second_order
     for request in requests:
         assert Job.of(*request).compile().log == ""
 

@@ -73,7 +73,7 @@ def run_paged(task, backend):
     run = program.compiled(backend.keyword)
     for x in map(program.call, task.cases):
         try:
-            errors = program.errors(x, run(x))
+            errors = program.errors(x, run(x), backend)
         except Exception:
             yield f"{program}\n{traceback.format_exc(limit=-6)}", False
             return

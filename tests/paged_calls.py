@@ -173,9 +173,6 @@ class PagedProgram:
         )
 
     def compiled(self, backend):
-        on_gpu = backend is None and jax.config.jax_default_device.platform == "gpu"
-        self.on_tensor_cores = on_gpu and "16" in self.dtype and not np.any(np.mod(self.widths, 8))
-
         def run(x):
             if self.transform != "vmap":
                 return self.attend(backend, x)
@@ -288,13 +285,14 @@ class PagedProgram:
             np.nanmax(abs(value), initial=0),
         )
 
-    def errors(self, x, results):
+    def errors(self, x, results, backend):
         """Beyond the rounding of the result, and that of the logits in the accumulators' dtype."""
         *expected, largest_logit, largest_value = self.expected(x)
         slack = 8 * float(jnp.finfo(results[1].dtype).eps) * largest_logit
         rounded = 0
-        if self.on_tensor_cores:
-            # Weights, scaled values and a split's result are each rounded, and tanh is approximate.
+        has_kernels = backend.keyword is None and not np.any(np.mod(self.widths, 8))
+        if has_kernels and backend.platform == "gpu" and "16" in self.dtype:
+            # Weights, scaled weights and a split's result are each rounded. tanh is approximate.
             rounded = 1.5 * float(jnp.finfo(self.dtype).eps) * largest_value
             gain = abs(x["score_mod"]).max() if "score_mod" in self.names else 1
             slack += 3 * 2.0**-11 * gain * ("softcap" in self.names)

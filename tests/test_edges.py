@@ -191,7 +191,7 @@ def test_on_four_devices(float64, kind):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_nothing_else_of_their_size_is_stored(dtype):
+def test_nothing_else_of_their_size_is_stored(kernels, dtype):
     like = partial(jax.ShapeDtypeStruct, dtype=dtype)
     q, edges = like((8, 128, 8, 32)), like((8, 8, 128, 64, 32))
 
@@ -199,21 +199,18 @@ def test_nothing_else_of_their_size_is_stored(dtype):
         out = jsa.attention(q, q, q, TopKPattern(chosen, 128), edge_key=edges, edge_value=edges)
         return out.astype(np.float32).var()
 
-    with jax.default_device(jax.devices("cpu")[0]):
-        lowered = jax.jit(jax.grad(loss, (0, 1))).lower(q, edges, draw(0, 128, 8, 1, 128, 64))
+    lowered = jax.jit(jax.grad(loss, (0, 1))).lower(q, edges, draw(0, 128, 8, 1, 128, 64))
     assert (
         lowered.compile().memory_analysis().temp_size_in_bytes < edges.size * q.dtype.itemsize / 4
     )
 
 
-def test_explain_says_that_a_gpu_runs_plain_xla():
-    q, k, v, edge_key, _ = operands("float32", (K,), (E,))
-    cpu, gpu = (
-        jsa.explain(q, k, v, graph(), edge_key=edge_key, device=x) for x in ("cpu", "sm_90")
-    )
-    assert cpu.route.startswith("rows")
-    assert "plain XLA" in gpu.route
-    assert "edge features" in gpu.notes[0]
+@pytest.mark.parametrize("device", ["cpu", "sm_90"])
+def test_they_run_on_rows_where_heads_share_a_list_or_tiles_are_full(device):
+    q, k, v = make_inputs("bfloat16", T, S, N=16, K=1, D=D)[:3]
+    for pattern in (CSRPattern.from_dense(np.ones((T, S))), TopKPattern(draw(0, S, T, 9), S)):
+        report = jsa.explain(q, k, v, pattern, edge_key=k[0, 0, 0], device=device)
+        assert {report.route, report.backward_route} <= {"rows, rows", "rows, CPU"}
 
 
 def test_errors():

@@ -21,7 +21,7 @@ def test_a_report_prints_as_a_few_lines():
     report = jsa.explain(*arrays(), masks.causal(), device="sm_90")
     assert (report.kept_pairs, report.computed_pairs) == (8 * 1024 * 1025 // 2, 8 * 36 * 128**2)
     assert str(report) == (
-        "forward:  tiles, split-K 2, wgmma\n"
+        "forward:  tiles, wgmma\n"
         "backward: tiles, wgmma\n"
         "pairs:    4,198,400 kept, at most 4,718,592 computed\n"
         "scratch:  2.2 MiB"

@@ -104,7 +104,7 @@ def test_garbage_in_page_tables_and_lengths(backend, kind, dtype):
         0, kind=kind, names=["score_mod"], stored=["int8"] * 2, transform="jit", **sizes
     )
     x, run, rng = program.call(0), program.compiled(backend.keyword), np.random.default_rng(0)
-    assert not program.errors(x, run(x))
+    assert not program.errors(x, run(x), backend)
     for low, high in [(-3, 60), (-300, 3000), (2**31 - 9, 2**31), (-(2**31), 2**31)]:
         for names in ["page_table"], ["lengths"], ["query_lengths"], ["lengths", "query_lengths"]:
             wrong = {name: rng.integers(low, high, x[name].shape, np.int32) for name in names}

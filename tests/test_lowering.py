@@ -157,7 +157,5 @@ def test_a_source_folder_without_kernels_is_an_error(monkeypatch):
 
 def test_the_cuda_module_has_the_targets_that_are_lowered():
     module = pytest.importorskip("jax_sparse_attn._cuda")
-    in_plain_xla = {"row_tangent", "tile_second_order", "row_second_order"}
-    expected = set(extensions.cpu_module().handlers()) - in_plain_xla
-    assert set(module.handlers()) == expected
+    assert set(module.handlers()) == set(extensions.cpu_module().handlers())
     assert all("prepare" in stages for stages in module.handlers().values())

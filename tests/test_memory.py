@@ -120,7 +120,14 @@ CALLS = {
     "tiles, wgmma: many lists, 256": (WINDOW, "bfloat16", {"N": 75, "D": 200}, dict),
     "tiles, wgmma: large scores": (WINDOW, "bfloat16", {"D": 72}, large),
     "tiles, wgmma: blocks": (partial(listed_blocks, 32, 32, 15), "bfloat16", {"D": 40}, dict),
-    "tiles, general": (WINDOW, "float32", {"D": 9}, lambda: {"bias": normal(0, (1, 1, T, S))}),
+    "tiles, general_wgmma": (
+        WINDOW,
+        "float32",
+        {"D": 9},
+        lambda: {"bias": normal(0, (1, 1, T, S))},
+    ),
+    "tiles, general_wgmma: 128": (WINDOW, "float32", {"D": 72}, masking),
+    "tiles, general": (WINDOW, "bfloat16", {"D": 264}, dict),
     "reordered tiles, wgmma": (*IN_RUNS, partial(masking, 1270, 1280)),
     "reordered tiles, wgmma: no runs": (*SCATTERED, lambda: {"alibi_slopes": np.float32([0.01])}),
     "gathered blocks, wgmma": (*BLOCKS_64, dict),
@@ -193,13 +200,14 @@ def compiled(backend):
 def test_every_kernel_of_attention(compiled, name):
     pattern, dtype, sizes, options = CALLS[name]
     operands = make_inputs(dtype, **{"T": T, "S": S} | sizes)[:4], jax.device_get(pattern())
-    with_tangent = compiled.platform == "gpu" and "tiles, wgmma" in name
+    with_tangent = compiled.platform == "gpu" and "gathered" not in name
     route, keywords = name.partition(":")[0], options()
     if "value_size" in keywords:
         operands[0][2] = None
     if compiled.environment.get("JSA_CUDA_KERNELS") == "mma":
         if "latent" in route:
             pytest.skip("only Hopper has these kernels")
+        route = route.replace("general_wgmma", "general")
         route = route.replace("wgmma", "mma32" if "gathered" in route else "mma")
     assert (
         jsa.explain(*operands[0][:3], operands[1], device="sm_90", **keywords).backward_route
@@ -220,8 +228,6 @@ def test_every_kernel_of_attention(compiled, name):
     ["tiles, wgmma: an offset", "reordered tiles, wgmma", "gathered blocks, mma16 and atomics"],
 )
 def test_every_kernel_of_second_order(compiled, name):
-    if compiled.platform == "gpu":
-        pytest.skip("only the CPU has these kernels")
     pattern, dtype, sizes, options = CALLS[name]
     *x, d_out = make_inputs(dtype, **{"T": T, "S": S} | sizes)[:4]
     pattern, keywords = jax.device_get(pattern()), options()
@@ -234,10 +240,8 @@ def test_every_kernel_of_second_order(compiled, name):
 
         return jax.jvp(lambda y: jax.vjp(attend, y)[1](d_out), (x,), (x,))
 
-    results, expected = (
-        on_the_host(partial(run, f), x) for f in (jsa.attention, jsa.reference.attention)
-    )
-    assert_near(results, expected, dtype)
+    expected = on_the_host(partial(run, jsa.reference.attention), x)
+    assert_near(jax.jit(partial(run, jsa.attention))(x), expected, dtype)
 
 
 @pytest.mark.parametrize(("dtype", "heads"), [("bfloat16", 9), ("float32", 1)])
@@ -260,13 +264,33 @@ def test_every_kernel_of_selected_keys(compiled, dtype, heads):
 
 
 @pytest.mark.parametrize(
-    ("kind", "stored", "size"), [("mask", None, 128), ("blocks", "float8_e4m3fn", 24)]
+    ("kind", "stored", "sizes"),
+    [
+        ("mask", None, {"widths": (128, 128)}),
+        ("blocks", "float8_e4m3fn", {"widths": (24, 24)}),
+        ("mask", "int8", {"widths": (48, 112), "queries": 2, "is_ragged": False}),
+        ("none", "int8", {"widths": (24, 136), "dtype": "float32"}),
+        ("mask", None, {"widths": (296, 264), "is_latent": True}),
+        ("top_k", "float8_e4m3fn", {"widths": (296, 264), "is_latent": True}),
+    ],
 )
-def test_every_kernel_of_pages(compiled, kind, stored, size):
-    sizes = {"widths": (size, size), "group": 4, "queries": 20, "is_ragged": True}
+def test_every_kernel_of_pages(compiled, kind, stored, sizes):
+    sizes = {"group": 4, "queries": 20, "is_ragged": True} | sizes
     program = in_16_bits(kind, kind=kind, stored=[stored] * 2, names=["key_scale"], **sizes)
     x = program.call(1)
-    assert not program.errors(x, program.compiled(None)(x))
+    assert not program.errors(x, program.compiled(None)(x), compiled)
+
+
+@pytest.mark.parametrize(("dtype", "queries"), [("bfloat16", T), ("float32", 3)])
+def test_every_kernel_of_split_keys(compiled, dtype, queries):
+    inputs = make_inputs(dtype, queries, 2100, K=1, D=24)[:3]
+    keywords = masking(queries, 2100) | {"query_offset": 1900, "pattern": masks.causal()}
+    assert "split-K" in jsa.explain(*inputs, device="sm_90", **keywords).route
+    ours, theirs = (
+        partial(f, precision="highest", **keywords)
+        for f in (jsa.attention, jsa.reference.attention)
+    )
+    assert_near(jax.jit(ours)(*inputs), on_the_host(theirs, *inputs), dtype)
 
 
 @pytest.mark.parametrize("name", ["gathered blocks, mma16", "rows, rows: a hub"])

@@ -13,14 +13,14 @@ from paged_calls import KEYWORDS, PagedProgram, in_16_bits
 import jax_sparse_attn as jsa
 from jax_sparse_attn import masks
 from jax_sparse_attn._backends.paged_operands import PagedOptions, Queries
-from jax_sparse_attn._backends.paged_schedule import most_extra_tasks, split_keys, work_items
+from jax_sparse_attn._backends.paged_schedule import work_items
 from jax_sparse_attn._frontend.paged import _locate
 
 
 def assert_right(backend, program, cases=4):
     run = program.compiled(backend.keyword)
     for x in map(program.call, range(cases)):
-        assert not program.errors(x, run(x)), program
+        assert not program.errors(x, run(x), backend), program
 
 
 def small(B=3, T=2, N=4, K=2, D=8):
@@ -42,6 +42,42 @@ def test_every_pattern(backend, kind, is_ragged):
 @pytest.mark.parametrize("kind", ["none", "mask", "masks", "top_k", "blocks"])
 def test_every_pattern_in_16_bits(backend, kind, stored):
     assert_right(backend, in_16_bits((kind, stored), kind=kind, stored=[stored] * 2), cases=2)
+
+
+@pytest.mark.parametrize("stored", ["float8_e4m3fn", "int8"])
+@pytest.mark.parametrize(
+    ("kind", "dtype", "widths", "names"),
+    [
+        ("none", "bfloat16", (128, 128), []),
+        ("mask", "float16", (48, 64), ["key_scale", "value_scale", "sinks"]),
+        ("top_k", "bfloat16", (32, 112), KEYWORDS),
+    ],
+)
+def test_a_few_rows_on_8_bit_pages(kernels, kind, dtype, widths, names, stored):
+    sizes = {"widths": widths, "queries": 2, "group": 5, "is_ragged": False, "is_latent": False}
+    program = in_16_bits(kind, kind=kind, dtype=dtype, stored=[stored] * 2, names=names, **sizes)
+    assert_right(kernels, program, cases=2)
+
+
+@pytest.mark.parametrize("size", [2.0**-100, 2.0**100])
+def test_8_bit_keys_beside_queries_outside_float16s_range(kernels, size):
+    q, k, v, *rest = small(D=16)
+    pages = [x.astype(jnp.float8_e4m3fn) for x in (k, v)]
+
+    def attend(x):
+        return jsa.paged_attention((q * x).astype("bfloat16"), *pages, *rest, scale=0.25 / x)
+
+    assert_near(attend(size), attend(1.0), "bfloat16")
+
+
+@pytest.mark.kernels_only
+@pytest.mark.parametrize("stored", [None, "float8_e4m3fn", "int8"])
+@pytest.mark.parametrize("kind", ["mask", "top_k"])
+def test_latent_pages(backend, kind, stored):
+    names = KEYWORDS if kind == "top_k" else ["key_scale"]
+    sizes = {"widths": (576, 512), "is_latent": True, "room": 600, "queries": 2}
+    program = in_16_bits((kind, stored), kind=kind, stored=[stored] * 2, names=names, **sizes)
+    assert_right(backend, program, cases=2)
 
 
 def test_every_keyword_in_16_bits_under_vmap(kernels):
@@ -220,31 +256,6 @@ def test_work_items_hold_every_query_and_none_is_too_tall(height):
         found = np.asarray(sizes(lengths, counts))
         assert found.sum() == tokens, (lengths, counts)
         assert found.max() <= height, (lengths, counts)
-
-
-@pytest.mark.parametrize("blocks_per_task", [1, 8, 5000])
-def test_tasks_share_the_keys_evenly_and_fit_their_scratch(blocks_per_task):
-    options, rng, tokens, room = PagedOptions(is_causal=True), np.random.default_rng(0), 40, 2**20
-    extra = most_extra_tasks(blocks_per_task)
-
-    @jax.jit
-    def schedule(lengths, counts):
-        located = _locate(lengths, counts, (tokens,), room)
-        items = work_items(options, 4, 3, Queries(*located, located.position))
-        tiles = jnp.arange(1, room // 128 + 1)
-        return items, split_keys(options, items, tiles, blocks_per_task, tokens)
-
-    for _ in range(100):
-        lengths, counts = rng.choice([0, 3, 900, 70_000, room], 3), rng.choice([0, 1, 1, 13], 3)
-        items, (tasks, bounds) = jax.device_get(schedule(np.int32(lengths), np.int32(counts)))
-        splits = np.diff(bounds)[items.first[items.count > 0]]
-        expected = [[item, n] for item, count in enumerate(splits) for n in range(count)]
-        assert tasks[tasks[:, 0] < len(items.first)].tolist() == expected
-        np.testing.assert_array_equal(np.diff(bounds), splits.repeat(items.count[: len(splits)]))
-        assert bounds[-1] <= tokens + 4 * extra
-        tiles = -(-np.minimum(items.position + items.count, items.length).clip(0) // 128)
-        share = tiles[: len(splits)].sum() * blocks_per_task / 396
-        assert (tiles[: len(splits)] / splits).max() <= max(share + 1, 2)
 
 
 def test_wide_integers_do_not_wrap_into_range(kernels):

@@ -51,7 +51,7 @@ def route(on_hopper, build, T, S, dtype="bfloat16", offset=None, on_cpu=None, si
 WINDOW = partial(masks.window, 140, 150)
 ROUTES = {
     "tiles": route("tiles, wgmma", WINDOW, 300, 333, on_cpu="tiles"),
-    "wide tiles": route("tiles, general", WINDOW, 300, 333, "float32"),
+    "float32 tiles": route("tiles, general_wgmma", WINDOW, 300, 333, "float32", D=72, K=1),
     "an offset": route("tiles, wgmma", WINDOW, 200, 700, offset=[-37, 512], on_cpu="tiles"),
     "traced blocks": route(
         "tiles, wgmma", partial(listed_blocks, (64, 64), (300, 333), 5), 300, 333
@@ -65,7 +65,7 @@ ROUTES = {
         on_cpu="tiles",
     ),
     "decoding": route(
-        "tiles, GQA packing, split-K 4, wgmma",
+        "tiles, GQA packing, split-K, wgmma",
         masks.causal,
         3,
         2200,
@@ -309,7 +309,9 @@ def test_the_routes_on_a_gpu_that_is_not_there(name):
     for device in ("sm_80", "sm_90"):
         plain, report = (explain(device=device, **x) for x in (ROUTES[name][-1], keywords))
         assert (report.route, report.backward_route) == (plain.route, plain.backward_route)
-        assert not {"wgmma", "latent"} & {*report.route.split()} or device == "sm_90"
+        assert (
+            not {"wgmma", "general_wgmma", "latent"} & {*report.route.split()} or device == "sm_90"
+        )
     assert report.route == ROUTES[name][0]
 
 
@@ -348,6 +350,28 @@ def test_the_derivatives_of_every_kind_of_table(kernels, name):
     for reproducible in (False, True)[: 1 + (kernels.platform == "gpu")]:
         results = run(jsa.attention, inputs[0].dtype, reproducible=reproducible)
         assert_near(results, expected, str(inputs[0].dtype))
+
+
+@pytest.mark.parametrize(
+    ("kernels", "name"),
+    [x for x in on_this_machine(DEFAULT_KERNELS) if "cuda" in x[0] and ROUTES[x[1]][3]["T"] < 1300],
+    indirect=["kernels"],
+)
+def test_second_order_on_a_gpu(kernels, name):
+    inputs, pattern, keywords = case(name, all_of_them)
+
+    def run(attention, dtype):
+        attend = lambda x: attention(*x, pattern, precision="highest", **keywords)  # noqa: E731
+        gradient = lambda d_out, x: jax.vjp(attend, x)[1](d_out)  # noqa: E731
+        x, along = in_dtype(inputs[:3], dtype), jax.tree.map(np.flip, in_dtype(clean, dtype))
+        product = jax.jit(lambda d_out, x, along: jax.jvp(partial(gradient, d_out), (x,), (along,)))
+        return product(inputs[3].astype(dtype), x, along)[1]
+
+    clean = jax.tree.map(np.copy, inputs[:3])
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = run(jsa.reference.attention, np.float32)
+    spoil_excluded_keys(inputs, keywords)
+    assert_near(run(jsa.attention, inputs[0].dtype), expected, str(inputs[0].dtype))
 
 
 @pytest.mark.parametrize(
@@ -393,7 +417,8 @@ def test_the_weights(kernels, name):
     @jax.jit
     def expected():
         zeros = jnp.zeros((2, q.shape[2], q.shape[1], k.shape[1]))
-        return [pooled(jax.grad(lambda x: lse(x).sum())(zeros), pool) for pool in pools]
+        weights = jax.grad(lambda x: lse(x).sum())(zeros)
+        return [pooled(weights, pool) for pool in pools]
 
     results = [jsa.attention_weights(q, k, pattern, pool=pool, **keywords) for pool in pools]
     with jax.default_device(jax.devices("cpu")[0]):

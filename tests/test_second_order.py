@@ -21,12 +21,6 @@ def lists(tokens=T, count=5):
 PATTERNS = {"tiles": masks.causal, "rows": lists}
 
 
-@pytest.fixture
-def on_cpu():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
-
-
 @jax.custom_jvp
 def crooked(s, x):
     return s * x
@@ -85,7 +79,7 @@ def test_every_form_with_a_rule_that_is_not_a_gradient(float64, lowering, name):
 
 
 @pytest.mark.parametrize("name", PATTERNS)
-def test_the_cpu_has_kernels_for_both(on_cpu, name):
+def test_there_are_kernels_for_both(kernels, name):
     x, attend = make_inputs("float32", T, D=8)[:3], partial(jsa.attention, pattern=PATTERNS[name]())
     loss = jax.grad(lambda x: jnp.sin(attend(*x)).sum())
     for form in (tangent, gradient):
@@ -97,7 +91,7 @@ def test_the_cpu_has_kernels_for_both(on_cpu, name):
 
 @pytest.mark.parametrize("name", PATTERNS)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_scratch_follows_the_tokens(on_cpu, name, dtype):
+def test_scratch_follows_the_tokens(kernels, name, dtype):
     x = (jax.ShapeDtypeStruct((4096, 4, 32), dtype),) * 3
     pattern = masks.causal() if name == "tiles" else lists(4096, 64)
     loss = jax.grad(lambda x: jsa.attention(*x, pattern).astype(np.float32).var())
@@ -107,7 +101,7 @@ def test_scratch_follows_the_tokens(on_cpu, name, dtype):
 
 
 @pytest.mark.parametrize("name", PATTERNS)
-def test_where_one_key_has_all_the_weight(on_cpu, name):
+def test_where_one_key_has_all_the_weight(kernels, name):
     """The logits' tangent is huge, and must cancel exactly."""
     q, k, v = make_inputs("float32", T, D=16)[:3]
     x, pattern = (q * 1e5, k * 1e5, v), PATTERNS[name]()
@@ -116,7 +110,7 @@ def test_where_one_key_has_all_the_weight(on_cpu, name):
 
 
 @pytest.mark.parametrize("name", PATTERNS)
-def test_16_bits_with_a_tangent_that_moves_whole_rows(on_cpu, name):
+def test_16_bits_with_a_tangent_that_moves_whole_rows(kernels, name):
     """It changes nothing, though the output that the kernels subtract has been rounded."""
     x, pattern = make_inputs("bfloat16", T, D=16)[:3], PATTERNS[name]()
     attend = lambda shift, x: jsa.attention(*x, pattern, bias=shift)  # noqa: E731
@@ -124,3 +118,23 @@ def test_16_bits_with_a_tangent_that_moves_whole_rows(on_cpu, name):
     for f in (partial(attend, x=x), pulled):
         changes = jax.jit(partial(tangent, f))(np.float32(0), np.float32(100))
         assert max(float(abs(y).max()) for y in jax.tree.leaves(changes)) < 1e-3
+
+
+@pytest.mark.parametrize("precision", ["default", "highest"])
+@pytest.mark.parametrize("size", [24, 64, 128])
+def test_float32_tiles_of_each_size_and_precision(kernels, size, precision):
+    if kernels.platform == "cpu":
+        pytest.skip("only a GPU has a kernel for each")
+    x = make_inputs("float32", 300, 333, N=4, K=2, D=size)[:3]
+
+    def run(attention):
+        f = lambda y: attention(*y, masks.window(200, 50), precision=precision)  # noqa: E731
+        both = lambda y: (f(y), gradient(f, y, x[0]))  # noqa: E731
+        return jax.jit(lambda y: jax.jvp(both, (y,), (jax.tree.map(jnp.flip, y),)))(x)
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = run(jsa.reference.attention)
+    # TF32 has the bits of float16.
+    bound = 1e-5 if precision == "highest" else 4 * np.finfo(np.float16).eps
+    for a, b in zip(*map(jax.tree.leaves, (run(jsa.attention), expected)), strict=True):
+        np.testing.assert_allclose(a, b, atol=bound * abs(b).max())

@@ -1,6 +1,7 @@
 // The epilogue: stores fragments in 16 bits, each row at its own token's address.
 #pragma once
 
+#include "common/sums.h"
 #include "cuda/device/fragment.cuh"
 
 namespace jsa::cuda {
@@ -89,6 +90,16 @@ JSA_DEVICE void add_to(uint4* target, uint4 data) {
 #undef JSA_REDUCE
 #else
   *target = blend<T>(data, *target, 1);
+#endif
+}
+
+JSA_DEVICE void add_four(float* sums, float a, float b, float c, float d) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums), "f"(a), "f"(b), "f"(c),
+               "f"(d));
+#else
+  add_atomically(sums[0], a), add_atomically(sums[1], b);
+  add_atomically(sums[2], c), add_atomically(sums[3], d);
 #endif
 }
 

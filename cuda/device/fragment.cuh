@@ -48,14 +48,21 @@ JSA_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Starts a cp.async of 16 bytes from a token's row. Zeros arrive instead if the token is negative
-// or the bytes are not `inside` the row.
+// Starts a cp.async of kBytes from a token's row. Zeros arrive instead if the token is negative or
+// the bytes are not `inside` the row. Only copies of 16 bytes can bypass L1.
+template <int kBytes = 16>
 JSA_DEVICE void start_copy_or_clear(uint32_t target, const void* source, int token, bool inside) {
-  asm volatile(
-      "{\n.reg .pred absent;\nsetp.ge.u32 absent, %2, %3;\n"
-      "cp.async.cg.shared.global [%0], [%1], 16, absent;\n}" ::"r"(target),
-      "l"(source), "r"(token), "r"(inside ? 1u << 31 : 0)
-      : "memory");
+#define JSA_COPY(CACHE, BYTES)                                                       \
+  asm volatile("{\n.reg .pred absent;\nsetp.ge.u32 absent, %2, %3;\ncp.async." CACHE \
+               ".shared.global [%0], [%1], " BYTES ", absent;\n}" ::"r"(target),     \
+               "l"(source), "r"(token), "r"(inside ? 1u << 31 : 0)                   \
+               : "memory")
+  if constexpr (kBytes == 16) {
+    JSA_COPY("cg", "16");
+  } else {
+    JSA_COPY("ca", "8");
+  }
+#undef JSA_COPY
 }
 
 template <typename Number>

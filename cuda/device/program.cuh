@@ -65,6 +65,12 @@ struct NoProgram {
     return direction;
   }
 
+  // In second order, `derivative` is forward mode's. This turns the logit's gradient and its
+  // tangent into the score's, and makes the sums' terms. `direction` is the score's tangent.
+  template <typename Pair, typename Real>
+  JSA_DEVICE static void second_order(const Pair&, Real, Real, Real direction, Real& cotangent,
+                                      Real& cotangent_tangent, Real* terms) {}
+
   JSA_DEVICE static constexpr Along along(int) { return Along::kPair; }
 
   // Adds a total to one of the sums, at this pair's entry. Only a sum along kPair needs the last

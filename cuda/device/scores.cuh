@@ -76,6 +76,9 @@ class StepScores {
 
   JSA_DEVICE Real scale() const { return pairs_.scale(); }
 
+  JSA_DEVICE Pair pair(int entry) const { return pairs_.at(entry); }
+  JSA_DEVICE Sums sums(bool adds) const { return {pairs_, adds}; }
+
   // Drops the pairs that the program's `keeps` rejects. Only partial tiles and blocks need it.
   JSA_DEVICE void narrow(Kept& kept) const {
     if (Program::kKeeps) kept.narrow([&](int i) { return Program::keeps(pairs_.at(i)); });

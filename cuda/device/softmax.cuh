@@ -82,7 +82,7 @@ struct RowTotals {
   Real earlier_factor = 0;  // rescales what `out` holds for row `lane() % 2`, if it accumulates
 
   // Each lane of a quad stores one of the four numbers. `token` and `head` are row `lane() % 2`'s.
-  JSA_DEVICE void store_statistics(const Problem& p, int batch, int token, int head) const {
+  JSA_DEVICE void store_statistics(const AttentionState& p, int batch, int token, int head) const {
     const bool is_max = lane() & 2;
     Tensor target = p.log_sum;
     target.data = is_max ? p.row_max.data : p.log_sum.data;

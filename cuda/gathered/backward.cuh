@@ -140,10 +140,10 @@ __global__ void __launch_bounds__(Mma::kThreads, Mma::blocks(kPass))
                             {kOwnsKeys ? p.d_out : p.value, owned.batch}};
   const int first_row = 16 * kFragments * warp(), key_head = p.key_head(owned.first_head);
   const int first_column = kColumns < Mma::kHeadSize ? kColumns * blockIdx.y : 0;
-  OwnRows rows[kFragments];
+  OwnRows<> rows[kFragments];
   JSA_UNROLL
   for (int f = 0; f < kFragments; ++f)
-    rows[f] = OwnRows(p, tables, owned, first_row + 16 * f, kOwn);
+    rows[f] = OwnRows<>(p, tables, owned, first_row + 16 * f, kOwn);
   const float scale = rows[0].heads[0].scale, boost = boost_of<float>(p);
 
   float gradient[kFragments][kColumns / 2] = {}, d_value[kFragments][kColumns / 2] = {};

@@ -26,6 +26,18 @@ class Source {
     }
   }
 
+  // `tokens` is as in StepCopy.
+  template <int kThreads, typename Tile, int kCount>
+  JSA_DEVICE void start_copies(Tile& tile, const int (&tokens)[kCount], int head) const {
+    JSA_UNROLL
+    for (int i = 0; i < kCount; ++i) start_copy<kThreads>(tile, kThreads / 8 * i, tokens[i], head);
+  }
+
+  // Only a PageSource has work to do in these.
+  JSA_DEVICE static constexpr bool has_8_bits() { return false; }
+  template <int kThreads, typename Tile>
+  JSA_DEVICE void finish(Tile&) const {}
+
  private:
   const Tensor& tensor_;
   const uint16_t* const start_;
@@ -37,7 +49,7 @@ JSA_DEVICE void start_copy_of_owned(Tile& tile, const Tensor& tensor, const Rows
   JSA_UNROLL
   for (int down = 0; down < Tile::kRows; down += kThreads / 8) {
     const int row = down + threadIdx.x % kThreads / 8;
-    source.start_copy<kThreads>(tile, down, owned.token(row), owned.head(row));
+    source.start_copy<kThreads>(tile, down, owned.address(row), owned.head(row));
   }
 }
 
@@ -56,9 +68,7 @@ class StepCopy {
 
   template <typename Tile, typename AnySource>
   JSA_DEVICE void start(Tile& tile, const AnySource& source, int head) const {
-    JSA_UNROLL
-    for (int i = 0; i < kRows / kApart; ++i)
-      source.template start_copy<kThreads>(tile, kApart * i, tokens_[i], head);
+    source.template start_copies<kThreads>(tile, tokens_, head);
   }
 
  private:

@@ -54,7 +54,10 @@ struct OwnedEntries {
     JSA_DEVICE int head(int row) const { return rows[row].member; }
   };
 
+  JSA_DEVICE int address(int row) const { return token(row); }
   JSA_DEVICE Results results() const { return {set, rows}; }
+  JSA_DEVICE static const AttentionState& state(const AttentionState& whole) { return whole; }
+  JSA_DEVICE static bool takes_sinks() { return false; }  // The merge does.
 };
 
 // The counterpart of Walk. It streams each distinct key block of the owned rows in turn, and masks

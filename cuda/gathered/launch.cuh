@@ -1,7 +1,7 @@
 // What the launchers of the gathering kernels share.
 #pragma once
 
-#include "cuda/dispatch.cuh"
+#include "cuda/gathered/paged_launch.cuh"
 #include "cuda/gathered/passes.cuh"
 
 namespace jsa::cuda::gathered {
@@ -43,9 +43,7 @@ cudaError_t launch_variant(const RowParams& forward, const Launch& launch) {
 }
 
 // The entries' partial results, in the scratch memory.
-struct EntryResults {
-  Tensor rows, log_sum, row_max;
-
+struct EntryResults : AttentionState {
   static int row_bytes(int width) { return 2 * width + 8; }
 
   static EntryResults in(const Scratch& scratch, int sets, int entries, int heads, int width) {
@@ -56,17 +54,11 @@ struct EntryResults {
                     heads,
                     columns};
     };
-    return {after(0, width), after(2 * width, 1), after(2 * width + 4, 1)};
-  }
-
-  // Has a forward pass store here. The merge takes the sinks.
-  void take_results_of(Problem& p) const {
-    p.out = rows, p.log_sum = log_sum, p.row_max = row_max, p.scores.sinks = {};
+    return {{after(0, width), after(2 * width, 1), after(2 * width + 4, 1)}};
   }
 };
 
 cudaError_t prepare_entries(const RowBackwardParams& p, const Launch& launch);
-// If the lists by query have no indices, every entry counts.
 cudaError_t merge_entries(const RowParams& p, const EntrySchedule& schedule,
                           const EntryResults& partials, const Tensor& result, bool is_softmax,
                           const Launch& launch);
@@ -96,12 +88,12 @@ cudaError_t launch_on_entries(const Params& p, const Launch& launch) {
                              launch, of_entries, schedule, more...);
     };
     if constexpr (kIsForward) {
-      partials.take_results_of(of_entries);
+      static_cast<AttentionState&>(of_entries) = partials;
       JSA_RETURN_IF_ERROR(
           start(kListed<forward_kernel<Mma, false, EntrySchedule>>, ForwardStorage<Mma>::bytes()));
       JSA_RETURN_IF_ERROR(merge_entries(p, schedule, partials, p.out, /*is_softmax=*/true, launch));
     } else {
-      of_entries.d_query = partials.rows;
+      of_entries.d_query = partials.out;
       JSA_RETURN_IF_ERROR(start(kListed<backward_kernel<Mma, Pass::kByQuery, false, EntrySchedule>>,
                                 sizeof(BackwardStorage<Mma>), launch.workspace.counter));
       if (!p.only_measures)
@@ -127,27 +119,12 @@ cudaError_t launch_pass(const RowParams& p, const Launch& launch) {
 
 template <typename Mma>
 cudaError_t launch_on_pages(const PagedParams& p, const Launch& launch) {
-  const int heads = p.query.heads, sets = heads / p.heads_together;
-  const int64_t row_bytes = int64_t{p.batch} * heads * EntryResults::row_bytes(p.out.width);
-  const int entries = lesser<int64_t>(launch.scratch.bytes / row_bytes, INT32_MAX);
-  const int64_t slices = ceil_div<int64_t>(int64_t{p.item_height} * p.heads_together, Mma::kRows);
-  const int64_t blocks = slices * sets * p.tasks.rows * p.batch;
-  if (blocks > INT32_MAX || p.batch > 65535) return cudaErrorInvalidConfiguration;
-  const auto partials = EntryResults::in(launch.scratch, p.batch, entries, heads, p.out.width);
-  PagedParams of_tasks = p;
-  partials.take_results_of(of_tasks);
-  const PagedSchedule schedule{Divisor(p.heads_together), Divisor(slices), Divisor(sets),
-                               Divisor(p.tasks.rows)};
-  JSA_RETURN_IF_ERROR(start_attention(
-      Slot::kByQuery, kListed<forward_kernel<Mma, false, PagedSchedule, PageLoader<Mma>>>, blocks,
-      Mma::kThreads, ForwardStorage<Mma>::bytes(), launch, of_tasks, schedule));
-
-  // To the merge, a query's splits are the entries of its list, which all heads share.
-  RowParams merged{{p}};
-  merged.by_query = {p.partials, static_cast<const int32_t*>(p.partials.data)};
-  merged.by_query.num_block_rows = p.query.tokens, merged.by_query.num_entries = entries;
-  const EntrySchedule by_example{0, p.batch, Divisor(heads), Divisor(1), Divisor(1)};
-  return merge_entries(merged, by_example, partials, p.out, /*is_softmax=*/true, launch);
+  constexpr int kBytes = ForwardStorage<Mma>::bytes();
+  // A block takes 1 KiB more than it asks for, and a thread at least 128 of the 65,536 registers.
+  const int per_processor =
+      lesser((launch.most_shared_bytes + 1024) / (kBytes + 1024), 512 / Mma::kThreads);
+  return start_on_split_keys(kListed<forward_kernel<Mma, false, SplitSchedule, PageLoader<Mma>>>,
+                             {Mma::kRows, Mma::kThreads, kBytes, per_processor}, p, launch);
 }
 
 // Calls `body(Mma<T, head size>{})`.

@@ -47,8 +47,7 @@ __global__ void __launch_bounds__(kThreads)
     JSA_UNROLL
     for (int n = 0; n < kBatch; ++n)
       is_kept[n] =
-          (first + n < end) &
-          (!p.by_query.indices || ListedBlock::of(p, heads, lesser(first + n, end - 1)).block >= 0);
+          (first + n < end) & (ListedBlock::of(p, heads, lesser(first + n, end - 1)).block >= 0);
     uint4 partial[kBatch] = {};
     float row_max[kBatch], log_sum[kBatch], highest = top;
     JSA_UNROLL
@@ -56,7 +55,7 @@ __global__ void __launch_bounds__(kThreads)
       row_max[n] = kLowest<float>, log_sum[n] = -INFINITY;
       if (!is_kept[n]) continue;
       partial[n] =
-          *reinterpret_cast<uint4*>(partials.rows.result_row<T>(set, first + n, member) + column);
+          *reinterpret_cast<uint4*>(partials.out.result_row<T>(set, first + n, member) + column);
       if (kIsSoftmax) row_max[n] = number(partials.row_max, first + n);
       if (kIsSoftmax) log_sum[n] = number(partials.log_sum, first + n);
     }

@@ -1,17 +1,17 @@
 // Applies the score program and the softmax to a fragment of gathered blocks.
 #pragma once
 
-#include "common/paged.h"
 #include "cuda/device/scores.cuh"
 #include "cuda/gathered/walk.cuh"
 
 namespace jsa::cuda::gathered {
 
 // A thread's two rows of a fragment. By query, each may be of another head.
+template <typename Real = float>
 struct OwnRows {
-  int tokens[2];  // -1 for padding
-  int places[2];  // the rows' offsets within a block of the value layout
-  HeadScores<float> heads[2];
+  int tokens[2];       // -1 for padding
+  int places[2] = {};  // the rows' offsets within a block of the value layout
+  HeadScores<Real> heads[2];
 
   OwnRows() = default;
   template <typename Params, typename Rows>
@@ -21,15 +21,15 @@ struct OwnRows {
     for (int half = 0; half < 2; ++half) {
       const int row = Program::kIsCompiled ? first_row + fragment_row(half) : 0;
       tokens[half] = owned.token(row);
-      if constexpr (!std::is_same_v<Params, PagedParams>)  // Pages have no value layout.
+      if constexpr (Program::kReadsPlace)
         places[half] = owned.place(row, own == Axis::kQuery ? p.by_query.other_shift : 0);
       const int head = lesser(owned.head(row), p.query.heads - 1);
-      heads[half] = HeadScores<float>::of(p, tables, owned.batch, head);
+      heads[half] = HeadScores<Real>::of(p, tables, owned.batch, head);
     }
   }
 
   // By key, the head is the step's.
-  JSA_DEVICE OwnRows with_head(const HeadScores<float>& head) const {
+  JSA_DEVICE OwnRows with_head(const HeadScores<Real>& head) const {
     OwnRows rows = *this;
     rows.heads[0] = rows.heads[1] = head;
     return rows;
@@ -37,7 +37,7 @@ struct OwnRows {
 };
 
 // Tells StepScores the query and key of each entry. Padding gets token 0, which is safe to look up.
-template <Pass kPass, int kRows>
+template <typename Real, Pass kPass, int kRows>
 class GatheredPairs {
   static constexpr Axis kOwn = axis_of(kPass);
   static constexpr bool kReadsStreamed =
@@ -47,14 +47,14 @@ class GatheredPairs {
   static constexpr bool kInOrder = false,
                         kMakesKeys = kPass == Pass::kByKey || kPass == Pass::kScatter;
 
-  JSA_DEVICE GatheredPairs(const Tables& tables, const OwnRows& rows, const Step<kRows>& step)
+  JSA_DEVICE GatheredPairs(const Tables& tables, const OwnRows<Real>& rows, const Step<kRows>& step)
       : tables_(tables), rows_(rows), step_(step) {
     JSA_UNROLL
     for (int n = 0; n < kRows / 4; ++n)
       streamed_[n] = in_column(fragment_column(n / 2 * 4 + n % 2), n / 8);
   }
 
-  JSA_DEVICE float scale() const { return rows_.heads[0].scale; }
+  JSA_DEVICE Real scale() const { return rows_.heads[0].scale; }
 
   JSA_DEVICE Pair at(int entry) const {
     return pair(half_of(entry), streamed_[entry / 4 * 2 + entry % 2]);
@@ -86,19 +86,20 @@ class GatheredPairs {
   }
 
   const Tables& tables_;
-  const OwnRows rows_;
+  const OwnRows<Real> rows_;
   const Step<kRows> step_;
   Streamed streamed_[kRows / 4];
 };
 
 template <typename T, Pass kPass, int kRows>
-using GatheredScores = StepScores<T, axis_of(kPass), kRows, GatheredPairs<kPass, kRows>>;
+using GatheredScores = StepScores<T, axis_of(kPass), kRows, GatheredPairs<RealOf<T>, kPass, kRows>>;
 
 template <typename T, typename Rows>
 JSA_DEVICE OnlineSoftmax<T> softmax_of(const Problem& p, const Rows& owned, int first_row) {
   const auto sink = [&](int half) {
     const int head = owned.head(first_row + fragment_row(half));
-    return sink_of<float>(p, owned.batch, lesser(head, p.query.heads - 1));
+    if (!owned.takes_sinks()) return RealOf<T>(-INFINITY);
+    return sink_of<RealOf<T>>(p, owned.batch, lesser(head, p.query.heads - 1));
   };
   return OnlineSoftmax<T>(sink(0), sink(1));
 }
@@ -107,7 +108,8 @@ template <typename T, typename Rows>
 JSA_DEVICE void store_statistics(const Problem& p, const RowTotals<T>& totals, const Rows& owned,
                                  int first_row) {
   const int row = first_row + fragment_row(lane() % 2);
-  totals.store_statistics(p, owned.batch, owned.token(row), owned.head(row));
+  const auto& results = owned.results();
+  totals.store_statistics(owned.state(p), results.batch, results.token(row), results.head(row));
 }
 
 // From a step's products to its packed weights. Returns whether the output must be rescaled by
@@ -130,7 +132,7 @@ JSA_DEVICE bool weigh(const GatheredScores<T, Pass::kForward, kRows>& program,
 
 // Calls StepScores::pull_back. It drops rows of padding where results are summed over the rows.
 template <typename Scores, int kRows, typename... Rest>
-JSA_DEVICE void pull_back(const Problem& p, const Scores& program, const OwnRows& rows,
+JSA_DEVICE void pull_back(const Problem& p, const Scores& program, const OwnRows<>& rows,
                           float (&products)[kRows / 2], float (&gradient)[kRows / 2],
                           KeptEntries<kRows>& kept, bool is_partial, Rest... rest) {
   constexpr bool kDropsPadding = Program::kSums || (Program::kIsCompiled && Scores::kScatters);

@@ -30,14 +30,22 @@ struct ScoreTiles {
   }
 };
 
-JSA_DEVICE void add_four(float* sums, float a, float b, float c, float d) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums), "f"(a), "f"(b), "f"(c),
-               "f"(d));
-#else
-  add_atomically(sums[0], a), add_atomically(sums[1], b);
-  add_atomically(sums[2], c), add_atomically(sums[3], d);
-#endif
+// Adds a fragment's row of KeySums::kGroup columns. L2 adds a whole line faster than two halves, so
+// the lanes of an even and an odd row trade halves, and all eight add to one row and then the
+// other.
+JSA_DEVICE void add_lines(float* const (&rows)[2], int column, const float* sums) {
+  const bool is_odd = lane() & 4;
+  float lines[2][4];
+  JSA_UNROLL
+  for (int e = 0; e < 4; ++e) {
+    const float low = sums[e / 2 * 4 + e % 2], high = sums[8 + e / 2 * 4 + e % 2];
+    const float traded = __shfl_xor_sync(kAllLanes, is_odd ? low : high, 4);
+    lines[0][e] = is_odd ? traded : low, lines[1][e] = is_odd ? high : traded;
+  }
+  JSA_UNROLL
+  for (int n = 0; n < 2; ++n) {
+    if (rows[n]) add_four(rows[n] + column, lines[n][0], lines[n][1], lines[n][2], lines[n][3]);
+  }
 }
 
 // 16 columns of P or dS, transposed: the left operand of a product that sums over the owned rows.
@@ -85,11 +93,13 @@ JSA_DEVICE void scatter(const RowBackwardParams& p, const Owned& owned, float sc
   JSA_LOOP
   for (int fragment = own_warp % kFragments; fragment < kFragments; fragment += kWarps) {
     const int held = fragment < 2 ? +tokens[0] : +tokens[kStep / 32 - 1];
-    float* rows[2];
+    float* rows[2][2];
     JSA_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const int token = __shfl_sync(kAllLanes, held, 16 * fragment + fragment_row(half));
-      rows[half] = token < 0 ? nullptr : layout.row(owned.batch, token, key_head) + lane() % 4 * 4;
+    for (int n = 0; n < 4; ++n) {
+      const int row = 16 * fragment + fragment_row(n / 2) / 2 * 2 + n % 2;
+      const int token = __shfl_sync(kAllLanes, held, row);
+      rows[n / 2][n % 2] =
+          token < 0 ? nullptr : layout.row(owned.batch, token, key_head) + lane() % 8 * 4;
     }
     const Transposed<T, kRows> weights(score_tiles.weights, 16 * fragment);
     const Transposed<T, kRows> d_scores(score_tiles.d_scores, 16 * fragment);
@@ -103,11 +113,7 @@ JSA_DEVICE void scatter(const RowBackwardParams& p, const Owned& owned, float sc
         weights.add_product(sums, d_out, column - layout.value_start());
       scale_rows(sums, {boost, boost});
       JSA_UNROLL
-      for (int n = 0; n < 4; ++n) {
-        const float* const own = sums + n / 2 * 8 + n % 2 * 2;
-        if (rows[n % 2])
-          add_four(rows[n % 2] + column + n / 2 * 16, own[0], own[1], own[4], own[5]);
-      }
+      for (int half = 0; half < 2; ++half) add_lines(rows[half], column, sums + 2 * half);
     }
   }
 }

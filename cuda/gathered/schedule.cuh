@@ -28,7 +28,11 @@ struct Owned {
     return ((first_row + row) & ((1 << shift) - 1)) << other_shift;
   }
 
+  // Where a row is loaded from and where its results go, which differ in OwnedQueries.
+  JSA_DEVICE int address(int row) const { return token(row); }
   JSA_DEVICE const Owned& results() const { return *this; }
+  JSA_DEVICE static const AttentionState& state(const AttentionState& whole) { return whole; }
+  JSA_DEVICE static bool takes_sinks() { return true; }
 };
 
 // What a pass reads if its thread blocks own queries, or keys.

@@ -1,58 +1,68 @@
-// The backward pass for float32, float64 and heads above 256.
+// The backward pass for float32, float64 and heads above 256: by query and by key, with no atomics.
 #pragma once
 
-#include "cuda/device/backward_side.cuh"
-#include "cuda/device/scores.cuh"
-#include "cuda/general/products.cuh"
+#include "cuda/general/engine.cuh"
 
 namespace jsa::cuda::general {
 
-template <typename P, Axis kOwn>
-__global__ void __launch_bounds__(kThreads)
+template <Axis kOwn_>
+struct Backward {
+  using Params = BackwardParams;
+  static constexpr Axis kOwn = kOwn_;
+  static constexpr bool kOwnsKeys = kOwn == Axis::kKey;
+  static constexpr int kOwned = 2, kResults = 1 + kOwnsKeys, kFragments = 2;
+  static constexpr int kScored = 2 - Program::kIgnoresValues;
+  static constexpr int kSummed = Program::kOnlyMeasures ? 0 : kResults;
+
+  JSA_DEVICE static const Tensor& owned(const Params& p, int i) { return of(p, kOwnsKeys, i); }
+  JSA_DEVICE static const Tensor& streamed(const Params& p, int i) {
+    return of(p, !kOwnsKeys, i % 2);
+  }
+
+  // A factor of S = Q K^T, or of dP = dO V^T.
+  JSA_DEVICE static const Tensor& of(const Params& p, bool is_by_key, bool is_of_d_weights) {
+    if (is_by_key) return is_of_d_weights ? p.value : p.key;
+    return is_of_d_weights ? p.d_out : p.query;
+  }
+};
+
+template <typename E, Axis kOwn>
+__global__ void __launch_bounds__(E::kThreads, 1)
     backward_kernel(const __grid_constant__ BackwardParams p,
                     const __grid_constant__ Schedule schedule, const Workspace workspace,
                     const __grid_constant__ Tables tables) {
-  using Real = typename P::Real;
-  using Side = BackwardSide<kOwn>;
-  __shared__ P products;
-  const WorkItem item = schedule.item(p, Side::lists(p), blockIdx.x);
-  const int own_start = item.own_start + 16 * warp(), first_column = blockIdx.y * P::kResultColumns;
-  const Real scale = scale_of<Real>(p, item.batch), boost = boost_of<Real>(p);
-  const Factors owned = Side::owned(p, item.first_head);
-  const auto own_rows = [&](const Tensor& t) { return Rows{t, item.batch, own_start, owned.head}; };
-
-  typename P::Result gradient = {}, d_value = {};
-  StepWalk<kOwn, P::kChunk> walk(p, Side::lists(p), item);
-  for (Step step; walk.next(step);) {
-    const Origin at{item.batch, step.head, own_start, step.start};
-    KeptEntries<P::kChunk> kept;
-    if (step.mask.partial()) kept.template load<kOwn>(p.masking, step.mask, at);
-    const StepScores<typename P::T, kOwn, P::kChunk> program(
-        {p, tables, HeadScores<Real>::of(p, tables, at.batch, at.head), at});
-    if (step.mask.by_pair) program.narrow(kept);
-    const bool active = kept.any_in_warp();
-    if (!__syncthreads_or(active)) continue;
-
-    const Factors streamed = Side::streamed(p, step.head);
-    const Rows of_scores{streamed.of_scores, item.batch, step.start, streamed.head};
-    const Rows of_d_weights{streamed.of_d_weights, item.batch, step.start, streamed.head};
-    const int64_t row = Side::first_row(p, item.batch, own_start, step);
-    typename P::Fragment weights, d_scores;
-    products.a_bt(weights, own_rows(owned.of_scores), of_scores, active);
-    products.a_bt(d_scores, own_rows(owned.of_d_weights), of_d_weights, active);
-    program.pull_back(p, weights, d_scores, kept, step.mask.partial(), workspace, row,
-                      /*adds=*/first_column == 0);
+  using Real = typename E::Real;
+  constexpr bool kOwnsKeys = kOwn == Axis::kKey;
+  E engine(p, schedule, blockIdx.y);
+  typename E::Result gradient = {}, d_value = {};
+  while (engine.next_step()) {
+    auto pairs = engine.pairs(tables);
+    typename E::Fragment weights, d_scores;
+    const auto multiply = [&] {
+      engine.template a_bt<0, 0>(weights);
+      if (!Program::kIgnoresValues) engine.template a_bt<1, 1>(d_scores);
+    };
+    if (!engine.begin(pairs, multiply)) continue;
+    // The queries' numbers reach L1 while the products run.
+    const Origin at = pairs.at;
+    const int64_t row = workspace_row(p, at.batch, at.head, kOwnsKeys ? at.streamed : at.own);
+    const Real* const shift = static_cast<Real*>(workspace.shift) + row;
+    const Real* const delta = static_cast<Real*>(workspace.delta) + row;
+    if (kOwnsKeys)
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(delta + lane() * (E::kStepRows / 32)));
+    const auto* const large = large_rows<kOwn, E::kStepRows / 2>(shift, workspace, row);
+    engine.wait(weights, d_scores);
+    pairs.program.pull_back(p, weights, d_scores, pairs.kept, pairs.mask.partial(), shift, delta,
+                            large, /*adds=*/engine.has_first_columns());
     if (Program::kOnlyMeasures) continue;
-    if (Side::kOwnsKeys) products.add_a_b(d_value, weights, of_d_weights, first_column, active);
-    products.add_a_b(gradient, d_scores, of_scores, first_column, active);
+    engine.template add_a_b<2>(gradient, d_scores);
+    if (kOwnsKeys) engine.template add_a_b<3>(d_value, weights);
   }
 
   if (Program::kOnlyMeasures) return;
-  const int head = item.first_head / item.num_heads;
-  P::store(gradient, {scale, scale}, {Side::gradient(p), item.batch, own_start, head},
-           first_column);
-  if (Side::kOwnsKeys)
-    P::store(d_value, {boost, boost}, {p.d_value, item.batch, own_start, head}, first_column);
+  const Real scale = scale_of<Real>(p, engine.origin().batch), boost = boost_of<Real>(p);
+  engine.store(gradient, {scale, scale}, kOwnsKeys ? p.d_key : p.d_query);
+  if (kOwnsKeys) engine.store(d_value, {boost, boost}, p.d_value);
 }
 
 }  // namespace jsa::cuda::general

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "cuda/hopper/latent_forward.cuh"
+#include "cuda/hopper/roles.cuh"
 
 namespace jsa::cuda::gathered::latent::backward_pass {
 
@@ -30,7 +31,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int group = warp() / 4, first_row = warp() % 4 * 16;
   Walk<Axis::kQuery, kHalfStep, kMasked> walk(p, owned);
   const Source keys(p.key, owned.batch);
-  const OwnRows rows(p, tables, owned, first_row);
+  const OwnRows<> rows(p, tables, owned, first_row);
   const float scale = rows.heads[0].scale;
 
   Step<kHalfStep> ahead;  // this warpgroup's half
@@ -51,11 +52,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     StepCopy<kGroupThreads, kHalfStep>(ahead.tokens)
         .start(shared.key[group], keys, p.key_head(owned.first_head));
   };
-  const auto wait_for_own_copies = [] {
-    asm volatile("cp.async.wait_all;" ::: "memory");
-    fence_async_proxy();
-  };
-  const auto sync_group = [&] { sync_named<kGroupThreads>(1 + group); };
+  const auto sync_group = [&] { sync_named<kGroupThreads>(3 + group); };
 
   start_copy_of_owned<kThreads>(shared.query, p.query, owned);
   if constexpr (!Program::kIgnoresValues)
@@ -69,14 +66,19 @@ __global__ void __launch_bounds__(kThreads, 1)
       any_large_row<Axis::kQuery, kHalfStep / 2>(shared.numbers.shift[0] + first_row);
 
   float d_query[kValueSize / 4] = {}, d_tail[kTailColumns / 2] = {};
+  // With nothing else to keep them apart, both warpgroups would load and then multiply together.
+  constexpr bool kTakesTurns = Program::kOnlyMeasures;
+  if (kTakesTurns && group == 1) pass_turn(group);
   JSA_LOOP
   while (more) {
     const Step<kHalfStep> step = ahead;
     const int tokens[] = {tokens_ahead[0], tokens_ahead[1]};
     KeptEntries<kHalfStep> kept = walk.kept(step, first_row);
     float weights[kHalfStep / 2], d_scores[kHalfStep / 2] = {};
+    if (kTakesTurns) take_turn(group);
     start_a_bt<T>(weights, shared.query, 0, shared.key[group]);
     if (!Program::kIgnoresValues) start_a_bt<T>(d_scores, shared.d_out, 0, shared.key[group]);
+    if (kTakesTurns) pass_turn(group);
     more = advance();
     wait_for_products<0>();
     fence_registers(weights);

@@ -95,6 +95,12 @@ class Ring {
     cursor.advance();
   }
 
+  // The same with an arrival from each thread, for stages that threads write directly.
+  JSA_DEVICE void commit_each(State& cursor) {
+    full_[cursor.stage()].arrive();
+    cursor.advance();
+  }
+
   JSA_DEVICE void wait(State cursor) const { full_[cursor.stage()].wait(cursor.parity()); }
 
   // Frees the stage with one arrival for the whole warp, once its wgmmas have read the stage.
@@ -116,6 +122,12 @@ class Ring {
 
 // Makes this thread's writes to shared memory visible to tensor cores and TMA.
 JSA_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Waits for this thread's cp.async copies, and makes them visible to the tensor cores.
+JSA_DEVICE void wait_for_own_copies() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+  fence_async_proxy();
+}
 
 // Named barriers among `kThreads` threads. Barrier 0 belongs to __syncthreads.
 template <int kThreads>

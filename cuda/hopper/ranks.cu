@@ -29,8 +29,7 @@ class SharedKeys {
   }
 
   JSA_DEVICE static void wait_for_loads() {
-    asm volatile("cp.async.wait_all;" ::: "memory");
-    fence_async_proxy();
+    wait_for_own_copies();
     __syncthreads();
   }
 

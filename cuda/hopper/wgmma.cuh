@@ -23,35 +23,37 @@ template <typename T, int kColumns>
 struct Instruction;
 
 // x0 to x6 number the asm operands that follow the accumulators. kAlongRows is the transpose flag:
-// the operands in shared memory are MN-major, so the product sums along their rows.
-#define JSA_DEFINE_INSTRUCTION(T, NAME, N, x0, x1, x2, x3, x4, x5, x6)                        \
+// the operands in shared memory are MN-major, so the product sums along their rows. TF32 has none.
+#define JSA_FLAG(x) ", %" #x
+#define JSA_NO_FLAG(x) ""
+#define JSA_DEFINE_INSTRUCTION(T, NAME, FLAG, N, x0, x1, x2, x3, x4, x5, x6)                  \
   template <>                                                                                 \
   struct Instruction<T, N> {                                                                  \
     template <int kAlongRows>                                                                 \
     JSA_DEVICE static void from_shared(float* d, uint64_t a, uint64_t b, int accumulate) {    \
       asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, %" #x2 ", 0;\n"                      \
-                   "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." NAME "." NAME            \
-                   " {" JSA_NAMES_##N "}, %" #x0 ", %" #x1 ", add, 1, 1, %" #x3 ", %" #x3     \
-                   ";\n}"                                                                     \
+                   "wgmma.mma_async.sync.aligned.m64n" #N NAME " {" JSA_NAMES_##N "}, %" #x0  \
+                   ", %" #x1 ", add, 1, 1" FLAG(x3) FLAG(x3) ";\n}"                           \
                    : JSA_SUMS_##N(d) : "l"(a), "l"(b), "r"(accumulate), "n"(kAlongRows));     \
     }                                                                                         \
     template <int kAlongRows, int kAccumulate>                                                \
     JSA_DEVICE static void from_registers(float* d, const uint32_t* a, uint64_t b) {          \
-      asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." NAME "." NAME            \
+      asm volatile("wgmma.mma_async.sync.aligned.m64n" #N NAME                                \
                    " {" JSA_NAMES_##N "}, {%" #x0 ", %" #x1 ", %" #x2 ", %" #x3 "}, %" #x4    \
-                   ", %" #x5 ", 1, 1, %" #x6 ";"                                              \
+                   ", %" #x5 ", 1, 1" FLAG(x6) ";"                                            \
                    : JSA_SUMS_##N(d) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),    \
                      "n"(kAccumulate), "n"(kAlongRows));                                      \
     }                                                                                         \
   };
 
-#define JSA_DEFINE_INSTRUCTIONS(T, NAME)                          \
-  JSA_DEFINE_INSTRUCTION(T, NAME, 32, 16, 17, 18, 19, 20, 21, 22) \
-  JSA_DEFINE_INSTRUCTION(T, NAME, 64, 32, 33, 34, 35, 36, 37, 38) \
-  JSA_DEFINE_INSTRUCTION(T, NAME, 128, 64, 65, 66, 67, 68, 69, 70)
+#define JSA_DEFINE_INSTRUCTIONS(T, NAME, FLAG)                          \
+  JSA_DEFINE_INSTRUCTION(T, NAME, FLAG, 32, 16, 17, 18, 19, 20, 21, 22) \
+  JSA_DEFINE_INSTRUCTION(T, NAME, FLAG, 64, 32, 33, 34, 35, 36, 37, 38) \
+  JSA_DEFINE_INSTRUCTION(T, NAME, FLAG, 128, 64, 65, 66, 67, 68, 69, 70)
 
-JSA_DEFINE_INSTRUCTIONS(__nv_bfloat16, "bf16")
-JSA_DEFINE_INSTRUCTIONS(__half, "f16")
+JSA_DEFINE_INSTRUCTIONS(__nv_bfloat16, "k16.f32.bf16.bf16", JSA_FLAG)
+JSA_DEFINE_INSTRUCTIONS(__half, "k16.f32.f16.f16", JSA_FLAG)
+JSA_DEFINE_INSTRUCTIONS(float, "k8.f32.tf32.tf32", JSA_NO_FLAG)
 // clang-format on
 
 template <int kColumns>

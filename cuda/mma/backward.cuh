@@ -1,8 +1,8 @@
 // The backward pass on mma.sync, for compute capability 8.0 and for chips newer than Hopper.
 #pragma once
 
-#include "cuda/device/backward_side.cuh"
 #include "cuda/device/scores.cuh"
+#include "cuda/mma/backward_side.cuh"
 #include "cuda/mma/tile.cuh"
 
 namespace jsa::cuda::mma::backward_pass {

@@ -6,6 +6,7 @@ namespace jsa::cuda::rows {
 
 cudaError_t backward(Axis own, const RowBackwardParams& p, const Launch& launch,
                      const Scratch& scratch) {
+  if (p.edges->any()) return run_from_nvrtc<Backward>(own, p, launch, scratch);
   return with_subwarp(p, [&](auto subwarp) {
     using Subwarp = decltype(subwarp);
     return own == Axis::kQuery

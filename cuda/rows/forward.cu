@@ -5,6 +5,7 @@
 namespace jsa::cuda::rows {
 
 cudaError_t forward(const RowParams& p, const Launch& launch, const Scratch& scratch) {
+  if (p.edges->any()) return run_from_nvrtc<Forward>(Axis::kQuery, p, launch, scratch);
   const Slot slot = p.renews_above > 0 ? Slot::kRenewal : Slot::kByQuery;
   return with_subwarp(p, [&](auto subwarp) {
     return run_pass<Forward<decltype(subwarp)>>(p, launch, scratch, slot);

@@ -42,6 +42,11 @@ class RowScores {
   JSA_DEVICE Real pull_back(const Problem& p, const Item& item, Real product, Real d_logit) {
     Real terms[greater(Program::kSums, 1)];
     const Real d_score = Program::derivative(pair(item), product, scale(p), d_logit, terms);
+    take_terms(p, item, product, terms);
+    return d_score;
+  }
+
+  JSA_DEVICE void take_terms(const Problem& p, const Item& item, Real product, const Real* terms) {
     JSA_UNROLL
     for (int n = 0; kOwn == kSummedBy && n < Program::kSums; ++n) {
       if (item.token < 0 || !Subwarp::leads_pair() || terms[n] == 0) continue;
@@ -51,7 +56,6 @@ class RowScores {
         Program::add(n, pair(item), terms[n], product, scale(p));
       }
     }
-    return d_score;
   }
 
   // All lanes of the warp must call this.
@@ -64,15 +68,15 @@ class RowScores {
     }
   }
 
- private:
-  JSA_DEVICE static constexpr bool is_by_own(int sum) {
-    return Program::along(sum) == (kOwn == Axis::kQuery ? Along::kQuery : Along::kKey);
-  }
-
   // A dropped pair gets token 0, so that the program's loads stay in bounds.
   JSA_DEVICE Pair pair(const Item& item) const {
     const int token = greater(item.token, 0);
     return {*tables_, head_.matrices, rules_.query(token), rules_.key(token), item.place};
+  }
+
+ private:
+  JSA_DEVICE static constexpr bool is_by_own(int sum) {
+    return Program::along(sum) == (kOwn == Axis::kQuery ? Along::kQuery : Along::kKey);
   }
 
   const Tables* tables_;

@@ -77,6 +77,12 @@ struct Subwarp {
           stride_(t.heads * t.pitch * sizeof(T)),
           columns_left_(t.width - first_column - column(0)) {}
 
+    // A table's rows, or zeros if it is empty.
+    JSA_DEVICE Head(const Table& t, int batch, int query_head)
+        : start_(t.of<T>(batch, query_head) + column(0)),
+          stride_(t.columns * sizeof(T)),
+          columns_left_(t.columns - column(0)) {}
+
     // Zero past the tensor's width, and for a negative token.
     JSA_DEVICE Row operator[](int token) const {
       Row row = {};
@@ -123,6 +129,14 @@ struct Subwarp {
     return scatter_sums<kRound, kLanes>(sums);
   }
 
+  // The same with a row of `own` for each pair.
+  JSA_DEVICE static Real dots(const Round& own, const Round& rows) {
+    Real sums[kRound];
+    JSA_UNROLL
+    for (int pair = 0; pair < kRound; ++pair) sums[pair] = partial_dot(own[pair], rows[pair]);
+    return scatter_sums<kRound, kLanes>(sums);
+  }
+
   // Adds the round's rows to `sums`, each times the weight that its pair's lanes hold.
   template <int kCount>
   JSA_DEVICE static void add(Sums& sums, Real own_weight, const Row (&rows)[kCount],
@@ -135,12 +149,13 @@ struct Subwarp {
     }
   }
 
-  JSA_DEVICE static void store(T* row, int width, const Sums& sums, Real factor) {
+  template <typename Stored>
+  JSA_DEVICE static void store(Stored* row, int width, const Sums& sums, Real factor) {
     JSA_UNROLL
     for (int first = 0; first < kSize; first += kPerVector) {
-      Vector<T, kPerVector> rounded;
+      Vector<Stored, kPerVector> rounded;
       JSA_UNROLL
-      for (int i = 0; i < kPerVector; ++i) rounded.value[i] = T(sums[first + i] * factor);
+      for (int i = 0; i < kPerVector; ++i) rounded.value[i] = Stored(sums[first + i] * factor);
       if (column(first) < width)
         *reinterpret_cast<decltype(rounded)*>(row + column(first)) = rounded;
     }
@@ -203,9 +218,10 @@ struct Subwarp {
 template <typename T>
 constexpr int kMostVectors = ceil_div<int>(576 * sizeof(T), 16 * 32);
 
-// The subwarp that supports blocks and keywords, for rows of at most kVectors 16-byte vectors.
-template <typename T, int kVectors>
+// One of three sizes, for rows of at most kVectors 16-byte vectors. By default it supports blocks
+// and keywords.
+template <typename T, int kVectors, bool kGeneral = true>
 using GeneralSubwarp = Subwarp<T, kVectors <= 8 ? 8 : 32, kVectors <= 32 ? 1 : kMostVectors<T>,
-                               kVectors <= 32 ? 4 : 1, true>;
+                               kVectors <= 32 ? 4 : 1, kGeneral>;
 
 }  // namespace jsa::cuda::rows

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import jax
 import numpy as np
 
 from .._plans.plan import Plan
@@ -13,10 +12,21 @@ from .result_types import batch_shape
 
 Direction = Literal["forward", "backward", "tangent", "second_order"]
 WIDEST_ON_TENSOR_CORES = 256
+# The GPU moves rows 16 bytes at a time, so their widths are padded to a multiple of this.
+ROW_MULTIPLE = 8
 # As in cuda/hopper/latent_forward.cuh.
 LATENT_HEAD_SIZE, _LATENT_VALUE_SIZE = 576, 512
 # With more keys per query, repeating the key heads costs more than XLA's gathering the queries.
 _MOST_KEYS_COPIED = 8
+
+
+def has_latent_heads(options: Options, dtype: np.dtype[Any], width: int) -> bool:
+    """Too wide for the other tensor-core kernels, but within Hopper's for latent heads."""
+    fits = (
+        WIDEST_ON_TENSOR_CORES < width <= LATENT_HEAD_SIZE
+        and (options.value_size or math.inf) <= _LATENT_VALUE_SIZE
+    )
+    return dtype.itemsize == 2 and fits and options.cuda_kernels != "mma"
 
 
 @dataclass(frozen=True)
@@ -99,6 +109,10 @@ class Call:
         return max(self.width, self.value_width)
 
     @property
+    def row_multiple(self) -> int:
+        return ROW_MULTIPLE if self.platform == "cuda" else 1
+
+    @property
     def fits_tensor_cores(self) -> bool:
         return (
             self.platform == "cuda"
@@ -108,18 +122,12 @@ class Call:
 
     @property
     def is_latent(self) -> bool:
-        """Too wide for the other tensor-core kernels, but within Hopper's for latent heads."""
-        fits = (
-            WIDEST_ON_TENSOR_CORES < self.width <= LATENT_HEAD_SIZE
-            and (self.options.value_size or math.inf) <= _LATENT_VALUE_SIZE
-        )
-        is_allowed = self.options.cuda_kernels != "mma"
-        return self.platform == "cuda" and self.dtype.itemsize == 2 and fits and is_allowed
+        return self.platform == "cuda" and has_latent_heads(self.options, self.dtype, self.width)
 
     @property
     def uses_tf32(self) -> bool:
         """Whether a GPU's tile kernels would multiply in TF32."""
-        return self.dtype == np.float32 and self.options.precision != jax.lax.Precision.HIGHEST
+        return self.dtype == np.float32 and self.options.allows_tf32
 
     def for_each_device(self, heads: int) -> int:
         """How many (example, head) pairs a device gets, given `heads` per example."""

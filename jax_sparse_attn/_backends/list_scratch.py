@@ -5,10 +5,8 @@ Sizes count elements of the accumulators' dtype.
 
 from .._inputs import Shape
 from .._plans.rows import RowPlan, count_chunks
-from .call import Call
+from .call import ROW_MULTIPLE, Call
 
-# The GPU moves rows 16 bytes at a time, so their widths are padded to a multiple of this.
-ROW_MULTIPLE = 8
 # KeySums::kGroup in cuda/workspace.h.
 _SUMMED_COLUMNS = 32
 # For the gathering pass by key: how many chunks to aim for, and the fewest rows in one.
@@ -20,10 +18,14 @@ def on_rows(call: Call, rows: RowPlan, by_query: bool, by_key: bool) -> tuple[Sh
     """The chunk counts, by query and by key, of the passes on row kernels, and their scratch."""
     heads = call.examples * call.heads
     counts = count_chunks(rows, heads, call.options.devices)
+    # A group's chunks would add to the edge features' gradient in any order.
+    by_key &= not (call.options.has_edges and call.options.reproducible)
     chunks = counts[0] * by_query, counts[1] * by_key
     tokens = max(count * side for count, side in zip(chunks, rows.block, strict=True))
-    widths = sum(_padded(x, ROW_MULTIPLE) for x in (call.width, call.value_width))
-    return chunks, heads * tokens * widths
+    width, value_width = (_padded(x, ROW_MULTIPLE) for x in (call.width, call.value_width))
+    # Forward mode saves up to three sums of values.
+    values = 1 if call.direction in ("forward", "backward") else 3
+    return chunks, heads * tokens * (width + values * value_width)
 
 
 def gathered_by_key(call: Call, rows: RowPlan, head_size: int) -> tuple[Shape, int]:

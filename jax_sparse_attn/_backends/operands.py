@@ -116,7 +116,11 @@ class Options:
 
     @property
     def needs_nvrtc(self) -> bool:
-        return self.program is not None or self.takes_maximum
+        return self.program is not None or self.takes_maximum or self.has_edges
+
+    @property
+    def allows_tf32(self) -> bool:
+        return self.precision != jax.lax.Precision.HIGHEST
 
     @property
     def has_edges(self) -> bool:

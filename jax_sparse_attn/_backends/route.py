@@ -5,7 +5,7 @@ It reads neither the masking nor the score program, so those keywords never chan
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,16 +16,22 @@ from .._plans.shortcuts import WORTHWHILE
 from .._plans.small_blocks import SmallBlocks, pair_cost
 from .._plans.subplans import Subplan
 from ..masks._boxes import TILE
-from . import list_scratch
-from .call import LATENT_HEAD_SIZE, WIDEST_ON_TENSOR_CORES, Call
-from .list_scratch import ROW_MULTIPLE
+from . import kernel_families, list_scratch
+from .call import LATENT_HEAD_SIZE, ROW_MULTIPLE, Call, Direction
+from .kernel_families import Kernels, padded_head_size
 from .operands import Inputs
 from .paged_operands import PagedOptions
+from .split_scratch import BLOCK_ROWS, split_scratch
 
 # About two work items for each multiprocessor of a large GPU.
 _ENOUGH_WORK_ITEMS = 256
-# Split-K, in tiles per split: the least, and the least for more than one item per multiprocessor.
-_SHORTEST_SPLIT, _AMPLE_SPLIT = 4, 32
+# Split-K takes two more launches. To repay them, a block row needs as many tiles as the call has
+# work items, within these bounds.
+_TILES_TO_SPLIT = 16, 64
+# It is slower for each pair, so it needs this few work items: in 16 bits, and in wider types.
+_FEW_WORK_ITEMS = {True: 64, False: 16}
+# As in cuda/gathered/decode.cuh.
+_ROWS_IN_DECODING, _WIDEST_IN_DECODING = 16, 128
 # A block row is split once it is this fraction of a call's work: about twice a multiprocessor's.
 _LARGEST_BLOCK_ROW = 1 / 80
 # A gathered list is one thread block's work, so none may be longer than both this many tokens and
@@ -41,19 +47,6 @@ _NARROWEST_BY_KEY = 8
 _NUMBERS_PER_QUERY = 5
 
 
-class Kernels(NamedTuple):
-    """The kernel families of a call's passes.
-
-    On a GPU: "wgmma", "mma", "general" or "rows", and for gathered blocks "mma16", "mma32" or
-    "latent". By key, "atomics" says that the pass by query makes the keys' gradients too, and
-    "none" that they are not wanted.
-    """
-
-    by_query: str
-    by_key: str  # the backward pass's second kernel
-    head_size: int = 0  # that the tensor cores pad to
-
-
 @dataclass(frozen=True)
 class Route:
     call: Call
@@ -67,15 +60,34 @@ class Route:
     blocks: SmallBlocks | None = None  # the lists that the row or gathering kernels walk
     chunks: Shape = (0, 0)  # at how many points a head's lists may be split, by query and by key
     packs_heads: bool = False  # GQA packing: a group's heads become further rows of one tile
-    splits: int = 1  # split-K: the splits take the tiles round-robin, and XLA merges their states
+    splits_keys: bool = False  # split-K: see cuda/gathered/split_keys.cuh
     group_splits: int = 1  # of each key head's query heads, whose gradients XLA then adds up
     corrects_delta: bool = False  # see compiled/delta.py
+    # These kernels round logits otherwise than the forward pass's, so they first repeat that pass.
+    renews: bool = False
     scratch: int = 0  # in elements of the accumulators' dtype
     whole_scratch: int = 0  # further scratch, which each device needs whole
 
     @property
     def is_compiled(self) -> bool:
         return self.kernels.by_query != "plain XLA"
+
+    @property
+    def is_prebuilt(self) -> bool:
+        """Whether its kernels exist without NVRTC, if there is no score program."""
+        call = self.call
+        is_built = call.direction in ("forward", "backward") or self.kernels.by_query == "mma"
+        return call.platform != "cuda" or (is_built and not call.options.has_edges)
+
+    @property
+    def rounds_weights(self) -> bool:
+        """Whether tile kernels round the weights, and their derivatives, for the tensor cores."""
+        is_narrow = self.call.dtype.itemsize == 2 or self.call.uses_tf32
+        return self.call.platform == "cuda" and self.blocks is None and is_narrow
+
+    def for_pass(self, direction: Direction) -> "Route":
+        """The same way and kernels, for a route that `renews`."""
+        return replace(self, call=replace(self.call, direction=direction), renews=False)
 
     @property
     def key_gradient_dtype(self) -> np.dtype[Any]:
@@ -86,8 +98,7 @@ class Route:
     @property
     def value_width(self) -> int:
         """The value's head size, as padded for the kernels."""
-        multiple = ROW_MULTIPLE if self.call.platform == "cuda" else 1
-        return -(-self.call.value_width // multiple) * multiple
+        return self.call.value_width + -self.call.value_width % self.call.row_multiple
 
     @property
     def gathers(self) -> bool:
@@ -111,12 +122,8 @@ class Route:
 
 def route(call: Call) -> Route:
     """The first way that suits the call, of: plain XLA, gathering, reordered tiles, rows, tiles."""
-    if not _has_kernels(call):
-        plain, on_tiles = (
-            Kernels("plain XLA", "plain XLA"),
-            runs_on_tiles(replace(call, platform=None)),
-        )
-        return Route(call, "tiles" if on_tiles else "rows", plain, plain)
+    if call.platform is None:
+        return _in_plain_xla(call)
     shortcuts, blocks = call.plan.shortcuts, _blocks_to_gather(call)
     if blocks is None and _is_worth_reordering(call):
         found = _on_tiles(
@@ -135,20 +142,36 @@ def route(call: Call) -> Route:
         found = _on_tiles(call, "tiles with long rows split", (shortcuts.split.subplan,))
     else:
         found = _on_tiles(call, "tiles", ())
-    return replace(found, corrects_delta=_corrects_delta(found))
+    found = replace(found, corrects_delta=_corrects_delta(found), renews=_renews(found))
+    # Repeating the forward pass, and taking a row's mean out of a table's tangent, both need all of
+    # the row's keys.
+    needs_all = found.renews or (found.rounds_weights and call.moves_tables)
+    if call.direction == "tangent" and call.options.is_partial and needs_all:
+        return _in_plain_xla(call)
+    return found
 
 
-def paged_route(options: PagedOptions, inputs: Inputs) -> tuple[Kernels, Kernels] | None:
+def paged_route(options: PagedOptions, inputs: Inputs, rows: int) -> tuple[Kernels, Kernels] | None:
     """The kernels of `paged_attention` on any GPU and on Hopper, or None for plain XLA.
 
-    Pages are read where they lie, so their rows cannot be padded.
+    `rows` is the most that share their keys. Pages are read where they lie, and never padded.
     """
-    widths = inputs.key.shape[-1], inputs.value.shape[-1], options.value_width(inputs)
-    is_aligned = not any(x % ROW_MULTIPLE for x in widths)
-    if inputs.query.dtype.itemsize > 2 or max(widths) > WIDEST_ON_TENSOR_CORES or not is_aligned:
+    widths = inputs.key.shape[-1], options.value_width(inputs), inputs.value.shape[-1]
+    if any(x % ROW_MULTIPLE for x in widths):
         return None
-    mma = Kernels("mma32", "none", _padded_head_size(max(widths), smallest=64))
-    return mma, mma if options.cuda_kernels == "mma" else mma._replace(by_query="wgmma")
+    kernels = kernel_families.on_split_keys(options, inputs.query.dtype, *widths[:2])
+    has_bytes = inputs.key.dtype == inputs.value.dtype and inputs.key.dtype.itemsize == 1
+    fits = rows <= _ROWS_IN_DECODING and all(
+        x % 16 == 0 and x <= _WIDEST_IN_DECODING for x in widths
+    )
+    if has_bytes and fits and inputs.query.dtype.itemsize == 2:
+        return (kernels[0]._replace(by_query="decoding"),) * 2
+    return kernels
+
+
+def _in_plain_xla(call: Call) -> Route:
+    plain, on_tiles = Kernels("plain XLA", "plain XLA"), runs_on_tiles(replace(call, platform=None))
+    return Route(call, "tiles" if on_tiles else "rows", plain, plain)
 
 
 def runs_on_tiles(call: Call) -> bool:
@@ -171,17 +194,17 @@ def _suits_tiles(call: Call, fill: Fill) -> bool:
     return fill.suits_tiles(call.platform, call.dtype, call.head_size)
 
 
-def _has_kernels(call: Call) -> bool:
-    if call.platform != "cuda":
-        return call.platform is not None
-    if call.options.has_edges or call.direction == "second_order":
+def _renews(found: Route) -> bool:
+    call = found.call
+    if call.platform != "cuda" or call.direction in ("forward", "backward"):
         return False
-    if call.direction != "tangent":
-        return True
-    on_tiles = runs_on_tiles(call) or _is_worth_reordering(call)
-    # A table's tangent must have its row's mean taken out, which needs all of the row's keys.
-    lacks_mean = call.moves_tables and call.options.is_partial
-    return call.fits_tensor_cores and on_tiles and not lacks_mean
+    forward = route(replace(call, direction="forward"))
+    if found.blocks is not None:
+        return forward.gathers
+    return (forward.hopper_kernels.by_query, found.hopper_kernels.by_query) == (
+        "general_wgmma",
+        "general",
+    )
 
 
 def _is_worth_reordering(call: Call) -> bool:
@@ -195,7 +218,7 @@ def _is_worth_reordering(call: Call) -> bool:
 
 def _has_long_row(call: Call, fractions: tuple[float, float]) -> bool:
     """Whether a block row is too much of a GPU's work. `fractions` are by query and by key."""
-    fraction = fractions[call.direction == "backward"] / call.for_each_device(call.heads)
+    fraction = fractions[call.makes_gradients] / call.for_each_device(call.heads)
     return call.platform == "cuda" and not call.has_offset and fraction >= _LARGEST_BLOCK_ROW
 
 
@@ -208,16 +231,12 @@ def _with_long_rows_split(call: Call, subplan: Subplan) -> Subplan:
 
 
 def _on_tiles(call: Call, way: str, subplans: tuple[Subplan, ...]) -> Route:
-    found = Route(call, way, *_tile_kernels(call), subplans)
+    found = Route(call, way, *kernel_families.on_tiles(call), subplans)
     block_rows = [x.tiles.block_rows for x in subplans] or [
         (-(-call.queries // TILE), -(-call.keys // TILE))
     ]
     if call.direction == "forward":
-        packs = not subplans and call.group > 1 and _is_decoding(call) and call.key_repeats == 1
-        work_items = (
-            call.for_each_device(call.key_heads if packs else call.heads) * block_rows[0][0]
-        )
-        return replace(found, packs_heads=packs, splits=_count_splits(call, subplans, work_items))
+        return _forward_on_tiles(found, block_rows[0][0])
     if call.direction == "tangent" or call.platform != "cuda":
         return found
 
@@ -227,6 +246,8 @@ def _on_tiles(call: Call, way: str, subplans: tuple[Subplan, ...]) -> Route:
     work_items = call.for_each_device(key_heads) * min(keys for _, keys in block_rows)
     divisors = [n for n in range(1, call.heads + 1) if call.heads // key_heads % n == 0]
     splits = next((n for n in divisors if n * work_items >= _ENOUGH_WORK_ITEMS), divisors[-1])
+    if call.direction == "second_order":
+        return replace(found, group_splits=splits)
     # An offset's queries may straddle one more block row.
     places = TILE * max(
         -(-call.queries // TILE) + call.has_offset, *(rows for rows, _ in block_rows)
@@ -238,42 +259,49 @@ def _on_tiles(call: Call, way: str, subplans: tuple[Subplan, ...]) -> Route:
     )
 
 
-def _tile_kernels(call: Call) -> tuple[Kernels, Kernels]:
-    if not call.fits_tensor_cores:
-        name = "general" if call.platform == "cuda" else call.options.cpu_kernels
-        return Kernels(name, name), Kernels(name, name)
-    size = _padded_head_size(call.head_size, smallest=32)
-    mma = Kernels("mma", "mma", size)
-    if call.options.cuda_kernels == "mma":
-        return mma, mma
-    is_mla = 128 < call.width <= 192 and call.value_width <= 128 and call.direction != "tangent"
-    return mma, Kernels("wgmma", "wgmma", 192 if is_mla else size)
-
-
-def _padded_head_size(size: int, smallest: int) -> int:
-    return max(1 << (size - 1).bit_length(), smallest)
-
-
-def _count_splits(call: Call, subplans: tuple[Subplan, ...], work_items: int) -> int:
-    """The split-K factor, a power of two.
-
-    One work item for each multiprocessor is quickest for short block rows. Long ones get more,
-    which evens out caches of different lengths.
-    """
-    one_each = _ENOUGH_WORK_ITEMS // 2 // work_items
-    joins_results = len(subplans) > 1 or any(x.queries for x in subplans)
-    if call.platform != "cuda" or call.options.is_differentiated or joins_results or one_each < 2:
-        return 1
-    tiles, plan = -(-call.keys // TILE), subplans[0].tiles if subplans else call.plan.tiles
+def _forward_on_tiles(found: Route, block_rows: int) -> Route:
+    """Adds GQA packing and split-K."""
+    call = found.call
+    if found.subplans:
+        return found
+    packs = call.group > 1 and _is_decoding(call) and call.key_repeats == 1
+    found = replace(found, packs_heads=packs)
+    if call.platform != "cuda" or call.options.is_differentiated:
+        return found
+    tiles, plan = -(-call.keys // TILE), call.plan.tiles
     tiles = tiles if plan is None else min(tiles, plan.longest)
-    most = min(max(one_each, min(4 * one_each, tiles // _AMPLE_SPLIT)), tiles // _SHORTEST_SPLIT)
-    return 1 << max(most, 1).bit_length() - 1
+    heads, rows = call.key_heads if packs else call.heads, call.queries * call.group
+    work_items = call.for_each_device(heads) * block_rows
+    is_few = work_items <= _FEW_WORK_ITEMS[call.dtype.itemsize == 2]
+    # Decoding is bound by memory, and needs splits wherever the caches' lengths differ.
+    suits = tiles >= np.clip(work_items, *_TILES_TO_SPLIT) and (is_few or rows <= BLOCK_ROWS)
+    if not (suits or call.is_latent):
+        return found
+    # A unit has over half a block's rows, but for a head's last. An offset adds places.
+    places = call.queries * call.heads // heads + 2 * TILE * call.has_offset
+    scratch, whole = split_scratch(
+        call.examples * heads * (2 * places // BLOCK_ROWS + 1),
+        call.examples * call.heads * call.queries,
+        rows,
+        2 * tiles,  # `longest` is rounded down to a power of two
+        found.value_width,
+        call.dtype,
+    )
+    kernels = kernel_families.on_split_keys(call.options, call.dtype, call.width, call.value_width)
+    return replace(
+        Route(call, found.way, *kernels),
+        packs_heads=packs,
+        splits_keys=True,
+        scratch=scratch,
+        whole_scratch=whole,
+    )
 
 
 def _blocks_to_gather(call: Call) -> SmallBlocks | None:
     """The lists of small blocks to run on tensor cores, or None if gathering does not suit."""
     plan, is_backward = call.plan, call.direction == "backward"
-    if not (call.fits_tensor_cores or call.is_latent) or call.direction == "tangent":
+    has_kernels = call.direction in ("forward", "backward") and not call.options.has_edges
+    if not (has_kernels and (call.fits_tensor_cores or call.is_latent)):
         return None
     # The latent kernels have no backward pass but by atomics.
     if call.is_latent and call.options.reproducible and call.options.is_differentiated:
@@ -337,7 +365,7 @@ def _gathering(call: Call, blocks: SmallBlocks) -> Route:
     if call.is_latent:
         latent = Kernels("latent", "atomics", LATENT_HEAD_SIZE)
         return _on_lists(call, "gathered blocks", Kernels("rows", "rows"), latent, blocks)
-    size, (height, width) = _padded_head_size(call.head_size, smallest=64), blocks.rows.block
+    size, (height, width) = padded_head_size(call.head_size, smallest=64), blocks.rows.block
     by_entry = _gathers_queries(call, blocks.rows)
 
     def for_rows(rows: int, has_wgmma: bool) -> str:
@@ -367,7 +395,7 @@ def _on_lists(
 ) -> Route:
     if call.options.only_tables and call.platform == "cuda":
         portable, hopper = (x._replace(by_key="none") for x in (portable, hopper))
-    by_key = hopper.by_key if call.direction == "backward" and call.platform == "cuda" else "none"
+    by_key = hopper.by_key if call.makes_gradients and call.platform == "cuda" else "none"
     chunks, scratch = list_scratch.on_rows(
         call,
         blocks.rows,
@@ -388,6 +416,4 @@ def _corrects_delta(found: Route) -> bool:
         return False
     if call.platform != "cuda":
         return call.dtype.itemsize == 2
-    return call.moves_tables and (
-        call.dtype.itemsize == 2 or (call.uses_tf32 and found.blocks is None)
-    )
+    return call.moves_tables and (call.dtype.itemsize == 2 or found.rounds_weights)

@@ -10,8 +10,9 @@ import numpy as np
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from .._backends.call import Call
+from .._backends.kernel_families import Kernels
 from .._backends.result_types import accumulator_dtype
-from .._backends.route import Kernels, Route, route
+from .._backends.route import Route, route
 from .._inputs import is_traced
 from .._patterns.pattern import Pattern
 from .._patterns.union import PatternUnion, sides_of
@@ -157,7 +158,7 @@ def _describe(chosen: Route, is_hopper: bool) -> str:
     words = [
         chosen.way,
         *["GQA packing"] * chosen.packs_heads,
-        *[f"split-K {chosen.splits}"] * (chosen.splits > 1),
+        *["split-K"] * chosen.splits_keys,
         by_query
         if call.direction == "forward" or by_key == by_query
         else f"{by_query} and {by_key}",
@@ -222,11 +223,10 @@ def _computed_pairs(chosen: Route) -> int:
 
 def _scratch_bytes(chosen: Route) -> int:
     call, wide = chosen.call, accumulator_dtype(chosen.call.dtype).itemsize
-    rows, narrow = call.examples * call.heads * call.queries, call.dtype.itemsize
+    rows = call.examples * call.heads * call.queries
     keys = call.examples * call.key_heads * call.keys * (call.width + call.value_width)
     sizes = [
         (chosen.scratch + chosen.whole_scratch) * wide * (call.platform == "cuda"),
-        (chosen.splits > 1) * chosen.splits * rows * (call.value_width * narrow + 2 * wide),
         (chosen.group_splits > 1) * chosen.group_splits * keys * chosen.key_gradient_dtype.itemsize,
         (chosen.blocks is not None and call.direction == "backward") * rows * 4 * wide,
     ]
@@ -235,16 +235,15 @@ def _scratch_bytes(chosen: Route) -> int:
 
 def _notes(chosen: Route, kept: int | None, computed: int) -> Iterator[str]:
     call = chosen.call
-    if call.platform == "cuda" and call.options.has_edges:
-        yield "A GPU has no kernels for edge features, and plain XLA is much slower."
-        return
     if not chosen.is_compiled:
         yield "Plain XLA is much slower than the CPU and CUDA kernels, which backend=None runs."
         return
-    if call.platform == "cuda" and not (call.fits_tensor_cores or chosen.gathers):
+    if call.platform == "cuda" and not (
+        call.fits_tensor_cores or chosen.hopper_kernels.by_query == "latent"
+    ):
         yield (
             "The fastest GPU kernels take bfloat16 or float16, and heads of at most 256, or of 576 "
-            "with value_size and listed keys."
+            "with value_size, for listed keys or with no gradient."
         )
     if call.has_offset and call.queries > TILE and route(replace(call, has_offset=False)).gathers:
         yield "With no query_offset, this pattern would run as gathered blocks, which is faster."

@@ -15,6 +15,9 @@ from .tiles import TilePlan
 
 # The fill at which forward plus backward costs the same on both engines, from `benchmarks.engines`.
 EVEN_FILL_GPU_16_BITS = {32: 0.034, 64: 0.023, 128: 0.018, 256: 0.024}  # by head size
+# A route has one way for all GPUs and precisions. This suits Hopper at "highest", and lies between
+# Hopper's TF32 and any other GPU.
+_EVEN_FILL_GPU_FLOAT32 = {128: 0.12}
 _EVEN_FILL_GPU_WIDE = 0.28
 _EVEN_FILL_CPU = 0.09  # a little lower, since rows lose more once the keys leave the cache
 # The CPU's tile kernels skip each cell of this many queries by keys that keeps nothing.
@@ -33,7 +36,9 @@ class Fill(NamedTuple):
     def suits_tiles(self, platform: str | None, dtype: Any, head_size: int) -> bool:
         if platform != "cuda":
             return (self.of_cells if platform == "cpu" else self.of_tiles) >= _EVEN_FILL_CPU
-        sizes = EVEN_FILL_GPU_16_BITS if np.dtype(dtype).itemsize == 2 else {}
+        sizes = {2: EVEN_FILL_GPU_16_BITS, 4: _EVEN_FILL_GPU_FLOAT32}.get(
+            np.dtype(dtype).itemsize, {}
+        )
         even = next((x for size, x in sizes.items() if size >= head_size), _EVEN_FILL_GPU_WIDE)
         return self.of_tiles >= even
 
@@ -43,9 +48,9 @@ class Fill(NamedTuple):
         return 1 / (_CPU_TILE_OVERHEAD / self.of_tiles + (1 - _CPU_TILE_OVERHEAD) / self.of_cells)
 
     def verdicts(self) -> list[bool]:
-        """Whether tiles suit any 16-bit GPU call, CPU calls, and wider GPU calls."""
+        """Whether tiles suit any 16-bit GPU call, CPU calls, and the widest GPU calls."""
         sizes = [self.suits_tiles("cuda", np.float16, size) for size in EVEN_FILL_GPU_16_BITS]
-        wide = (self.suits_tiles(platform, np.float32, 1) for platform in ("cpu", "cuda"))
+        wide = (self.suits_tiles(platform, np.float64, 1) for platform in ("cpu", "cuda"))
         return [any(sizes), *wide]
 
 

@@ -132,9 +132,11 @@ def as_routed(direction: Direction, kernel: Rule, plain: Rule) -> Rule:
     """A rule that runs `kernel` where the route has compiled kernels, and `plain` elsewhere."""
 
     def rule(platform: str, options: Options, *trees: Any) -> Any:
-        if platform == "cuda" and options.needs_nvrtc and nvrtc.is_missing_on_a_gpu():
-            options = replace(options, backend="xla")
-        if route(Call.of(platform, direction, options, *trees)).is_compiled:
+        chosen = route(Call.of(platform, direction, options, *trees))
+        needs_nvrtc = platform == "cuda" and (options.needs_nvrtc or not chosen.is_prebuilt)
+        if needs_nvrtc and chosen.is_compiled and nvrtc.is_missing_on_a_gpu():
+            return plain(replace(options, backend="xla"), *trees)
+        if chosen.is_compiled:
             return kernel(platform, options, *trees)
         return plain(options, *trees)
 

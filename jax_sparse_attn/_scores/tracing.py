@@ -18,8 +18,8 @@ from .views import MOST_COMBINED, Index, TooLong, View
 
 _CALLS = ("jit", "pjit", "closed_call", "core_call", "checkpoint", "remat2", "custom_jvp_call")
 # These change how an array is typed or placed, and not what it holds.
-_UNCHANGED = "copy name pvary pcast mesh_cast reshard sharding_constraint device_put".split()
-_UNCHANGED += ["optimization_barrier"]
+_UNCHANGED = """copy name pvary pcast mesh_cast reshard sharding_constraint device_put
+    optimization_barrier""".split()
 # These rearrange short vectors. Running one on the elements' indices shows where each goes.
 _SHUFFLES = ("concatenate", "stack", "unstack", "split", "tile", "rev", "reshape", "pad")
 _MOST_SHUFFLED = MOST_COMBINED**2

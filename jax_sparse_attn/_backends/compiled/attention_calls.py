@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from ..._scores import derivatives
 from ..._scores.program import Program
@@ -24,6 +23,10 @@ Array = jax.Array
 
 def forward(platform: str, options: Options, inputs: Inputs, structure: Structure) -> Outputs:
     chosen = route(Call.of(platform, "forward", options, inputs, structure))
+    return forward_by(chosen, inputs, structure)
+
+
+def forward_by(chosen: Route, inputs: Inputs, structure: Structure) -> Outputs:
     runner, group, rank = (
         SubplanRunner(chosen, axes=(0, 0, 0)),
         chosen.call.group,
@@ -31,7 +34,7 @@ def forward(platform: str, options: Options, inputs: Inputs, structure: Structur
     )
     # A kernel adds a head's sink to each row that it starts. Unless it starts each query exactly
     # once, as a row of its own head, the sinks are merged afterwards.
-    is_late = chosen.packs_heads or chosen.splits > 1 or runner.spill(0) or runner.starts_empty
+    is_late = chosen.packs_heads or runner.spill(0) or runner.starts_empty
     sinks = by_head(inputs.sinks) if is_late and inputs.sinks is not None else None
     padded = _padded(chosen, inputs if sinks is None else inputs._replace(sinks=None))
     types: Any = output_types(for_kernels(chosen), padded, structure, inputs)
@@ -47,8 +50,6 @@ def forward(platform: str, options: Options, inputs: Inputs, structure: Structur
         out = _heads_from_rows(out, group)
         statistics = [_heads_from_rows(x[..., None], group)[..., 0] for x in statistics]
     outputs = Outputs(out[..., : chosen.call.value_width], *statistics)
-    if chosen.splits > 1:
-        return merge_stacked(Outputs(*(jnp.moveaxis(x, rank, 0) for x in outputs)), sinks)
     return outputs if sinks is None else merge_states([outputs], sinks)
 
 
@@ -135,7 +136,7 @@ def _padded(chosen: Route, inputs: Inputs) -> Inputs:
         inputs = inputs._replace(key=key, value=value)
     if chosen.call.platform != "cuda":
         return inputs
-    return Inputs._make((*map(pad_rows, inputs[:3]), *inputs[3:]))
+    return Inputs._make((*jax.tree.map(pad_rows, inputs[:3]), *inputs[3:]))
 
 
 def add_copies(stacks: list[Array]) -> list[Array]:

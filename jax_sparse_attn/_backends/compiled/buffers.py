@@ -22,7 +22,6 @@ class Grid(NamedTuple):
     devices: int
     batch: tuple[int, ...]
     head_groups: int = 1  # divides the heads of every ByToken
-    whole_axes: int = 0  # further batch axes, which are never split
 
     @property
     def may_be_split(self) -> bool:

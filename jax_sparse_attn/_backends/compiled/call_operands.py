@@ -8,7 +8,7 @@ import numpy as np
 
 from ..._inputs import block_grid
 from ..._plans.rows import RowLists, RowPlan
-from ..list_scratch import ROW_MULTIPLE
+from ..call import ROW_MULTIPLE
 from ..result_types import accumulator_dtype
 from .buffers import Grid, Scratch
 from .custom_call import custom_call

@@ -12,6 +12,7 @@ from .program_code import SUMS, Code
 _TYPES = CUDA_FLOATS | {"bool": "bool"}
 _TYPES |= {name: f"{name}_t" for name in ("int32", "uint32", "int64", "uint64")}
 _LEAVES = {"query": "at.query", "key": "at.key", "place": "at.place", "direction": "direction"}
+_LEAVES |= {name: name for name in ("cotangent", "cotangent_tangent")}
 _OF_A_PRODUCT = "const Pair& at, Real product, Real scale"
 # Bounds a unit (see `_in_units`), since the softmax multiplies it by log2(e), and divides by it.
 _LARGEST_UNIT = 2.0**60
@@ -23,7 +24,9 @@ _LONGEST_COPIED = 20
 def program_source(code: Code, is_narrow: bool) -> str:
     """`is_narrow` says that the inputs have 16 bits."""
     nodes = _nodes_of(code)
-    logit, keeps, survives, derivative = (nodes[n] if n >= 0 else None for n in code[:4])
+    logit, keeps, survives, derivative, gradient, tangent = (
+        nodes[n] if n >= 0 else None for n in code[:6]
+    )
     assert logit is not None
     sums = [x for x in nodes if x.name in SUMS]
     reads = frozenset().union(*(x.depends for x in nodes))
@@ -66,7 +69,13 @@ def program_source(code: Code, is_narrow: bool) -> str:
     if derivative is not None:
         define(
             f"Real derivative({_OF_A_PRODUCT}, Real direction, Real* terms)",
-            *writer.body(derivative, sums),
+            *writer.body(derivative, sums if gradient is None else ()),
+        )
+    if gradient is not None and tangent is not None:
+        define(
+            f"void second_order({_OF_A_PRODUCT}, Real direction, Real& cotangent, "
+            "Real& cotangent_tangent, Real* terms)",
+            *writer.statements({"cotangent =": gradient, "cotangent_tangent =": tangent}, sums),
         )
     if sums:
         kinds = "".join(f"n == {n} ? Along::{_along(x, code)} : " for n, x in enumerate(sums))
@@ -87,9 +96,13 @@ class _Writer:
         self._is_narrow, self._names = is_narrow, dict[Node, str]()
 
     def body(self, result: Node, sums: Sequence[Node] = ()) -> list[str]:
-        lines = self._definitions([result, *(x.args[2] for x in sums)])
-        lines += [f"terms[{n}] = {self._names[x.args[2]]};" for n, x in enumerate(sums)]
-        return [*lines, f"return {self._names[result]};"]
+        return self.statements({"return": result}, sums)
+
+    def statements(self, results: dict[str, Node], sums: Sequence[Node]) -> list[str]:
+        """`results` has each value by the start of its statement. The sums' terms go first."""
+        results = {f"terms[{n}] =": x.args[2] for n, x in enumerate(sums)} | results
+        lines = self._definitions([*results.values()])
+        return [*lines, *(f"{start} {self._names[x]};" for start, x in results.items())]
 
     def addition(self, x: Node) -> list[str]:
         lines = self._definitions(x.args[:2])

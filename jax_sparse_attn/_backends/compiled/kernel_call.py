@@ -43,8 +43,7 @@ def call_kernels(
 ) -> list[jax.Array]:
     """Returns arrays of `types`, and then the derivative's sums.
 
-    The former are merged with the `earlier` subplans' results, if there are any. Under split-K
-    they have a further batch axis.
+    The former are merged with the `earlier` subplans' results, if there are any.
     """
     call, inputs, rank = route.call, problem.inputs, problem.inputs.query.ndim - 3
     more, direction, sums, edge_results = derivative
@@ -52,21 +51,17 @@ def call_kernels(
     call.options.kernels(call.platform)  # Raises if they were not built.
     batch, (lists, tables) = types[0].shape[:rank], plan_operands(route, problem)
     on_gpu = call.platform == "cuda"
-    code, read = encode(problem.program, inputs.tables, on_gpu, on_gpu and route.blocks is None)
+    in_order = on_gpu and route.blocks is None and not route.splits_keys
+    code, read = encode(problem.program, inputs.tables, on_gpu, in_order)
     tables = {f"table{n}": x for n, x in enumerate(read)} | _keyword_tables(problem) | tables
-    tables |= _edges(problem, inputs, "")
+    tables |= _edges(route, inputs, "")
     if direction is not None:
         dense = zip(direction._fields[:3], direction, strict=False)
         tables |= {f"{name}_tangent": ByToken(x) for name, x in dense if x is not None}
-        tables |= _edges(problem, direction, "_tangent")
+        tables |= _edges(route, direction, "_tangent")
     tables = {name: x for name, x in tables.items() if x is not None}
     operands = [*map(ByToken, inputs[:3]), *lists, *map(ByToken, more), *tables.values()]
     addresses = dict(zip(("query_addresses", "key_addresses"), problem.addresses, strict=True))
-    if route.splits > 1:
-        operands, addresses = jax.tree.map(
-            lambda x: jnp.expand_dims(x, rank), (operands, addresses)
-        )
-        types = [x.update(shape=(*batch, route.splits, *x.shape[rank:])) for x in types]
     names = [*tables]
     for name, table in addresses.items():
         if table is not None:  # Kernels take one table for all examples, or one for each.
@@ -77,14 +72,15 @@ def call_kernels(
     if on_gpu:
         fixed = _COUNTER_WORDS + route.whole_scratch
         results.append(Scratch(route.scratch, accumulator_dtype(call.dtype), fixed))
+    masks = "indices" in tables if route.gathers else not problem.has_plain_pairs
     portable, hopper = (
-        kernels_to_compile(route, kernels, problem.program, masks="indices" in tables)
+        kernels_to_compile(route, kernels, problem.program, masks)
         for kernels in (route.kernels, route.hopper_kernels)
     )
     start_early(code, portable, hopper)
     return custom_call(
         f"{'tile' if route.blocks is None else 'row'}_{call.direction}",
-        Grid(call.options.devices, batch, inputs.key.shape[-2], whole_axes=int(route.splits > 1)),
+        Grid(call.options.devices, batch, inputs.key.shape[-2]),
         [*operands, *map(ByToken, earlier)],
         results,
         len(earlier),
@@ -118,7 +114,6 @@ def _attributes(route: Route, problem: KernelProblem) -> dict[str, Any]:
         "num_matrices": len(matrices),
         "head_size": route.kernels.head_size,
         "hopper_head_size": route.hopper_kernels.head_size,
-        "splits": route.splits,
         "query_chunks": route.chunks[0],
         "key_chunks": route.chunks[1],
         "heavy_queries": heavy[0],
@@ -129,8 +124,9 @@ def _attributes(route: Route, problem: KernelProblem) -> dict[str, Any]:
         "scale": np.float64(options.scale),
         "dropout_rate": np.float64(options.dropout_rate),
         "is_causal": options.is_causal,
-        "allow_tf32": options.precision != jax.lax.Precision.HIGHEST,
+        "allow_tf32": options.allows_tf32,
         "reproducible": options.reproducible,
+        "splits_keys": route.splits_keys,
         "gathers_queries": route.gathers_queries,
         "value_is_key": options.value_size is not None,
         # Under a bias such as ALiBi, a softmax that meets the nearest keys first keeps its maximum.
@@ -143,10 +139,13 @@ def _attributes(route: Route, problem: KernelProblem) -> dict[str, Any]:
     }
 
 
-def _edges(problem: KernelProblem, given: Inputs, suffix: str) -> dict[str, Any]:
-    pairs = zip(("key", "value"), problem.options.edges_of(given), strict=True)
-    dtype = problem.inputs.query.dtype
-    return {f"edge_{name}{suffix}": x.astype(dtype) for name, x in pairs if x is not None}
+def _edges(route: Route, given: Inputs, suffix: str) -> dict[str, Any]:
+    pairs = zip(("key", "value"), route.call.options.edges_of(given), strict=True)
+    return {
+        f"edge_{name}{suffix}": pad_to(x.astype(route.call.dtype), route.call.row_multiple)
+        for name, x in pairs
+        if x is not None
+    }
 
 
 def _keyword_tables(problem: KernelProblem) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from .program_code import decode
 _OPTIONS = ("--std=c++17", "--device-as-default-execution-space")
 # Exact division and square root call subroutines, and across a call ptxas serializes wgmma.
 _OPTIONS_IN_16_BITS = ("--prec-div=false", "--prec-sqrt=false")
+_NO_PROGRAM = "using Program = NoProgram;\n"
 
 
 class Job(NamedTuple):
@@ -32,7 +33,7 @@ class Job(NamedTuple):
             return None
         header, kernel, dtype = parsed
         is_narrow = dtype.endswith("16")
-        source = program_source(decode(program), is_narrow)
+        source = program_source(decode(program), is_narrow) if program else _NO_PROGRAM
         options = _OPTIONS + _OPTIONS_IN_16_BITS * is_narrow
         return Job(header, kernel, source, nvrtc.target_for(capability), options)
 
@@ -47,7 +48,7 @@ _pool = ThreadPoolExecutor(thread_name_prefix="nvrtc")
 _lock = threading.Lock()
 
 
-@announced("compiling CUDA kernels for this call's scores, which later runs find on disk")
+@announced("compiling CUDA kernels for this call, which later runs find on disk")
 def images(program: bytes, kernels: str, capability: int) -> list[tuple[bytes, bytes]]:
     """A binary and its kernel's name for each of `kernels`. Both are empty for an unused slot."""
     if nvrtc.version() is None:

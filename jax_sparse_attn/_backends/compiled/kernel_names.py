@@ -1,12 +1,14 @@
-"""Which CUDA kernels a call with a score program needs, and what C++ calls them.
+"""Which CUDA kernels NVRTC compiles for a call, and what C++ calls them.
 
-A call carries each as "kind,dtype,size,flag". Like the program, that holds no source code.
+A call carries each as "kind,dtype,size,flag,edges". Like the program, that holds no source code.
 """
 
 from typing import Any
 
 from ..._scores.program import Program
-from ..route import Kernels, Route
+from ..kernel_families import Kernels
+from ..operands import Options
+from ..route import Route
 
 _UNUSED = "-"
 CUDA_FLOATS = {
@@ -18,8 +20,11 @@ CUDA_FLOATS = {
 
 _HOPPER = "hopper::{0}::{1}_kernel<hopper::{0}::Config<{{T}}, {{size}}{2}>>"
 _MMA = "mma::{0}_pass::{0}_kernel<mma::{0}_pass::Config<{{T}}, {{size}}>{1}>"
-_PRODUCTS = "general::Products<{T}, {flag}>"
-_SUBWARP = "rows::GeneralSubwarp<{T}, {size}>"
+_ENGINES = {
+    "general": ("general/{}", "general::Engine<{T}, {flag}"),
+    "general_wgmma": ("hopper/general", "hopper::Engine<{T}, {size}, {flag}"),
+}
+_PAGES = "false, gathered::SplitSchedule, gathered::PageLoader"
 _AXES = {"by_query": "Axis::kQuery", "by_key": "Axis::kKey"}
 _PASSES = {"by_query": "kByQuery", "by_key": "kByKey", "scatter": "kScatter"}
 _ENTRIES = "false, gathered::EntrySchedule"
@@ -32,7 +37,7 @@ _GATHERING = {
 
 def _templates() -> dict[str, tuple[str, str]]:
     """Each kind's header under `cuda`, and its kernel in `jsa::cuda`."""
-    full = ", hopper::Variant::kFull"
+    full, latent = ", hopper::Variant::kFull", "gathered::latent::forward_pass"
     found = {
         "wgmma_forward": ("hopper/forward", _HOPPER.format("forward_pass", "forward", full)),
         "wgmma_tangent": ("hopper/tangent", _HOPPER.format("tangent_pass", "tangent", "")),
@@ -43,13 +48,23 @@ def _templates() -> dict[str, tuple[str, str]]:
         "wgmma_by_key": ("hopper/backward", _HOPPER.format("backward_pass", "backward", full)),
         "mma_forward": ("mma/forward", _MMA.format("forward", "")),
         "mma_tangent": ("mma/tangent", _MMA.format("tangent", "")),
-        "general_forward": ("general/forward", f"general::forward_kernel<{_PRODUCTS}>"),
-        "rows_forward": ("rows/forward", f"rows::gather_kernel<rows::Forward<{_SUBWARP}>>"),
+        "paged_general_forward": (
+            "general/paged",
+            "general::paged_kernel<general::Products<{T}, {flag}>>",
+        ),
+        "paged_latent_forward": (
+            "hopper/latent_forward",
+            f"{latent}::forward_kernel<{{T}}, {_PAGES}<{latent}::Shape<{{T}}>>>",
+        ),
     }
+    for step, stored in {"float8_e4m3fn": "kFloat8", "int8": "kInt8"}.items():
+        config = f"gathered::decoding::Config<{{T}}, PageType::{stored}, {{size}}>"
+        kernel = f"gathered::decoding::decode_kernel<{config}>"
+        found[f"paged_decoding_{step}"] = "gathered/decode", kernel
     for name, (header, mma) in _GATHERING.items():
         found[f"gathered_{name}_forward"] = header, f"gathered::forward_kernel<{mma}, {{flag}}>"
         found[f"entries_{name}_forward"] = header, f"gathered::forward_kernel<{mma}, {_ENTRIES}>"
-        on_pages = f"false, gathered::PagedSchedule, gathered::PageLoader<{mma}>"
+        on_pages = f"{_PAGES}<{mma}>"
         found[f"paged_{name}_forward"] = header, f"gathered::forward_kernel<{mma}, {on_pages}>"
         kernel = f"gathered::backward_kernel<{mma}, gathered::Pass::kByQuery, {_ENTRIES}>"
         found[f"entries_{name}_by_query"] = header, kernel
@@ -61,14 +76,6 @@ def _templates() -> dict[str, tuple[str, str]]:
         found[f"gathered_latent_{step}"] = f"hopper/latent_{name}", kernel
     for side, axis in _AXES.items():
         found[f"mma_{side}"] = "mma/backward", _MMA.format("backward", f", {axis}")
-        found[f"general_{side}"] = (
-            "general/backward",
-            f"general::backward_kernel<{_PRODUCTS}, {axis}>",
-        )
-        found[f"rows_{side}"] = (
-            "rows/backward",
-            f"rows::gather_kernel<rows::Backward<{_SUBWARP}, {axis}>>",
-        )
     return {
         kind: x
         for kind, x in found.items()
@@ -76,33 +83,70 @@ def _templates() -> dict[str, tuple[str, str]]:
     }
 
 
-KINDS = _templates()
+def _generic_templates() -> dict[str, tuple[str, str]]:
+    """The same for the general and the row kernels, which have every pass."""
+    # For each step: the header and the class of the general kernels, those of the row kernels, and
+    # the owned axis if there are two.
+    steps = {
+        "forward": ("forward", "Forward", "forward", "Forward", ""),
+        "tangent": ("tangent", "Tangent", "tangents", "Tangent", ""),
+    }
+    for side, axis in _AXES.items():
+        steps[side] = "backward", "Backward", "backward", "Backward", axis
+        steps[f"second_{side}"] = (
+            "second_order",
+            "SecondOrderPass",
+            "tangents",
+            "BackwardTangent",
+            axis,
+        )
+    found = {}
+    for step, (name, operands, row_header, row_pass, axis) in steps.items():
+        arguments = f"general::{operands}<{axis}>>, {axis}" if axis else f"general::{operands}>"
+        for family, (header, engine) in _ENGINES.items():
+            kernel = f"general::{name}_kernel<{engine}, {arguments}>"
+            found[f"{family}_{step}"] = header.format(name), kernel
+        subwarp = f"rows::GeneralSubwarp<{{T}}, {{size}}, {{flag}}>, {axis or _AXES['by_query']}"
+        kernel = f"rows::gather_kernel<rows::{row_pass}<{subwarp}, {{edges}}>>"
+        found[f"rows_{step}"] = f"rows/{row_header}", kernel
+    return found
+
+
+KINDS = _templates() | _generic_templates()
 
 
 def kernels_to_compile(route: Route, kernels: Kernels, program: Program | None, masks: bool) -> str:
-    """A name for each `Slot` of cuda/launch.h. `masks`: gathered blocks have `masked_indices`."""
+    """A name for each `Slot` of cuda/launch.h.
+
+    With `masks`, gathered blocks have `masked_indices`, and rows have blocks or keywords.
+    """
     call = route.call
-    if program is None or call.platform != "cuda":
+    if call.platform != "cuda" or (program is None and route.is_prebuilt):
         return ""
+    if route.splits_keys:
+        return paged_kernel(kernels, call.dtype, call.dtype, call.options)
 
     def named(family: str, step: str) -> str:
         size, flag = kernels.head_size, False
         if family == "rows":
             size = max(1 << (-(-call.head_size * call.dtype.itemsize // 16) - 1).bit_length(), 8)
-        elif family == "general":
-            flag = call.dtype.itemsize == 2 or call.uses_tf32
+            flag = masks or route.is_prebuilt
+        elif family in _ENGINES:
+            flag = route.rounds_weights
         elif route.gathers_queries and step != "by_key":
             family = f"entries_{family}"
         elif route.gathers:
             family, flag = f"gathered_{family}", masks
         elif step == "by_query" and size == 192:
             size = 256
-        return f"{family}_{step},{call.dtype},{size},{flag:d}"
+        return f"{family}_{step},{call.dtype},{size},{flag:d},{call.options.has_edges:d}"
 
-    if call.direction != "backward":
+    if not call.makes_gradients:
         return named(kernels.by_query, call.direction)
-    by_query, by_key = named(kernels.by_query, "by_query"), named(kernels.by_key, "by_key")
-    if program.only_measures:
+    order = "second_" * (call.direction == "second_order")
+    by_query = named(kernels.by_query, f"{order}by_query")
+    by_key = named(kernels.by_key, f"{order}by_key")
+    if program is not None and program.only_measures:
         return by_query
     if kernels.by_key == "atomics":
         return named(kernels.by_query, "scatter")
@@ -112,15 +156,18 @@ def kernels_to_compile(route: Route, kernels: Kernels, program: Program | None, 
     return f"{_UNUSED if sums_queries else by_query} {by_key}"
 
 
-def paged_kernel(family: str, dtype: Any, head_size: int) -> str:
-    return f"paged_{family}_forward,{dtype},{head_size},0"
+def paged_kernel(kernels: Kernels, dtype: Any, stored: Any, options: Options) -> str:
+    is_tf32 = dtype.itemsize == 2 or (dtype.itemsize == 4 and options.allows_tf32)
+    step = str(stored) if kernels.by_query == "decoding" else "forward"
+    return f"paged_{kernels.by_query}_{step},{dtype},{kernels.head_size},{is_tf32:d},0"
 
 
 def parse(name: str) -> tuple[str, str, str] | None:
     """A kernel's header, C++ expression and dtype, or None for a slot that is not used."""
     if name == _UNUSED:
         return None
-    kind, dtype, size, flag = name.split(",")
+    kind, dtype, size, *flags = name.split(",")
     header, kernel = KINDS[kind]
-    values = {"T": CUDA_FLOATS[dtype], "size": int(size), "flag": str(bool(int(flag))).lower()}
+    flag, edges = (str(bool(int(x))).lower() for x in flags)
+    values = {"T": CUDA_FLOATS[dtype], "size": int(size), "flag": flag, "edges": edges}
     return f"cuda/{header}.cuh", kernel.format(**values), dtype

@@ -86,6 +86,13 @@ class KernelProblem:
         return self.matrices if self.layout is None else (*self.matrices, self.layout)
 
     @property
+    def has_plain_pairs(self) -> bool:
+        """Whether the plan lists single pairs, which only is_causal and the program may drop."""
+        plan, keywords = self.plan, (self.structure.masking, self.structure.offsets)
+        is_plain = isinstance(plan, RowPlan) and plan.block == (1, 1) and plan.bits is None
+        return is_plain and not jax.tree.leaves(keywords)
+
+    @property
     def places(self) -> Shape:
         queries, keys = (
             dense.shape[-3] if table is None else table.shape[-1]

@@ -8,12 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._scores.derivatives import without_rules
+from ...masks._boxes import TILE
 from .. import paged_schedule
+from ..kernel_families import Kernels
 from ..operands import Inputs, Outputs
 from ..paged_operands import PagedOptions, Paging, Queries, Runs
 from ..plain import xla_paged
 from ..result_types import accumulator_dtype, output_types
-from ..route import Kernels, paged_route
+from ..route import paged_route
+from ..split_scratch import BLOCK_ROWS, split_scratch
 from . import nvrtc
 from .buffers import ByToken, Grid, Scratch
 from .by_matrix import for_each_matrix
@@ -24,42 +27,41 @@ from .program_code import encode
 
 # An item's queries times its heads. On a CPU: enough to pay for loading its keys, and few enough
 # for L2. On a GPU: the rows of a wgmma.
-_ROWS_IN_ITEM = {"cpu": 256, "cuda": 64}
+_ROWS_IN_ITEM = {"cpu": 256, "cuda": BLOCK_ROWS}
 
 
 def attend(platform: str, options: PagedOptions, inputs: Inputs, paging: Paging) -> Outputs:
-    on_gpu, chosen = platform == "cuda", paged_route(options, inputs)
-    if on_gpu and (chosen is None or (options.needs_nvrtc and nvrtc.is_missing_on_a_gpu())):
-        return xla_paged.attend(options, inputs, paging)
-    own = Kernels(options.kernels(platform), "none")
-    kernels = chosen if on_gpu and chosen else (own, own)
+    on_gpu, own = platform == "cuda", Kernels(options.kernels(platform), "none")
     types, rank = output_types(options, inputs, paging), inputs.query.ndim - 3
     *batch, tokens, heads, width = types.out.shape
     together = paging.heads_together(inputs)
     height = paged_schedule.item_height(options, _ROWS_IN_ITEM[platform] // together)
-    blocks_per_task = -(-math.prod(batch) * heads // together // options.devices)
+    kernels = paged_route(options, inputs, height * together) if on_gpu else (own, own)
+    if kernels is None or (on_gpu and options.needs_nvrtc and nvrtc.is_missing_on_a_gpu()):
+        return xla_paged.attend(options, inputs, paging)
 
-    def schedule(queries: Queries, tiles: jax.Array | None) -> list[jax.Array]:
+    def schedule(queries: Queries) -> jax.Array:
         vectors, sequences = Queries(*(x[0] for x in queries)), paging.page_table.shape[-2]
-        items = paged_schedule.work_items(options, height, sequences, vectors)
-        if tiles is None:
-            return [jnp.stack(items, axis=-1)]
-        tasks, starts = paged_schedule.split_keys(options, items, tiles[0], blocks_per_task, tokens)
-        return [jnp.stack(items, axis=-1), tasks, starts[None]]
+        return jnp.stack(paged_schedule.work_items(options, height, sequences, vectors), axis=-1)
 
     def table(x: jax.Array | None, otherwise: float) -> jax.Array:
         shape, dtype = (1,) * (rank + 3), accumulator_dtype(inputs.query.dtype)
         return jnp.full(shape, otherwise, dtype) if x is None else x
 
-    tiles = paged_schedule.tiles_by_block_row(options, paging.pattern) if on_gpu else None
-    items, *tasks = for_each_matrix(schedule, rank + 1, paging.queries, tiles)
+    items = for_each_matrix(schedule, rank + 1, paging.queries)
     results: list[Any] = [*map(ByToken, types)]
     if on_gpu:
-        partials = tokens + height * paged_schedule.most_extra_tasks(blocks_per_task)
-        results.append(Scratch(math.prod(batch) * partials * heads * (width // 2 + 2), np.float32))
+        keys = paging.page_table.shape[-1] * options.page_size
+        keys = paging.pattern.shape[-1] * options.entry_width if options.entry_width else keys
+        all_heads, dtype = math.prod(batch) * heads, inputs.query.dtype
+        units, tiles = all_heads // together * items.shape[-2], -(-keys // TILE)
+        size, fixed = split_scratch(
+            units, all_heads * tokens, height * together, tiles, width, dtype
+        )
+        results.append(Scratch(size, accumulator_dtype(dtype), fixed))
     code, tables = encode(options.program and without_rules(options.program), inputs.tables)
     to_compile = [
-        paged_kernel(x.by_query, inputs.query.dtype, x.head_size) if on_gpu and code else ""
+        paged_kernel(x, inputs.query.dtype, inputs.key.dtype, options) if on_gpu and code else ""
         for x in kernels
     ]
     start_early(code, *to_compile)
@@ -72,6 +74,7 @@ def attend(platform: str, options: PagedOptions, inputs: Inputs, paging: Paging)
         "listed_keys": options.listed_keys,
         "num_tables": len(tables),
         "head_size": kernels[0].head_size,
+        "hopper_head_size": kernels[1].head_size,
     }
     outputs = custom_call(
         "paged_forward",
@@ -84,11 +87,12 @@ def attend(platform: str, options: PagedOptions, inputs: Inputs, paging: Paging)
             items,
             *(paging.pattern if isinstance(paging.pattern, Runs) else [paging.pattern]),
             *tables,
-            *tasks,
         ],
         results,
         scale=np.float64(options.scale),
         is_causal=options.is_causal,
+        allow_tf32=options.allows_tf32,
+        value_is_key=options.value_size is not None,
         program=code,
         kernels=kernels[0].by_query,
         hopper_kernels=kernels[1].by_query,

@@ -39,7 +39,7 @@ class _Axes(NamedTuple):
 
     @staticmethod
     def of(grid: Grid) -> "_Axes":
-        sizes = (*grid.batch, *(1,) * grid.whole_axes, grid.head_groups)
+        sizes = (*grid.batch, grid.head_groups)
         added = max(_FEWEST_LEADING_AXES - len(sizes), 0)
         sizes = (1,) * added + sizes
         return _Axes(sizes, tuple(n if n % grid.devices else grid.devices for n in sizes), added)

@@ -14,8 +14,8 @@ from ..._scores.elementwise import wide
 from ..._scores.nodes import BOOL, INT, KEY, QUERY, ZERO, Node, op, ordered
 from ..._scores.program import Program
 from ...masks._boxes import TILE
+from ..call import ROW_MULTIPLE
 from ..extensions import cpu_module
-from ..list_scratch import ROW_MULTIPLE
 from .call_operands import pad_to
 
 # In the order of `Type` in common/program.h.

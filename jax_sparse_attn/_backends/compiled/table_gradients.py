@@ -25,6 +25,7 @@ class _Result:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     words: int = 1  # for each entry: 1 unless the sum is exact
+    multiple: int = 1  # that its rows are padded to
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,10 @@ class TableGradients:
         is_final = all(wanted.tables[n].shape[:-2] == leading for n in edges)
         is_narrow = is_final and heads == call.heads and call.direction == "backward"
         dtype = call.dtype if is_narrow else accumulator_dtype(call.dtype)
-        results = (_Result(n, leading + wanted.tables[n].shape[-2:], dtype) for n in edges)
+        results = (
+            _Result(n, leading + wanted.tables[n].shape[-2:], dtype, 1, call.row_multiple)
+            for n in edges
+        )
         key, value = (edges.index(n) if n in edges else -1 for n in call.options.edges)
         return replace(found, results=(*found.results, *results), edge_results=(key, value))
 
@@ -96,7 +100,9 @@ class TableGradients:
 
     @property
     def types(self) -> list[jax.ShapeDtypeStruct]:
-        shapes = [(*x.shape[:-1], x.shape[-1] * x.words) for x in self.results]
+        shapes = [
+            (*x.shape[:-1], x.shape[-1] * x.words + -x.shape[-1] % x.multiple) for x in self.results
+        ]
         if any(shape[-1] > np.iinfo(np.int32).max for shape in shapes):
             raise ValueError(
                 "an array that score_mod indexes is too large for reproducible gradients: pass "
@@ -106,7 +112,10 @@ class TableGradients:
 
     def finish(self, sums: Sequence[jax.Array]) -> tuple[Any, ...]:
         """Each table's gradient, which may still have axes to be summed."""
-        made = {x.table: y[..., :: x.words] for x, y in zip(self.results, sums, strict=True)}
+        made = {
+            x.table: y[..., : x.shape[-1] * x.words : x.words]
+            for x, y in zip(self.results, sums, strict=True)
+        }
         return tuple(
             made[n] if n in made else None if like is None else jnp.zeros(like.shape, like.dtype)
             for n, like in enumerate(self.wanted)

@@ -14,8 +14,8 @@ from ..merging import by_head, sink_weights
 from ..operands import Inputs, Options, Outputs, Structure
 from ..result_types import accumulator_dtype, gradient_types, tangent_types
 from ..route import Route, route
-from .attention_calls import add_copies, for_kernels, gradients, padded_for_derivative
-from .call_operands import pad_rows
+from .attention_calls import add_copies, for_kernels, forward_by, gradients, padded_for_derivative
+from .call_operands import pad_to
 from .kernel_call import Derivative
 from .subplan_calls import SubplanRunner
 from .table_gradients import TableGradients
@@ -24,7 +24,13 @@ Array = jax.Array
 
 
 def tangent(platform: str, options: Options, *trees: Any) -> Outputs:
-    d_outputs, _ = _unrounded(route(Call.of(platform, "tangent", options, *trees)), *trees)
+    chosen, (inputs, structure, outputs, direction) = (
+        route(Call.of(platform, "tangent", options, *trees)),
+        trees,
+    )
+    if chosen.renews:
+        outputs = forward_by(chosen.for_pass("forward"), inputs, structure)
+    d_outputs, _ = _unrounded(chosen, inputs, structure, outputs, direction)
     pairs = zip(d_outputs[:2], tangent_types(options, *trees), strict=False)
     return Outputs(*(jnp.broadcast_to(x, like.shape).astype(like.dtype) for x, like in pairs))
 
@@ -41,14 +47,17 @@ def second_order(
     """The backward pass's tangent. Row sums come from a tangent call; XLA reuses the user's own."""
     point = inputs, structure, outputs
     ahead = route(Call.of(platform, "tangent", options, *point, direction))
-    moved, out = _unrounded(ahead, *point, direction)
+    chosen = route(Call.of(platform, "second_order", options, *point, d_outputs, direction))
+    if chosen.renews:
+        ahead = chosen.for_pass("tangent")
+        outputs = forward_by(chosen.for_pass("forward"), inputs, structure)
+    moved, out = _unrounded(ahead, inputs, structure, outputs, direction)
     d_out = d_outputs.out.astype(out.dtype)
     delta, d_delta = (d_out * out).sum(axis=-1) - d_outputs.log_sum, (d_out * moved.out).sum(-1)
     # As SecondOrder::Column in common/params.h.
     columns = outputs.row_max, outputs.log_sum, delta, moved.log_sum, d_delta
     totals = jnp.stack(jnp.broadcast_arrays(*columns), axis=-1)
 
-    chosen = route(Call.of(platform, "second_order", options, *point, d_outputs, direction))
     wanted = gradient_types(options, *point, d_outputs, direction)
     differentiate = partial(
         derivatives.with_second_order,
@@ -60,7 +69,9 @@ def second_order(
         TableGradients.of(chosen.call, inputs, wanted, differentiate),
         inputs,
         structure,
-        Derivative((totals, d_outputs.out), padded_for_derivative(chosen, direction, structure)),
+        Derivative(
+            (totals, _padded(chosen, d_outputs.out)), _along(chosen, inputs, structure, direction)
+        ),
     )
     if wanted.sinks is None:
         return results
@@ -73,17 +84,14 @@ def _unrounded(
     chosen: Route, inputs: Inputs, structure: Structure, outputs: Outputs, direction: Inputs
 ) -> tuple[Outputs, Array]:
     """The outputs' tangents, and the output itself, as finely as the kernels have them."""
-    options, on_gpu = chosen.call.options, chosen.call.platform == "cuda"
+    options, on_gpu_tiles = chosen.call.options, _is_on_gpu_tiles(chosen)
     wide, moving = accumulator_dtype(chosen.call.dtype), _tangent_tables(direction)
-    if on_gpu:  # The CUDA kernels read every tangent.
-        pairs = zip(inputs[:3], direction[:3], strict=True)
-        dense = (jnp.zeros_like(x) if dx is None else dx for x, dx in pairs)
-        direction = Inputs._make((*dense, *direction[3:]))
-    padded, along = (padded_for_derivative(chosen, x, structure) for x in (inputs, direction))
-    saved = pad_rows(outputs.out) if on_gpu else outputs.out, *outputs[1:]
+    padded = padded_for_derivative(chosen, inputs, structure)
+    along = _along(chosen, inputs, structure, direction)
+    saved = _padded(chosen, outputs.out), *outputs[1:]
     types = [*tangent_types(for_kernels(chosen), padded, structure, outputs, direction)[:2]]
-    if not on_gpu:
-        # In 16 bits, the CPU kernels also recompute the output without rounding it.
+    if not on_gpu_tiles:
+        # In 16 bits, these kernels also recompute the output without rounding it.
         types = [x.update(dtype=wide) for x in types + types[:1] * (chosen.call.dtype != wide)]
     runner = SubplanRunner(chosen, axes=(0,) * len(types))
 
@@ -95,19 +103,36 @@ def _unrounded(
     program = options.program and derivatives.with_tangent(options.program, moving)
     (d_out, d_lse, *finer), out = run(program), outputs.out.astype(wide)
     d_sinks = None if direction.sinks is None else by_head(direction.sinks)
-    if finer and not options.is_partial:
-        d_out, out = d_out + d_lse[..., None] * (out - finer[0]), finer[0]
-    if on_gpu and program is not None and moving:
+    if chosen.rounds_weights and program is not None and moving:
         # Kernels round the logits' tangent, and a table's may have a mean far above its spread, as
         # a gate's has. So they run again, with that mean taken from every logit and sink.
         mean, number = d_lse, 2 * len(inputs.tables)
         d_out, rest = run(derivatives.less_row_means(program, number), mean.mT[..., None])
         d_lse, d_sinks = mean + rest, -mean if d_sinks is None else d_sinks - mean
-    d_out = d_out[..., : chosen.call.value_width]
+    d_out, *finer = (x[..., : chosen.call.value_width] for x in (d_out, *finer))
+    if finer and not options.is_partial:
+        d_out, out = d_out + d_lse[..., None] * (out - finer[0]), finer[0]
     if inputs.sinks is not None and d_sinks is not None:
         change = sink_weights(inputs.sinks, outputs) * d_sinks
         d_out, d_lse = d_out - change[..., None] * out, d_lse + change
     return Outputs(d_out, d_lse), out
+
+
+def _is_on_gpu_tiles(chosen: Route) -> bool:
+    return chosen.call.platform == "cuda" and chosen.blocks is None
+
+
+def _along(chosen: Route, inputs: Inputs, structure: Structure, direction: Inputs) -> Inputs:
+    """The direction as the kernels read it. On a GPU's tiles, they read every tangent."""
+    if _is_on_gpu_tiles(chosen):
+        pairs = zip(inputs[:3], direction[:3], strict=True)
+        dense = (jnp.zeros_like(x) if dx is None else dx for x, dx in pairs)
+        direction = Inputs._make((*dense, *direction[3:]))
+    return padded_for_derivative(chosen, direction, structure)
+
+
+def _padded(chosen: Route, x: Array) -> Array:
+    return pad_to(x, chosen.call.row_multiple)
 
 
 def _tangent_tables(direction: Inputs) -> derivatives.Moving:
