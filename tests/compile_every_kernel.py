@@ -115,8 +115,7 @@ def test_every_operation():
     used = {x.name for program, *_ in requests for x in program_code.decode(program).operations}
     # Older JAX writes it with log.
     unreachable = set() if hasattr(jax.lax, "log2_p") else {"log2"}
-    of_second_order = {"cotangent", "cotangent_tangent"}  # as in test_every_kind_of_kernel
-    assert used == set(_cpu.operations.split()) - unreachable - of_second_order
+    assert used == set(_cpu.operations.split()) - unreachable
     for request in requests:
         assert Job.of(*request).compile().log == ""
 

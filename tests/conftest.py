@@ -91,6 +91,10 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if item not in left_out]
 
 
+def pytest_sessionfinish():
+    gc.freeze()  # pytest's last collections would walk all that JAX has cached, for seconds
+
+
 def backend_of(item):
     parameters = getattr(getattr(item, "callspec", None), "params", {})
     return parameters.get("backend", parameters.get("lowering"))

@@ -23,13 +23,11 @@ SIZES = [(8, 8), (1, 32), (64, 16), (128, 128), (512, 256), (1, 1), (1, 4), (102
 
 def expected_coords(blocks, size, kept):
     """The value layout of `blocks`, a list of (row, column) with None for padding."""
-    coords = np.full((2, len(blocks), *size), -1)
-    for index, block in enumerate(blocks):
-        if block is not None:
-            top, left = np.multiply(block, size)
-            down, across = np.nonzero(kept[top : top + size[0], left : left + size[1]])
-            coords[:, index, down, across] = top + down, left + across
-    return coords
+    corners = np.array([(-1, -1) if x is None else x for x in blocks]) * size
+    coords = corners.T[:, :, None, None] + np.indices(size)[:, None]
+    # What lies outside the matrix, on either side, falls on these zeros.
+    padded = np.pad(kept, [(0, n) for n in size])
+    return np.where(padded[*coords], coords, -1)
 
 
 @pytest.mark.parametrize("size", SIZES)
