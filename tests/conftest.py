@@ -157,6 +157,13 @@ def _without_earlier_programs():
 
 
 @pytest.fixture
+def on_the_cpu():
+    """On a GPU, the expected values would be multiplied in TF32."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.fixture
 def float64():
     with jax.enable_x64():
         yield

@@ -19,12 +19,7 @@ from jax_sparse_attn import BlockPattern, CSRPattern, TopKPattern, masks
 B, T, S, N = 2, 9, 13, 4
 reference = jsa.reference.attention
 
-
-@pytest.fixture(autouse=True)
-def on_the_cpu():
-    """On a GPU, the others would multiply in TF32."""
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
 
 def assert_same_with_gradients(ours, theirs, arrays, tolerance):

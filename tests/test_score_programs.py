@@ -229,7 +229,7 @@ def by_example(weights, ids):
 
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 @pytest.mark.parametrize("split", ["batch and heads", "tokens"])
-def test_b_h_i_and_j_are_the_users_however_devices_split_the_call(kind, split):
+def test_b_h_i_and_j_are_the_users_however_devices_split_the_call(on_the_cpu, kind, split):
     mesh = jax.make_mesh((2, 2), ("x", "y"), (kind,) * 2, devices=jax.devices("cpu")[:4])
     *inputs, d_out, _ = make_inputs("float32", 260, batch=(2,), N=4, K=2, D=8)
     weights, ids = normal(0, (2, 4, 260)), np.int32(coin_flips(0, (2, 260)))
@@ -257,7 +257,7 @@ def test_b_h_i_and_j_are_the_users_however_devices_split_the_call(kind, split):
     )
 
 
-def test_under_shard_map_b_is_the_inner_calls():
+def test_under_shard_map_b_is_the_inner_calls(on_the_cpu):
     mesh = jax.make_mesh(
         (2,), ("x",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2]
     )

@@ -20,11 +20,7 @@ from jax_sparse_attn._sequence import schedule, steps
 T = 1024
 TOKENS = P(None, "tokens")
 
-
-@pytest.fixture(autouse=True)
-def on_the_cpu():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
 
 def line_of(devices, kind=AxisType.Auto):

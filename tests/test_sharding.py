@@ -24,11 +24,7 @@ AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 MESHES = {"auto": (AUTO, AUTO), "explicit": (EXPLICIT, EXPLICIT), "mixed": (EXPLICIT, AUTO)}
 DENSE, BY_EXAMPLE, BY_HEAD, BOTH = P("x", None, "y"), P("x"), P("y"), P("x", "y")
 
-
-@pytest.fixture(autouse=True)
-def on_the_cpu():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
+pytestmark = pytest.mark.usefixtures("on_the_cpu")
 
 
 def mesh_of(kind):

@@ -135,7 +135,7 @@ def test_a_union_takes_every_keyword(lowering, rows):
 
 
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
-def test_a_union_of_traced_lists_is_split_over_devices(kind):
+def test_a_union_of_traced_lists_is_split_over_devices(on_the_cpu, kind):
     mesh = jax.make_mesh((2, 2), ("x", "y"), (kind,) * 2, devices=jax.devices("cpu")[:4])
     inputs = make_inputs("float32", T, S, batch=(2,), N=4, K=2, D=8)[:3]
     chosen = lists(0, 2, 2, T, 9), lists(1, 2, 2, T, 3, below=19)
