@@ -33,11 +33,12 @@ class FragmentSums {
 
   JSA_DEVICE void take(int entry, Real product, const Real* terms) {
     const int half = half_of(entry), column = entry / 4 * 2 + entry % 2;
+    products_[entry] = product;
     JSA_UNROLL
     for (int n = 0; n < Program::kSums; ++n) {
-      if (kind(n) == Kind::kByPair) {
+      if (kind(n) == Kind::kByPair && !Program::kIsLong) {
         add(n, pairs_.at(entry), terms[n], product);
-      } else if (kind(n) == Kind::kByRowsThatAgree) {
+      } else if (kind(n) == Kind::kByPair || kind(n) == Kind::kByRowsThatAgree) {
         held_[n][entry] = terms[n];
       } else if (kind(n) == Kind::kByDiagonal) {
         partial_[n][column + 2 - 2 * half] += terms[n];
@@ -58,6 +59,7 @@ class FragmentSums {
       if (kind(n) == Kind::kByDiagonal) finish_diagonals(n);
       if (kind(n) == Kind::kByBlock) finish_blocks(n);
       if (kind(n) == Kind::kByRowsThatAgree) finish_pooled(n);
+      if (kind(n) == Kind::kByPair && Program::kIsLong) add_in_a_loop(n);
     }
   }
 
@@ -102,11 +104,28 @@ class FragmentSums {
     Program::add(n, pair, adds_ ? total : 0, product, pairs_.scale());
   }
 
+  // An atomic for each entry. Each is a branch, and hundreds of those take minutes to compile.
+  JSA_DEVICE void add_in_a_loop(int n) const {
+    // Copies, since an index known only at run time moves its whole object to local memory.
+    Real terms[kColumns / 2], products[kColumns / 2];
+    JSA_UNROLL
+    for (int i = 0; i < kColumns / 2; ++i) terms[i] = held_[n][i], products[i] = products_[i];
+    JSA_LOOP
+    for (int first = 0; first < kColumns / 2; first += 4) {
+      JSA_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const Pair pair = pairs_.in_own_row(half_of(i), 2 * first + fragment_column(i));
+        add(n, pair, terms[first + i], products[first + i]);
+      }
+    }
+  }
+
   // With weights pooled over queries or summed over heads, all 16 rows usually go to one table row.
   JSA_DEVICE void finish_pooled(int n) {
-    const int64_t upper = address_of(n, pairs_.in_first_column(0)),
-                  lower = address_of(n, pairs_.in_first_column(1));
+    const int64_t upper = address_of(n, pairs_.in_own_row(0, 0)),
+                  lower = address_of(n, pairs_.in_own_row(1, 0));
     if (!is_in_all_lanes(upper) || __any_sync(kAllLanes, upper != lower)) {
+      if (Program::kIsLong) return add_in_a_loop(n);
       JSA_UNROLL
       for (int i = 0; i < kColumns / 2; ++i) add(n, pairs_.at(i), held_[n][i]);
       return;
@@ -225,7 +244,7 @@ class FragmentSums {
   const Pairs& pairs_;
   const bool adds_;
   Real partial_[greater(Program::kSums, 1)][kSlots];
-  Real held_[greater(Program::kSums, 1)][kColumns / 2];
+  Real held_[greater(Program::kSums, 1)][kColumns / 2], products_[kColumns / 2];
 };
 
 }  // namespace jsa::cuda

@@ -28,7 +28,7 @@ struct NoProgram {
   static constexpr bool kIsCompiled = false, kOnlyMeasures = false, kTakesMaximum = false;
   static constexpr bool kChangesScores = false, kKeeps = false, kSurvives = false;
   static constexpr bool kReadsQuery = false, kReadsKey = false, kReadsPlace = false;
-  // For a long program, kernels drop the specialised copies of their step, to compile faster.
+  // For a long program, kernels keep one copy of their step and roll loops, to compile faster.
   static constexpr bool kIsLong = false;
   static constexpr bool kIgnoresValues = false;  // the output's gradient is zero
   // Its derivative and its sums need only the logit's gradient, as those of a bias do.

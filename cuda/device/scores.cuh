@@ -34,8 +34,8 @@ class TilePairs {
     return found;
   }
 
-  JSA_DEVICE Pair in_first_column(int half) const {
-    return pair(own_ + 8 * half, first_streamed_, -1);
+  JSA_DEVICE Pair in_own_row(int half, int column) const {
+    return pair(own_ + 8 * half, first_streamed_ + column, -1);
   }
 
   JSA_DEVICE Pair in_first_row(int column) const {

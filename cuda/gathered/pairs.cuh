@@ -61,10 +61,10 @@ class GatheredPairs {
   }
 
   // Every lane must call these two, as they shuffle. The lanes' columns must be in one group of 32.
-  JSA_DEVICE Pair in_first_row(int column) const {
-    return pair(0, in_column(column, column >= 32));
+  JSA_DEVICE Pair in_own_row(int half, int column) const {
+    return pair(half, in_column(column, column >= 32));
   }
-  JSA_DEVICE Pair in_first_column(int half) const { return pair(half, in_column(0, false)); }
+  JSA_DEVICE Pair in_first_row(int column) const { return in_own_row(0, column); }
 
  private:
   struct Streamed {

@@ -14,6 +14,20 @@ struct Forward {
   JSA_DEVICE static const Tensor& streamed(const Params& p, int i) { return i ? p.value : p.key; }
 };
 
+// Turns a step's products into its weights, and rescales `out` if the rows' maximum has moved.
+template <typename T, typename Scores, typename Real, int kSize, int kOutSize>
+JSA_DEVICE void weigh(OnlineSoftmax<T>& softmax, const Scores& program,
+                      const KeptEntries<2 * kSize>& kept, bool partial, Real (&scores)[kSize],
+                      Real (&weights)[kSize], Real (&out)[kOutSize]) {
+  const Real unit = program.to_logits(scores);
+  if (partial) kept.drop_others(scores);
+  Real correction[2];
+  const auto emit = [&](int i, Real a, Real b) { weights[i] = a, weights[i + 1] = b; };
+  if (softmax.absorb(scores, unit, /*is_first=*/false, correction, emit))
+    scale_rows(out, correction);
+  program.drop_out(weights);
+}
+
 template <typename E>
 __global__ void __launch_bounds__(E::kThreads, 1)
     forward_kernel(const __grid_constant__ AttentionParams p,
@@ -29,13 +43,7 @@ __global__ void __launch_bounds__(E::kThreads, 1)
     typename E::Fragment scores, weights;
     if (!engine.begin(pairs, [&] { engine.template a_bt<0, 0>(scores); })) continue;
     engine.wait(scores);
-    const Real unit = pairs.program.to_logits(scores);
-    if (pairs.mask.partial()) pairs.kept.drop_others(scores);
-    Real correction[2];
-    const auto emit = [&](int i, Real a, Real b) { weights[i] = a, weights[i + 1] = b; };
-    if (softmax.absorb(scores, unit, /*is_first=*/false, correction, emit))
-      scale_rows(out, correction);
-    pairs.program.drop_out(weights);
+    weigh(softmax, pairs.program, pairs.kept, pairs.mask.partial(), scores, weights, out);
     engine.template add_a_b<1>(out, weights);
   }
 

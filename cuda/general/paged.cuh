@@ -3,7 +3,7 @@
 
 #include "cuda/gathered/pages.cuh"
 #include "cuda/gathered/pairs.cuh"
-#include "cuda/general/products.cuh"
+#include "cuda/general/forward.cuh"
 
 namespace jsa::cuda::general {
 
@@ -99,13 +99,8 @@ __global__ void __launch_bounds__(kThreads)
     key_scales.multiply(scores);
     const gathered::GatheredScores<T, gathered::Pass::kForward, kStep> program(
         {tables, rows, step});
-    const Real unit = program.to_logits(scores);
-    if (step.is_partial) program.narrow(kept), kept.drop_others(scores);
-    Real correction[2];
-    const auto emit = [&](int i, Real a, Real b) { weights[i] = a, weights[i + 1] = b; };
-    if (softmax.absorb(scores, unit, /*is_first=*/false, correction, emit))
-      scale_rows(out, correction);
-    program.drop_out(weights);
+    if (step.is_partial) program.narrow(kept);
+    weigh(softmax, program, kept, step.is_partial, scores, weights, out);
     value_scales.multiply(weights);
     products.add_a_b(out, weights,
                      SlotRows<kStep>{p.value, p.value_pages.type, batch, key_head, step},

@@ -142,8 +142,16 @@ class Consumer {
         next_step();
       } else {
         shared_.key_ring.wait(key_cursor_);
-        step</*kAfterAnother=*/false>();
-        while (!(flags_ & (kFirst | kEnd))) step</*kAfterAnother=*/true>();
+        if constexpr (Program::kIsLong) {
+          // One copy of the step. The first then makes a dQ from stale dS, which is added nowhere.
+          sums_ = nullptr;
+          do {
+            step</*kAfterAnother=*/true>();
+          } while (!(flags_ & (kFirst | kEnd)));
+        } else {
+          step</*kAfterAnother=*/false>();
+          while (!(flags_ & (kFirst | kEnd))) step</*kAfterAnother=*/true>();
+        }
         tokens = {p_.d_key, batch, place};
         Panel d_query;
         wait_for_d_scores();
@@ -209,7 +217,7 @@ class Consumer {
       }
       recompute_weights<T>(weights, unit, shift);
     }
-    if (kAfterAnother) wait_for_d_scores();
+    if (kAfterAnother && has_sums()) wait_for_d_scores();
     wait_for_products<0>();
     fence_registers(d_scores);
     const bool adds = !C::kShareKeys || group() == 0;
@@ -312,6 +320,7 @@ class Consumer {
       after_fence([&] {
         if (column + C::kStagedColumns == kPanelColumns) also();
         if (p_.reproducible) return;  // query_gradient.cu does it again, in a fixed order.
+        if (!has_sums()) return;
         start_reduce_add(sums_ + 16 * (panel + column), staging, sizeof(shared_.staging[0]));
       });
     }
@@ -340,6 +349,7 @@ class Consumer {
     store_by_key<T>(d_key_, scale, staging, p_.d_key, tokens, batch, head, own_column());
   }
 
+  JSA_DEVICE bool has_sums() const { return !Program::kIsLong || sums_; }
   JSA_DEVICE int group() const { return warp_ / 4; }
   JSA_DEVICE int own_row() const { return 16 * warp_ % C::kOwnKeys; }
   JSA_DEVICE int own_column() const { return C::kShareKeys ? C::kOwnColumns * group() : 0; }

@@ -130,13 +130,20 @@ class Consumer {
     // Every block has at least one step.
     uint32_t flags = shared_.steps.wait(step_cursor_);
     start_table_loads();
-    flags = step<Kind::kOpening>(flags);
-    while (!(flags & kEnd)) {
-      while (!Program::kIsLong && flags == 0) flags = step<Kind::kSteady>(0);
-      constexpr uint32_t kMayExclude = C::kMayMask ? kExcludes : 0;
-      while (!Program::kIsLong && kOnlyDrops && (flags & ~kMayExclude) == kPartial)
-        flags = step<Kind::kSteady>(kPartial | (flags & kMayExclude));
-      if ((flags || Program::kIsLong) && !(flags & kEnd)) flags = step<Kind::kAny>(flags);
+    if constexpr (Program::kIsLong) {
+      // One copy of the step. Its first P V has weights of 0, and its result is not stored.
+      memset(weights_, 0, sizeof(weights_));
+      for (bool follows = false; !(flags & kEnd); follows = true)
+        flags = step<Kind::kAny>(flags, follows);
+    } else {
+      flags = step<Kind::kOpening>(flags, /*follows=*/false);
+      while (!(flags & kEnd)) {
+        while (flags == 0) flags = step<Kind::kSteady>(0);
+        constexpr uint32_t kMayExclude = C::kMayMask ? kExcludes : 0;
+        while (kOnlyDrops && (flags & ~kMayExclude) == kPartial)
+          flags = step<Kind::kSteady>(kPartial | (flags & kMayExclude));
+        if (flags && !(flags & kEnd)) flags = step<Kind::kAny>(flags);
+      }
     }
     shared_.value_ring.wait(value_cursor_);
     start_add_a_b<T>(out_, weights_, values());
@@ -151,9 +158,9 @@ class Consumer {
   // the block's first step, which has no earlier P V to start.
   enum class Kind { kOpening, kSteady, kAny };
 
-  // Returns the next step's flags.
+  // Returns the next step's flags. `follows` says that the block has made a step before.
   template <Kind kKind>
-  JSA_DEVICE uint32_t step(uint32_t flags) {
+  JSA_DEVICE uint32_t step(uint32_t flags, bool follows = true) {
     constexpr bool kAfterAnother = kKind != Kind::kOpening;
     constexpr bool kInSlices = kKind == Kind::kSteady && C::kSlicesValues;
     if (!C::kMayMask) flags &= ~(kMasked | kExcludes);
@@ -181,8 +188,8 @@ class Consumer {
     RowTotals<T> finished;
     typename Target::Rows earlier_out = {};
     if (flags & kFirst) {
-      if (kAfterAnother) finished = finish();
-      if (kAfterAnother && C::kLoadsEarly) target(rows_).load(earlier_out);
+      if (follows) finished = finish();
+      if (follows && C::kLoadsEarly) target(rows_).load(earlier_out);
       softmax_ = OnlineSoftmax<T>(step.sink);
       rows_ = {at.batch, at.head, {p_.out, at.batch, at.own}};
     }
@@ -216,16 +223,18 @@ class Consumer {
     start_table_loads();  // for the next step
     if (C::kLoadsEarly && (flags & kLast)) earlier_ = load_earlier();
 
-    if (kAfterAnother) finish_values();
+    if (kAfterAnother) finish_values(follows);
     // Adding a zero that ptxas cannot see through forces a real copy. Otherwise it would write the
     // weights into registers that P V was still reading, and so serialise all wgmmas.
     const uint32_t zero = next_flags / (2 * kEnd);
     JSA_UNROLL
     for (int i = 0; i < C::kStepKeys / 4; ++i) weights_[i] = weights[i] + zero;
     if (kAfterAnother && (flags & kFirst)) {
-      target(finished_rows)
-          .merge(out_, finished.inverse, shared_.staging[warp_], finished.earlier_factor,
-                 C::kLoadsEarly ? &earlier_out : nullptr);
+      if (follows) {
+        target(finished_rows)
+            .merge(out_, finished.inverse, shared_.staging[warp_], finished.earlier_factor,
+                   C::kLoadsEarly ? &earlier_out : nullptr);
+      }
       clear(out_);
     } else if (kAfterAnother && rescale) {
       scale_rows(out_, correction);
@@ -245,11 +254,11 @@ class Consumer {
     return shared_.value[value_cursor_.stage()];
   }
 
-  JSA_DEVICE void finish_values() {
+  JSA_DEVICE void finish_values(bool releases = true) {
     wait_for_products<0>();
     fence_registers(out_);
     fence_registers(weights_);
-    shared_.value_ring.release(value_cursor_);
+    if (releases) shared_.value_ring.release(value_cursor_);
   }
 
   JSA_DEVICE Statistics<float> load_earlier() const {

@@ -13,7 +13,7 @@ from ..merging import by_head, merge_stacked, merge_states
 from ..operands import Inputs, Options, Outputs, Structure, lowest, without_excluded_keys
 from ..result_types import accumulator_dtype, gradient_types, output_types, tangent_types
 from ..route import Route, route
-from .call_operands import pad_rows
+from .call_operands import pad_to
 from .kernel_call import Derivative
 from .subplan_calls import SubplanRunner
 from .table_gradients import TableGradients
@@ -113,8 +113,8 @@ def padded_for_derivative(chosen: Route, inputs: Inputs, structure: Structure) -
 
 
 def _saved(chosen: Route, outputs: Outputs, d_outputs: Outputs) -> Derivative:
-    pad = pad_rows if chosen.call.platform == "cuda" else lambda x: x
-    return Derivative((pad(outputs.out), *outputs[1:], pad(d_outputs.out), d_outputs.log_sum))
+    out, d_out = with_padded_rows(chosen, (outputs.out, d_outputs.out))
+    return Derivative((out, *outputs[1:], d_out, d_outputs.log_sum))
 
 
 def _forward_program(call: Call, structure: Structure) -> Program | None:
@@ -134,9 +134,11 @@ def _padded(chosen: Route, inputs: Inputs) -> Inputs:
     if chosen.call.key_repeats > 1:
         key, value = jax.tree.map(lambda x: x.repeat(chosen.call.key_repeats, -2), inputs[1:3])
         inputs = inputs._replace(key=key, value=value)
-    if chosen.call.platform != "cuda":
-        return inputs
-    return Inputs._make((*jax.tree.map(pad_rows, inputs[:3]), *inputs[3:]))
+    return Inputs._make((*with_padded_rows(chosen, inputs[:3]), *inputs[3:]))
+
+
+def with_padded_rows(chosen: Route, arrays: Any) -> Any:
+    return jax.tree.map(lambda x: pad_to(x, chosen.call.row_multiple), arrays)
 
 
 def add_copies(stacks: list[Array]) -> list[Array]:

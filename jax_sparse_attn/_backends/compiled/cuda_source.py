@@ -16,9 +16,9 @@ _LEAVES |= {name: name for name in ("cotangent", "cotangent_tangent")}
 _OF_A_PRODUCT = "const Pair& at, Real product, Real scale"
 # Bounds a unit (see `_in_units`), since the softmax multiplies it by log2(e), and divides by it.
 _LARGEST_UNIT = 2.0**60
-# With more operations for each pair, a program is kIsLong: kernels keep no specialised copies of
-# their steps.
+# With more operations for each pair, a program is kIsLong. Two kinds count as several.
 _LONGEST_COPIED = 20
+_LENGTHS = {"load": 4, "exact_sum": _LONGEST_COPIED}
 
 
 def program_source(code: Code, is_narrow: bool) -> str:
@@ -32,6 +32,8 @@ def program_source(code: Code, is_narrow: bool) -> str:
     reads = frozenset().union(*(x.depends for x in nodes))
     writer = _Writer(is_narrow)
     in_units, unit = _in_units(logit)
+    for_each_pair = filter(_is_by_pair, ordered([logit, derivative, *sums]))
+    length = sum(_LENGTHS.get(x.name, 1) for x in for_each_pair)
     constants = {
         "bool kIsCompiled": True,
         "bool kOnlyMeasures": code.only_measures,
@@ -42,8 +44,7 @@ def program_source(code: Code, is_narrow: bool) -> str:
         "bool kReadsQuery": "query" in reads,
         "bool kReadsKey": "key" in reads,
         "bool kReadsPlace": "place" in reads,
-        "bool kIsLong": sum(map(_is_by_pair, ordered([logit, derivative, *sums])))
-        > _LONGEST_COPIED,
+        "bool kIsLong": length > _LONGEST_COPIED,
         "bool kIgnoresValues": code.ignores_values,
         "bool kIsAdditive": not _is_changed(derivative)
         and all(x.args[2].depends <= {"direction"} and "score" not in x.depends for x in sums),

@@ -1,7 +1,6 @@
 """Forward mode on the compiled kernels: of attention, and of its backward pass."""
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +13,14 @@ from ..merging import by_head, sink_weights
 from ..operands import Inputs, Options, Outputs, Structure
 from ..result_types import accumulator_dtype, gradient_types, tangent_types
 from ..route import Route, route
-from .attention_calls import add_copies, for_kernels, forward_by, gradients, padded_for_derivative
-from .call_operands import pad_to
+from .attention_calls import (
+    add_copies,
+    for_kernels,
+    forward_by,
+    gradients,
+    padded_for_derivative,
+    with_padded_rows,
+)
 from .kernel_call import Derivative
 from .subplan_calls import SubplanRunner
 from .table_gradients import TableGradients
@@ -23,11 +28,16 @@ from .table_gradients import TableGradients
 Array = jax.Array
 
 
-def tangent(platform: str, options: Options, *trees: Any) -> Outputs:
-    chosen, (inputs, structure, outputs, direction) = (
-        route(Call.of(platform, "tangent", options, *trees)),
-        trees,
-    )
+def tangent(
+    platform: str,
+    options: Options,
+    inputs: Inputs,
+    structure: Structure,
+    outputs: Outputs,
+    direction: Inputs,
+) -> Outputs:
+    trees = inputs, structure, outputs, direction
+    chosen = route(Call.of(platform, "tangent", options, *trees))
     if chosen.renews:
         outputs = forward_by(chosen.for_pass("forward"), inputs, structure)
     d_outputs, _ = _unrounded(chosen, inputs, structure, outputs, direction)
@@ -70,7 +80,8 @@ def second_order(
         inputs,
         structure,
         Derivative(
-            (totals, _padded(chosen, d_outputs.out)), _along(chosen, inputs, structure, direction)
+            (totals, with_padded_rows(chosen, d_outputs.out)),
+            _along(chosen, inputs, structure, direction),
         ),
     )
     if wanted.sinks is None:
@@ -88,7 +99,7 @@ def _unrounded(
     wide, moving = accumulator_dtype(chosen.call.dtype), _tangent_tables(direction)
     padded = padded_for_derivative(chosen, inputs, structure)
     along = _along(chosen, inputs, structure, direction)
-    saved = _padded(chosen, outputs.out), *outputs[1:]
+    saved = with_padded_rows(chosen, outputs.out), *outputs[1:]
     types = [*tangent_types(for_kernels(chosen), padded, structure, outputs, direction)[:2]]
     if not on_gpu_tiles:
         # In 16 bits, these kernels also recompute the output without rounding it.
@@ -129,10 +140,6 @@ def _along(chosen: Route, inputs: Inputs, structure: Structure, direction: Input
         dense = (jnp.zeros_like(x) if dx is None else dx for x, dx in pairs)
         direction = Inputs._make((*dense, *direction[3:]))
     return padded_for_derivative(chosen, direction, structure)
-
-
-def _padded(chosen: Route, x: Array) -> Array:
-    return pad_to(x, chosen.call.row_multiple)
 
 
 def _tangent_tables(direction: Inputs) -> derivatives.Moving:
