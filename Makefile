@@ -71,7 +71,7 @@ wheel:
 	PATH="$(TOOLS)/bin:$$PATH" auditwheel repair --wheel-dir dist $(TOOLS)/dist/*.whl
 	cp $(TOOLS)/dist/*.tar.gz dist
 
-BENCHMARKS ?= block sparse keywords masking scores selected dsa_layer serving shapes science packed
+BENCHMARKS ?= block models sparse keywords masking scores selected dsa_layer serving shapes science packed
 benchmark-gpu: $(INSTALLED)
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name $(ARGS) || exit; done
 

@@ -6,7 +6,6 @@ then timed one at a time.
 
 import argparse
 import json
-import math
 import sys
 import traceback
 from functools import partial
@@ -18,12 +17,11 @@ import numpy as np
 
 from .block_cases import CASES, VARIANTS
 from .contestants import CONTESTANTS, Contestant, installed_peers
+from .floors import floors
 from .workers import Turns, print_markdown, run_together
 
 # Relative error in the 2-norm. bfloat16 attention lands near 3e-3; a wrong mask lands far above.
 TOLERANCE = 1e-2
-# What an H200 reaches at most, in a millisecond.
-PEAK_FLOP, PEAK_BYTES = 790e9, 4.6e9
 
 
 class Row(NamedTuple):
@@ -63,13 +61,6 @@ def check(contestant: Contestant, expected: list[np.ndarray]) -> None:
             raise ArithmeticError(f"{name} is off by {error:.2g}")
 
 
-def floors(shape: tuple[int, ...], kept: float) -> tuple[float, float]:
-    """The time of two products on the kept pairs and of seven, or to move each array once."""
-    elements = math.prod(shape)
-    product, array = 2 * elements * shape[1] * kept / PEAK_FLOP, 2 * elements / PEAK_BYTES
-    return max(2 * product, 4 * array), max(7 * product, 12 * array)
-
-
 def run_case(entrants: list[str], name: str, turns: Turns) -> Row:
     ready, failures = {}, {}
     with turns.preparing():
@@ -87,9 +78,9 @@ def run_case(entrants: list[str], name: str, turns: Turns) -> Row:
     with turns.gpu:
         times = {entrant: c.milliseconds([c.forward, c.both]) for entrant, c in ready.items()}
     share = float((kept if case.layout is None else case.layout).mean())
-    return Row(
-        name, jax.devices()[0].device_kind, share, floors(case.shape, share), times, failures
-    )
+    batch, tokens, heads, size = case.shape
+    least = floors((batch, tokens, heads, heads, size, size), share)
+    return Row(name, jax.devices()[0].device_kind, share, least, times, failures)
 
 
 def print_table(rows: list[Row], peers: list[str]) -> None:

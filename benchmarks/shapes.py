@@ -16,12 +16,13 @@ import jax_sparse_attn as jsa
 from jax_sparse_attn import masks
 
 from .block import TOLERANCE
+from .floors import Shape
 from .timing import jax_wall_seconds, milliseconds
 from .workers import Turns, print_markdown, run_together
 
 
 class Case(NamedTuple):
-    shape: tuple[int, int, int, int, int, int]  # batch, tokens, heads, key heads, D, Dv
+    shape: Shape
     keys_of: Callable[[int], Any]  # a query's, in the first head
     pattern: Callable[[Any], Any]  # from `lists`, inside jit
     lists: Any = None
@@ -61,7 +62,6 @@ CASES: dict[str, Callable[[], Case]] = {
     "causal": partial(window, (2, 8192, 16, 16, 128, 128), 8192, has_jvp=True),
     "causal_d64": partial(window, (2, 8192, 32, 32, 64, 64), 8192, has_jvp=True),
     "window": partial(window, (2, 16384, 16, 16, 128, 128), 1024, has_jvp=True),
-    "causal_192_128": partial(window, (2, 8192, 16, 16, 192, 128), 8192),
     "causal_256": partial(window, (2, 8192, 16, 16, 256, 256), 8192, has_jvp=True),
     **{f"window_{n}": partial(window, (1, n, 8, 8, 128, 128), 1024) for n in (2**16, 2**18, 2**20)},
     "window_512": partial(window, (1, 2**16, 4, 4, 128, 128), 512),

@@ -11,7 +11,7 @@ namespace jsa {
 
 struct AttentionAttributes {
   double scale, dropout_rate;
-  bool is_causal, allow_tf32, reproducible, keys_fall, gathers_queries, value_is_key;
+  bool is_causal, allow_tf32, reproducible, keys_fall, gathers_queries, value_is_key, has_delta;
   std::string_view program;                                      // see ProgramReader
   int32_t plan_rows, block_queries, block_keys;                  // of the pattern
   int32_t query_run, query_run_stride, key_run, key_run_stride;  // see Tensor
@@ -208,6 +208,7 @@ class AttentionCall : public CallBuffers {
     g.d_value = placed_result(2, value_like, type);
     require(!p.scores.program || p.scores.program->outputs.derivative >= 0, "the derivative");
     g.only_measures = p.scores.program && p.scores.program->outputs.only_measures;
+    g.has_delta = attributes_.has_delta;
   }
 
   // Decodes what all passes share, and the shapes that the outputs must have.
@@ -402,19 +403,21 @@ class AttentionCall : public CallBuffers {
 
 }  // namespace jsa
 
+// In the struct's order: XLA fills it by position.
 XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(
     jsa::AttentionAttributes, JSA_MEMBER(AttentionAttributes, scale),
     JSA_MEMBER(AttentionAttributes, dropout_rate), JSA_MEMBER(AttentionAttributes, is_causal),
     JSA_MEMBER(AttentionAttributes, allow_tf32), JSA_MEMBER(AttentionAttributes, reproducible),
     JSA_MEMBER(AttentionAttributes, keys_fall), JSA_MEMBER(AttentionAttributes, gathers_queries),
-    JSA_MEMBER(AttentionAttributes, value_is_key), JSA_MEMBER(AttentionAttributes, program),
-    JSA_MEMBER(AttentionAttributes, plan_rows), JSA_MEMBER(AttentionAttributes, block_queries),
-    JSA_MEMBER(AttentionAttributes, block_keys), JSA_MEMBER(AttentionAttributes, query_run),
-    JSA_MEMBER(AttentionAttributes, query_run_stride), JSA_MEMBER(AttentionAttributes, key_run),
-    JSA_MEMBER(AttentionAttributes, key_run_stride), JSA_MEMBER(AttentionAttributes, num_matrices),
-    JSA_MEMBER(AttentionAttributes, value_width), JSA_MEMBER(AttentionAttributes, shifts),
-    JSA_MEMBER(AttentionAttributes, operands), JSA_MEMBER(AttentionAttributes, num_tables),
-    JSA_MEMBER(AttentionAttributes, num_sums), JSA_MEMBER(AttentionAttributes, edge_key_result),
+    JSA_MEMBER(AttentionAttributes, value_is_key), JSA_MEMBER(AttentionAttributes, has_delta),
+    JSA_MEMBER(AttentionAttributes, program), JSA_MEMBER(AttentionAttributes, plan_rows),
+    JSA_MEMBER(AttentionAttributes, block_queries), JSA_MEMBER(AttentionAttributes, block_keys),
+    JSA_MEMBER(AttentionAttributes, query_run), JSA_MEMBER(AttentionAttributes, query_run_stride),
+    JSA_MEMBER(AttentionAttributes, key_run), JSA_MEMBER(AttentionAttributes, key_run_stride),
+    JSA_MEMBER(AttentionAttributes, num_matrices), JSA_MEMBER(AttentionAttributes, value_width),
+    JSA_MEMBER(AttentionAttributes, shifts), JSA_MEMBER(AttentionAttributes, operands),
+    JSA_MEMBER(AttentionAttributes, num_tables), JSA_MEMBER(AttentionAttributes, num_sums),
+    JSA_MEMBER(AttentionAttributes, edge_key_result),
     JSA_MEMBER(AttentionAttributes, edge_value_result), JSA_MEMBER(AttentionAttributes, forms),
     JSA_MEMBER(AttentionAttributes, kernels), JSA_MEMBER(AttentionAttributes, key_kernels),
     JSA_MEMBER(AttentionAttributes, hopper_kernels),

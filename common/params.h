@@ -91,6 +91,7 @@ struct Gradients {
   // The call computes only its program's sums, in the pass by query, and no other gradient. In any
   // other call, the pass by key computes the sums.
   bool only_measures;
+  bool has_delta;  // for a GPU's tiles: dot(d_out, out) has already been taken from d_lse
 };
 
 struct AttentionParams : Problem {

@@ -43,6 +43,9 @@ struct Operation {
   Type type;        // of its result; for a load, of its table
   int64_t args[3];  // earlier operations, or -1
   int64_t data;     // a literal's bits, or a table's number
+
+  bool is_load() const { return code >= Code::k_load && code <= Code::k_by_pair; }
+  bool is_sum() const { return code == Code::k_sum || code == Code::k_exact_sum; }
 };
 
 // Flags for the outputs that need an operation. One whose value is the same for all of a head's

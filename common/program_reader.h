@@ -43,8 +43,8 @@ class ProgramReader {
       for (const int64_t arg : operations_[n].args) {
         if (arg < -1 || arg >= n) return false;
       }
-      if (is_sum(operations_[n]) && !check_sum(operations_[n], p)) return false;
-      if (is_load(operations_[n]) && !check_load(operations_[n], p)) return false;
+      if (operations_[n].is_sum() && !check_sum(operations_[n], p)) return false;
+      if (operations_[n].is_load() && !check_load(operations_[n], p)) return false;
     }
     find_stages();
     program_ = {program_.outputs, operations_.data(),
@@ -58,14 +58,6 @@ class ProgramReader {
   const std::vector<Sum>& sums() const { return sums_; }
 
  private:
-  static bool is_load(const Operation& x) {
-    return x.code >= Code::k_load && x.code <= Code::k_by_pair;
-  }
-
-  static bool is_sum(const Operation& x) {
-    return x.code == Code::k_sum || x.code == Code::k_exact_sum;
-  }
-
   int64_t first_sum() const { return tables_.size() - sums_.size(); }
 
   bool has_type(const Operation& x) const {
@@ -110,12 +102,12 @@ class ProgramReader {
     need(outputs.derivative, kDerivative);
     need(outputs.gradient, kSecondOrder), need(outputs.gradient_tangent, kSecondOrder);
     for (int n = count; n-- > 0;) {
-      if (is_sum(operations_[n])) need(n, outputs.gradient < 0 ? kDerivative : kSecondOrder);
+      if (operations_[n].is_sum()) need(n, outputs.gradient < 0 ? kDerivative : kSecondOrder);
       for (const int64_t arg : operations_[n].args) need(arg, stages_[n]);
     }
     for (int n = 0; n < count; ++n) {
       const Operation& x = operations_[n];
-      bool is_of_head = (x.code == Code::k_literal || x.args[0] >= 0) && !is_sum(x);
+      bool is_of_head = (x.code == Code::k_literal || x.args[0] >= 0) && !x.is_sum();
       for (const int64_t arg : x.args) is_of_head &= arg < 0 || stages_[arg] == kOfHead;
       if (is_of_head) stages_[n] = kOfHead;
     }

@@ -21,7 +21,7 @@ namespace jsa {
 
 // The version of the calls' operands and attributes, which exported programs hold. After any change
 // to them, raise it, and CALL_VERSION in jax_sparse_attn/_backends/extensions.py.
-constexpr int32_t kCallVersion = 7;
+constexpr int32_t kCallVersion = 8;
 
 // A call's attributes are its "version", and the rest in a dictionary, "call".
 template <typename Attributes>

@@ -26,7 +26,7 @@ list(TRANSFORM portable_archs APPEND "-real")
 list(APPEND portable_archs ${oldest}-virtual)
 add_kernels(jsa_portable "${portable_archs}"
   prepare_backward.cu exact_sums.cu
-  mma/forward.cu mma/backward.cu mma/tangent.cu general/tiles.cu
+  mma/forward.cu mma/backward.cu mma/tangent.cu mma/short.cu general/tiles.cu
   rows/forward.cu rows/backward.cu rows/tangents.cu rows/products.cu rows/softmax.cu
   rows/transpose.cu blocks/products.cu packed/product.cu packed/very_sparse.cu gathered/mma_sync.cu
   gathered/key_sums.cu gathered/merge_entries.cu gathered/paged.cu gathered/split_keys.cu

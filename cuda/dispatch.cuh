@@ -16,24 +16,20 @@ cudaError_t with_dtype(DType dtype, Body body) {
 }
 
 // Calls `body(Config<T, head size>{})`, for a call that the tensor-core kernels can take.
+template <template <typename, int> class Config, int... kHeadSizes, typename Body>
+cudaError_t with_head_size(const AttentionParams& p, const Launch& launch, Body body) {
+  cudaError_t status = cudaErrorInvalidValue;
+  const auto start_if_chosen = [&](auto half, auto bfloat) {
+    if (launch.head_size == decltype(half)::kHeadSize)
+      status = p.dtype == DType::kFloat16 ? body(half) : body(bfloat);
+  };
+  (start_if_chosen(Config<__half, kHeadSizes>{}, Config<__nv_bfloat16, kHeadSizes>{}), ...);
+  return status;
+}
+
 template <template <typename, int> class Config, typename Body>
 cudaError_t with_config(const AttentionParams& p, const Launch& launch, Body body) {
-  const auto with_head_size = [&](auto element) {
-    using T = decltype(element);
-    switch (launch.head_size) {
-      case 32:
-        return body(Config<T, 32>{});
-      case 64:
-        return body(Config<T, 64>{});
-      case 128:
-        return body(Config<T, 128>{});
-      case 256:
-        return body(Config<T, 256>{});
-      default:
-        return cudaErrorInvalidValue;
-    }
-  };
-  return p.dtype == DType::kFloat16 ? with_head_size(__half{}) : with_head_size(__nv_bfloat16{});
+  return with_head_size<Config, 32, 64, 128, 256>(p, launch, body);
 }
 
 // A kernel that is registered in `kernels_of`. Get one from `kListed`.

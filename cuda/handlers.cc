@@ -101,6 +101,7 @@ constexpr TileKernels kTileKernels[] = {
       cuda::hopper::run_general<TangentParams>, cuda::hopper::run_general<SecondOrderParams>}},
 #endif
     {"mma", false, {cuda::mma::forward, cuda::mma::backward, cuda::mma::tangent, nullptr}},
+    {"short", false, {cuda::mma::short_forward, cuda::mma::short_backward, nullptr, nullptr}},
     {"general",
      true,
      {cuda::general::run<AttentionParams>, cuda::general::run<BackwardParams>,
@@ -146,11 +147,11 @@ ffi::Error run_on_tiles(const Params& p, cuda::Launch launch, const Route& route
       return refuse(route.kernels);
     return run_on_split_keys(PagedParams::of(p), launch, route, call);
   }
-  constexpr bool kBackward = std::is_same_v<Params, BackwardParams>;
+  const bool has_arrays = std::is_same_v<Params, BackwardParams> && route.kernels != "short";
   char* const start = static_cast<char*>(call.workspace().untyped_data());
   char* const arrays = start + cuda::Workspace::kCounterBytes;
   const int64_t bytes =
-      kBackward ? cuda::workspace_row(p, p.batch, 0, 0) * greater(element_bytes(p.dtype), 4) : 0;
+      has_arrays ? cuda::workspace_row(p, p.batch, 0, 0) * greater(element_bytes(p.dtype), 4) : 0;
   char* const sums = arrays + bytes * cuda::Workspace::kNumbersPerQuery;
   const int sum_columns = route.kernels == "wgmma" && !p.reproducible ? route.head_size : 0;
   if (call.workspace().size_bytes() < size_t(sums - start + bytes * sum_columns))

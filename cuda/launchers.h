@@ -61,6 +61,8 @@ namespace mma {
 cudaError_t tangent(const TangentParams& p, const Launch& launch);
 cudaError_t forward(const AttentionParams& p, const Launch& launch);
 cudaError_t backward(const BackwardParams& p, const Launch& launch);
+cudaError_t short_forward(const AttentionParams& p, const Launch& launch);
+cudaError_t short_backward(const BackwardParams& p, const Launch& launch);
 }  // namespace mma
 
 namespace general {

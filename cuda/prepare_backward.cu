@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kThreads)
     const auto* out = reinterpret_cast<const Octet<T>*>(p.out.row<T>(batch, query, head));
     const auto* d_out = reinterpret_cast<const Octet<T>*>(p.d_out.row<T>(batch, query, head));
     _Pragma("unroll 2")
-    for (int i = member; i < p.out.width / 8; i += kLanesPerQuery) {
+    for (int i = member; !p.has_delta && i < p.out.width / 8; i += kLanesPerQuery) {
       const Octet<T> a = out[i], b = d_out[i];
       JSA_UNROLL
       for (int e = 0; e < 8; ++e) dot += Real(a.value[e]) * Real(b.value[e]);

@@ -44,6 +44,7 @@ def with_every_part():
 
     routes = "tiles", "float32 tiles", "blocks of 64", "blocks of 32", "blocks of 16", "rows"
     routes += (
+        "short",
         "shared top-k",
         "top-k of 32 heads",
         "top-k of 64 heads",

@@ -77,6 +77,7 @@ def shared_top_k():
 
 
 WINDOW = partial(masks.window, 40, 150)
+SHORT = {"T": 49, "S": 61}
 # In two parts each: with runs of tokens, and without.
 IN_RUNS = (
     (lambda: masks.window(7, 7) | masks.strided(10)),
@@ -120,6 +121,15 @@ CALLS = {
     "tiles, wgmma: many lists, 256": (WINDOW, "bfloat16", {"N": 75, "D": 200}, dict),
     "tiles, wgmma: large scores": (WINDOW, "bfloat16", {"D": 72}, large),
     "tiles, wgmma: blocks": (partial(listed_blocks, 32, 32, 15), "bfloat16", {"D": 40}, dict),
+    "tiles, wgmma: 128": (WINDOW, "bfloat16", {"D": 104}, dict),
+    "tiles, short": (WINDOW, "float16", SHORT | {"D": 40, "K": 1}, partial(masking, 49, 61)),
+    # Here a thread block takes several examples, and carries the bias's gradient through them.
+    "tiles, short: functions": (
+        WINDOW,
+        "bfloat16",
+        SHORT | {"D": 8, "N": 3, "batch": (540,)},
+        dict,
+    ),
     "tiles, general_wgmma": (
         WINDOW,
         "float32",

@@ -52,9 +52,13 @@ WINDOW = partial(masks.window, 140, 150)
 ROUTES = {
     "tiles": route("tiles, wgmma", WINDOW, 300, 333, on_cpu="tiles"),
     "float32 tiles": route("tiles, general_wgmma", WINDOW, 300, 333, "float32", D=72, K=1),
+    "short": route("tiles, short", partial(masks.window, 20, 45), 49, 61),
+    "short, at an offset": route(
+        "tiles, short", WINDOW, 64, 57, "float16", offset=[-9, 30], D=40, Dv=64, N=6, K=2
+    ),
     "an offset": route("tiles, wgmma", WINDOW, 200, 700, offset=[-37, 512], on_cpu="tiles"),
     "traced blocks": route(
-        "tiles, wgmma", partial(listed_blocks, (64, 64), (300, 333), 5), 300, 333
+        "tiles, wgmma", partial(listed_blocks, (64, 64), (300, 333), 5), 300, 333, D=184, Dv=128
     ),
     "traced blocks at an offset": route(
         "tiles, wgmma",
@@ -98,6 +102,7 @@ ROUTES = {
         lambda: masks.global_tokens(np.flatnonzero(coin_flips(5, 1500, 0.08))) & masks.causal(),
         1500,
         1500,
+        D=72,
     ),
     "an image": route(
         "reordered tiles, wgmma",
@@ -112,6 +117,7 @@ ROUTES = {
         lambda: saved_and_loaded(BlockPattern.from_mask(STRIDED, (1280, 1280))),
         1280,
         1280,
+        D=96,
     ),
     "long rows": route("tiles with long rows split, wgmma", lambda: GLOBAL, 5600, 5600, N=1),
     "blocks of 64": route("gathered blocks, wgmma", partial(stored_blocks, 64), 1100, 1250, D=64),
@@ -350,6 +356,28 @@ def test_the_derivatives_of_every_kind_of_table(kernels, name):
     for reproducible in (False, True)[: 1 + (kernels.platform == "gpu")]:
         results = run(jsa.attention, inputs[0].dtype, reproducible=reproducible)
         assert_near(results, expected, str(inputs[0].dtype))
+
+
+@pytest.mark.parametrize("kind", ["shared", "for each example", "indexed by example"])
+def test_a_bias_of_many_short_sequences(kernels, kind):
+    """A GPU's thread block takes several of them, and must add up only what goes to one entry."""
+    *inputs, d_out, _ = make_inputs("bfloat16", 13, 20, batch=(1201,), N=3, D=8)
+    bias = normal(5, (1201 if kind == "for each example" else 1, 3, 13, 20))
+    shifts = jnp.arange(1201) % 7
+
+    def run(attention, dtype):
+        def attend(arrays, bias):
+            def score_mod(s, b, h, i, j):
+                return s + bias[0, h, i, (j + shifts[b]) % 20]
+
+            given = {"score_mod": score_mod} if kind == "indexed by example" else {"bias": bias}
+            return attention(*in_dtype(arrays, dtype), precision="highest", **given)
+
+        return jax.jit(lambda *x: jax.vjp(attend, *x)[1](d_out.astype(dtype)))(inputs, bias)
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = run(jsa.reference.attention, np.float32)
+    assert_near(run(jsa.attention, inputs[0].dtype), expected, "bfloat16")
 
 
 @pytest.mark.parametrize(

@@ -135,4 +135,16 @@ JSA_DEVICE void store_matrices(const uint32_t* packed, Address address) {
 #endif
 }
 
+// Writes a packed fragment to a tile in shared memory.
+template <typename Tile, int kSize>
+JSA_DEVICE void store_packed(Tile& tile, const uint32_t (&packed)[kSize], int first_row,
+                             int first_column = 0) {
+  JSA_UNROLL
+  for (int i = 0; i < kSize; i += 4) {
+    store_matrices(packed + i, [&](int row, int vector) {
+      return tile.address(first_row + row, first_column / 8 + i / 2 + vector);
+    });
+  }
+}
+
 }  // namespace jsa::cuda

@@ -23,6 +23,7 @@ class FragmentSums {
   // A warp adds 32 columns' totals at once. An atomic that may be skipped is a branch, so all are
   // computed before the first is added, or each would wait for its own shuffles.
   static constexpr int kRounds = kColumns / 32;
+  static constexpr bool kHoldsPairs = Program::kIsLong || Pairs::kCarriesSums;
 
  public:
   JSA_DEVICE FragmentSums(const Pairs& pairs, bool adds) : pairs_(pairs), adds_(adds) {
@@ -36,7 +37,7 @@ class FragmentSums {
     products_[entry] = product;
     JSA_UNROLL
     for (int n = 0; n < Program::kSums; ++n) {
-      if (kind(n) == Kind::kByPair && !Program::kIsLong) {
+      if (kind(n) == Kind::kByPair && !kHoldsPairs) {
         add(n, pairs_.at(entry), terms[n], product);
       } else if (kind(n) == Kind::kByPair || kind(n) == Kind::kByRowsThatAgree) {
         held_[n][entry] = terms[n];
@@ -59,7 +60,7 @@ class FragmentSums {
       if (kind(n) == Kind::kByDiagonal) finish_diagonals(n);
       if (kind(n) == Kind::kByBlock) finish_blocks(n);
       if (kind(n) == Kind::kByRowsThatAgree) finish_pooled(n);
-      if (kind(n) == Kind::kByPair && Program::kIsLong) add_in_a_loop(n);
+      if (kind(n) == Kind::kByPair && kHoldsPairs) finish_pairs(n);
     }
   }
 
@@ -102,6 +103,13 @@ class FragmentSums {
 
   JSA_DEVICE void add(int n, const Pair& pair, Real total, Real product = 0) const {
     Program::add(n, pair, adds_ ? total : 0, product, pairs_.scale());
+  }
+
+  JSA_DEVICE void finish_pairs(int n) {
+    if constexpr (Pairs::kCarriesSums) {
+      if (!pairs_.carry(n, held_[n])) return;
+    }
+    add_in_a_loop(n);
   }
 
   // An atomic for each entry. Each is a branch, and hundreds of those take minutes to compile.

@@ -11,7 +11,7 @@ namespace jsa::cuda {
 template <typename Real, Axis kOwn, int kColumns>
 class TilePairs {
  public:
-  static constexpr bool kInOrder = true, kMakesKeys = kOwn == Axis::kKey;
+  static constexpr bool kInOrder = true, kCarriesSums = false, kMakesKeys = kOwn == Axis::kKey;
 
   JSA_DEVICE TilePairs(const Problem& p, const Tables& tables, const HeadScores<Real>& head,
                        Origin at)
@@ -55,6 +55,7 @@ class TilePairs {
 
 // T is the inputs' type. `Pairs` is TilePairs or its gathered counterpart. Its kInOrder says that
 // rows and columns are both consecutive places, and kMakesKeys that this pass makes dK and dV.
+// With kCarriesSums, it may keep the terms by pair for a later step: see mma/short_backward.cuh.
 template <typename T, Axis kOwn, int kColumns,
           typename Pairs = TilePairs<RealOf<T>, kOwn, kColumns>>
 class StepScores {

@@ -44,7 +44,7 @@ class GatheredPairs {
       kOwn == Axis::kQuery ? Program::kReadsKey : Program::kReadsQuery;
 
  public:
-  static constexpr bool kInOrder = false,
+  static constexpr bool kInOrder = false, kCarriesSums = false,
                         kMakesKeys = kPass == Pass::kByKey || kPass == Pass::kScatter;
 
   JSA_DEVICE GatheredPairs(const Tables& tables, const OwnRows<Real>& rows, const Step<kRows>& step)

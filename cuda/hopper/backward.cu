@@ -18,6 +18,7 @@ __global__ void __launch_bounds__(32 * kRoundingWarps)
   const int head = blockIdx.x % p.query.heads;
   const int query = (blockIdx.x / p.query.heads % blocks_per_head * kRoundingWarps + warp()) * 16;
   const int batch = blockIdx.x / p.query.heads / blocks_per_head;
+  if (query >= p.query.places()) return;
 
   const float* sums = query_sums<C>(workspace, workspace_row(p, batch, head, query), 0);
   float d_query[C::kHeadSize / 2];
@@ -52,7 +53,7 @@ cudaError_t backward(const BackwardParams& p, const Launch& launch) {
     JSA_RETURN_IF_ERROR(prepare_backward(p, launch, /*sum_columns=*/0));
     return query_gradient(p, launch);
   }
-  return with_shape<Config>(
+  return with_shape<Config, /*kWidestInOrder=*/0>(
       p, launch, [&](auto config) { return launch_backward<decltype(config)>(p, launch); });
 }
 

@@ -24,21 +24,26 @@ struct Config {
   using T = T_;
   static constexpr int kHeadSize = kHeadSize_;
   static constexpr Variant kVariant = kVariant_;
-  static constexpr bool kMayReorder = kVariant != Variant::kBare, kMayMask = kMayReorder;
+  static constexpr bool kMayReorder = kVariant == Variant::kFull,
+                        kMayMask = kVariant != Variant::kBare;
   // The warpgroups take 64 keys each. Where their dK and dV would not fit in registers, both take
   // the same 64 keys, and half of the columns each.
-  static constexpr bool kShareKeys = kHeadSize > 128;
+  static constexpr bool kShareKeys = kHeadSize > 192;
   static constexpr int kOwnKeys = kShareKeys ? 64 : 128;
   static constexpr int kOwnColumns = kShareKeys ? kHeadSize / 2 : kHeadSize;
-  static constexpr int kOwnValueColumns = kShareKeys ? value_size(kHeadSize) / 2 : kHeadSize;
+  static constexpr int kOwnValueColumns = kShareKeys ? kOwnColumns : value_size(kHeadSize);
   // The warpgroups split dQ by rows if a step has 128 queries, else by columns.
   static constexpr int kStepQueries = kHeadSize <= 64 ? 128 : 64;
   static constexpr int kQueryColumns = kStepQueries == 128 ? kHeadSize : kHeadSize / 2;
+  // Where dK and dV leave registers for only half of a step's scores, it takes two rounds.
+  static constexpr int kRounds = kHeadSize == 192 ? 2 : 1;
+  // A warpgroup computes its dQ in panels of so many columns: no more fit in registers.
+  static constexpr int kPanelColumns = kRounds == 2 ? 32 : lesser(kQueryColumns, 64);
   // These three are as large as shared memory allows.
   static constexpr int kKeyStages = kHeadSize <= 64 ? 2 : 1;
-  static constexpr int kStages = value_size(kHeadSize) == 128 ? 3 : 2;
-  static constexpr int kStagedColumns = kShareKeys ? 32 : lesser(kHeadSize, 64);
-  using KeyTile = SharedTile<kOwnKeys, kHeadSize>;
+  static constexpr int kStages = kHeadSize == 96 || kHeadSize == 128 ? 3 : 2;
+  static constexpr int kStagedColumns = kShareKeys ? 32 : kPanelColumns;
+  using KeyTile = SharedTile<kOwnKeys, kHeadSize, lesser(kQueryColumns, 64)>;
   using QueryTile = SharedTile<kStepQueries, kHeadSize>;
   using ValueTile = SharedTile<kOwnKeys, value_size(kHeadSize)>;
   using OutTile = SharedTile<kStepQueries, value_size(kHeadSize)>;
@@ -115,9 +120,8 @@ JSA_DEVICE void produce_by_query(const BackwardParams& p, Operand<C::kMayReorder
 template <typename C>
 class Consumer {
   using T = typename C::T;
-  static constexpr int kScores = C::kStepQueries / 2;
-  // dQ is computed in panels of so many columns: no more fit in registers.
-  static constexpr int kPanelColumns = gcd(C::kQueryColumns, 64);
+  static constexpr int kRoundQueries = C::kStepQueries / C::kRounds, kScores = kRoundQueries / 2;
+  static constexpr int kLastPanel = C::kQueryColumns / C::kPanelColumns - 1;
 
  public:
   JSA_DEVICE Consumer(const BackwardParams& p, const Tables& tables, const Workspace& workspace,
@@ -153,12 +157,15 @@ class Consumer {
           while (!(flags_ & (kFirst | kEnd))) step</*kAfterAnother=*/true>();
         }
         tokens = {p_.d_key, batch, place};
-        Panel d_query;
         wait_for_d_scores();
-        start_d_query(d_query);
-        wait_for_products<0>();
-        shared_.key_ring.release(key_cursor_);
-        add_to_sums(d_query, kLastPanel, [] {});
+        JSA_UNROLL
+        for (int panel = 0; panel <= kLastPanel; ++panel) {
+          Panel d_query;
+          start_d_query(d_query, panel);
+          wait_for_products<0>();
+          if (panel == kLastPanel) shared_.key_ring.release(key_cursor_);
+          add_to_sums(d_query, panel, [] {});
+        }
       }
       store(tokens, batch, head);
     }
@@ -167,31 +174,44 @@ class Consumer {
 
  private:
   using Values = QueryValues<Axis::kKey, float, kScores>;
-  using Panel = float[kPanelColumns / 2];
-  using Staged = StagedTable<Axis::kKey, C::kStepQueries>;
+  using Panel = float[C::kPanelColumns / 2];
+  using Staged = StagedTable<Axis::kKey, kRoundQueries>;
   static constexpr bool kStagesTable = Staged::kIsUsed && Program::kIsAdditive;
-  static constexpr int kLastPanel = C::kQueryColumns - kPanelColumns;
 
   template <bool kAfterAnother>
   JSA_DEVICE void step() {
+    round<kAfterAnother, 0>();
+    if constexpr (C::kRounds == 2) round<kAfterAnother, 1>();
+  }
+
+  // A round also computes one or two panels of the previous step's dQ.
+  template <bool kAfterAnother, int kRound>
+  JSA_DEVICE void round() {
+    constexpr bool kEndsStep = kRound + 1 == C::kRounds;
+    constexpr int kFirstQuery = kRound * kRoundQueries, kPanel = kEndsStep ? kLastPanel : 0;
+    constexpr bool kHasTwoPanels = kAfterAnother && kPanel > kRound;
     const int stage = query_cursor_.stage(), first_key = own_row() / 64 * 64;
     const PostedStep& step = shared_.steps[step_cursor_];
-    const Origin at{step.batch, step.head, step.own_start + own_row(), step.start};
-    KeptEntries<C::kStepQueries> kept;
+    const Origin at{step.batch, step.head, step.own_start + own_row(), step.start + kFirstQuery};
+    const TileRows<kRoundQueries, typename C::QueryTile> query{shared_.query[stage], kFirstQuery};
+    const TileRows<kRoundQueries, typename C::OutTile> d_out{shared_.d_out[stage], kFirstQuery};
+    const float* const shifts = shared_.shift[stage] + kFirstQuery;
+    const float* const deltas = shared_.delta[stage] + kFirstQuery;
+    KeptEntries<kRoundQueries> kept;
     // Run-time masking goes before the products, while their registers are still free.
     const uint32_t excludes = C::kMayMask ? flags_ & kExcludes : 0;
     if (C::kMayMask && (flags_ & kMasked))
       load_kept<Axis::kKey>(kept, p_, step, kMasked | excludes, at, nullptr);
-    const StepScores<T, Axis::kKey, C::kStepQueries> program(
+    const StepScores<T, Axis::kKey, kRoundQueries> program(
         {p_, tables_, step.scores(p_, tables_), at});
     if (flags_ & kMasked) program.narrow(kept);
 
     float weights[kScores], d_scores[kScores];
-    shared_.query_ring.wait(query_cursor_);
-    const Values shift(shared_.shift[stage]);
-    start_a_bt<T>(weights, shared_.key[key_cursor_.stage()], first_key, shared_.query[stage]);
+    if (kRound == 0) shared_.query_ring.wait(query_cursor_);
+    const Values shift(shifts);
+    start_a_bt<T>(weights, shared_.key[key_cursor_.stage()], first_key, query);
     const auto start_d_weights = [&] {
-      start_a_bt<T>(d_scores, shared_.value[key_cursor_.stage()], first_key, shared_.d_out[stage]);
+      start_a_bt<T>(d_scores, shared_.value[key_cursor_.stage()], first_key, d_out);
     };
     // A staged table takes dP's registers, so that product starts only after the logits are made.
     if (!kStagesTable) start_d_weights();
@@ -199,7 +219,7 @@ class Consumer {
       const uint32_t* const bits = step.mask.plan_bits;
       __builtin_assume(__isGlobal(bits));
       load_kept<Axis::kKey>(kept, p_, step, kPartial | excludes,
-                            {0, 0, own_row() + step.own_start, step.start}, bits);
+                            {0, 0, own_row() + step.own_start, step.start + kFirstQuery}, bits);
     }
     if (kStagesTable) {
       wait_for_reduce_reads();
@@ -212,55 +232,66 @@ class Consumer {
       if (kStagesTable) fence_registers(weights), start_d_weights();
       if (flags_ & (kPartial | kLarge)) {
         kept.drop_others(weights);
-        if ((flags_ & kLarge) && any_large_row<Axis::kKey, kScores>(shared_.shift[stage]))
-          shift_large_rows<T, Axis::kKey>(weights, unit, workspace_.statistics, first_row(step));
+        if ((flags_ & kLarge) && any_large_row<Axis::kKey, kScores>(shifts))
+          shift_large_rows<T, Axis::kKey>(weights, unit, workspace_.statistics,
+                                          first_row(step) + kFirstQuery);
       }
       recompute_weights<T>(weights, unit, shift);
     }
-    if (kAfterAnother && has_sums()) wait_for_d_scores();
+    if (kAfterAnother && kRound == 0 && has_sums()) wait_for_d_scores();
     wait_for_products<0>();
     fence_registers(d_scores);
     const bool adds = !C::kShareKeys || group() == 0;
     if constexpr (Program::kIsAdditive) {
-      program.to_gradient(p_, weights, d_scores, Values(shared_.delta[stage]), adds);
+      program.to_gradient(p_, weights, d_scores, Values(deltas), adds);
     } else {
       const auto* const large =
           flags_ & kLarge
-              ? large_rows<Axis::kKey, kScores>(shared_.shift[stage], workspace_, first_row(step))
+              ? large_rows<Axis::kKey, kScores>(shifts, workspace_, first_row(step) + kFirstQuery)
               : nullptr;
-      program.pull_back(p_, weights, d_scores, kept, flags_ & kPartial, shared_.shift[stage],
-                        shared_.delta[stage], large, adds);
+      program.pull_back(p_, weights, d_scores, kept, flags_ & kPartial, shifts, deltas, large,
+                        adds);
     }
     uint32_t packed_weights[kScores / 2], packed_d_scores[kScores / 2];
     pack<T>(packed_d_scores, d_scores);
     pack<T>(packed_weights, weights);
     // Before the products, or ptxas puts off the arithmetic above and runs out of registers.
-    write_d_scores(packed_d_scores);
+    if (adds)
+      store_packed(shared_.d_scores[d_scores_read_ % 2], packed_d_scores, own_row(), kFirstQuery);
     __syncwarp();
 
     Panel d_query;
-    if (kAfterAnother) start_d_query(d_query);
-    start_add_a_b<T>(d_value_, packed_weights, shared_.d_out[stage], own_value_column());
-    start_add_a_b<T>(d_key_, packed_d_scores, shared_.query[stage], own_column());
+    if (kAfterAnother) start_d_query(d_query, kRound);
+    start_add_a_b<T>(d_value_, packed_weights, d_out, own_value_column());
+    if (kHasTwoPanels) {
+      wait_for_products<1>();
+      add_to_sums(d_query, kRound, [] {});
+      start_d_query(d_query, kPanel);
+    }
+    start_add_a_b<T>(d_key_, packed_d_scores, query, own_column());
     const int64_t row = first_row(step) + first_query() + warp_ % 4 * 16;
 
     // This also says that the warp has read the previous dS, which the next step overwrites.
-    const auto announce_d_scores = [&] { shared_.d_scores_written.arrive(); };
+    const auto announce_d_scores = [&] {
+      if (kEndsStep) shared_.d_scores_written.arrive();
+    };
     if (kAfterAnother) {
-      wait_for_products<2>();
-      add_to_sums(d_query, kLastPanel, announce_d_scores);
-    } else {
+      wait_for_products<kHasTwoPanels ? 1 : 2>();
+      add_to_sums(d_query, kPanel, announce_d_scores);
+    } else if (kEndsStep) {
       after_fence(announce_d_scores);
     }
-    sums_ = query_sums<C>(workspace_, row, first_column());
-    next_step();
+    if (kEndsStep) {
+      sums_ = query_sums<C>(workspace_, row, first_column());
+      next_step();
+    }
 
     wait_for_products<0>();
     fence_registers(d_key_);
     fence_registers(d_value_);
     fence_registers(packed_weights);
     fence_registers(packed_d_scores);
-    shared_.query_ring.release_each(query_cursor_);
+    if (kEndsStep) shared_.query_ring.release_each(query_cursor_);
   }
 
   // Recomputed from the queue each time, so that no registers hold it through the products.
@@ -278,30 +309,13 @@ class Consumer {
     if (kStagesTable) staged_.start_loads(p_, tables_, shared_.steps[step_cursor_], own_row());
   }
 
-  JSA_DEVICE void write_d_scores(const uint32_t (&packed)[kScores / 2]) {
-    if (C::kShareKeys && group() == 1) return;
-    const auto& tile = shared_.d_scores[d_scores_read_ % 2];
-    JSA_UNROLL
-    for (int column = 0; column < C::kStepQueries; column += 16) {
-      store_matrices(packed + column / 4, [&](int row, int panel) {
-        return tile.address(own_row() + row, column / 8 + panel);
-      });
-    }
-  }
-
   // Waits until every warp has written the previous step's dS.
   JSA_DEVICE void wait_for_d_scores() { shared_.d_scores_written.wait(d_scores_read_++ % 2); }
 
-  // Computes the previous step's dQ, a panel at a time. The last panel is left in flight.
-  JSA_DEVICE void start_d_query(Panel& d_query) {
-    JSA_UNROLL
-    for (int panel = 0; panel <= kLastPanel; panel += kPanelColumns) {
-      start_at_b<T>(d_query, shared_.d_scores[(d_scores_read_ - 1) % 2], first_query(),
-                    shared_.key[key_cursor_.stage()], first_column() + panel);
-      if (panel == kLastPanel) return;
-      wait_for_products<0>();
-      add_to_sums(d_query, panel, [] {});
-    }
+  // Starts a panel of the previous step's dQ.
+  JSA_DEVICE void start_d_query(Panel& d_query, int panel) {
+    start_at_b<T>(d_query, shared_.d_scores[(d_scores_read_ - 1) % 2], first_query(),
+                  shared_.key[key_cursor_.stage()], first_column() + panel * C::kPanelColumns);
   }
 
   // Adds a panel to the float32 dQ by TMA. A proxy fence is slow, so `also` reuses the last one.
@@ -310,7 +324,7 @@ class Consumer {
     fence_registers(d_query);
     float4* const staging = reinterpret_cast<float4*>(shared_.staging[warp_]);
     JSA_UNROLL
-    for (int column = 0; column < kPanelColumns; column += C::kStagedColumns) {
+    for (int column = 0; column < C::kPanelColumns; column += C::kStagedColumns) {
       wait_for_reduce_reads();
       JSA_UNROLL
       for (int j = 0; j < C::kStagedColumns / 8; ++j) {
@@ -318,10 +332,11 @@ class Consumer {
         staging[32 * j + lane()] = {entries[0], entries[1], entries[2], entries[3]};
       }
       after_fence([&] {
-        if (column + C::kStagedColumns == kPanelColumns) also();
-        if (p_.reproducible) return;  // query_gradient.cu does it again, in a fixed order.
-        if (!has_sums()) return;
-        start_reduce_add(sums_ + 16 * (panel + column), staging, sizeof(shared_.staging[0]));
+        if (column + C::kStagedColumns == C::kPanelColumns) also();
+        // With `reproducible`, query_gradient.cu does it again, in a fixed order.
+        if (p_.reproducible || !has_sums()) return;
+        start_reduce_add(sums_ + 16 * (panel * C::kPanelColumns + column), staging,
+                         sizeof(shared_.staging[0]));
       });
     }
   }

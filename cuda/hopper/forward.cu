@@ -21,7 +21,7 @@ cudaError_t launch_forward(const AttentionParams& p, const Launch& launch) {
 }  // namespace
 
 cudaError_t forward(const AttentionParams& p, const Launch& launch) {
-  return with_shape<Config>(
+  return with_shape<Config, /*kWidestInOrder=*/64>(
       p, launch, [&](auto config) { return launch_forward<decltype(config)>(p, launch); });
 }
 

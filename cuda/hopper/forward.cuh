@@ -21,7 +21,8 @@ struct Config {
   using T = T_;
   static constexpr int kHeadSize = kHeadSize_;
   static constexpr Variant kVariant = kVariant_;
-  static constexpr bool kMayReorder = kVariant != Variant::kBare, kMayMask = kMayReorder;
+  static constexpr bool kMayReorder = kVariant == Variant::kFull,
+                        kMayMask = kVariant != Variant::kBare;
   static constexpr int kStepKeys = kHeadSize <= 192 ? 128 : 64;
   static constexpr int kQueryStages = kHeadSize <= 128 ? 2 : 1;
   static constexpr int kStages = kHeadSize <= 64 ? 4 : 2;
@@ -77,6 +78,7 @@ JSA_DEVICE void produce_values(const AttentionParams& p, Operand<C::kMayReorder>
                                Storage<C>& shared) {
   using Tile = typename C::ValueTile;
   Cursor<C::kStages> cursor;
+  constexpr int kHeld = Tile::kSlabs * Tile::kSlabColumns;
   uint32_t cleared = 0;
   shared.steps.for_each([&](const PostedStep& step) {
     const bool excludes = C::kMayMask && (step.flags & kExcludes);
@@ -95,10 +97,9 @@ JSA_DEVICE void produce_values(const AttentionParams& p, Operand<C::kMayReorder>
       shared.values_landed.wait(cleared++ % 2);
       for (; rows; rows &= rows - 1) {
         JSA_UNROLL
-        for (int column = 0; column < Tile::kColumns; column += 16) {
+        for (int column = 0; column < kHeld; column += 16) {
           // Each lane starts at a different 16-byte vector, to avoid bank conflicts.
-          const int offset =
-              Tile::offset(first + __ffs(rows) - 1, (column + 8 * lane()) % Tile::kColumns);
+          const int offset = Tile::offset(first + __ffs(rows) - 1, (column + 8 * lane()) % kHeld);
           *reinterpret_cast<uint4*>(tile.bytes + offset) = {};
         }
       }

@@ -24,7 +24,7 @@ cudaError_t describe_tensor(CUtensorMap& map, const Tensor& tensor) {
   const cuuint64_t sizes[] = {width, heads, tokens, cuuint64_t(tensor.batch.count), run};
   const cuuint64_t strides[] = {head_bytes, token_bytes, token_bytes * tokens,
                                 token_bytes * tensor.run_stride.value()};
-  const cuuint32_t box[] = {Tile::kSlabColumns, 1, run ? 1u : Tile::kRows, 1, run},
+  const cuuint32_t box[] = {Tile::kRowBytes / 2, 1, run ? 1u : Tile::kRows, 1, run},
                    steps[] = {1, 1, 1, 1, 1};
   const CUresult result =
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, run ? 5 : 4, tensor.data, sizes, strides, box,
@@ -49,27 +49,29 @@ inline cudaError_t clear_counter_if_used(const Schedule& schedule, const Launch&
   return cudaMemsetAsync(launch.workspace.counter, 0, sizeof(int), launch.stream);
 }
 
-template <template <typename, int, Variant> class Config, Variant kVariant>
+// To keep the build short, kInOrder is built only up to a head size. Wider heads take kFull.
+template <template <typename, int, Variant> class Config, Variant kVariant, int kWidestInOrder>
 struct InVariant {
   template <typename T, int kHeadSize>
-  using Of = Config<T, kHeadSize, kVariant>;
+  using Of = Config<T, kHeadSize,
+                    kVariant == Variant::kBare
+                        ? kVariant
+                        : with_masking(kVariant == Variant::kFull || kHeadSize > kWidestInOrder)>;
 };
 
-// As `with_config`, but it also has head size 192, and picks kBare if the call allows.
-template <template <typename, int, Variant> class Config, typename Body>
+// As `with_config`, but it also has head sizes 96 and 192, and picks the leanest variant.
+template <template <typename, int, Variant> class Config, int kWidestInOrder, typename Body>
 cudaError_t with_shape(const AttentionParams& p, const Launch& launch, Body body) {
-  const auto with_head_size = [&](auto variant) {
-    constexpr Variant kVariant = decltype(variant)::value;
-    if (launch.head_size != 192)
-      return with_config<InVariant<Config, kVariant>::template Of>(p, launch, body);
-    if (p.value.width > value_size(192)) return cudaErrorInvalidValue;
-    return p.dtype == DType::kFloat16 ? body(Config<__half, 192, kVariant>{})
-                                      : body(Config<__nv_bfloat16, 192, kVariant>{});
+  if (p.value.width > value_size(launch.head_size)) return cudaErrorInvalidValue;
+  const auto with_variant = [&](auto variant) {
+    using Configs = InVariant<Config, decltype(variant)::value, kWidestInOrder>;
+    return with_head_size<Configs::template Of, 32, 64, 96, 128, 192, 256>(p, launch, body);
   };
-  const bool reorders = p.query.addresses || p.key.addresses || p.accumulates;
-  if (reorders || p.masking.any_arrays() || p.masking.is_causal || p.scores.program)
-    return with_head_size(std::integral_constant<Variant, Variant::kFull>{});
-  return with_head_size(std::integral_constant<Variant, Variant::kBare>{});
+  if (p.query.addresses || p.key.addresses || p.accumulates)
+    return with_variant(std::integral_constant<Variant, Variant::kFull>{});
+  if (p.masking.any_arrays() || p.masking.is_causal || p.scores.program)
+    return with_variant(std::integral_constant<Variant, Variant::kInOrder>{});
+  return with_variant(std::integral_constant<Variant, Variant::kBare>{});
 }
 
 // A persistent kernel, with a thread block for each multiprocessor.

@@ -51,7 +51,7 @@ struct Operand {
   template <int kRows, typename Tile>
   JSA_DEVICE void load_runs(Tile& tile, TileOrigin origin, Barrier& loaded, int first_row) const {
     const int run = tensor.run, row = lane() * run, stride = tensor.run_stride.value();
-    if (elect_one()) loaded.expect_bytes(2 * kRows * Tile::kColumns);
+    if (elect_one()) loaded.expect_bytes(kRows * Tile::kRowBytes * Tile::kSlabs);
     __syncwarp();
     if (row >= kRows) return;
     int first = -1, last = -1;

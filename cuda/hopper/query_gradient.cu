@@ -7,8 +7,8 @@ namespace jsa::cuda::hopper {
 using namespace query_pass;
 
 cudaError_t query_gradient(const BackwardParams& p, const Launch& launch) {
-  Launch padded = launch;  // This kernel's values are always as wide as its keys.
-  if (launch.head_size == 192) padded.head_size = 256;
+  Launch padded = launch;  // This kernel's head sizes are powers of two.
+  if (launch.head_size % 3 == 0) padded.head_size += launch.head_size / 3;
   return with_config<Config>(p, padded, [&](auto config) {
     using C = decltype(config);
     TensorMaps maps;

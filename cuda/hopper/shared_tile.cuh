@@ -14,17 +14,18 @@ struct Descriptor {
   }
 };
 
-// 16-bit elements, in slabs of at most 64 columns. Within a slab, the 16-byte vectors of each row
-// are swizzled against bank conflicts, in a pattern that repeats every 1024 bytes.
-template <int kRows_, int kColumns_>
+// 16-bit elements, in slabs that hold 64 columns (32 in a tile that narrow). Within a slab, the
+// 16-byte vectors of each row are swizzled against bank conflicts, in a pattern that repeats every
+// 1024 bytes. A slab starts kSlabColumns after the one before: a product that reads across slabs
+// must start at a slab's first column, so overlapping slabs give it other places to start.
+template <int kRows_, int kColumns_, int kSlabColumns_ = lesser(kColumns_, 64)>
 struct alignas(1024) SharedTile {
-  static constexpr int kRows = kRows_, kColumns = kColumns_;
-  static constexpr int kSlabColumns = lesser(kColumns, 64);
-  static constexpr int kRowBytes = 2 * kSlabColumns;
-  static constexpr int kSlabBytes = kRows * kRowBytes;
-  static_assert(kColumns == 32 || kColumns % 64 == 0, "rows are swizzled over 64 or 128 bytes");
+  static constexpr int kRows = kRows_, kColumns = kColumns_, kSlabColumns = kSlabColumns_;
+  static constexpr int kRowBytes = kColumns == 32 ? 64 : 128;
+  static constexpr int kSlabs = ceil_div(kColumns, kSlabColumns), kSlabBytes = kRows * kRowBytes;
+  static_assert(kColumns % 32 == 0 && kSlabColumns % 16 == 0);
 
-  char bytes[2 * kRows * kColumns];
+  char bytes[kSlabs * kSlabBytes];
 
   // The byte offset before swizzling, which the hardware applies to descriptors by itself.
   JSA_DEVICE static constexpr int offset(int row, int column) {
@@ -45,6 +46,21 @@ struct alignas(1024) SharedTile {
     uint32_t low = start / 16 | kSlabBytes / 16 << 16;
     asm volatile("" : "+r"(low));  // else all descriptors are hoisted, and kept across the loop
     return {low, 8 * kRowBytes / 16 | kSwizzleMode << 30};
+  }
+};
+
+// Some of a tile's rows, as an operand of wgmma.
+template <int kRows_, typename Tile>
+struct TileRows {
+  static constexpr int kRows = kRows_, kColumns = Tile::kColumns;
+
+  const Tile& tile;
+  int first;
+
+  JSA_DEVICE static constexpr int offset(int row, int column) { return Tile::offset(row, column); }
+
+  JSA_DEVICE Descriptor descriptor(int row = 0, int column = 0) const {
+    return tile.descriptor(first + row, column);
   }
 };
 

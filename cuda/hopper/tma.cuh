@@ -22,7 +22,7 @@ struct TileOrigin {
 template <int kRows, typename Tile>
 JSA_DEVICE void load_box(Tile& tile, const CUtensorMap& map, TileOrigin origin, Barrier& barrier,
                          int first_row) {
-  barrier.expect_bytes(2 * kRows * Tile::kColumns);
+  barrier.expect_bytes(kRows * Tile::kRowBytes * Tile::kSlabs);
   JSA_UNROLL
   for (int column = 0; column < Tile::kColumns; column += Tile::kSlabColumns) {
     asm volatile(

@@ -9,14 +9,17 @@ namespace detail {
 
 // clang-format off
 #define JSA_NAMES_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
-#define JSA_NAMES_64 JSA_NAMES_32 \
-  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define JSA_NAMES_128 JSA_NAMES_64 \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+#define JSA_NAMES_48 JSA_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define JSA_NAMES_64 JSA_NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define JSA_NAMES_96 JSA_NAMES_64 \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define JSA_NAMES_128 JSA_NAMES_96 \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define JSA_SUMS_8(d) "+f"((d)[0]), "+f"((d)[1]), "+f"((d)[2]), "+f"((d)[3])
 #define JSA_SUMS_32(d) JSA_SUMS_8(d), JSA_SUMS_8(d + 4), JSA_SUMS_8(d + 8), JSA_SUMS_8(d + 12)
+#define JSA_SUMS_48(d) JSA_SUMS_32(d), JSA_SUMS_8(d + 16), JSA_SUMS_8(d + 20)
 #define JSA_SUMS_64(d) JSA_SUMS_32(d), JSA_SUMS_32(d + 16)
+#define JSA_SUMS_96(d) JSA_SUMS_64(d), JSA_SUMS_32(d + 32)
 #define JSA_SUMS_128(d) JSA_SUMS_64(d), JSA_SUMS_64(d + 32)
 
 template <typename T, int kColumns>
@@ -48,7 +51,9 @@ struct Instruction;
 
 #define JSA_DEFINE_INSTRUCTIONS(T, NAME, FLAG)                          \
   JSA_DEFINE_INSTRUCTION(T, NAME, FLAG, 32, 16, 17, 18, 19, 20, 21, 22) \
+  JSA_DEFINE_INSTRUCTION(T, NAME, FLAG, 48, 24, 25, 26, 27, 28, 29, 30) \
   JSA_DEFINE_INSTRUCTION(T, NAME, FLAG, 64, 32, 33, 34, 35, 36, 37, 38) \
+  JSA_DEFINE_INSTRUCTION(T, NAME, FLAG, 96, 48, 49, 50, 51, 52, 53, 54) \
   JSA_DEFINE_INSTRUCTION(T, NAME, FLAG, 128, 64, 65, 66, 67, 68, 69, 70)
 
 JSA_DEFINE_INSTRUCTIONS(__nv_bfloat16, "k16.f32.bf16.bf16", JSA_FLAG)
@@ -57,7 +62,7 @@ JSA_DEFINE_INSTRUCTIONS(float, "k8.f32.tf32.tf32", JSA_NO_FLAG)
 // clang-format on
 
 template <int kColumns>
-constexpr int kColumnsAtOnce = gcd(kColumns, 128);
+constexpr int kColumnsAtOnce = kColumns == 96 ? 96 : gcd(kColumns, 128);
 
 JSA_DEVICE void begin_product() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 JSA_DEVICE void commit_product() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

@@ -6,15 +6,16 @@
 
 namespace jsa::cuda::mma::forward_pass {
 
-template <typename T_, int kHeadSize_>
-struct Config {
+template <typename T_, int kHeadSize_, bool kIsShort>
+struct AnyConfig {
   using T = T_;
   static constexpr int kHeadSize = kHeadSize_;
   // Two fragments a warp halve the shared-memory reads of keys and values, where registers allow.
-  static constexpr int kFragments = kHeadSize <= 128 ? 2 : 1;
+  static constexpr int kFragments = kHeadSize <= 128 && !kIsShort ? 2 : 1;
   static constexpr int kOwnQueries = 16 * kFragments * kWarps;
   static constexpr int kStepKeys = kHeadSize <= 64 ? 64 : 32;
-  static constexpr int kStages = 2;
+  static constexpr int kStages = kIsShort ? 1 : 2;
+  static constexpr int kBlocks = !kIsShort ? 0 : kHeadSize == 32 ? 6 : 4;  // 0 leaves it to ptxas
 
   struct Storage {
     SharedTile<kOwnQueries, kHeadSize> query;
@@ -22,8 +23,15 @@ struct Config {
   };
 };
 
+template <typename T, int kHeadSize>
+using Config = AnyConfig<T, kHeadSize, false>;
+
+// For at most 64 queries and keys. Its blocks are small, so that many wait for memory together.
+template <typename T, int kHeadSize>
+using ShortConfig = AnyConfig<T, kHeadSize, true>;
+
 template <typename C>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, C::kBlocks)
     forward_kernel(const __grid_constant__ AttentionParams p,
                    const __grid_constant__ Schedule schedule,
                    const __grid_constant__ Tables tables) {

@@ -11,7 +11,7 @@ import jax
 _OLDEST_JAXLIB = (0, 10, 2)
 # Exported programs hold the calls' operands and attributes, and the plans' arrays. Any change to
 # those raises this number, and kCallVersion in common/xla_buffers.h.
-CALL_VERSION = 7
+CALL_VERSION = 8
 
 
 def target_name(call: str) -> str:

@@ -71,9 +71,14 @@ def sink_weights(sinks: jax.Array, outputs: Outputs) -> jax.Array:
 
 def sink_gradients(sinks: jax.Array, outputs: Outputs, d_outputs: Outputs) -> jax.Array:
     """Each query's term of its sink's gradient, `[..., T, N]`."""
+    return -sink_weights(sinks, outputs) * delta(outputs, d_outputs)
+
+
+def delta(outputs: Outputs, d_outputs: Outputs) -> jax.Array:
+    """Each row's mean of the weights' gradient, less the lse's gradient: `[..., T, N]`."""
     out, d_out = (x.out.astype(outputs.log_sum.dtype) for x in (outputs, d_outputs))
-    terms: jax.Array = d_outputs.log_sum - (out * d_out).sum(axis=-1)
-    return sink_weights(sinks, outputs) * terms
+    difference: jax.Array = (out * d_out).sum(axis=-1) - d_outputs.log_sum
+    return difference
 
 
 def by_head(table: jax.Array) -> jax.Array:

@@ -85,6 +85,14 @@ class Route:
         is_narrow = self.call.dtype.itemsize == 2 or self.call.uses_tf32
         return self.call.platform == "cuda" and self.blocks is None and is_narrow
 
+    @property
+    def shares_delta(self) -> bool:
+        """Whether XLA makes delta once, for several kernels or for the sinks' gradient too."""
+        call, has_sinks = self.call, any(x is not None for x in self.call.options.wanted[-1:])
+        prepares = call.platform == "cuda" and self.blocks is None and call.direction == "backward"
+        is_shared = self.corrects_delta or len(self.subplans) > 1 or has_sinks
+        return prepares and is_shared and self.kernels.by_query != "short"
+
     def for_pass(self, direction: Direction) -> "Route":
         """The same way and kernels, for a route that `renews`."""
         return replace(self, call=replace(self.call, direction=direction), renews=False)
@@ -190,6 +198,10 @@ def _is_decoding(call: Call) -> bool:
     return call.queries * call.group <= TILE
 
 
+def _packs_heads(call: Call) -> bool:
+    return call.group > 1 and _is_decoding(call) and call.key_repeats == 1
+
+
 def _suits_tiles(call: Call, fill: Fill) -> bool:
     return fill.suits_tiles(call.platform, call.dtype, call.head_size)
 
@@ -231,6 +243,10 @@ def _with_long_rows_split(call: Call, subplan: Subplan) -> Subplan:
 
 
 def _on_tiles(call: Call, way: str, subplans: tuple[Subplan, ...]) -> Route:
+    short = None if subplans else kernel_families.for_short_sequences(call)
+    if short and (call.makes_gradients or not _packs_heads(call)):
+        splits = call.group // call.key_repeats if call.makes_gradients else 1
+        return Route(call, way, short, short, group_splits=splits)
     found = Route(call, way, *kernel_families.on_tiles(call), subplans)
     block_rows = [x.tiles.block_rows for x in subplans] or [
         (-(-call.queries // TILE), -(-call.keys // TILE))
@@ -264,7 +280,7 @@ def _forward_on_tiles(found: Route, block_rows: int) -> Route:
     call = found.call
     if found.subplans:
         return found
-    packs = call.group > 1 and _is_decoding(call) and call.key_repeats == 1
+    packs = _packs_heads(call)
     found = replace(found, packs_heads=packs)
     if call.platform != "cuda" or call.options.is_differentiated:
         return found
@@ -416,4 +432,6 @@ def _corrects_delta(found: Route) -> bool:
         return False
     if call.platform != "cuda":
         return call.dtype.itemsize == 2
+    if found.kernels.by_query == "short":  # It takes delta from the weights.
+        return False
     return call.moves_tables and (call.dtype.itemsize == 2 or found.rounds_weights)

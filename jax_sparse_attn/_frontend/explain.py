@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from .._backends.call import Call
-from .._backends.kernel_families import Kernels
+from .._backends.kernel_families import SHORT_SEQUENCE, Kernels
 from .._backends.result_types import accumulator_dtype
 from .._backends.route import Route, route
 from .._inputs import is_traced
@@ -217,7 +217,7 @@ def _computed_pairs(chosen: Route) -> int:
             listed = min(
                 listed, (block_rows + chosen.is_by_row) * 2 * plan.tiles.longest, block_rows * tiles
             )
-        pairs = listed * TILE**2
+        pairs = listed * (SHORT_SEQUENCE if chosen.kernels.by_query == "short" else TILE) ** 2
     return pairs * call.examples * (call.key_heads if chosen.packs_heads else call.heads)
 
 

@@ -9,7 +9,7 @@ from ..._scores import derivatives
 from ..._scores.program import Program
 from ..call import Call
 from ..gradient_shapes import sum_head_groups, sum_to_type, widened_to
-from ..merging import by_head, merge_stacked, merge_states
+from ..merging import by_head, delta, merge_stacked, merge_states
 from ..operands import Inputs, Options, Outputs, Structure, lowest, without_excluded_keys
 from ..result_types import accumulator_dtype, gradient_types, output_types, tangent_types
 from ..route import Route, route
@@ -114,7 +114,8 @@ def padded_for_derivative(chosen: Route, inputs: Inputs, structure: Structure) -
 
 def _saved(chosen: Route, outputs: Outputs, d_outputs: Outputs) -> Derivative:
     out, d_out = with_padded_rows(chosen, (outputs.out, d_outputs.out))
-    return Derivative((out, *outputs[1:], d_out, d_outputs.log_sum))
+    d_lse = -delta(outputs, d_outputs) if chosen.shares_delta else d_outputs.log_sum
+    return Derivative((out, *outputs[1:], d_out, d_lse))
 
 
 def _forward_program(call: Call, structure: Structure) -> Program | None:

@@ -72,9 +72,12 @@ def call_kernels(
     if on_gpu:
         fixed = _COUNTER_WORDS + route.whole_scratch
         results.append(Scratch(route.scratch, accumulator_dtype(call.dtype), fixed))
-    masks = "indices" in tables if route.gathers else not problem.has_plain_pairs
+    if route.blocks is None:
+        is_general = bool(earlier or jax.tree.leaves(problem.addresses))
+    else:
+        is_general = "indices" in tables if route.gathers else not problem.has_plain_pairs
     portable, hopper = (
-        kernels_to_compile(route, kernels, problem.program, masks)
+        kernels_to_compile(route, kernels, problem.program, is_general)
         for kernels in (route.kernels, route.hopper_kernels)
     )
     start_early(code, portable, hopper)
@@ -126,6 +129,7 @@ def _attributes(route: Route, problem: KernelProblem) -> dict[str, Any]:
         "is_causal": options.is_causal,
         "allow_tf32": options.allows_tf32,
         "reproducible": options.reproducible,
+        "has_delta": route.shares_delta,
         "splits_keys": route.splits_keys,
         "gathers_queries": route.gathers_queries,
         "value_is_key": options.value_size is not None,

@@ -6,7 +6,7 @@ A call carries each as "kind,dtype,size,flag,edges". Like the program, that hold
 from typing import Any
 
 from ..._scores.program import Program
-from ..kernel_families import Kernels
+from ..kernel_families import Kernels, padded_head_size
 from ..operands import Options
 from ..route import Route
 
@@ -37,17 +37,25 @@ _GATHERING = {
 
 def _templates() -> dict[str, tuple[str, str]]:
     """Each kind's header under `cuda`, and its kernel in `jsa::cuda`."""
-    full, latent = ", hopper::Variant::kFull", "gathered::latent::forward_pass"
+    variant, latent = ", hopper::with_masking({flag})", "gathered::latent::forward_pass"
     found = {
-        "wgmma_forward": ("hopper/forward", _HOPPER.format("forward_pass", "forward", full)),
+        "wgmma_forward": ("hopper/forward", _HOPPER.format("forward_pass", "forward", variant)),
         "wgmma_tangent": ("hopper/tangent", _HOPPER.format("tangent_pass", "tangent", "")),
         "wgmma_by_query": (
             "hopper/query_gradient",
             _HOPPER.format("query_pass", "query_gradient", ""),
         ),
-        "wgmma_by_key": ("hopper/backward", _HOPPER.format("backward_pass", "backward", full)),
+        "wgmma_by_key": ("hopper/backward", _HOPPER.format("backward_pass", "backward", variant)),
         "mma_forward": ("mma/forward", _MMA.format("forward", "")),
         "mma_tangent": ("mma/tangent", _MMA.format("tangent", "")),
+        "short_forward": (
+            "mma/forward",
+            "mma::forward_pass::forward_kernel<mma::forward_pass::ShortConfig<{T}, {size}>>",
+        ),
+        "short_by_query": (
+            "mma/short_backward",
+            "mma::short_pass::backward_kernel<mma::short_pass::Config<{T}, {size}>>",
+        ),
         "paged_general_forward": (
             "general/paged",
             "general::paged_kernel<general::Products<{T}, {flag}>>",
@@ -115,10 +123,13 @@ def _generic_templates() -> dict[str, tuple[str, str]]:
 KINDS = _templates() | _generic_templates()
 
 
-def kernels_to_compile(route: Route, kernels: Kernels, program: Program | None, masks: bool) -> str:
+def kernels_to_compile(
+    route: Route, kernels: Kernels, program: Program | None, is_general: bool
+) -> str:
     """A name for each `Slot` of cuda/launch.h.
 
-    With `masks`, gathered blocks have `masked_indices`, and rows have blocks or keywords.
+    With `is_general`, tiles have addresses or earlier results, gathered blocks have
+    `masked_indices`, and rows have blocks or keywords.
     """
     call = route.call
     if call.platform != "cuda" or (program is None and route.is_prebuilt):
@@ -130,15 +141,17 @@ def kernels_to_compile(route: Route, kernels: Kernels, program: Program | None, 
         size, flag = kernels.head_size, False
         if family == "rows":
             size = max(1 << (-(-call.head_size * call.dtype.itemsize // 16) - 1).bit_length(), 8)
-            flag = masks or route.is_prebuilt
+            flag = is_general or route.is_prebuilt
         elif family in _ENGINES:
             flag = route.rounds_weights
         elif route.gathers_queries and step != "by_key":
             family = f"entries_{family}"
         elif route.gathers:
-            family, flag = f"gathered_{family}", masks
-        elif step == "by_query" and size == 192:
-            size = 256
+            family, flag = f"gathered_{family}", is_general
+        elif step == "by_query":
+            size = padded_head_size(size, smallest=32)
+        elif family == "wgmma" and step != "tangent":
+            flag = is_general
         return f"{family}_{step},{call.dtype},{size},{flag:d},{call.options.has_edges:d}"
 
     if not call.makes_gradients:
@@ -146,7 +159,7 @@ def kernels_to_compile(route: Route, kernels: Kernels, program: Program | None, 
     order = "second_" * (call.direction == "second_order")
     by_query = named(kernels.by_query, f"{order}by_query")
     by_key = named(kernels.by_key, f"{order}by_key")
-    if program is not None and program.only_measures:
+    if kernels.by_key == "short" or (program is not None and program.only_measures):
         return by_query
     if kernels.by_key == "atomics":
         return named(kernels.by_query, "scatter")
