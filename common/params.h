@@ -81,6 +81,7 @@ struct Problem : AttentionState {
   bool accumulates;  // see Tensor::accumulates; it holds for all results or for none
   // The key is also the value. Their gradients are added later, so a kernel may put both in d_key.
   bool value_is_key;
+  bool on_amx;  // a CPU's tiles multiply there
 
   JSA_INLINE int key_head(int query_head) const { return query_head / group; }
 };

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cpu/packing.h"
+#include "cpu/products.h"
 #include "cpu/scores.h"
 
 namespace jsa::cpu::JSA_ISA {
@@ -56,7 +57,8 @@ class Backward {
         delta_(arena.take<Real>(num_rows_)),
         key_columns_(whole_heads ? arena.take<Real>(kTile * pitch_) : nullptr),
         d_query_(whole_heads ? arena.take<Real>(num_rows_ * pitch_) : nullptr),
-        interpreter_(p, arena, kPairsAtOnce) {}
+        interpreter_(p, arena, kPairsAtOnce),
+        products_(p, arena) {}
 
   void run_head(int64_t task) {
     const int batch = task / p_.key.heads, key_head = task % p_.key.heads;
@@ -150,30 +152,40 @@ class Backward {
       const Origin at{tile.batch, tile.head, tile.own + row, tile.streamed};
       const auto kept = PanelMask<Real>::template of<kOwn>(p_.masking, mask, at);
       kept.for_each_span(streamed_rows, [&](int first, int count) {
-        multiply<Into::kOverwrite>(weights_, streamed_.rows(first), own_.panel(row), count, width);
+        products_.template multiply<Into::kOverwrite>(weights_, streamed_.rows(first),
+                                                      own_.panel(row), count, width);
         const PanelScores<Real, kOwn> panel(
             p_, interpreter_, {{at.batch, at.head, at.own, at.streamed + first}, count * kWidth},
             mask.by_pair);
         panel.to_logits(weights_, scores_);
         kept.drop_others(weights_, first, count);
-        multiply<Into::kOverwrite>(d_scores_, streamed_values_.rows(first), own_values_.panel(row),
-                                   count, value_width);
+        products_.template multiply<Into::kOverwrite>(d_scores_, streamed_values_.rows(first),
+                                                      own_values_.panel(row), count, value_width);
         const int64_t first_query = first_statistic + (kOwn == Axis::kKey ? first : row);
         panel.drop_out(d_scores_, p_.scores.boost);
         pull_back_softmax<kOwn>(first_query, count);
         panel.pull_back(scores_, d_scores_, weights_, kOwn == Axis::kKey || p_.only_measures);
         if (p_.only_measures) return;
-        multiply<Into::kAdd>(gradient_.panel(row), streamed_.transposed(first), d_scores_, width,
-                             count);
-        if (kOwn == Axis::kQuery) return;
+        const auto add_to_own_gradient = [&] {
+          products_.template multiply<Into::kAdd>(gradient_.panel(row), streamed_.transposed(first),
+                                                  d_scores_, width, count);
+        };
+        // A query's d_scores sum to zero. Rounded, they would let the keys' mean into its gradient.
+        if (kOwn == Axis::kQuery)
+          return products_.without_rounding(d_scores_, count * kWidth, add_to_own_gradient);
+        add_to_own_gradient();
         panel.drop_out(weights_);
-        multiply<Into::kAdd>(d_value_.panel(row), streamed_values_.transposed(first), weights_,
-                             value_width, count);
-        for (int column = 0; d_query_ && column < width; column += kWidth) {
-          multiply<Into::kAdd>(d_query_ + first_query * pitch_ + column, {d_scores_, kWidth, 1},
-                               key_columns_ + column * kTile + row * kWidth, count,
-                               lesser(kWidth, own_rows - row), pitch_);
-        }
+        products_.template multiply<Into::kAdd>(
+            d_value_.panel(row), streamed_values_.transposed(first), weights_, value_width, count);
+        if (!d_query_) return;
+        products_.without_rounding(d_scores_, count * kWidth, [&] {
+          for (int column = 0; column < width; column += kWidth) {
+            products_.template multiply<Into::kAdd>(d_query_ + first_query * pitch_ + column,
+                                                    {d_scores_, kWidth, 1},
+                                                    key_columns_ + column * kTile + row * kWidth,
+                                                    count, lesser(kWidth, own_rows - row), pitch_);
+          }
+        });
       });
     }
   }
@@ -241,6 +253,7 @@ class Backward {
   Real *row_max_, *log_sum_, *delta_;
   Real *key_columns_, *d_query_;  // null unless the task is a whole head
   Interpreter interpreter_;
+  Products<Real> products_;
 };
 
 }  // namespace jsa::cpu::JSA_ISA

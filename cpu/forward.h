@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/packing.h"
+#include "cpu/products.h"
 #include "cpu/scores.h"
 
 namespace jsa::cpu::JSA_ISA {
@@ -31,7 +32,8 @@ class Forward {
         scores_(arena.take<Real>(kTile * kWidth)),
         maximum_(arena.take<Real>(kTile)),
         sum_(arena.take<Real>(kTile)),
-        interpreter_(p, arena, kPairsAtOnce) {}
+        interpreter_(p, arena, kPairsAtOnce),
+        products_(p, arena) {}
 
   void run(int64_t task) {
     const int block_rows = p_.by_query.num_block_rows;
@@ -54,8 +56,8 @@ class Forward {
         const Origin at{batch, head, origin.place + row, keys.place};
         const auto kept = PanelMask<Real>::template of<Axis::kQuery>(p_.masking, mask, at);
         kept.for_each_span(keys.rows_in(p_.key), [&](int first, int count) {
-          multiply<Into::kOverwrite>(scores_, key_.rows(first), query_.panel(row), count,
-                                     p_.key.width);
+          products_.template multiply<Into::kOverwrite>(scores_, key_.rows(first),
+                                                        query_.panel(row), count, p_.key.width);
           const PanelScores<Real, Axis::kQuery> panel(
               p_, interpreter_, {{batch, head, at.own, at.streamed + first}, count * kWidth},
               mask.by_pair);
@@ -63,8 +65,8 @@ class Forward {
           kept.drop_others(scores_, first, count);
           absorb(row, count);
           panel.drop_out(scores_);
-          multiply<Into::kAdd>(out_.panel(row), value_.transposed(first), scores_, p_.value.width,
-                               count);
+          products_.template multiply<Into::kAdd>(out_.panel(row), value_.transposed(first),
+                                                  scores_, p_.value.width, count);
         });
       }
     }
@@ -116,6 +118,7 @@ class Forward {
   RowTile<Real> key_, value_;
   Real *scores_, *maximum_, *sum_;
   Interpreter interpreter_;
+  Products<Real> products_;
 };
 
 }  // namespace jsa::cpu::JSA_ISA

@@ -140,6 +140,7 @@ ffi::Error attend(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remain
   AttentionCall call(operands, results, attributes);
   JSA_RETURN_IF_FAILED(call.decode(p));
   JSA_RETURN_IF_FAILED(find_kernels(attributes.kernels, kernels));
+  p.on_amx = kernels.has_amx && p.dtype == DType::kBFloat16;
   ask_for_huge_pages(results);
   for (const auto& sum : call.sums()) JSA_RETURN_IF_FAILED(clear(pool, sum));
   JSA_RETURN_IF_FAILED(run_passes(pool, p, kernels.*kKernel));

@@ -21,10 +21,10 @@ struct InstructionSet {
   Kernels (*kernels)();
 };
 
-template <auto kKernels, auto kPackedProduct>
+template <auto kKernels, auto kPackedProduct, bool kHasAmx = false>
 Kernels with_packed_product() {
   Kernels kernels = kKernels();
-  kernels.packed_product = kPackedProduct;
+  kernels.packed_product = kPackedProduct, kernels.has_amx = kHasAmx;
   return kernels;
 }
 
@@ -55,7 +55,8 @@ inline const std::vector<InstructionSet>& instruction_sets() {
 #ifdef JSA_AMX
           if (is_granted_amx())
             sets.push_back(
-                {"amx", with_packed_product<avx512::kernels, avx512bf16::packed_product_on_tiles>});
+                {"amx",
+                 with_packed_product<avx512::kernels, avx512bf16::packed_product_on_tiles, true>});
 #endif
           sets.push_back(
               {"avx512bf16", with_packed_product<avx512::kernels, avx512bf16::packed_product>});
@@ -66,8 +67,9 @@ inline const std::vector<InstructionSet>& instruction_sets() {
     }
 #endif
     sets.push_back({"baseline", baseline::kernels});
-    sets.push_back({"emulated_amx",
-                    with_packed_product<baseline::kernels, baseline::packed_product_on_tiles>});
+    sets.push_back(
+        {"emulated_amx",
+         with_packed_product<baseline::kernels, baseline::packed_product_on_tiles, true>});
     return sets;
   }();
   return available;

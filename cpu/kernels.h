@@ -39,6 +39,7 @@ struct Kernels {
   Tasks<SelectionParams> (*select_keys)(const SelectionParams& p);
   Tasks<PagedParams> (*paged)(const PagedParams& p);
   Tasks<PackedParams> (*packed_product)(const PackedParams& p, int threads);
+  bool has_amx = false;  // or its emulation
 };
 
 // kernels.cc and packed/product.cc are compiled once for each of these namespaces.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/packing.h"
+#include "cpu/products.h"
 #include "cpu/scores.h"
 
 namespace jsa::cpu::JSA_ISA {
@@ -72,7 +73,7 @@ class TilePairs {
 
   template <typename Params>
   TilePairs(const Params& p, Arena& arena)
-      : p_(p), owners_(owners(p)), interpreter_(p, arena, kPairsAtOnce) {}
+      : p_(p), owners_(owners(p)), interpreter_(p, arena, kPairsAtOnce), products_(p, arena) {}
 
   // Clears the Sums among the operands, and calls `visit(scores)` on each step.
   template <typename Visit, typename... Operands>
@@ -107,13 +108,15 @@ class TilePairs {
   void drop_others(Real* logits) const { kept_.drop_others(logits, first_, tokens_); }
 
   template <Into kInto = Into::kOverwrite>
-  void dot(Real* entries, const Operand<Axis::kQuery>& a, const Operand<Axis::kKey>& b) const {
+  void dot(Real* entries, const Operand<Axis::kQuery>& a, const Operand<Axis::kKey>& b) {
     if (!a || !b) {
       if (kInto == Into::kOverwrite) std::memset(entries, 0, count() * sizeof(Real));
     } else if constexpr (kOwn == Axis::kQuery) {
-      multiply<kInto>(entries, b.tile.rows(first_), a.tile.panel(row_), tokens_, a.tensor.width);
+      products_.template multiply<kInto>(entries, b.tile.rows(first_), a.tile.panel(row_), tokens_,
+                                         a.tensor.width);
     } else {
-      multiply<kInto>(entries, a.tile.rows(first_), b.tile.panel(row_), tokens_, a.tensor.width);
+      products_.template multiply<kInto>(entries, a.tile.rows(first_), b.tile.panel(row_), tokens_,
+                                         a.tensor.width);
     }
   }
 
@@ -126,7 +129,8 @@ class TilePairs {
     }
   }
 
-  // `factor` is what the sums will be stored with.
+  // `factor` is what the sums will be stored with. Not on AMX: the tangents' terms cancel, which
+  // they would not after its rounding.
   void add_weighted(Sums& sums, const Real* weights, const Operand<opposite(kOwn)>& rows,
                     Real /*factor*/ = 1) const {
     if (!rows || !sums.result.data) return;
@@ -161,6 +165,7 @@ class TilePairs {
   const AttentionParams& p_;
   const Owners owners_;
   Interpreter interpreter_;
+  Products<Real> products_;
   PanelMask<Real> kept_;
   int row_ = 0, first_ = 0, tokens_ = 0;  // the panel's first row, and its streamed tokens
 };

@@ -81,7 +81,7 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     """Keeps the suite short. `.ci/run` runs both halves, each on another JAX."""
-    items[:] = [x for x in items if backend_of(x) not in FOR_PACKED_ONLY or "packed" in x.nodeid]
+    items[:] = [x for x in items if backend_of(x) not in NEAR_TWINS or tells_twins_apart(x)]
     left_out = set() if os.environ.get("JSA_TEST_ALL") else beyond_the_sample(items)
     items[:] = [item for item in items if item not in left_out]
     # Tests that are asked for by name or by -k run whole.
@@ -108,6 +108,8 @@ def beyond_the_sample(items):
     for item in items:
         if backend_of(item) == "xla" and item.get_closest_marker("kernels_only"):
             left_out.add(item)
+        elif backend_of(item) in NEAR_TWINS and "packed" not in item.nodeid:
+            sampled[item.function, backend_of(item)].append(item)
         elif backend_of(item) in {"xla", "cpu_baseline", "cpu_avx2"} - {DEFAULT_KERNELS[0]}:
             if item.path.name == "test_packed.py" and backend_of(item) == "cpu_avx2":
                 continue  # its expansion is its own
@@ -132,8 +134,16 @@ def other_half(items, half):
 
 QUICK = {f"test_{name}.py" for name in "build errors explain files package reference".split()}
 DEFAULT_KERNELS = [next(iter(BACKENDS)), *(["cuda_native"] if HAS_GPU else [])]
-# These differ from another set, which is tested, in packed products only.
-FOR_PACKED_ONLY = {"cpu_avx512bf16", "cpu_avx512", "cpu_emulated_amx"} - {DEFAULT_KERNELS[0]}
+# These differ from another set, which is tested, only in packed products and in using AMX.
+NEAR_TWINS = {"cpu_avx512bf16", "cpu_avx512", "cpu_emulated_amx"} - {DEFAULT_KERNELS[0]}
+
+
+def tells_twins_apart(item):
+    if "packed" in item.nodeid:
+        return True
+    has_tiles = "conforms" in item.name and "bfloat16" in item.name
+    has_tiles |= item.originalname == "test_every_kernel_of_second_order"
+    return has_tiles and backend_of(item) != "cpu_avx512bf16"
 
 
 @pytest.fixture(params=DEFAULT_KERNELS)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from conftest import (
     BACKENDS,
-    FOR_PACKED_ONLY,
+    NEAR_TWINS,
 )  # It sets up the environment, so it comes before JAX.
 
 # isort: split
@@ -143,7 +143,7 @@ def run_all(tasks, jobs, timeout, run=run_task):
 
 def make_tasks(seed, cases, backends):
     # Plain XLA has one path for all sizes and dtypes, and is the slowest to compile.
-    distinct = [name for name in backends if name not in FOR_PACKED_ONLY] or backends
+    distinct = [name for name in backends if name not in NEAR_TWINS] or backends
     shares = {name: 1 if name == "xla" else 2.5 for name in distinct}
     starts = range(0, cases, CASES_PER_PROGRAM)
     return [

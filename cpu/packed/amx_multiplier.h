@@ -2,7 +2,7 @@
 // expanded. Tiles 0 to 3 hold sums, 4 and 5 the block's halves, and 6 and 7 two groups of x.
 #pragma once
 
-#include "cpu/packed/amx.h"
+#include "cpu/amx.h"
 #include "cpu/packed/blocks.h"
 #include "cpu/transpose_square.h"
 

@@ -8,23 +8,31 @@ namespace jsa::cpu::JSA_ISA {
 
 constexpr int kAmxSide = 16;  // in 32-bit words, as are the pitches below
 
+#if defined(JSA_AMX) || defined(JSA_EMULATED_AMX)
+constexpr bool kHasAmx = true;
+#else
+constexpr bool kHasAmx = false;
+#endif
+
 #ifdef JSA_AMX
 
 // The compilers' intrinsics do not all tell the optimiser what memory they touch.
 class AmxTiles {
  public:
-  JSA_INLINE AmxTiles() {
+  JSA_INLINE explicit AmxTiles(bool is_used = true) : is_used_(is_used) {
     struct alignas(64) Shapes {
       uint8_t palette_and_reserved[16] = {1};
       uint16_t row_bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
       uint8_t rows[16] = {16, 16, 16, 16, 16, 16, 16, 16};
     };
     static constexpr Shapes kShapes;
-    asm volatile("ldtilecfg %0" ::"m"(kShapes));
+    if (is_used) asm volatile("ldtilecfg %0" ::"m"(kShapes));
   }
 
   // Unless they are released, every context switch of this thread saves 8 KiB more.
-  JSA_INLINE ~AmxTiles() { asm volatile("tilerelease"); }
+  JSA_INLINE ~AmxTiles() {
+    if (is_used_) asm volatile("tilerelease");
+  }
 
   template <int kIndex>
   JSA_INLINE void clear() {
@@ -47,12 +55,17 @@ class AmxTiles {
   JSA_INLINE void add_product() {
     asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kC), "i"(kA), "i"(kB));
   }
+
+ private:
+  const bool is_used_;
 };
 
 #else
 
 class AmxTiles {
  public:
+  explicit AmxTiles(bool /*is_used*/ = true) {}
+
   template <int kIndex>
   void clear() {
     std::memset(tiles_[kIndex], 0, sizeof(tiles_[kIndex]));
