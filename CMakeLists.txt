@@ -41,9 +41,9 @@ endfunction()
 
 add_subdirectory(cpu)
 
-# NVRTC compiles the kernels again for each score program.
+# NVRTC compiles attention's kernels again for each score program.
 install(DIRECTORY common cuda DESTINATION jax_sparse_attn/_include
-        FILES_MATCHING PATTERN "*.h" PATTERN "*.cuh")
+        FILES_MATCHING PATTERN "*.h" PATTERN "*.cuh" PATTERN packed EXCLUDE)
 
 # build_backend/cuda_toolchain.py chooses JSA_NVCC and JSA_CUDA_ARCHS.
 if(JSA_NVCC)

@@ -319,6 +319,7 @@ def test_every_kernel_of_the_steps(compiled, name):
         ("float16", 9, "int8", 0.5),
         ("float32", 3, None, 0.5),
         ("bfloat16", 3, None, 0.05),
+        ("float16", 20, None, 0.9),
         ("bfloat16", 35, None, 0.5),
         ("bfloat16", 14, "int8", 0.05),
     ],

@@ -52,6 +52,7 @@ def multiply(backend):
         (9, 1, 1, 0),
         (33, 1101, 130, 0.5),
         (52, 513, 65, 0.9),
+        (70, 2100, 2300, 0.5),
     ],
 )
 def test_any_size(backend, dtype, M, K, N, zeros):

@@ -1,4 +1,4 @@
-// What the two kernels of the packed product share: the dtypes that they are compiled for.
+// What the two kernels of the packed product share, such as the dtypes that they are compiled for.
 #pragma once
 
 #include "common/packed.h"
@@ -8,6 +8,17 @@ namespace jsa::cuda::packed {
 
 template <typename T, typename V>
 using ResultOf = std::conditional_t<sizeof(V) == 1, float, T>;
+
+// Keeps an address in registers, where the compiler would recompute it at each use.
+template <typename Address>
+JSA_DEVICE Address opaque(Address address) {
+  if constexpr (sizeof(Address) == 8) {
+    asm("" : "+l"(address));
+  } else {
+    asm("" : "+r"(address));
+  }
+  return address;
+}
 
 // Calls `body(T{}, V{})`, for the vectors' type and the nonzeros'.
 template <typename Body>

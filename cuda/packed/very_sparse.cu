@@ -13,17 +13,6 @@ constexpr int kWords = 4;
 constexpr int kChunkWords = kChunk / 32;
 constexpr int kPanel = kWords * 32 * 32;  // the columns that a warp covers at once
 
-// Keeps an address in registers, where the compiler would recompute it at each use.
-template <typename Address>
-JSA_DEVICE Address opaque(Address address) {
-  if constexpr (sizeof(Address) == 8) {
-    asm("" : "+l"(address));
-  } else {
-    asm("" : "+r"(address));
-  }
-  return address;
-}
-
 // All vectors' entries in one column. It is at least as wide as a shared-memory bank.
 template <typename T, int kVectors>
 using Entry = Vector<std::conditional_t<kVectors == 1, float, T>, kVectors>;
@@ -218,7 +207,8 @@ cudaError_t launch_product(const PackedParams& p, const Launch& launch) {
 
 bool is_very_sparse(const PackedParams& p) {
   // Measured on an H200: above these densities, expanding is as fast.
-  const double limit = p.vectors == 1 ? 0.45 : p.vectors == 2 ? 0.35 : p.vectors <= 4 ? 0.25 : 0;
+  const double for_one = p.stored == Stored::kInt8 ? 0.55 : 0.45;
+  const double limit = p.vectors == 1 ? for_one : p.vectors == 2 ? 0.35 : p.vectors <= 4 ? 0.25 : 0;
   // A panel that is partly empty takes as long as a full one.
   const double used = p.columns / (double{kPanel} * ceil_div<int64_t>(p.columns, kPanel));
   return p.first.capacity >= 32 && used >= 0.5 &&

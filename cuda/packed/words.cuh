@@ -1,28 +1,46 @@
-// Multiplies one word of each of eight packed rows by some vectors. Lane 4r + w of a warp has word
-// w of a chunk of row r, and walks its nonzeros in shared memory.
+// Expands half a word of a packed matrix's bitmap, from nonzeros in shared memory into registers.
 #pragma once
 
 #include "common/packed.h"
-#include "cuda/device/mma.cuh"
+#include "cuda/device/fragment.cuh"
 
 namespace jsa::cuda::packed {
 
-constexpr int kGroupRows = 8;
+// A lane's columns of one row: their bits, and their first nonzero's address in shared memory.
+struct alignas(8) HalfWord {
+  uint32_t bits, address;
+};
 
-// A lane's 64-bit word, as two halves with a pointer each, so that their loads are independent.
+template <typename Stored>
+JSA_DEVICE Stored load_shared(uint32_t address) {
+  return *static_cast<const Stored*>(__cvta_shared_to_generic(address));
+}
+
+// Two int8, in bytes 0 and 2, as two T. With the low seven bits in a mantissa, subtracting the sign
+// bit in the same place is exact, and several times as fast as a conversion.
+template <typename T>
+JSA_DEVICE uint32_t widen(uint32_t bytes) {
+  constexpr bool kIsHalf = std::is_same_v<T, __half>;
+  constexpr uint32_t kExponents = kIsHalf ? 0x64006400 : 0x43004300;
+  uint32_t parts[2] = {(bytes & 0x007F007F) | kExponents, (bytes & 0x00800080) | kExponents};
+  std::conditional_t<kIsHalf, __half2, __nv_bfloat162> pairs[2];
+  memcpy(pairs, parts, sizeof(pairs));
+  pairs[0] = __hsub2(pairs[0], pairs[1]);
+  memcpy(parts, pairs, sizeof(pairs));
+  return parts[0];
+}
+
+// Expands a column at a time. Columns must be asked for in order.
 template <typename V>
-class Word {
+class ByColumn {
  public:
-  JSA_DEVICE Word(uint2 bits, uint32_t address) : bits_{bits.x, bits.y} {
-    next_[0] = address, next_[1] = address + uint32_t{sizeof(V)} * __popc(bits.x);
-  }
+  JSA_DEVICE ByColumn(HalfWord word) : word_(word) {}
 
-  // The bits of a column's value, or zero. Each half's columns must be asked for in order.
-  JSA_DEVICE uint32_t take(int column) {
-    uint32_t value = 0;
-    if (!(bits_[column / 32] & 1u << column % 32)) return value;
+  JSA_DEVICE uint32_t take_bits(int column) {
+    uint32_t bits = 0;
+    if (!(word_.bits & 1u << column)) return bits;
 #define JSA_TAKE(TYPE) \
-  asm volatile("ld.shared." TYPE " %0, [%1];" : "=r"(value) : "r"(next_[column / 32]))
+  asm volatile("ld.shared." TYPE " %0, [%1];" : "=r"(bits) : "r"(word_.address))
     if constexpr (sizeof(V) == 1) {
       JSA_TAKE("s8");
     } else if constexpr (sizeof(V) == 2) {
@@ -31,12 +49,12 @@ class Word {
       JSA_TAKE("b32");
     }
 #undef JSA_TAKE
-    next_[column / 32] += sizeof(V);
-    return value;
+    word_.address += sizeof(V);
+    return bits;
   }
 
-  JSA_DEVICE float take_float(int column) {
-    const uint32_t bits = take(column);
+  JSA_DEVICE float take(int column) {
+    const uint32_t bits = take_bits(column);
     // int8 to float through the mantissa of 1.5 * 2^23: a conversion is several times as slow.
     if (sizeof(V) == 1) return __uint_as_float(bits + 0x4B400000) - 0x1.8p23f;
     if (std::is_same_v<V, __half>) return __half2float(__ushort_as_half(bits));
@@ -44,115 +62,70 @@ class Word {
   }
 
   template <typename T>
-  JSA_DEVICE uint32_t take_pair(int column) {
-    if constexpr (std::is_same_v<T, V>) {
-      const uint32_t low = take(column);
-      return low + (take(column + 1) << 16);
+  JSA_DEVICE uint32_t take_pair(int pair) {
+    const uint32_t low = take_bits(2 * pair), high = take_bits(2 * pair + 1);
+    return sizeof(V) == 1 ? widen<T>(__byte_perm(low, high, 0x5410)) : low + (high << 16);
+  }
+
+ private:
+  HalfWord word_;
+};
+
+// Expands two columns at a time, in order, with half as many loads. Nonzeros are loaded in aligned
+// couples. A pair of columns starts at most one couple, so each of its entries is one of four:
+// zero, the second of the last couple, or the first or second of the new one.
+template <typename V>
+class ByPair {
+  using Couple = std::conditional_t<sizeof(V) == 1, uint16_t, uint32_t>;
+
+ public:
+  JSA_DEVICE ByPair(HalfWord word) {
+    // A set bit of `parity` says that a nonzero in that column is the first of its couple.
+    uint32_t parity = word.bits ^ (word.address / sizeof(V) & 1);
+    JSA_UNROLL
+    for (int distance = 1; distance < 32; distance *= 2) parity ^= parity << distance;
+    const uint32_t firsts = word.bits & parity, seconds = word.bits & ~parity;
+    constexpr uint32_t kEven = 0x55555555;
+    // The choice among those four, in two bits for each pair's even column and for its odd one.
+    const uint32_t even = (seconds & kEven) | (firsts << 1 & ~kEven);
+    const uint32_t odd = (seconds >> 1 & kEven) | ((firsts | (firsts << 1 & seconds)) & ~kEven);
+    choices_[0] = __byte_perm(even, odd, 0x5140), choices_[1] = __byte_perm(even, odd, 0x7362);
+    starts_ = even | odd;
+    const uint32_t couple = load_shared<Couple>(word.address & -sizeof(Couple));
+    next_ = (word.address + sizeof(V)) & -sizeof(Couple);
+    last_ = __byte_perm(couple, 0, sizeof(V) == 1 ? 0x1444 : 0x3244);
+  }
+
+  template <typename T>
+  JSA_DEVICE uint32_t take_pair(int pair) {
+    // dp2a turns the two choices into the four nibbles that name a byte each.
+    constexpr uint32_t kSteps = sizeof(V) == 1 ? 0x01000001 : 0x22000022;
+    constexpr uint32_t kZeros = sizeof(V) == 1 ? 0x0202 : 0x1010;
+    const uint32_t choices = choices_[pair / 8] >> pair % 4 * 2 & 0x03030303;
+    const uint32_t selector =
+        pair / 4 % 2 ? __dp2a_hi(kSteps, choices, kZeros) : __dp2a_lo(kSteps, choices, kZeros);
+    // In PTX, so that the load needs no value where it is skipped, and waits for no other.
+    uint32_t entries;
+#define JSA_TAKE(TYPE, SIZE, SECOND)                                                 \
+  asm volatile(                                                                      \
+      "{\n.reg .pred starts;\n.reg .b32 couple;\nsetp.ne.u32 starts, %3, 0;\n"       \
+      "@starts ld.shared." TYPE " couple, [%2];\n@starts add.u32 %2, %2, " SIZE      \
+      ";\n"                                                                          \
+      "prmt.b32 %0, %1, couple, %4;\n@starts prmt.b32 %1, couple, 0, " SECOND ";\n}" \
+      : "=r"(entries), "+r"(last_), "+r"(next_)                                      \
+      : "r"(starts_ & 2u << 2 * pair), "r"(selector))
+    if constexpr (sizeof(V) == 1) {
+      JSA_TAKE("u16", "2", "0x1444");
     } else {
-      const float low = take_float(column);
-      return pack_pair<T>(low, take_float(column + 1));
+      JSA_TAKE("b32", "4", "0x3244");
     }
+#undef JSA_TAKE
+    return sizeof(V) == 1 ? widen<T>(entries) : entries;
   }
 
  private:
-  uint32_t bits_[2], next_[2];
-};
-
-// Loads a vector's entries for word `lane() % 4` of a chunk, or zeros where there are none.
-template <typename T, typename Element>
-JSA_DEVICE void load_entries(Element* target, const PackedParams& p, int batch, int vector,
-                             int chunk) {
-  constexpr int kPerLoad = 16 / sizeof(T);
-  const int first = chunk * kChunk + lane() % 4 * kWordBits;
-  const uint4* const source = reinterpret_cast<const uint4*>(p.vector<T>(batch, vector) + first);
-  JSA_UNROLL
-  for (int i = 0; i < kWordBits / kPerLoad; ++i) {
-    const uint4 loaded =
-        vector < p.vectors && first + i * kPerLoad < p.columns ? __ldg(source + i) : uint4{};
-    memcpy(target + 4 * i, &loaded, sizeof(loaded));
-  }
-}
-
-// For 16-bit vectors. They are mma's left operand, since the right one has only eight columns.
-template <typename T_, typename V_, int kVectors_>
-class OnTensorCores {
- public:
-  using T = T_;
-  using V = V_;
-  static constexpr int kVectors = kVectors_;
-
-  JSA_DEVICE void load(const PackedParams& p, int batch, int first_vector, int chunk) {
-    JSA_UNROLL
-    for (int half = 0; half < kVectors / 8; ++half) {
-      load_entries<T>(x_[half], p, batch, first_vector + fragment_row(half), chunk);
-    }
-  }
-
-  // `sums` is [vectors][kGroupRows].
-  JSA_DEVICE void add_to(float* sums, int vectors, Word<V> word) const {
-    float d[2][4] = {};
-    JSA_UNROLL
-    for (int step = 0; step < kWordBits / 4; ++step) {
-      const int pair = 2 * step, first = kVectors == 8 ? pair / 4 * 4 : pair;
-      const uint32_t low = word.template take_pair<T>(2 * pair);
-      const uint32_t high = word.template take_pair<T>(2 * pair + 2);
-      multiply_add<T>(d[step % 2], {x(0, first), x(1, first), x(0, first + 1), x(1, first + 1)},
-                      low, high);
-    }
-    JSA_UNROLL
-    for (int half = 0; half < kVectors / 8; ++half) {
-      if (fragment_row(half) >= vectors) continue;
-      const float* const odd = d[1] + (kVectors == 8 ? 2 : 2 * half);
-      float2& two = reinterpret_cast<float2*>(sums)[32 * half + lane()];
-      two = {two.x + d[0][2 * half] + odd[0], two.y + d[0][2 * half + 1] + odd[1]};
-    }
-  }
-
- private:
-  // With eight vectors, the lower rows hold the odd steps' entries, so that two steps share one
-  // operand and no register is moved.
-  JSA_DEVICE uint32_t x(int half, int pair) const {
-    return kVectors == 8 ? x_[0][pair + 2 * half] : x_[half][pair];
-  }
-
-  uint32_t x_[kVectors / 8][kWordBits / 2];
-};
-
-// For float32 vectors, which tensor cores would round.
-template <typename V_, int kVectors_>
-class InFloat {
- public:
-  using T = float;
-  using V = V_;
-  static constexpr int kVectors = kVectors_;
-
-  JSA_DEVICE void load(const PackedParams& p, int batch, int first_vector, int chunk) {
-    load_entries<T>(x_, p, batch, first_vector + fragment_row(0) % kVectors, chunk);
-  }
-
-  JSA_DEVICE void add_to(float* sums, int vectors, Word<V> word) const {
-    float d[kVectors] = {};
-    const int own_word = lane() % 4;
-    JSA_UNROLL
-    for (int step = 0; step < kWordBits; ++step) {
-      const int column = step % 2 * 32 + step / 2;
-      const float weight = word.take_float(column);
-      JSA_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        d[v] += weight *
-                (kVectors == 1 ? x_[column] : __shfl_sync(kAllLanes, x_[column], 4 * v + own_word));
-      }
-    }
-    JSA_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      d[v] += __shfl_xor_sync(kAllLanes, d[v], 1);
-      d[v] += __shfl_xor_sync(kAllLanes, d[v], 2);
-      if (own_word == 0 && v < vectors) sums[v * kGroupRows + fragment_row(0)] += d[v];
-    }
-  }
-
- private:
-  float x_[kWordBits];
+  uint32_t choices_[2], starts_, next_;
+  uint32_t last_;  // zero, and above it the second of the last couple
 };
 
 }  // namespace jsa::cuda::packed
