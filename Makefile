@@ -77,6 +77,7 @@ benchmark-gpu: $(INSTALLED)
 
 benchmark-cpu: $(INSTALLED)
 	$(BIN)/python -m benchmarks.cpu
+	$(BIN)/python -m benchmarks.instruction_sets
 	$(BIN)/python -m benchmarks.scores cpu
 	JAX_PLATFORMS=cpu $(BIN)/python -m benchmarks.selected
 	JAX_PLATFORMS=cpu $(BIN)/python -m benchmarks.serving
