@@ -116,7 +116,7 @@ def main() -> int:
         "--peers", nargs="*", choices=list(CONTESTANTS)[1:], default=installed_peers()
     )
     parser.add_argument("--jobs", type=int, default=2, help="cases at once; each takes up to 8 GB")
-    parser.add_argument("--json", type=Path, help="also write the times here, for benchmarks.chart")
+    parser.add_argument("--json", type=Path, help="also write the times here")
     arguments = parser.parse_args()
     names = arguments.cases or list(CASES | VARIANTS)
     if unknown := set(names) - set(CASES | VARIANTS):

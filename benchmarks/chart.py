@@ -1,53 +1,66 @@
-"""Draws the times that `benchmarks.block --json` wrote, as speeds over FlexAttention's."""
+"""Draws the tables of docs/performance.md that set calls beside their fastest peer and floor."""
 
 import argparse
-import json
+import re
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .block_cases import CASES
-
-# Each entrant's label and colour.
-ENTRANTS = {
-    "ours": ("jax_sparse_attn", "#1f5fa8"),
-    "fa4": ("FlashAttention-4", "#6aa84f"),
-    "flex": ("FlexAttention", "#e69f00"),
-    "cudnn": ("cuDNN", "#999999"),
-}
+PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+SECTIONS = {"Models' calls on a GPU": "Models' calls", "Block masks on a GPU": "Plain masks"}
+PHASES = "forward", "with backward"
+WIN, LOSS = "#1f5fa8", "#d1495b"
 
 
-def draw(times: dict[str, dict[str, list[float]]]) -> Figure:
-    cases = [name for name in CASES if name in times]
-    entrants = [x for x in ENTRANTS if any(x in times[case] for case in cases)]
-    figure, width = Figure((10, 5), layout="constrained"), 0.8 / len(entrants)
-    panels = figure.subplots(2, sharex=True)
-    for phase, (axes, title) in enumerate(zip(panels, ("forward", "with backward"), strict=True)):
-        for number, entrant in enumerate(entrants):
-            speeds = [
-                times[case]["flex"][phase] / times[case].get(entrant, [np.nan] * 2)[phase]
-                for case in cases
-            ]
-            places = np.arange(len(cases)) + width * (number + 0.5) - 0.4
-            label, colour = ENTRANTS[entrant]
-            bars = axes.bar(places, speeds, width, label=label, color=colour)
-            if entrant == "ours":
-                axes.bar_label(bars, fmt="%.2f", fontsize=8)
-        axes.set_ylabel(title)
-        axes.spines[["top", "right"]].set_visible(False)
-    panels[0].set_title("Speed over FlexAttention's (higher is faster)")
-    panels[0].legend(frameon=False, ncols=len(entrants), loc="upper left")
-    panels[1].set_xticks(range(len(cases)), cases, fontsize=8)
+class Case(NamedTuple):
+    name: str
+    speeds: list[float]  # over the fastest peer's, for each phase
+    floors: list[float]  # in percent of our time
+
+
+def cases_in(page: str, heading: str) -> list[Case]:
+    """The rows of a section's first table, less those that no peer was timed on."""
+    table = next(x for x in page.split(f"## {heading}\n")[1].split("\n\n") if x.startswith("|"))
+    columns, _, *rows = ([x.strip() for x in line.split("|")[1:-1]] for line in table.splitlines())
+    floor = columns.index("Floor / ours")
+    return [Case(row[0], numbers_in(row[-1]), numbers_in(row[floor])) for row in rows if row[-1]]
+
+
+def numbers_in(cell: str) -> list[float]:
+    return [float(x) for x in re.findall(r"[\d.]+", cell)]
+
+
+def draw_panel(axes: Axes, cases: list[Case], phase: int) -> None:
+    speeds = [case.speeds[phase] for case in cases]
+    bars = axes.barh(
+        [x.name for x in cases], speeds, color=[LOSS if x < 1 else WIN for x in speeds]
+    )
+    labels = [f"{x.speeds[phase]:.2f}x, {x.floors[phase]:.0f}% of floor" for x in cases]
+    axes.bar_label(bars, labels, padding=3, fontsize=8)
+    axes.axvline(1, color="black", linewidth=0.6, zorder=0)
+    axes.margins(x=0.35, y=0.02)
+    axes.yaxis.set_inverted(True)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def draw(page: str) -> Figure:
+    tables = {title: cases_in(page, heading) for heading, title in SECTIONS.items()}
+    figure, heights = Figure((10, 5.5), layout="constrained"), [*map(len, tables.values())]
+    grid = figure.subplots(len(tables), 2, sharex=True, sharey="row", height_ratios=heights)
+    for panels, (title, cases) in zip(grid, tables.items(), strict=True):
+        for phase, axes in enumerate(panels):
+            draw_panel(axes, cases, phase)
+            axes.set_title(f"{title}, {PHASES[phase]}", fontsize=10)
+    figure.supxlabel("Speed over the fastest peer's (red is a loss)", fontsize=10)
     return figure
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("times", type=Path)
-    parser.add_argument("picture", type=Path)
-    arguments = parser.parse_args()
-    draw(json.loads(arguments.times.read_text())).savefig(arguments.picture)
+    parser.add_argument("picture", type=Path, nargs="?", default=PAGE.with_name("speed.png"))
+    draw(PAGE.read_text(encoding="utf-8")).savefig(parser.parse_args().picture)
 
 
 if __name__ == "__main__":

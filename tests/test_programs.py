@@ -250,10 +250,14 @@ def test_the_picture_of_masks():
     assert np.array_equal(panels["image"], masks.neighborhood((16, 16), 2).to_dense((256, 256)))
 
 
-def test_the_chart_shows_speeds_over_flex_attentions():
-    times = {"window": {"ours": [1, 4], "flex": [2, 6]}, "causal": {"flex": [3, 5]}}
-    heights = [[bar.get_height() for bar in axes.patches] for axes in chart.draw(times).axes]
-    np.testing.assert_array_equal(heights, [[np.nan, 2, 1, 1], [np.nan, 1.5, 1, 1]])
+def test_the_chart_shows_each_case_that_has_a_peer():
+    table = "| Case | Floor / ours | Peer / ours |\n|---|---|---|\n"
+    table += "| vit | 26% / 17% | 1.08 / **0.89** |\n| alone | 9% / 8% |  |"
+    page = "".join(f"## {heading}\n\n{table}\n\n" for heading in chart.SECTIONS)
+    forward, both = chart.draw(page).axes[:2]
+    assert [bar.get_width() for bar in (*forward.patches, *both.patches)] == [1.08, 0.89]
+    assert [text.get_text() for text in both.texts] == ["0.89x, 17% of floor"]
+    assert all(chart.cases_in(chart.PAGE.read_text("utf-8"), x) for x in chart.SECTIONS)
 
 
 @pytest.mark.parametrize("name", ["window", "documents", "bigbird", "fixed", "strided", "image"])

@@ -43,7 +43,7 @@ def _without_smallest(w: jax.Array, count: int) -> jax.Array:
         return jnp.where(total(sizes < limit | bit) < count, limit | bit, limit), None
 
     start = jnp.zeros_like(total(sizes < 0), sizes.dtype)
-    limit, _ = jax.lax.scan(refine, start, 1 << np.arange(bits, dtype=sizes.dtype)[::-1])
+    limit, _ = jax.lax.scan(refine, start, jnp.array(1 << np.arange(bits, dtype=sizes.dtype)[::-1]))
     ties = sizes == limit
     in_row = total(ties, (-1,))
     rank = in_row.cumsum(axis=-2, dtype=np.int32) - in_row + ties.cumsum(axis=-1, dtype=np.int32)
