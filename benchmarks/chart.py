@@ -22,7 +22,8 @@ class Case(NamedTuple):
 
 def cases_in(page: str, heading: str) -> list[Case]:
     """The rows of a section's first table, less those that no peer was timed on."""
-    table = next(x for x in page.split(f"## {heading}\n")[1].split("\n\n") if x.startswith("|"))
+    paragraphs = page.split(f"## {heading}")[1].split("\n\n")
+    table = next(x for x in paragraphs if x.startswith("|"))
     columns, _, *rows = ([x.strip() for x in line.split("|")[1:-1]] for line in table.splitlines())
     floor = columns.index("Floor / ours")
     return [Case(row[0], numbers_in(row[-1]), numbers_in(row[floor])) for row in rows if row[-1]]
