@@ -72,6 +72,14 @@ JSA_DEVICE void start_copy_of_one(Number& target, const Number* source) {
                : "memory");
 }
 
+JSA_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but the latest kPending cp.async groups of this thread.
+template <int kPending>
+JSA_DEVICE void wait_for_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
 // Which of the thread's two rows an entry is in.
 JSA_DEVICE constexpr int half_of(int entry) { return entry / 2 % 2; }
 JSA_DEVICE int fragment_row(int half) { return lane() / 4 + 8 * half; }

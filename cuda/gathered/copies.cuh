@@ -77,8 +77,6 @@ class StepCopy {
   int tokens_[kRows / kApart];
 };
 
-JSA_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
 // Stores a fragment, times `factor`, to its owned rows. Rows that `key_mask` excludes get zeros.
 template <typename T, int kSize, typename Rows>
 JSA_DEVICE void store_owned(const float (&fragment)[kSize], const float (&factor)[2], char* staging,
@@ -112,7 +110,7 @@ JSA_DEVICE char* staging(Storage& shared) {
 // `finish()` may first rework the thread's own copies.
 template <typename Mma, int kPending, typename Finish>
 JSA_DEVICE void wait_for_copies(Finish finish) {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+  wait_for_copy_groups<kPending>();
   finish();
   Mma::publish_copies();
   __syncthreads();

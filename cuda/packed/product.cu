@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(32 * kMostWarps)
       }
       loader.start_next(row + stage * stage_bytes + 8 * half * sizeof(Row));
     }
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    commit_copies();
   };
 
   Multiplier multiplier;
@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(32 * kMostWarps)
   for (int step = 0; step < kStages - 1; ++step) start_step(step, step);
   JSA_LOOP
   for (int step = 0, stage = 0; step < steps; ++step) {
-    asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 2) : "memory");
+    wait_for_copy_groups<kStages - 2>();
     __syncthreads();
     start_step(step + kStages - 1, stage ? stage - 1 : kStages - 1);
     const Row* const rows =
