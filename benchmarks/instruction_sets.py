@@ -1,4 +1,4 @@
-"""Times bfloat16 attention on each of this CPU's instruction sets, such as AMX beside AVX-512."""
+"""Times bfloat16 attention on the instruction sets that are named, or on this CPU's newest two."""
 
 import argparse
 import os
