@@ -44,6 +44,13 @@ class AmxTiles {
     asm volatile("tileloadd (%0,%1,4), %%tmm%c2" ::"r"(source), "r"(pitch), "i"(kIndex) : "memory");
   }
 
+  // For data that is not read again soon, and should leave L1 to what is.
+  template <int kIndex>
+  JSA_INLINE void stream(const void* source, int64_t pitch) {
+    asm volatile("tileloaddt1 (%0,%1,4), %%tmm%c2" ::"r"(source), "r"(pitch), "i"(kIndex)
+                 : "memory");
+  }
+
   template <int kIndex>
   JSA_INLINE void store(void* target, int64_t pitch) {
     asm volatile("tilestored %%tmm%c2, (%0,%1,4)" ::"r"(target), "r"(pitch), "i"(kIndex)
@@ -75,6 +82,11 @@ class AmxTiles {
   void load(const void* source, int64_t pitch) {
     for (int row = 0; row < kAmxSide; ++row)
       std::memcpy(tiles_[kIndex][row], static_cast<const char*>(source) + 4 * pitch * row, 64);
+  }
+
+  template <int kIndex>
+  void stream(const void* source, int64_t pitch) {
+    load<kIndex>(source, pitch);
   }
 
   template <int kIndex>

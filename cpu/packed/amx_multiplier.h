@@ -1,5 +1,7 @@
 // A Multiplier for blocks.h, on AMX. The block is the left operand, which is row-major as it is
 // expanded. Tiles 0 to 3 hold sums, 4 and 5 the block's halves, and 6 and 7 two groups of x.
+//
+// A slab is multiplied while the next is expanded, so that the tile and vector units overlap.
 #pragma once
 
 #include "cpu/amx.h"
@@ -13,11 +15,14 @@ class AmxMultiplier {
   using Form = Pairs;
   // At 4096 columns, this many vectors take half of L2.
   static constexpr int kRows = 2 * kAmxSide, kGroup = kAmxSide, kMostVectors = 8 * kGroup;
+  // Two slabs fit in L1.
+  static constexpr int kSlabWords = 128, kSlabPitch = kSlabWords + kSlabPadding;
+  static constexpr bool kPrefetchesRows = false;
 
   AmxMultiplier(Arena& arena, int room, int vectors)
       : room_(room),
         vectors_(vectors),
-        expanded_(arena.take<int32_t>(kRows * kSlabPitch)),
+        expanded_(arena.take<int32_t>(2 * kRows * kSlabPitch)),
         sums_(arena.take<float>(kRows * room)),
         by_vector_(arena.take<float>(room * kRows)) {}
 
@@ -25,19 +30,24 @@ class AmxMultiplier {
   int prefetches_per_word() const { return kRows / kAmxSide; }
 
   template <typename Expand>
-  void add(Expand expand, const void* x, int words, bool is_first, Prefetcher& ahead) {
-    for (int row = 0; row < kRows; ++row) {
-      expand(expanded_ + row * kSlabPitch, row);
-      for (int word = 0; word < words; word += kAmxSide) ahead.step();
-    }
-    for (int v = 0; v < vectors_; v += 2 * kGroup) {
-      const char* const groups = static_cast<const char*>(x) + 4 * v * words;
-      vectors_ - v > kGroup ? add_groups<true>(sums_ + v, groups, words, is_first)
-                            : add_groups<false>(sums_ + v, groups, words, is_first);
-    }
+  JSA_INLINE void add(Expand expand, const void* x, int words, bool is_first, Prefetcher& ahead) {
+    int32_t* const block = expanded_ + (waiting_.block == expanded_) * kRows * kSlabPitch;
+    Prefetcher in_registers = ahead;
+    int row = 0;
+    const auto expand_rows = [&](int count) __attribute__((always_inline)) {
+      for (const int end = lesser(row + count, kRows); row < end; ++row) {
+        expand(block + row * kSlabPitch, row);
+        for (int word = 0; word < words; word += kAmxSide) in_registers.step();
+      }
+    };
+    if (!is_first) multiply(/*is_last=*/false, expand_rows);
+    expand_rows(kRows);
+    ahead = in_registers;
+    waiting_ = {block, static_cast<const char*>(x), words, is_first};
   }
 
-  const float* finish() const {
+  const float* finish() {
+    multiply(/*is_last=*/true, [](int) {});
     for (int v = 0; v < vectors_; v += kLanes<float>) {
       for (int row = 0; row < kRows; row += kLanes<float>)
         transpose_square(by_vector_ + v * kRows + row, kRows, sums_ + row * room_ + v, room_);
@@ -46,24 +56,44 @@ class AmxMultiplier {
   }
 
  private:
-  template <bool kTwo>
-  void add_groups(float* upper, const char* x, int words, bool is_first) {
-    float* const lower = upper + kAmxSide * room_;
-    start<0>(upper, is_first), start<1>(lower, is_first);
-    if (kTwo) start<2>(upper + kGroup, is_first), start<3>(lower + kGroup, is_first);
-    for (int word = 0; word < words; word += kAmxSide) {
-      tiles_.load<6>(x + 4 * kGroup * word, kGroup);
-      tiles_.load<4>(expanded_ + word, kSlabPitch);
-      tiles_.add_product<0, 4, 6>();
-      tiles_.load<5>(expanded_ + kAmxSide * kSlabPitch + word, kSlabPitch);
-      tiles_.add_product<1, 5, 6>();
-      if (!kTwo) continue;
-      tiles_.load<7>(x + 4 * kGroup * (words + word), kGroup);
-      tiles_.add_product<2, 4, 7>();
-      tiles_.add_product<3, 5, 7>();
+  struct Slab {
+    const int32_t* block;
+    const char* x;
+    int words;
+    bool is_first;
+  };
+
+  // Multiplies the waiting slab, and calls `expand_rows(count)` between its steps.
+  template <typename ExpandRows>
+  JSA_INLINE void multiply(bool is_last, ExpandRows expand_rows) {
+    const auto [block, all_x, words, is_first] = waiting_;
+    // With two groups or fewer, the sums stay in their tiles from slab to slab.
+    const bool sums_stay = vectors_ <= 2 * kGroup;
+    for (int v = 0; v < vectors_; v += 2 * kGroup) {
+      const bool has_two = vectors_ - v > kGroup;
+      const char* const x = all_x + 4 * v * words;
+      float *const upper = sums_ + v, *const lower = upper + kAmxSide * room_;
+      if (is_first || !sums_stay) {
+        start<0>(upper, is_first), start<1>(lower, is_first);
+        if (has_two) start<2>(upper + kGroup, is_first), start<3>(lower + kGroup, is_first);
+      }
+      for (int word = 0; word < words; word += kAmxSide) {
+        tiles_.stream<6>(x + 4 * kGroup * word, kGroup);
+        tiles_.load<4>(block + word, kSlabPitch);
+        tiles_.add_product<0, 4, 6>();
+        tiles_.load<5>(block + kAmxSide * kSlabPitch + word, kSlabPitch);
+        tiles_.add_product<1, 5, 6>();
+        if (has_two) {
+          tiles_.stream<7>(x + 4 * kGroup * (words + word), kGroup);
+          tiles_.add_product<2, 4, 7>();
+          tiles_.add_product<3, 5, 7>();
+        }
+        expand_rows(kRows * kAmxSide / kSlabWords);
+      }
+      if (sums_stay && !is_last) return;
+      tiles_.store<0>(upper, room_), tiles_.store<1>(lower, room_);
+      if (has_two) tiles_.store<2>(upper + kGroup, room_), tiles_.store<3>(lower + kGroup, room_);
     }
-    tiles_.store<0>(upper, room_), tiles_.store<1>(lower, room_);
-    if (kTwo) tiles_.store<2>(upper + kGroup, room_), tiles_.store<3>(lower + kGroup, room_);
   }
 
   template <int kIndex>
@@ -74,6 +104,7 @@ class AmxMultiplier {
   const int room_, vectors_;
   int32_t* const expanded_;
   float *const sums_, *const by_vector_;  // [row, vector], and its transpose
+  Slab waiting_ = {};                     // expanded, and not yet multiplied
   AmxTiles tiles_;
 };
 

@@ -7,8 +7,8 @@
 
 namespace jsa::cpu::JSA_ISA {
 
-// A slab's width in 32-bit words. The odd pitch spreads a column over the cache's sets.
-constexpr int kSlabWords = 256, kSlabPitch = kSlabWords + 16;
+// A row of a slab takes this many more words, which spreads a column over the cache's sets.
+constexpr int kSlabPadding = 16;
 
 // Brings a stretch of memory to L2 in even steps, so that reading it overlaps with arithmetic.
 class Prefetcher {
@@ -27,16 +27,17 @@ class Prefetcher {
 };
 
 // T is x's type, and V the nonzeros'. A Multiplier has:
-//   Form, kRows: how it takes a block, and the block's height;
+//   Form, kRows, kSlabWords: how it takes a block, the block's height, and a slab's 32-bit words;
+//   kPrefetchesRows: whether L1 prefetches a later row of the slab, or each row's next slab;
 //   kGroup, kMostVectors: it takes a slab of x as [group, word, vector], for up to so many vectors;
-//   add(expand, x, words, ahead): adds a slab's product to its sums, or sets them for the first;
-//   finish(): its sums, as [vector, row].
+//   add(expand, x, words, is_first, ahead): adds a slab's product to its sums, or sets them for the
+//   first; finish(): its sums, as [vector, row].
 template <typename T, typename V, typename Result, typename Multiplier>
 class BlockProducts {
   using Form = typename Multiplier::Form;
   using Factor = typename Form::Factor;
   static constexpr int kRows = Multiplier::kRows, kGroup = Multiplier::kGroup;
-  static constexpr int kPerWord = kColumnsPerWord<Form>, kSlab = kSlabWords * kPerWord;
+  static constexpr int kPerWord = kColumnsPerWord<Form>, kSlab = Multiplier::kSlabWords * kPerWord;
 
  public:
   static Tasks<PackedParams> tasks(const PackedParams& p, int threads) {
@@ -133,19 +134,15 @@ class BlockProducts {
 
   JSA_INLINE void expand_row(int32_t* target, int row, int64_t column) const {
     ChunkReader<V> reader;
-    const uint64_t* const bitmap = matrix_.row(row);
-    const int first = column / kWordBits, end = first + slab_width(column) / kWordBits;
-    // The same words of the next block.
-    __builtin_prefetch(matrix_.row(lesser<int64_t>(int64_t{row} + kRows, p_.rows - 1)) + first, 0,
-                       2);
-    // A later row's nonzeros, which `ahead` may have brought no nearer than L3.
-    const auto [begin, stop] = nonzeros_of(lesser(row + 2, p_.rows - 1), column);
-    for (int64_t i = begin; i < stop; i += 64 / sizeof(V))
-      __builtin_prefetch(static_cast<const V*>(p_.nonzeros) + matrix_.first_nonzero + i);
-    for (int word = first; word < end;) {
-      const V* source = reader.nonzeros(p_, matrix_, row, word / (kChunk / kWordBits));
-      for (const int last = lesser(word + kChunk / kWordBits, end); word < last; ++word) {
+    const uint64_t* const bitmap = matrix_.row(row) + column / kWordBits;
+    __builtin_prefetch(bitmap + kRows * matrix_.words, 0, 2);  // the same words of the next block
+    if (Multiplier::kPrefetchesRows) prefetch_row(lesser(row + 2, p_.rows - 1), column);
+    const int words = slab_width(column) / kWordBits;
+    for (int first = 0; first < kSlab / kWordBits && first < words; first += kChunk / kWordBits) {
+      const V* source = reader.nonzeros(p_, matrix_, row, (column + first * kWordBits) / kChunk);
+      for (int word = first; word < lesser(first + kChunk / kWordBits, words); ++word) {
         const uint64_t bits = bitmap[word];
+        if (!Multiplier::kPrefetchesRows) __builtin_prefetch(source + (kSlab + kWordBits) / 2);
         JSA_UNROLL
         for (int i = 0; i < kWordBits; i += kColumnsPerVector<Form>, target += kLanes<float>)
           *reinterpret_cast<Words32*>(target) = Form::expand(bits >> i, source);
@@ -153,12 +150,15 @@ class BlockProducts {
     }
   }
 
-  NonzeroRange nonzeros_of(int row, int64_t column) const {
+  // `ahead` may have brought its nonzeros no nearer than L3.
+  JSA_INLINE void prefetch_row(int row, int64_t column) const {
     const auto range = [&](int64_t at) {
       return matrix_.clamped(matrix_.stored_range(row, at / kChunk));
     };
     const int begin = range(column).begin;
-    return {begin, begin + lesser(range(column + slab_width(column) - 1).end - begin, kSlab)};
+    const int end = begin + lesser(range(column + slab_width(column) - 1).end - begin, kSlab);
+    for (int64_t i = begin; i < end; i += 64 / sizeof(V))
+      __builtin_prefetch(static_cast<const V*>(p_.nonzeros) + matrix_.first_nonzero + i);
   }
 
   void store(const float* sums, int first_row, int rows) const {

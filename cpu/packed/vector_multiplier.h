@@ -16,6 +16,8 @@ class VectorMultiplier {
  public:
   using Form = Form_;
   static constexpr int kRows = kVectorsHigh * kSide, kGroup = 6, kMostVectors = 32 * kGroup;
+  static constexpr int kSlabWords = 256, kSlabPitch = kSlabWords + kSlabPadding;
+  static constexpr bool kPrefetchesRows = true;
 
   VectorMultiplier(Arena& arena, int room, int vectors)
       : vectors_(vectors),
