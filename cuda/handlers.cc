@@ -317,8 +317,10 @@ ffi::Error transpose(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Rema
   TransposeParams p{};
   StepCall call(operands, results, attributes.forms);
   JSA_RETURN_IF_FAILED(call.decode(p));
+  cuda::Launch launch{stream};
+  JSA_RETURN_IF_FAILED(describe_device(launch));
   const cuda::Scratch scratch = scratch_of(call, 0);
-  return to_error(cuda::rows::transpose(p, {stream}, scratch.data, scratch.bytes));
+  return to_error(cuda::rows::transpose(p, launch, scratch.data, scratch.bytes));
 }
 
 ffi::Error select_keys(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,

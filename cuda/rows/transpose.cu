@@ -1,7 +1,9 @@
-// Lists by key from lists by query, by one stable radix sort over many matrices. XLA sorts a batch
-// with one thread block for each matrix, which takes longer than the attention itself.
+// Lists by key from lists by query, by a stable sort: a counting sort for each small matrix, or one
+// radix sort over many. XLA's own sort of a batch takes longer than the attention itself.
+#include <cub/block/block_scan.cuh>
 #include <cub/device/device_radix_sort.cuh>
 
+#include "common/masking.h"
 #include "common/row_walk.h"
 #include "cuda/dispatch.cuh"
 
@@ -42,16 +44,74 @@ __global__ void offsets_kernel(const __grid_constant__ TransposeParams p, Sectio
   p.offsets[s.first_matrix * s.block_rows.value() + key] = below;
 }
 
+__device__ void store_entry(const TransposeParams& p, const RowWalk<false>& walk, int entry,
+                            int block_row, int64_t target) {
+  p.indices[target] = block_row == p.num_block_rows ? -1 : walk.block_row_near(entry);
+  p.places[target] = walk.place_of(entry);
+}
+
 // `keys` and `entries` may be the results' own memory.
 __global__ void entries_kernel(const __grid_constant__ TransposeParams p, Section s,
                                const uint32_t* keys, const int32_t* entries) {
   if (thread_index() >= s.matrices * s.entries.value()) return;
   const int index = thread_index(), entry = entries[index];
-  const bool is_padding = static_cast<int>(keys[index]) % s.block_rows == p.num_block_rows;
   const RowWalk<false> walk(p.lists, s.first_matrix + index / s.entries);
-  const int64_t target = s.first_matrix * s.entries.value() + index;
-  p.indices[target] = is_padding ? -1 : walk.block_row_near(entry);
-  p.places[target] = walk.place_of(entry);
+  store_entry(p, walk, entry, static_cast<int>(keys[index]) % s.block_rows,
+              s.first_matrix * s.entries.value() + index);
+}
+
+// A radix sort's launches take about as long as one block takes for this many entries.
+constexpr int kMostEntriesCounted = 8192;
+constexpr int kCountingWarps = 16, kCountingThreads = 32 * kCountingWarps;
+
+// A thread block sorts one matrix. Each warp has a stretch of the entries, and its own counter for
+// each block row of the transpose, which then becomes the place of its next entry there.
+__global__ void __launch_bounds__(kCountingThreads)
+    counting_sort_kernel(const __grid_constant__ TransposeParams p) {
+  using Scan = cub::BlockScan<int, kCountingThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ Scan::TempStorage scanning;
+  extern __shared__ int counters[];
+  const int entries = p.lists.num_entries, block_rows = p.num_block_rows + 1;
+  const int64_t matrix = blockIdx.x;
+  const RowWalk<false> walk(p.lists, matrix);
+  const int stretch = ceil_div(entries, kCountingWarps);
+  const int begin = warp() * stretch, end = lesser(begin + stretch, entries);
+  int* const own = counters + warp() * block_rows;
+
+  for (int i = lane(); i < block_rows; i += 32) own[i] = 0;
+  __syncwarp();
+  _Pragma("unroll 4")
+  for (int entry = begin + lane(); entry < end; entry += 32)
+    atomicAdd(own + walk.block_column(entry, p.num_block_rows), 1);
+  __syncthreads();
+
+  for (int first = 0, before = 0; first < block_rows; first += kCountingThreads) {
+    const int block_row = first + threadIdx.x, warps = block_row < block_rows ? kCountingWarps : 0;
+    int count = 0, start, total;
+    for (int w = 0; w < warps; ++w) count += counters[w * block_rows + block_row];
+    Scan(scanning).ExclusiveSum(count, start, total);
+    start += before, before += total;
+    if (warps) p.offsets[matrix * block_rows + block_row] = start;
+    for (int w = 0; w < warps; ++w) {
+      int& counter = counters[w * block_rows + block_row];
+      start += counter, counter = start - counter;
+    }
+    __syncthreads();
+  }
+
+  const auto block_row_of = [&](int entry) {
+    return entry < end ? walk.block_column(entry, p.num_block_rows) : -1;
+  };
+  for (int entry = begin + lane(), next = block_row_of(entry); entry - lane() < end; entry += 32) {
+    const int block_row = next;
+    next = block_row_of(entry + 32);
+    const uint32_t peers = __match_any_sync(kAllLanes, block_row);
+    const int place = entry < end ? own[block_row] + __popc(peers & low_bits(lane())) : 0;
+    __syncwarp();
+    if (entry < end && peers >> lane() == 1) own[block_row] = place + 1;
+    __syncwarp();
+    if (entry < end) store_entry(p, walk, entry, block_row, matrix * entries + place);
+  }
 }
 
 }  // namespace
@@ -79,6 +139,11 @@ cudaError_t load_sort() {
 cudaError_t transpose(const TransposeParams& p, const Launch& launch, void* scratch,
                       size_t scratch_bytes) {
   const int entries = p.lists.num_entries, block_rows = p.num_block_rows + 1;
+  const int64_t counter_bytes = int64_t{block_rows} * kCountingWarps * sizeof(int);
+  if (entries <= kMostEntriesCounted && counter_bytes <= launch.shared_limit(0)) {
+    return start_kernel(kListed<counting_sort_kernel>, p.matrices, kCountingThreads, counter_bytes,
+                        launch, p);
+  }
   const int64_t per_section = lesser<int64_t>(p.matrices, INT32_MAX / greater(entries, block_rows));
   const size_t array_bytes = ceil_div<size_t>(per_section * entries * 4, 256) * 256;
   if (scratch_bytes <= 2 * array_bytes) return cudaErrorInvalidValue;
