@@ -24,6 +24,15 @@ JSA_INLINE int block_row_by_rank(const TileLists& lists, int batch, int query_he
   return lesser(greater(block_row, 0), lists.num_block_rows - 1);
 }
 
+// For a plan with one matrix.
+JSA_INLINE int tiles_in_longest_row(const TileLists& lists) {
+  const int32_t* const offsets = lists.offsets + block_row_by_rank(lists, 0, 0, 0);
+  const int first = greater(offsets[0], 0),
+            last = lesser(greater(offsets[1], 0), lists.num_runs) - 1;
+  if (first > last) return 0;
+  return lists.runs[last].number + lists.runs[last].count - lists.runs[first].number;
+}
+
 // The tiles of one block row, less those that the masking empties. They come in rising order, or in
 // falling order for a bias such as ALiBi: an online softmax that meets the nearest keys first finds
 // its maximum early, and seldom rescales.

@@ -31,8 +31,9 @@ __global__ void __launch_bounds__(kThreads)
     d_lse = *p.d_lse.row<Real>(batch, query, head);
     const auto* out = reinterpret_cast<const Octet<T>*>(p.out.row<T>(batch, query, head));
     const auto* d_out = reinterpret_cast<const Octet<T>*>(p.d_out.row<T>(batch, query, head));
+    const int octets = p.has_delta ? 0 : p.out.width / 8;
     _Pragma("unroll 2")
-    for (int i = member; !p.has_delta && i < p.out.width / 8; i += kLanesPerQuery) {
+    for (int i = member; i < octets; i += kLanesPerQuery) {
       const Octet<T> a = out[i], b = d_out[i];
       JSA_UNROLL
       for (int e = 0; e < 8; ++e) dot += Real(a.value[e]) * Real(b.value[e]);

@@ -77,6 +77,7 @@ def shared_top_k():
 
 
 WINDOW = partial(masks.window, 40, 150)
+MANY_HEADS = {"T": 130, "S": 140, "N": 55, "K": 5, "D": 8, "batch": (16,)}
 SHORT = {"T": 49, "S": 61}
 # In two parts each: with runs of tokens, and without.
 IN_RUNS = (
@@ -119,6 +120,19 @@ CALLS = {
     "tiles, wgmma: many lists": (WINDOW, "bfloat16", {"N": 150, "D": 8}, dict),
     # At this size, forward mode's rings have a single stage.
     "tiles, wgmma: many lists, 256": (WINDOW, "bfloat16", {"N": 75, "D": 200}, dict),
+    # The scheduler repeats a short block row's steps for further heads.
+    "tiles, wgmma: many heads": (
+        WINDOW,
+        "bfloat16",
+        MANY_HEADS,
+        lambda: masking(130, 140) | {"sinks": np.linspace(-2, 2, 55, dtype=np.float32)},
+    ),
+    "tiles, wgmma: many heads, a program": (
+        WINDOW,
+        "bfloat16",
+        MANY_HEADS,
+        lambda: {"alibi_slopes": np.linspace(0, 0.1, 55, dtype=np.float32), "reproducible": True},
+    ),
     "tiles, wgmma: large scores": (WINDOW, "bfloat16", {"D": 72}, large),
     "tiles, wgmma: blocks": (partial(listed_blocks, 32, 32, 15), "bfloat16", {"D": 40}, dict),
     "tiles, wgmma: 128": (WINDOW, "bfloat16", {"D": 104}, dict),
@@ -174,6 +188,13 @@ CALLS = {
     "gathered blocks, latent and atomics: masking": (
         *LATENT,
         lambda: masking() | large(9) | {"value_size": 264},
+    ),
+    # A GPU transposes these with a radix sort, and lists of fewer keys with a counting sort.
+    "rows, rows: many keys": (
+        lambda: TopKPattern(lists(1, 2, T, 5, count=4000), 4000, dynamic=True),
+        "float32",
+        {"S": 4000, "D": 9},
+        dict,
     ),
     "rows, rows: a hub": (
         lambda: CSRPattern.from_coo(np.zeros(1500, int), lists(1500, count=S), (T, S)),

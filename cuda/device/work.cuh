@@ -62,20 +62,36 @@ struct Schedule {
 
   __device__ WorkItem item(const AttentionParams& p, const TileLists& lists, int index) const {
     const int slice = index % items_per_block_row;
-    index = index / items_per_block_row;
-    const int section_start = index / block_rows_per_section * section_size.value();
-    const bool is_last = section_start + section_size.value() >= p.batch * heads.value();
-    const Divisor& size = is_last ? last_section_size : section_size;
-    index -= section_start * lists.num_block_rows;
-    const int number = section_start + index % size, head = number / side_by_side;
+    const Location at = locate(p, lists, index / items_per_block_row);
+    const int number = at.head, head = number / side_by_side;
 
     WorkItem item;
     item.batch = head / heads + number % side_by_side;
     item.num_heads = heads_per_item;
     item.first_head = head % heads * item.num_heads;
-    const int block_row = block_row_by_rank(lists, item.batch, item.first_head, index / size);
+    const int block_row = block_row_by_rank(lists, item.batch, item.first_head, at.rank);
     item.own_start = block_row * kTile + slice * own_rows;
     return item;
+  }
+
+  // With one item to a block row: how many of the next items are that row in the next heads.
+  __device__ int further_heads(const AttentionParams& p, const TileLists& lists, int index) const {
+    const Location at = locate(p, lists, index);
+    if (side_by_side.value() > 1) return 0;
+    return lesser(at.section_end - at.head, heads.value() - at.head % heads) - 1;
+  }
+
+  // Heads are counted across examples, and rank 0 is the longest block row.
+  struct Location {
+    int head, rank, section_end;
+  };
+
+  __device__ Location locate(const AttentionParams& p, const TileLists& lists, int row) const {
+    const int section_start = row / block_rows_per_section * section_size.value();
+    const bool is_last = section_start + section_size.value() >= p.batch * heads.value();
+    const Divisor& size = is_last ? last_section_size : section_size;
+    row -= section_start * lists.num_block_rows;
+    return {section_start + row % size, row / size, section_start + size.value()};
   }
 };
 

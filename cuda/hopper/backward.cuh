@@ -417,8 +417,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   const uint32_t always = any_large_row_in_call(p, workspace) ? kLarge : 0;
   take_role<kConsumerRegisters>(
       [&] {
-        shared.steps.template post_all<Axis::kKey, C::kStepQueries>(p, tables, p.by_key, schedule,
-                                                                    workspace, nullptr, always);
+        Scheduler<Axis::kKey, C::kStepQueries>(p, tables, p.by_key, shared.steps)
+            .post_all(schedule, workspace.counter, always);
       },
       [&](int producer) {
         if (producer == 1) {

@@ -14,8 +14,6 @@
 
 namespace jsa::cuda::hopper::forward_pass {
 
-constexpr int kConsumerRegisters = 232;
-
 template <typename T_, int kHeadSize_, Variant kVariant_>
 struct Config {
   using T = T_;
@@ -33,6 +31,10 @@ struct Config {
   static constexpr bool kSlicesValues = kHeadSize <= 64 && kOnlyDrops;
   // Small heads leave spare registers, into which the results to merge with are loaded early.
   static constexpr bool kLoadsEarly = kHeadSize <= 64 && kVariant == Variant::kFull && kOnlyDrops;
+  // Small heads leave the scheduler enough registers not to spill: on short block rows it sets the
+  // pace. Their last step, too, is worth a place in the steady loop.
+  static constexpr bool kIsSmall = kHeadSize <= 96 && kOnlyDrops && !Program::kIsLong;
+  static constexpr int kConsumerRegisters = kIsSmall ? 224 : 232;
   using QueryTile = SharedTile<kTile, kHeadSize>;
   using KeyTile = SharedTile<kStepKeys, kHeadSize>;
   using ValueTile = SharedTile<kStepKeys, value_size(kHeadSize)>;
@@ -140,9 +142,9 @@ class Consumer {
       flags = step<Kind::kOpening>(flags, /*follows=*/false);
       while (!(flags & kEnd)) {
         while (flags == 0) flags = step<Kind::kSteady>(0);
-        constexpr uint32_t kMayExclude = C::kMayMask ? kExcludes : 0;
-        while (kOnlyDrops && (flags & ~kMayExclude) == kPartial)
-          flags = step<Kind::kSteady>(kPartial | (flags & kMayExclude));
+        constexpr uint32_t kMayHave = (C::kIsSmall ? kLast : 0) | (C::kMayMask ? kExcludes : 0);
+        while (kOnlyDrops && (flags & ~kMayHave) == kPartial)
+          flags = step<Kind::kSteady>(kPartial | (flags & kMayHave));
         if (flags && !(flags & kEnd)) flags = step<Kind::kAny>(flags);
       }
     }
@@ -306,10 +308,11 @@ __global__ void __launch_bounds__(kThreads, 1)
                    const __grid_constant__ Workspace workspace,
                    const __grid_constant__ Tables tables) {
   Storage<C>& shared = shared_storage<Storage<C>>();
-  take_role<kConsumerRegisters>(
+  take_role<C::kConsumerRegisters>(
       [&] {
-        shared.steps.template post_all<Axis::kQuery, C::kStepKeys>(
-            p, tables, p.by_query, schedule, workspace, C::kStagesBits ? shared.bits : nullptr);
+        Scheduler<Axis::kQuery, C::kStepKeys>(p, tables, p.by_query, shared.steps,
+                                              C::kStagesBits ? shared.bits : nullptr)
+            .post_all(schedule, workspace.counter);
       },
       [&](int producer) {
         if (producer == 1) {

@@ -190,8 +190,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   Storage<C>& shared = shared_storage<Storage<C>>();
   take_role<kConsumerRegisters>(
       [&] {
-        shared.steps.template post_all<Axis::kQuery, C::kStepKeys>(p, tables, p.by_query, schedule,
-                                                                   workspace);
+        Scheduler<Axis::kQuery, C::kStepKeys>(p, tables, p.by_query, shared.steps)
+            .post_all(schedule, workspace.counter);
       },
       [&](int producer) {
         if (producer == 1) {
