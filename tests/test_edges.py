@@ -150,8 +150,11 @@ def test_dtypes(backend, dtype, heads):
     assert_near(results, expected, dtype)
 
 
-def test_what_a_dropped_entry_holds_reaches_nothing(lowering):
-    pattern, (*dense, edge_key, edge_value) = graph(), operands("float32", (K,), (E,))
+def test_what_a_dropped_entry_holds_reaches_nothing(request, lowering):
+    dtype = "float32"
+    if lowering.keyword:  # On a GPU, plain XLA adds in an order that varies, as float32 would show.
+        request.getfixturevalue(dtype := "float64")
+    pattern, (*dense, edge_key, edge_value) = graph(), operands(dtype, (K,), (E,))
     rows, columns = pattern.coords()
     is_kept = ((rows >= 0) & (columns <= rows))[:, None]
     run = jax.jit(partial(derivatives, with_edges(lowering.attention, pattern, is_causal=True)))
