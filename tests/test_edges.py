@@ -150,10 +150,9 @@ def test_dtypes(backend, dtype, heads):
     assert_near(results, expected, dtype)
 
 
-def test_what_a_dropped_entry_holds_reaches_nothing(request, lowering):
-    dtype = "float32"
-    if lowering.keyword:  # On a GPU, plain XLA adds in an order that varies, as float32 would show.
-        request.getfixturevalue(dtype := "float64")
+def test_what_a_dropped_entry_holds_reaches_nothing(float64, lowering):
+    # On a GPU, plain XLA adds in an order that varies, which float32 would show.
+    dtype = "float64" if lowering.keyword else "float32"
     pattern, (*dense, edge_key, edge_value) = graph(), operands(dtype, (K,), (E,))
     rows, columns = pattern.coords()
     is_kept = ((rows >= 0) & (columns <= rows))[:, None]

@@ -30,8 +30,8 @@ class Prefetcher {
 //   Form, kRows, kSlabWords: how it takes a block, the block's height, and a slab's 32-bit words;
 //   kPrefetchesRows: whether L1 prefetches a later row of the slab, or each row's next slab;
 //   kGroup, kMostVectors: it takes a slab of x as [group, word, vector], for up to so many vectors;
-//   add(expand, x, words, is_first, ahead): adds a slab's product to its sums, or sets them for the
-//   first; finish(): its sums, as [vector, row].
+//   add(expand, x, words, is_first, ahead): adds a slab's product to its sums, or starts them;
+//   finish(): its sums, as [vector, row].
 template <typename T, typename V, typename Result, typename Multiplier>
 class BlockProducts {
   using Form = typename Multiplier::Form;
