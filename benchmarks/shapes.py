@@ -1,4 +1,4 @@
-"""Times forward mode, long sequences, long rows, and heads of other sizes or that share lists.
+"""Times forward mode, long sequences, long rows, video, and heads of other sizes or that share lists.
 
 Each case is first checked on a few queries, against plain `jnp` on their own keys.
 """
@@ -39,6 +39,17 @@ def window(shape: Any, keys: int, first: int = 0, has_jvp: bool = False) -> Case
     return Case(shape, keys_of, lambda _: mask, has_jvp=has_jvp)
 
 
+def video(shape: Any, grid: tuple[int, ...], radii: tuple[int, ...]) -> Case:
+    mask = masks.neighborhood(grid, radii, edge="shift")
+    radius, tokens = np.array(radii), np.arange(shape[1]).reshape(grid)
+
+    def keys_of(i: int) -> Any:
+        centre = np.clip(np.unravel_index(i, grid), radius, np.subtract(grid, radius + 1))
+        return tokens[*map(slice, centre - radius, centre + radius + 1)].ravel()
+
+    return Case(shape, keys_of, lambda _: mask)
+
+
 def chosen(shape: Any, count: int, block: int, all_choose_0: bool = False) -> Case:
     """Each query's own keys or blocks of keys, the same for a group of heads."""
     batch, tokens, _, key_heads = shape[:4]
@@ -66,6 +77,7 @@ CASES: dict[str, Callable[[], Case]] = {
     **{f"window_{n}": partial(window, (1, n, 8, 8, 128, 128), 1024) for n in (2**16, 2**18, 2**20)},
     "window_512": partial(window, (1, 2**16, 4, 4, 128, 128), 512),
     "window_512_and_first_4": partial(window, (1, 2**16, 4, 4, 128, 128), 512, first=4),
+    "video": partial(video, (1, 115200, 8, 8, 128, 128), (30, 48, 80), (8, 11, 11)),
     "top_512_of_16_heads": partial(chosen, (1, 8192, 32, 2, 128, 128), 512, 1),
     "top_512_of_64_heads": partial(chosen, (1, 8192, 64, 1, 128, 128), 512, 1),
     "top_512_with_key_0": partial(chosen, (1, 8192, 32, 2, 128, 128), 512, 1, all_choose_0=True),

@@ -44,6 +44,15 @@ struct Broadcast {
   }
 };
 
+// Says that each group of `rows * columns` places holds a row-major grid of evenly spaced tokens,
+// which TMA can load at once. A group may lack rows at one end, and columns at one end.
+struct Box {
+  int32_t rows, columns;
+  int32_t row_stride, column_stride;  // in tokens
+
+  JSA_INLINE int places() const { return rows * columns; }
+};
+
 // Row-major [batch, tokens, heads, pitch], of which the first `width` columns are used.
 struct Tensor {
   void* data;
@@ -56,10 +65,7 @@ struct Tensor {
   const int32_t* addresses = nullptr;
   int num_addresses = 0;
   int64_t address_stride = 0;  // between examples
-  // If `run` is not 0, each group of `run` places holds tokens that are `run_stride` apart, which
-  // TMA can load. Places with no token come only at one end of such a group.
-  int run = 0;
-  Divisor run_stride = {};
+  Box box = {};                // of the addresses; if it has no places, they follow no rule
   // For a result: it holds an earlier call's result, into which the kernel merges its own.
   bool accumulates = false;
   // For a result that XLA sums further: it is float32, as float16 might overflow before the sum.

@@ -12,9 +12,11 @@ namespace jsa {
 struct AttentionAttributes {
   double scale, dropout_rate;
   bool is_causal, allow_tf32, reproducible, keys_fall, gathers_queries, value_is_key, has_delta;
-  std::string_view program;                                      // see ProgramReader
-  int32_t plan_rows, block_queries, block_keys;                  // of the pattern
-  int32_t query_run, query_run_stride, key_run, key_run_stride;  // see Tensor
+  std::string_view program;                      // see ProgramReader
+  int32_t plan_rows, block_queries, block_keys;  // of the pattern
+  // The Box of the queries' addresses, and of the keys'.
+  int32_t query_rows, query_columns, query_row_stride, query_column_stride;
+  int32_t key_rows, key_columns, key_row_stride, key_column_stride;
   int32_t num_matrices;
   int32_t value_width;  // how many of the value's columns are read
   int64_t shifts;       // for each bit matrix, two bytes: log2 of its block's queries and keys
@@ -252,26 +254,35 @@ class AttentionCall : public CallBuffers {
   // An address table has two rows: the tokens that operands are read from, and those that results
   // are written to.
   void read_addresses(Problem& p) {
-    const auto read = [&](std::string_view name, int run, int run_stride,
-                          std::initializer_list<Tensor*> tensors) {
+    const auto read = [&](std::string_view name, Box box, std::initializer_list<Tensor*> tensors) {
       const Table t = optional(name, ffi::S32, p, /*rows=*/2);
       if (!t) return;
       require(t.batch.identity || t.batch.count == 1, "the addresses' batch axes");
       require(!attributes_.is_causal, "is_causal with addresses");
-      require(run >= 0 && 32 % greater(run, 1) == 0 && run_stride > 0 &&
-                  int64_t{run} * run_stride + (*tensors.begin())->tokens < INT_MAX,
-              "the runs");
       for (Tensor* tensor : tensors) {
-        tensor->run = run, tensor->run_stride = Divisor(greater(run_stride, 1));
+        require(box.rows == 0 || fits(box, *tensor), "the addresses' box");
+        tensor->box = box;
         tensor->addresses = static_cast<const int32_t*>(t.data), tensor->num_addresses = t.columns;
         tensor->address_stride = t.batch.count == 1 ? 0 : t.size() / t.batch.count;
       }
     };
-    read("query_addresses", attributes_.query_run, attributes_.query_run_stride,
+    const AttentionAttributes& a = attributes_;
+    read("query_addresses",
+         {a.query_rows, a.query_columns, a.query_row_stride, a.query_column_stride},
          {&p.query, &p.out, &p.log_sum, &p.row_max});
-    read("key_addresses", attributes_.key_run, attributes_.key_run_stride, {&p.key, &p.value});
+    read("key_addresses", {a.key_rows, a.key_columns, a.key_row_stride, a.key_column_stride},
+         {&p.key, &p.value});
     require_few_block_rows(p);
     p.accumulates = accumulates_ = find(attributes_.operands, "earlier") >= 0;
+  }
+
+  // A box has at most a warp's 32 places, and TMA numbers the tokens of all examples in 31 bits.
+  static bool fits(Box box, const Tensor& tensor) {
+    const int64_t extent =
+        int64_t{box.rows} * box.row_stride + int64_t{box.columns} * box.column_stride;
+    return std::min({box.rows, box.columns, box.row_stride, box.column_stride}) > 0 &&
+           32 % (int64_t{box.rows} * box.columns) == 0 &&
+           extent + int64_t{tensor.batch.count} * tensor.tokens < INT_MAX;
   }
 
   // With addresses, a result may have extra tokens. Where a long block row is split, the copies of
@@ -412,8 +423,11 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(
     JSA_MEMBER(AttentionAttributes, value_is_key), JSA_MEMBER(AttentionAttributes, has_delta),
     JSA_MEMBER(AttentionAttributes, program), JSA_MEMBER(AttentionAttributes, plan_rows),
     JSA_MEMBER(AttentionAttributes, block_queries), JSA_MEMBER(AttentionAttributes, block_keys),
-    JSA_MEMBER(AttentionAttributes, query_run), JSA_MEMBER(AttentionAttributes, query_run_stride),
-    JSA_MEMBER(AttentionAttributes, key_run), JSA_MEMBER(AttentionAttributes, key_run_stride),
+    JSA_MEMBER(AttentionAttributes, query_rows), JSA_MEMBER(AttentionAttributes, query_columns),
+    JSA_MEMBER(AttentionAttributes, query_row_stride),
+    JSA_MEMBER(AttentionAttributes, query_column_stride), JSA_MEMBER(AttentionAttributes, key_rows),
+    JSA_MEMBER(AttentionAttributes, key_columns), JSA_MEMBER(AttentionAttributes, key_row_stride),
+    JSA_MEMBER(AttentionAttributes, key_column_stride),
     JSA_MEMBER(AttentionAttributes, num_matrices), JSA_MEMBER(AttentionAttributes, value_width),
     JSA_MEMBER(AttentionAttributes, shifts), JSA_MEMBER(AttentionAttributes, operands),
     JSA_MEMBER(AttentionAttributes, num_tables), JSA_MEMBER(AttentionAttributes, num_sums),

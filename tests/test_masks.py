@@ -14,6 +14,7 @@ from oracle import assert_near, coin_flips, exact_results, expand_layout, make_i
 
 import jax_sparse_attn as jsa
 from jax_sparse_attn import BlockPattern, masks
+from jax_sparse_attn._plans.subplans import Order
 from jax_sparse_attn._plans.tiles import plan_tiles
 
 SHAPES = [(1, 1), (128, 256), (700, 1100), (1153, 300)]
@@ -163,6 +164,27 @@ def test_nattens_windows_are_reordered_into_patches_even_from_a_file(rule, tmp_p
         assert jsa.explain(q, k, v, pattern, device="cpu").route.startswith("reordered tiles")
         out = jsa.attention(q, k, v, pattern, precision="highest")
         assert_near(out, exact_results(inputs, kept)[0], "float32")
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        masks.neighborhood((26, 85), (6, 2), start=3),
+        masks.neighborhood((3, 21, 43), (1, 3, 2)),
+        masks.neighborhood((16, 32, 32), 3),
+        masks.natten((40, 131), (18, 14), dilation=(2, 3)),
+    ],
+    ids=repr,
+)
+def test_a_grids_tokens_lie_in_the_boxes_that_tma_loads(mask):
+    length = mask.start + np.prod(mask.grid)
+    layout = mask._layout((length, length))
+    for tokens in (layout.queries, layout.keys):
+        rows, columns, *strides = Order.of(tokens, length).box
+        assert rows * columns == 32
+        offsets = np.tensordot(strides, np.indices((rows, columns)), 1).ravel()
+        for group in tokens.reshape(-1, 32):
+            assert len({*(group - offsets)[group >= 0]}) <= 1
 
 
 def test_natten_with_an_odd_kernel_is_a_shifted_neighborhood():

@@ -153,6 +153,13 @@ CALLS = {
     "tiles, general_wgmma: 128": (WINDOW, "float32", {"D": 72}, masking),
     "tiles, general": (WINDOW, "bfloat16", {"D": 264}, dict),
     "reordered tiles, wgmma": (*IN_RUNS, partial(masking, 1270, 1280)),
+    # Its boxes lack rows and columns at every edge of the grid.
+    "reordered tiles, wgmma: a grid": (
+        partial(masks.neighborhood, (26, 85), (6, 2)),
+        "bfloat16",
+        {"T": 2210, "S": 2210, "N": 1, "D": 72, "batch": (2,)},
+        dict,
+    ),
     "reordered tiles, wgmma: no runs": (*SCATTERED, lambda: {"alibi_slopes": np.float32([0.01])}),
     "gathered blocks, wgmma": (*BLOCKS_64, dict),
     "gathered blocks, wgmma: masking": (*BLOCKS_64, masking),

@@ -112,6 +112,14 @@ ROUTES = {
         N=1,
         D=64,
     ),
+    "a video": route(
+        "reordered tiles, wgmma",
+        partial(masks.neighborhood, (3, 21, 43), (1, 3, 2)),
+        2709,
+        2709,
+        N=1,
+        D=128,
+    ),
     "saved and loaded": route(
         "reordered tiles, wgmma",
         lambda: saved_and_loaded(BlockPattern.from_mask(STRIDED, (1280, 1280))),

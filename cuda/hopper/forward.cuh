@@ -34,7 +34,10 @@ struct Config {
   // Small heads leave the scheduler enough registers not to spill: on short block rows it sets the
   // pace. Their last step, too, is worth a place in the steady loop.
   static constexpr bool kIsSmall = kHeadSize <= 96 && kOnlyDrops && !Program::kIsLong;
-  static constexpr int kConsumerRegisters = kIsSmall ? 224 : 232;
+  // With reordering, the scheduler would spill at head size 128 too. A program needs the registers.
+  static constexpr bool kSparesRegisters =
+      kIsSmall || (kHeadSize == 128 && kMayReorder && !Program::kIsCompiled);
+  static constexpr int kConsumerRegisters = kSparesRegisters ? 224 : 232;
   using QueryTile = SharedTile<kTile, kHeadSize>;
   using KeyTile = SharedTile<kStepKeys, kHeadSize>;
   using ValueTile = SharedTile<kStepKeys, value_size(kHeadSize)>;

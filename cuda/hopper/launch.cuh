@@ -10,25 +10,38 @@ namespace jsa::cuda::hopper {
 // Encodes the TMA descriptor that loads Tiles of `tensor`. What lies past its length or width
 // arrives as zeros, which is how short sequences and small heads are padded.
 //
-// For tokens in evenly spaced runs, a box is one run, along a fifth axis that overlaps the tokens'
-// axis. The fifth is as long as a run, so shifting a box along it zero-fills just the places with
-// no token. The map must start inside the tensor, or even a box that is out of bounds can fault.
+// For reordered tokens, the batch joins the tokens' axis, and the last two axes are the columns and
+// rows of a Box, which overlap it. They are as long as the box, so shifting it along them
+// zero-fills just the places with no token. The map must start inside the tensor, or even a box
+// that is out of bounds can fault.
 template <typename Tile>
 cudaError_t describe_tensor(CUtensorMap& map, const Tensor& tensor) {
   static const auto encode = JSA_DRIVER_FUNCTION(cuTensorMapEncodeTiled);
   if (!encode) return cudaErrorInsufficientDriver;
 
-  const cuuint64_t width = tensor.width, heads = tensor.heads, tokens = tensor.tokens;
-  const cuuint64_t head_bytes = 2 * tensor.pitch, token_bytes = head_bytes * heads;
-  const cuuint32_t run = tensor.run;
-  const cuuint64_t sizes[] = {width, heads, tokens, cuuint64_t(tensor.batch.count), run};
-  const cuuint64_t strides[] = {head_bytes, token_bytes, token_bytes * tokens,
-                                token_bytes * tensor.run_stride.value()};
-  const cuuint32_t box[] = {Tile::kRowBytes / 2, 1, run ? 1u : Tile::kRows, 1, run},
-                   steps[] = {1, 1, 1, 1, 1};
+  struct Dimension {
+    int64_t size, bytes;
+    int loaded;
+  };
+  const int64_t head_bytes = 2 * tensor.pitch, token_bytes = head_bytes * tensor.heads;
+  const int64_t examples = tensor.batch.count;
+  const Box box = tensor.box;
+  Dimension axes[5] = {{tensor.width, 2, Tile::kRowBytes / 2},
+                       {tensor.heads, head_bytes, 1},
+                       {tensor.tokens, token_bytes, Tile::kRows},
+                       {examples, token_bytes * tensor.tokens, 1}};
+  if (box.places()) {
+    axes[2] = {examples * tensor.tokens, token_bytes, 1};
+    axes[3] = {box.columns, token_bytes * box.column_stride, box.columns};
+    axes[4] = {box.rows, token_bytes * box.row_stride, box.rows};
+  }
+  cuuint64_t sizes[5], strides[5];
+  cuuint32_t loaded[5], steps[] = {1, 1, 1, 1, 1};
+  for (int i = 0; i < 5; ++i)
+    sizes[i] = axes[i].size, strides[i] = axes[i].bytes, loaded[i] = axes[i].loaded;
   const CUresult result =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, run ? 5 : 4, tensor.data, sizes, strides, box,
-             steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, box.places() ? 5 : 4, tensor.data, sizes,
+             strides + 1, loaded, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
              Tile::kRowBytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;

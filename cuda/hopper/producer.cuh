@@ -1,5 +1,5 @@
-// How a producer warp fills a stage. Tokens come by TMA where they lie in order or in evenly spaced
-// runs, and otherwise row by row, by cp.async, into the same layout.
+// How a producer warp fills a stage. Tokens come by TMA where they lie in order or in boxes, and
+// otherwise row by row, by cp.async, into the same layout.
 #pragma once
 
 #include "cuda/hopper/tables.cuh"
@@ -17,8 +17,8 @@ struct Operand {
   JSA_DEVICE void load(Tile& tile, TileOrigin origin, Barrier& loaded, int first_row = 0) const {
     if (!kMayReorder || !tensor.addresses) {
       if (elect_one()) load_box<kRows>(tile, map, in_tensor(origin), loaded, first_row);
-    } else if (tensor.run) {
-      load_runs<kRows>(tile, origin, loaded, first_row);
+    } else if (tensor.box.rows) {
+      load_boxes<kRows>(tile, origin, loaded, first_row);
     } else {
       gather<kRows>(tile, origin, first_row);
       loaded.expect_copies();
@@ -47,27 +47,42 @@ struct Operand {
     return {tensor.batch(origin.batch), origin.place, origin.head};
   }
 
-  // Each lane loads one run by TMA. Its first and last addresses say which places have tokens.
+  // Each lane loads one box.
   template <int kRows, typename Tile>
-  JSA_DEVICE void load_runs(Tile& tile, TileOrigin origin, Barrier& loaded, int first_row) const {
-    const int run = tensor.run, row = lane() * run, stride = tensor.run_stride.value();
+  JSA_DEVICE void load_boxes(Tile& tile, TileOrigin origin, Barrier& loaded, int first_row) const {
+    const int places = tensor.box.places(), row = lane() * places;
+    int tokens[kRows / 32];
+    JSA_UNROLL
+    for (int i = 0; i < kRows / 32; ++i)
+      tokens[i] = tensor.address(origin.batch, origin.place + 32 * i + lane());
+    uint32_t filled = 0;  // a bit for each of the box's places that has a token
+    int first_token = -1;
+    JSA_UNROLL
+    for (int i = 0; i < kRows / 32; ++i) {
+      const uint32_t bits =
+          __ballot_sync(kAllLanes, tokens[i] >= 0) >> row % 32 & ~0u >> (32 - places);
+      const int token = __shfl_sync(kAllLanes, tokens[i], row + __ffs(bits) - 1);
+      if (row / 32 == i) filled = bits, first_token = token;
+    }
     if (elect_one()) loaded.expect_bytes(kRows * Tile::kRowBytes * Tile::kSlabs);
     __syncwarp();
-    if (row >= kRows) return;
-    int first = -1, last = -1;
-    if (origin.place + row < tensor.num_addresses) {
-      const int32_t* const table = tensor.addresses + origin.batch * tensor.address_stride;
-      first = __ldg(table + origin.place + row);
-      last = __ldg(table + lesser(origin.place + row + run, tensor.num_addresses) - 1);
-    }
-    // For a place with no token, the table holds ~t, where t is the nearest token in its run.
-    const int low = greater(first, ~first), high = greater(last, ~last);
-    const bool is_empty = (first & last) < 0 || low > high || high >= tensor.tokens;
-    const int missing = is_empty ? run : greater(run - 1 - (high - low) / tensor.run_stride, 0);
-    const int shift = first < 0 ? -missing : missing;
-    const int start = is_empty ? 0 : low - greater(shift, 0) * stride;
-    load_run(tile, map, {tensor.batch(origin.batch), start, origin.head}, shift, loaded,
-             first_row + row);
+    if (row < kRows)
+      load_reordered_box(tile, map, locate(origin, filled, first_token), loaded, first_row + row);
+  }
+
+  // Shifts a box so that its places with no token fall outside the map.
+  JSA_DEVICE BoxOrigin locate(TileOrigin origin, uint32_t filled, int first_token) const {
+    const Box& box = tensor.box;
+    const int first = __ffs(filled) - 1, last = 31 - __clz(filled);
+    const int bits = __ffs(box.columns) - 1, in_row = box.columns - 1;
+    const int left = first & in_row, top = first >> bits;
+    const int right = left ? 0 : ~last & in_row, bottom = top ? 0 : box.rows - 1 - (last >> bits);
+    const int start = first_token - right * box.column_stride - bottom * box.row_stride;
+    const int end =
+        start + (in_row - left) * box.column_stride + (box.rows - 1 - top) * box.row_stride;
+    if (!filled || end >= tensor.tokens) return {origin.head, 0, box.columns, 0};
+    return {origin.head, tensor.batch(origin.batch) * tensor.tokens + start, right - left,
+            bottom - top};
   }
 
   template <int kRows, typename Tile>

@@ -43,7 +43,7 @@ class Scheduler {
  private:
   static constexpr int kMostDrawn = 8, kDrawsLeft = 3;
 
-  // One thread takes longer to walk a short block row than the consumers take to compute it. So it
+  // One thread takes about as long to walk a short block row as the consumers to compute it. So it
   // draws adjacent items, which are the same row in further heads, and repeats its steps for them.
   // So that the blocks finish together, it leaves each of them kDrawsLeft such draws.
   JSA_DEVICE int items_to_draw(const Schedule& schedule, int index) {

@@ -35,18 +35,22 @@ JSA_DEVICE void load_box(Tile& tile, const CUtensorMap& map, TileOrigin origin, 
   }
 }
 
-// Loads one run (see `describe_tensor`): its entries from `shift` on, where entry 0 is at `origin`.
+// A Box of reordered tokens: see `describe_tensor`. `token` counts through the batch.
+struct BoxOrigin {
+  int head, token, column_shift, row_shift;
+};
+
 template <typename Tile>
-JSA_DEVICE void load_run(Tile& tile, const CUtensorMap& map, TileOrigin origin, int shift,
-                         Barrier& barrier, int first_row) {
+JSA_DEVICE void load_reordered_box(Tile& tile, const CUtensorMap& map, BoxOrigin origin,
+                                   Barrier& barrier, int first_row) {
   JSA_UNROLL
   for (int column = 0; column < Tile::kColumns; column += Tile::kSlabColumns) {
     asm volatile(
         "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(shared_address(&tile) +
                                                          Tile::offset(first_row, column)),
-        "l"(&map), "r"(column), "r"(origin.head), "r"(origin.place), "r"(origin.batch), "r"(shift),
-        "r"(barrier.address())
+        "l"(&map), "r"(column), "r"(origin.head), "r"(origin.token), "r"(origin.column_shift),
+        "r"(origin.row_shift), "r"(barrier.address())
         : "memory");
   }
 }

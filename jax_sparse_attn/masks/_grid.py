@@ -192,5 +192,8 @@ class GridWindows(Mask):
             tokens = np.add.outer(
                 tokens, np.where(coordinates < 0, length, coordinates * axis.step)
             )
-        by_patch = tokens.transpose(*range(0, tokens.ndim, 2), *range(1, tokens.ndim, 2)).ravel()
+        # A patch's two longest sides go last, since TMA loads boxes of two axes.
+        by_side = 2 * np.argsort(patch, kind="stable") + 1
+        inside = *by_side[:-2], *np.sort(by_side[-2:])
+        by_patch = tokens.transpose(*range(0, tokens.ndim, 2), *inside).ravel()
         return np.where(by_patch < length, by_patch, -1)

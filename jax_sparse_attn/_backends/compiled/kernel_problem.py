@@ -16,7 +16,7 @@ import numpy as np
 from ..._inputs import Shape
 from ..._plans.engines import cached_tiles
 from ..._plans.rows import RowPlan
-from ..._plans.subplans import RUN_LENGTHS, Order, Subplan
+from ..._plans.subplans import BOX_PLACES, Box, Order, Subplan
 from ..._plans.tiles import TilePlan
 from ..._scores.program import Program
 from ...masks import full
@@ -31,8 +31,6 @@ from .placed_program import PlacedProgram
 
 Array = jax.Array
 
-_NO_RUNS = 0, 1
-
 
 @dataclass(frozen=True)
 class KernelProblem:
@@ -45,7 +43,7 @@ class KernelProblem:
     layout: BitMatrix | None = None  # a dynamic pattern's blocks
     # Of the queries and the keys: None, or tables `[..., 1, 2, places]` as in Order.
     addresses: tuple[Any, Any] = (None, None)
-    runs: tuple[Shape, Shape] = (_NO_RUNS, _NO_RUNS)  # of the addresses, as in Order
+    boxes: tuple[Box, Box] = (Box(), Box())  # of the addresses
     key_positions: Any = None  # for the ranges, if they are not the keys' places
 
     @staticmethod
@@ -74,9 +72,9 @@ class KernelProblem:
             problem = problem._by_row(tiles)._with_mask_as_bits()
             return problem._with_heads_as_rows() if route.packs_heads else problem
         if subplan is not None:
-            by_query, by_key = (x.runs if x else _NO_RUNS for x in (subplan.queries, subplan.keys))
+            by_query, by_key = (x.box if x else Box() for x in (subplan.queries, subplan.keys))
             addresses = _addresses(subplan.queries), _addresses(subplan.keys)
-            problem = replace(problem, addresses=addresses, runs=(by_query, by_key))
+            problem = replace(problem, addresses=addresses, boxes=(by_query, by_key))
         if structure.offsets is not None:
             problem = problem._at_offset(tiles)
         return problem._by_place()
@@ -151,9 +149,9 @@ class KernelProblem:
                 problem = replace(problem, structure=self._within_rows())
         nearest = (rows - offsets).clip(0, queries - 1)
         tokens = jnp.where(exists & (nearest == rows - offsets), nearest, ~nearest)
-        runs = (RUN_LENGTHS[0], 1) if order is None and queries >= RUN_LENGTHS[0] else _NO_RUNS
+        box = Box(1, BOX_PLACES[0]) if order is None and queries >= BOX_PLACES[0] else Box()
         addresses = jnp.repeat(tokens, 2, axis=-2), self.addresses[1]
-        return replace(problem, addresses=addresses, runs=(runs, self.runs[1]))
+        return replace(problem, addresses=addresses, boxes=(box, self.boxes[1]))
 
     def _within_rows(self) -> Structure:
         """Masks the queries past the pattern's rows, which a layout's last block may reach."""
