@@ -97,6 +97,7 @@ class Backward : public GradientPass<WithEdges<RowBackwardParams, kEdges>, Subwa
     first_head_ = Head(kOwnsKey ? p_.query : p_.key, owner_.batch, head);
     second_head_ = Head(kOwnsKey ? p_.d_out : p_.value, owner_.batch, head);
     all_totals_ = totals_of(query_head);
+    if (kOwnsKey) asm volatile("" : "+l"(all_totals_));  // else it is recomputed in every round
     scores_ = {p_, this->tables_, owner_.batch, query_head, owner_.token};
     edge_key_.reach(p_, &Edges::key, owner_.batch, query_head);
     edge_value_.reach(p_, &Edges::value, owner_.batch, query_head);
@@ -113,20 +114,21 @@ class Backward : public GradientPass<WithEdges<RowBackwardParams, kEdges>, Subwa
   JSA_DEVICE void absorb(const Item& item) {
     const Real product = dots(of_scores_, first_, edge_key_),
                logit = scores_.logit(p_, item, product);
-    const Real d_weight = dots(of_d_weights_, second_, edge_value_);
     const Real dropout = scores_.survives(item) ? boost_of<Real>(p_) : 0;
     const auto [row_max, log_sum, delta, spare] = totals_.value;
     const Real weight = power_of_two((logit - row_max - log_sum) * Real(kLog2E));
+    const Real of_second = item.token < 0 ? 0 : weight * dropout;
+    // Both uses of `second_` come together: two rounds of rows as floats would spill.
+    if (kOwnsKey) Subwarp::add(d_value_, of_second, second_);
+    const Real d_weight = dots(of_d_weights_, second_, edge_value_);
     // The lse of a query whose logits are all -inf may get a cotangent of NaN.
     const bool is_dropped = Program::kChangesScores && weight == 0;
     const Real d_logit = is_dropped ? 0 : weight * (d_weight * dropout - delta);
     const Real d_score = scores_.pull_back(p_, item, product, d_logit);
     if (Program::kOnlyMeasures) return;
     const Real of_first = item.token < 0 ? 0 : d_score;
-    const Real of_second = item.token < 0 ? 0 : weight * dropout;
     Subwarp::add(gradient_, of_first, first_);
     if (!kOwnsKey) return edge_key_.add(gradient_, of_first);
-    Subwarp::add(d_value_, of_second, second_);
     if constexpr (kEdges && kOwnsKey) {
       const EdgeTerm<Subwarp> of_key[] = {{of_first * scores_.scale(p_), first_}};
       add_edge_gradients(p_.features, owner_.batch, query_head_, item, of_key,

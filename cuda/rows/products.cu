@@ -166,9 +166,11 @@ class Spmm {
 template <typename T>
 constexpr bool kHasPlainSubwarps = sizeof(T) < 8;
 
+// Large thread blocks pay where their rows meet in L1: from one kept pair in about this many.
+constexpr int kSparsestThatMeets = 20;
+
 }  // namespace
 
-// Large thread blocks pay where rows are dense enough to meet in L1.
 cudaError_t sddmm(const StepParams& p, const Launch& launch, const Scratch& scratch) {
   return with_dtype(p.dtype, [&](auto element) {
     using T = decltype(element);
@@ -201,7 +203,11 @@ cudaError_t spmm(const StepParams& p, const Launch& launch, const Scratch& scrat
           return run_pass<Spmm<Subwarp<T, 4, 1, 4, false>, 256>>(p, launch, scratch);
         if (vectors <= 8)
           return run_pass<Spmm<Subwarp<T, 8, 1, 8, false>, 256>>(p, launch, scratch);
-        return run_pass<Spmm<Subwarp<T, 8, 2, 8, false>, 1024>>(p, launch, scratch);
+        using Wide = Subwarp<T, 8, 2, 8, false>;
+        const int64_t pairs = int64_t{p.lists.own_tokens} * p.lists.other_tokens;
+        return p.lists.num_entries < pairs / kSparsestThatMeets
+                   ? run_pass<Spmm<Wide, 256>>(p, launch, scratch)
+                   : run_pass<Spmm<Wide, 1024>>(p, launch, scratch);
       }
     }
     return run_pass<Spmm<Subwarp<T, 8, 2, 8, true>, 256>>(p, launch, scratch);
