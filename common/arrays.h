@@ -65,7 +65,7 @@ struct Tensor {
   const int32_t* addresses = nullptr;
   int num_addresses = 0;
   int64_t address_stride = 0;  // between examples
-  Box box = {};                // of the addresses; if it has no places, they follow no rule
+  Box box = {};                // with no rows if the addresses follow no such rule
   // For a result: it holds an earlier call's result, into which the kernel merges its own.
   bool accumulates = false;
   // For a result that XLA sums further: it is float32, as float16 might overflow before the sum.

@@ -79,15 +79,15 @@ def shared_top_k():
 WINDOW = partial(masks.window, 40, 150)
 MANY_HEADS = {"T": 130, "S": 140, "N": 55, "K": 5, "D": 8, "batch": (16,)}
 SHORT = {"T": 49, "S": 61}
-# In two parts each: with runs of tokens, and without.
-IN_RUNS = (
+# In two parts each: with boxes of tokens, and without.
+IN_BOXES = (
     (lambda: masks.window(7, 7) | masks.strided(10)),
     "bfloat16",
     {"T": 1270, "S": 1280, "N": 1, "D": 8},
 )
 SCATTERED = (
     (lambda: masks.causal() & masks.global_tokens(np.flatnonzero(coin_flips(2, 1270, 0.09)))),
-    *IN_RUNS[1:],
+    *IN_BOXES[1:],
 )
 BLOCKS_64 = partial(listed_blocks, 64, 64), "bfloat16", {"D": 72}
 TOP_K = shared_top_k, "bfloat16", {"D": 8, "N": 9, "K": 1}
@@ -152,7 +152,7 @@ CALLS = {
     ),
     "tiles, general_wgmma: 128": (WINDOW, "float32", {"D": 72}, masking),
     "tiles, general": (WINDOW, "bfloat16", {"D": 264}, dict),
-    "reordered tiles, wgmma": (*IN_RUNS, partial(masking, 1270, 1280)),
+    "reordered tiles, wgmma": (*IN_BOXES, partial(masking, 1270, 1280)),
     # Its boxes lack rows and columns at every edge of the grid.
     "reordered tiles, wgmma: a grid": (
         partial(masks.neighborhood, (26, 85), (6, 2)),
@@ -160,7 +160,7 @@ CALLS = {
         {"T": 2210, "S": 2210, "N": 1, "D": 72, "batch": (2,)},
         dict,
     ),
-    "reordered tiles, wgmma: no runs": (*SCATTERED, lambda: {"alibi_slopes": np.float32([0.01])}),
+    "reordered tiles, wgmma: no boxes": (*SCATTERED, lambda: {"alibi_slopes": np.float32([0.01])}),
     "gathered blocks, wgmma": (*BLOCKS_64, dict),
     "gathered blocks, wgmma: masking": (*BLOCKS_64, masking),
     "gathered blocks, wgmma: functions": (*BLOCKS_64, partial(functions, exact=True)),

@@ -13,6 +13,8 @@ from .tiles import TilePlan
 
 # The places that one TMA instruction may load. Tokens that fill no such box come row by row.
 BOX_PLACES = (32, 16, 8)
+# The limit on a box's extent, and on the tokens of all examples: TMA takes their sum as an int32.
+BOX_REACH = 2**30
 
 
 class Box(NamedTuple):
@@ -86,7 +88,7 @@ def _box_of(grids: Ints, length: int) -> Box | None:
         # A grid that ends early is loaded as the end of a whole one, which must start at a token.
         starts = starts - stride * lines[:, 0] * (~lines).sum(axis=1)
         strides.append(stride)
-    fits = starts.min() >= 0 and np.dot(grids.shape[1:], strides) < 2**30
+    fits = starts.min() >= 0 and np.dot(grids.shape[1:], strides) < BOX_REACH
     return Box(*grids.shape[1:], *strides) if fits else None
 
 
