@@ -1,4 +1,4 @@
-"""Times forward mode, long sequences, long rows, video, and heads of other sizes or that share lists.
+"""Times forward mode, long sequences and rows, video, and heads of other sizes or that share lists.
 
 Each case is first checked on a few queries, against plain `jnp` on their own keys.
 """
