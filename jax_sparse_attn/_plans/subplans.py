@@ -82,7 +82,7 @@ def _box_of(grids: Ints, length: int) -> Box | None:
     for axis in (1, 2):
         along = np.moveaxis(grids, axis, -1)
         steps = np.diff(along)[np.minimum(along[..., 1:], along[..., :-1]) >= 0]
-        stride, lines = int(steps[0]) if len(steps) else 1, filled.any(3 - axis)
+        stride, lines = int(steps[0]) if len(steps) else 1, filled.max(3 - axis)
         if stride < 1 or (steps != stride).any() or np.diff(lines).sum(axis=1).max() > 1:
             return None
         # A grid that ends early is loaded as the end of a whole one, which must start at a token.
