@@ -112,6 +112,21 @@ def test_patterns(name):
     assert_as_on_one_device(pattern, inputs(), line_of(devices), **terms)
 
 
+@pytest.mark.parametrize("name", ["edge_key", "edge_value"])
+@pytest.mark.parametrize("backend_name", [None, "xla"])
+def test_the_features_of_no_edges(name, backend_name):
+    pattern = PATTERNS["no entries"]()
+
+    def loss(x, edges):
+        keywords = {name: edges, "backend": backend_name}
+        return split_attention(line_of(2))(*x, pattern, **keywords).sum()
+
+    operands = inputs(), np.zeros((0, 8), np.float32)
+    total, found = jax.jit(jax.value_and_grad(loss, (0, 1)))(*operands)
+    assert total == 0
+    assert_close(found, jax.tree.map(np.zeros_like, operands))
+
+
 @pytest.fixture
 def short_rounds(monkeypatch):
     """Two steps then make a loop, and compile in half the time of four."""

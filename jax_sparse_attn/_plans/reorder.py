@@ -29,7 +29,7 @@ from .tiles import TilePlan, plan_tiles, tile_cost
 # The cost for each block row: to load it by address, and to merge its result with an earlier one.
 _GATHER_COST, _MERGE_COST = 0.5, 1.5
 # The cost of a tile whose tokens come row by row, by cp.async, where one that TMA loads costs 1.
-# It is a cautious guess, which `benchmarks.engines` can measure.
+# `benchmarks.engines` measures 1.2 on an H200, so this leaves a margin.
 _IRREGULAR_TILE_COST = 1.5
 # A reordered mask is evaluated pair by pair, at about 10,000 tiles a second.
 _MOST_TILES_EVALUATED = 2**17

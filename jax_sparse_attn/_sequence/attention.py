@@ -185,9 +185,11 @@ def _with_tables_to_split(options: Options, inputs: Inputs, schedule: Schedule) 
     def to_split(number: int, values: jax.Array | None) -> PairTable:
         if values is None:
             return PairTable.of(None)
+        if not values.size:
+            # The pattern has no entries. XLA crashes on an empty operand of shard_map.
+            stand_in = jnp.pad(values, [(0, int(n == 0)) for n in values.shape])
+            return PairTable(stand_in, False, False)
         is_edges = number in options.edges
-        if is_edges and schedule.entries is None:  # The pattern has no entries.
-            return PairTable(values, False, False)
         if schedule.entries is not None and (is_edges or number == program.sparse_bias):
             width = values.shape[-1] if is_edges else math.prod(schedule.steps[0].plan.rows.block)
             flat = jax.lax.collapse(values, -2)[..., None, :]
