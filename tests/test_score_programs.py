@@ -399,7 +399,7 @@ REFUSED = {
     "reduce_sum on 17 numbers, of 16": lambda s, b, h, i, j: jnp.asarray(WIDE)[i].sum(),
     "NumPy.*jnp.asarray": lambda s, b, h, i, j: WIDE[i, j],
     "custom_vjp_call.*custom_jvp": lambda s, b, h, i, j: _with_custom_vjp(s),
-    "complex(64)?, at": lambda s, b, h, i, j: (s * 1j).real,
+    "to complex64": lambda s, b, h, i, j: i.astype(np.complex64).real,
     "must return a scalar, got shape \\(2,\\)": lambda s, b, h, i, j: jnp.stack([s, s]),
     "must return one scalar, got 0": lambda s, b, h, i, j: None,
     "got a bool.*mask_mod": lambda s, b, h, i, j: i > j,
