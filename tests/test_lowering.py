@@ -104,6 +104,16 @@ def test_a_graphs_peak_memory_is_within_twice_its_operands(dynamic):
     assert peak <= 2 * 4 * (8 * array.size + edges.shape[1] + nodes + 1)
 
 
+@pytest.mark.parametrize(("examples", "has_boxes"), [(2**16 - 1, True), (2**16, False)])
+def test_reordered_tokens_come_in_boxes_as_far_as_tma_can_number_them(examples, has_boxes):
+    image = masks.neighborhood((128, 128), 6)
+    x = jax.ShapeDtypeStruct((examples, 128 * 128, 1, 8), jnp.bfloat16)
+    traced = jax.jit(lambda x: jsa.attention(x, x, x, image)).trace(x)
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    rows = re.findall(r"(?:query|key)_rows = (\d+)", text)
+    assert [int(n) > 0 for n in rows] == [has_boxes] * 2
+
+
 def test_other_platforms_and_the_xla_backend_use_no_custom_call():
     assert custom_calls(jax.grad(loss), "tpu") == []
     for platform in ("cpu", "cuda"):

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..._plans.rows import RowPlan
-from ..._plans.subplans import BOX_REACH, Box
 from ...masks._boxes import TILE
 from ..operands import Inputs
 from ..result_types import accumulator_dtype
@@ -106,14 +105,12 @@ def _attributes(route: Route, problem: KernelProblem) -> dict[str, Any]:
         stored = problem.plan
     program = problem.program
     heavy = route.blocks.heavy if route.blocks else (0, 0)
-    tokens = route.call.examples * max(route.call.queries, route.call.keys)
-    boxes = problem.boxes if tokens < BOX_REACH else (Box(), Box())
     sizes = {
         "plan_rows": stored.shape[0] if stored else 0,
         "block_queries": stored.block[0] if stored else 1,
         "block_keys": stored.block[1] if stored else 1,
-        **{f"query_{name}": size for name, size in boxes[0]._asdict().items()},
-        **{f"key_{name}": size for name, size in boxes[1]._asdict().items()},
+        **{f"query_{name}": size for name, size in problem.boxes[0]._asdict().items()},
+        **{f"key_{name}": size for name, size in problem.boxes[1]._asdict().items()},
         "value_width": route.value_width,
         "num_matrices": len(matrices),
         "head_size": route.kernels.head_size,

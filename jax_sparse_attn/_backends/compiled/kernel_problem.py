@@ -16,7 +16,7 @@ import numpy as np
 from ..._inputs import Shape
 from ..._plans.engines import cached_tiles
 from ..._plans.rows import RowPlan
-from ..._plans.subplans import BOX_PLACES, Box, Order, Subplan
+from ..._plans.subplans import BOX_PLACES, BOX_REACH, Box, Order, Subplan
 from ..._plans.tiles import TilePlan
 from ..._scores.program import Program
 from ...masks import full
@@ -77,6 +77,8 @@ class KernelProblem:
             problem = replace(problem, addresses=addresses, boxes=(by_query, by_key))
         if structure.offsets is not None:
             problem = problem._at_offset(tiles)
+        if route.call.examples * max(shape) >= BOX_REACH:
+            problem = replace(problem, boxes=(Box(), Box()))
         return problem._by_place()
 
     @property
