@@ -72,7 +72,8 @@ JSA_DEVICE void produce_queries(const AttentionParams& p, Operand<C::kMayReorder
     if (!(step.flags & kFirst)) return;
     const TileOrigin origin{step.batch, step.own_start, step.head};
     if (C::kQueryStages == 1) query.template prefetch<typename C::QueryTile>(origin);
-    query.load(shared.query[cursor.stage()], origin, shared.query_ring.acquire(cursor));
+    query.load_when_free(shared.query[cursor.stage()], origin,
+                         shared.query_ring.acquire_later(cursor));
     shared.query_ring.commit(cursor);
   });
 }
@@ -88,9 +89,11 @@ JSA_DEVICE void produce_values(const AttentionParams& p, Operand<C::kMayReorder>
   shared.steps.for_each([&](const PostedStep& step) {
     const bool excludes = C::kMayMask && (step.flags & kExcludes);
     Tile& tile = shared.value[cursor.stage()];
-    Barrier& loaded = shared.value_ring.acquire(cursor);
-    value.load(tile, {step.batch, step.start, p.key_head(step.head)},
-               excludes ? shared.values_landed : loaded);
+    const TileOrigin origin{step.batch, step.start, p.key_head(step.head)};
+    value.load_when_free(tile, origin, [&]() -> Barrier& {
+      Barrier& loaded = shared.value_ring.acquire(cursor);
+      return excludes ? shared.values_landed : loaded;
+    });
     if (excludes) {
       __syncwarp();
       if (elect_one()) shared.values_landed.arrive();

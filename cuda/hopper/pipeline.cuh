@@ -88,6 +88,11 @@ class Ring {
     return full_[cursor.stage()];
   }
 
+  // For a producer that has work to do before it needs the stage.
+  JSA_DEVICE auto acquire_later(State cursor) {
+    return [this, cursor]() -> Barrier& { return acquire(cursor); };
+  }
+
   // A whole producer warp calls this, once it has started all of the stage's loads.
   JSA_DEVICE void commit(State& cursor) {
     __syncwarp();

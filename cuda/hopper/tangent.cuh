@@ -10,8 +10,6 @@
 
 namespace jsa::cuda::hopper::tangent_pass {
 
-constexpr int kConsumerRegisters = 232;
-
 template <typename T_, int kHeadSize_>
 struct Config {
   using T = T_;
@@ -23,6 +21,8 @@ struct Config {
   static constexpr bool kHoldsQuery = kHeadSize == 128 && kOnlyDrops;
   // For the same reason, steps of 32 keys multiply Q by the keys and their tangent in one product.
   static constexpr bool kStacksKeys = kHeadSize == 256;
+  // 224 leaves the scheduler enough registers not to spill. A program needs them more.
+  static constexpr int kConsumerRegisters = kHeadSize <= 128 && !Program::kIsCompiled ? 224 : 232;
   using QueryTile = SharedTile<kTile, kHeadSize>;
   using KeyTile = SharedTile<kStepKeys, kHeadSize>;
   using ValueTile = KeyTile;
@@ -92,6 +92,8 @@ JSA_DEVICE void produce_duals(const TangentParams& p, const Operand<> (&operands
     JSA_UNROLL
     for (int i = 0; i < 2; ++i) duals[cursor.stage()].load(i, operands[i], origin, loaded);
     ring.commit(cursor);
+    // The epilogue reads the output, and both warpgroups would wait while it came from memory.
+    if (kAxis == Axis::kQuery) prefetch_rows<kTile>(p.out, origin);
   });
 }
 
@@ -188,7 +190,7 @@ __global__ void __launch_bounds__(kThreads, 1)
                    const __grid_constant__ Workspace workspace,
                    const __grid_constant__ Tables tables) {
   Storage<C>& shared = shared_storage<Storage<C>>();
-  take_role<kConsumerRegisters>(
+  take_role<C::kConsumerRegisters>(
       [&] {
         Scheduler<Axis::kQuery, C::kStepKeys>(p, tables, p.by_query, shared.steps)
             .post_all(schedule, workspace.counter);
