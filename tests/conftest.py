@@ -80,7 +80,7 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Keeps the suite short. `.ci/run` runs both halves on the newest JAX."""
+    """Keeps the suite short. `.ci/run` runs both halves."""
     items[:] = [x for x in items if backend_of(x) not in NEAR_TWINS or tells_twins_apart(x)]
     left_out = set() if os.environ.get("JSA_TEST_ALL") else beyond_the_sample(items)
     items[:] = [item for item in items if item not in left_out]
